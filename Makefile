@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test check setup generate lock clean
+
+demo: $(READY)  ## KEEP=1 leaves the cluster up
+	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
+
+test: check
+	$(BIN)/pytest tests --ignore tests/unit
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q tests/unit
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements/dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvpush needs Python 3.11 or newer: make PYTHON=...")'
+	@echo "Building .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install -q $$(grep '^uv==' requirements/dev.txt)
+	@$(BIN)/uv pip install -q -p .venv -r requirements/dev.txt -e .
+	@touch $@
+
+generate: $(READY)  ## the CRD, from the typed model
+	$(BIN)/python -m kvpush_lab.generate
+
+LOCK := $(BIN)/uv pip compile -q --python-version 3.11 --no-header --no-annotate
+lock: $(READY)
+	$(LOCK) --universal pyproject.toml requirements/dev.in --extra lab -o requirements/dev.txt
+	$(LOCK) --python-platform x86_64-manylinux_2_35 requirements/engine.in --excludes requirements/engine-excludes.txt -o requirements/engine.txt
+
+clean:
+	-test ! -x $(BIN)/kvpush-lab || $(BIN)/kvpush-lab down
+	rm -rf .venv .lab dist
