@@ -1,0 +1,33 @@
+"""The Kubernetes kinds that kvpush reads or writes."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+Manifest = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+    plural: str
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        parts = ["apis" if "/" in self.api_version else "api", self.api_version]
+        parts += ["namespaces", quote(namespace, safe="")] if namespace else []
+        parts += [self.plural, quote(name, safe="")] if name else [self.plural]
+        return "/" + "/".join(parts)
+
+
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
+ENDPOINT_SLICE = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
+INFERENCE = Kind("kvpush.io/v1alpha1", "DisaggregatedInference", "disaggregatedinferences")
+NODE = Kind("v1", "Node", "nodes")
+POD = Kind("v1", "Pod", "pods")
+ROLE = Kind("rbac.authorization.k8s.io/v1", "Role", "roles")
+ROLE_BINDING = Kind("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
+SERVICE = Kind("v1", "Service", "services")
+SERVICE_ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
+STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets")

@@ -1,0 +1,168 @@
+"""Kubernetes objects as plain dicts, over the official client's login, token refresh and transport."""
+
+import asyncio
+import logging
+import os
+import random
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn
+from urllib.parse import urlencode
+
+import aiohttp
+import msgspec
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient, Configuration
+
+from kvpush_common.kinds import Kind, Manifest
+
+log = logging.getLogger(__name__)
+
+FIELD_MANAGER = "kvpush"
+REQUEST_SECONDS = 30
+WATCH_SECONDS = 240
+PAGE_SIZE = 500
+
+
+class KubeError(OSError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+TRANSIENT_ERRORS = (KubeError, aiohttp.ClientError, TimeoutError)
+
+
+@asynccontextmanager
+async def connect() -> AsyncIterator["Kube"]:
+    """In a pod, as its ServiceAccount; elsewhere, or when KUBECONFIG is set, from the kubeconfig."""
+    configuration = Configuration()
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+            config.load_incluster_config(client_configuration=configuration)
+        else:
+            await config.load_kube_config(client_configuration=configuration)
+    except config.ConfigException as error:
+        raise KubeError(401, f"cannot log in to Kubernetes: {error}") from error
+    async with ApiClient(configuration) as client:
+        yield Kube(client)
+
+
+class Kube:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.configuration = client.configuration
+
+    async def authorization(self) -> str | None:
+        header: str | None = await self.configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
+        return header
+
+    async def get(self, kind: Kind, namespace: str | None, name: str) -> Manifest | None:
+        try:
+            return await self._call("GET", kind.path(namespace, name))
+        except KubeError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def list(self, kind: Kind, namespace: str | None, **selectors: str) -> tuple[list[Manifest], str]:
+        """The objects, and the resource version that they are current at."""
+        items: list[Manifest] = []
+        query = {**selectors, "limit": str(PAGE_SIZE)}
+        while True:
+            page = await self._call("GET", kind.path(namespace), query)
+            items += [item | {"apiVersion": kind.api_version, "kind": kind.name} for item in page["items"]]
+            if not page["metadata"].get("continue"):
+                return items, page["metadata"]["resourceVersion"]
+            query["continue"] = page["metadata"]["continue"]
+
+    async def apply(self, kind: Kind, manifest: Manifest, subresource: str = "") -> Manifest:
+        """Server-side apply: fields that others own, and that we do not set, are left alone."""
+        path = kind.path(manifest["metadata"]["namespace"], manifest["metadata"]["name"]) + subresource
+        query = {"fieldManager": FIELD_MANAGER, "force": "true"}
+        return await self._call("PATCH", path, query, manifest, "application/apply-patch+yaml")
+
+    async def merge_patch(self, kind: Kind, namespace: str, name: str, patch: Manifest) -> Manifest:
+        query = {"fieldManager": FIELD_MANAGER}
+        return await self._call("PATCH", kind.path(namespace, name), query, patch, "application/merge-patch+json")
+
+    async def delete(self, kind: Kind, manifest: Manifest) -> None:
+        """Deletes that very object, never a later one of the same name."""
+        metadata = manifest["metadata"]
+        options = {"preconditions": {"uid": metadata["uid"]}}
+        try:
+            await self._call("DELETE", kind.path(metadata["namespace"], metadata["name"]), body=options)
+        except KubeError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def follow(
+        self, kind: Kind, namespace: str, on_change: Callable[[dict[str, Manifest]], None], **selectors: str
+    ) -> NoReturn:
+        """Calls back with all matching objects, by name, after each change. It outlasts any API outage."""
+        failures = 0
+        while True:
+            try:
+                items, version = await self.list(kind, namespace, **selectors)
+                objects = {item["metadata"]["name"]: item for item in items}
+                on_change(objects)
+                async for event in self._watch(kind, namespace, version, selectors):
+                    if event["type"] == "DELETED":
+                        objects.pop(event["object"]["metadata"]["name"], None)
+                    else:
+                        objects[event["object"]["metadata"]["name"]] = event["object"]
+                    on_change(objects)
+                failures = 0
+            except (*TRANSIENT_ERRORS, msgspec.DecodeError) as error:
+                log.warning("watching %s failed: %r", kind.plural, error)
+                failures = min(failures + 1, 6)
+            await asyncio.sleep(0.1 * 2**failures * random.uniform(0.5, 1))
+
+    async def _watch(
+        self, kind: Kind, namespace: str, version: str, selectors: dict[str, str]
+    ) -> AsyncIterator[dict[str, Any]]:
+        # The server ends each watch, and we give up a little later, so that a silent one cannot last.
+        query = {**selectors, "watch": "true", "resourceVersion": version, "timeoutSeconds": str(WATCH_SECONDS)}
+        async with await self._open("GET", kind.path(namespace), query, seconds=WATCH_SECONDS + 10) as response:
+            async for line in response.content:
+                event = msgspec.json.decode(line)
+                if event["type"] == "ERROR":
+                    raise KubeError(event["object"].get("code", 500), event["object"].get("message", ""))
+                yield event
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: Manifest | None = None,
+        content_type: str = "application/json",
+    ) -> Manifest:
+        async with await self._open(method, path, query, body, content_type) as response:
+            return msgspec.json.decode(await response.read(), type=Manifest)
+
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: Manifest | None = None,
+        content_type: str = "application/json",
+        seconds: float = REQUEST_SECONDS,
+    ) -> aiohttp.ClientResponse:
+        headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": FIELD_MANAGER}
+        if authorization := await self.authorization():
+            headers["Authorization"] = authorization
+        url = f"{self.configuration.host}{path}?{urlencode(query or {})}"
+        timeout = aiohttp.ClientTimeout(total=seconds)
+        reply = await self._client.rest_client.request(method, url, headers, body, _request_timeout=timeout)
+        response: aiohttp.ClientResponse = reply.response
+        if response.ok:
+            return response
+        async with response:
+            text = await response.text()
+        try:
+            message = msgspec.json.decode(text)["message"]
+        except (msgspec.DecodeError, KeyError, TypeError):
+            message = text
+        raise KubeError(response.status, message)

@@ -1,0 +1,31 @@
+"""One JSON object a line, so that no text from a user can forge a log entry."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+_STANDARD_FIELDS = {*logging.makeLogRecord({}).__dict__, "message", "asctime"}
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        entry |= {
+            name: value
+            for name, value in record.__dict__.items()
+            if name not in _STANDARD_FIELDS and isinstance(value, str | int | float)
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def configure_logging(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=level.upper(), handlers=[handler], force=True)

@@ -1,0 +1,95 @@
+"""What an engine shows to, and is given by, the rest of kvpush. Each name here outlives operator upgrades."""
+
+import secrets
+from enum import StrEnum
+
+import msgspec
+
+IDENTITY_ROUTE = "/kvpush/identity"
+PROGRESS_ROUTE = "/kvpush/progress/"  # GET, followed by a handoff's id
+
+ENGINE_NAME_VARIABLE = "KVPUSH_ENGINE_NAME"
+PAIRING_KEY_VARIABLE = "KVPUSH_PAIRING_KEY"
+TOPOLOGY_FILE_VARIABLE = "KVPUSH_TOPOLOGY_FILE"
+
+PUSH_SECONDS_METRIC = "kvpush_push_seconds"
+PUSH_BYTES_METRIC = "kvpush_push_bytes"
+PUSH_FAILURES_METRIC = "kvpush_push_failures"
+
+# Far above the router's idle time, so that a busy engine never closes a connection as the router reuses it.
+KEEP_ALIVE_SECONDS = 120
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+    @property
+    def kv_role(self) -> str:
+        return "kv_producer" if self is Role.PREFILL else "kv_consumer"
+
+
+class Connector(StrEnum):
+    KV_PUSH = "KVPush"
+    NIXL_PUSH = "NixlPush"
+    NIXL_PULL = "NixlPull"
+
+    @property
+    def class_name(self) -> str:
+        return f"{self}Connector"
+
+
+class Progress(StrEnum):
+    """How far a decode engine has got with a request."""
+
+    UNKNOWN = "unknown"  # not there yet, or finished
+    WAITING = "waiting"  # for its KV
+    GENERATING = "generating"
+
+
+class Topology(msgspec.Struct, frozen=True, omit_defaults=True):
+    node: str | None = None
+    zone: str | None = None
+    zone_id: str | None = None
+    network_layers: tuple[str, ...] = ()  # the broadest first
+
+
+class Identity(msgspec.Struct, frozen=True):
+    engine_id: str  # new at each start, since a restarted container keeps its name and address
+    role: Role
+    connector: Connector
+    side_channel_host: str
+    side_channel_port: int
+    tensor_parallel_size: int
+    pairing_key: str = ""
+    kv_cache_tokens: int | None = None
+    max_requests: int | None = None  # that it runs at once
+    topology: Topology = Topology()
+
+    @property
+    def name(self) -> str:
+        return engine_name(self.engine_id)
+
+
+def mint_engine_id(name: str) -> str:
+    return f"{name}.{secrets.token_hex(6)}"
+
+
+def engine_name(engine_id: str) -> str:
+    """The part of an engine id that survives a restart: in Kubernetes, the pod's name."""
+    return engine_id.rpartition(".")[0] or engine_id
+
+
+def kv_transfer_config(
+    connector: Connector, role: Role, backend: str, extra: dict[str, object] | None = None
+) -> dict[str, object]:
+    """The value of vLLM's --kv-transfer-config, less the engine id, which the launcher adds."""
+    config: dict[str, object] = {
+        "kv_connector": connector.class_name,
+        "kv_role": role.kv_role,
+        "kv_load_failure_policy": "fail",  # "recompute" would hide a broken link
+        "kv_connector_extra_config": {**(extra or {}), "backends": [backend]},
+    }
+    if connector is Connector.KV_PUSH:
+        config["kv_connector_module_path"] = "kvpush_connector.engine.connector"
+    return config

@@ -1,0 +1,35 @@
+"""An engine container's command. It takes the arguments of `vllm serve`, adds kvpush's, and becomes vLLM."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+from kvpush_connector import contract
+
+CONFIG_FLAG = "--kv-transfer-config"
+
+
+def vllm_arguments(arguments: list[str], engine_id: str) -> list[str]:
+    if CONFIG_FLAG not in arguments[:-1]:
+        raise ValueError(f"the launcher needs {CONFIG_FLAG} JSON")
+    at = arguments.index(CONFIG_FLAG) + 1
+    config = json.loads(arguments[at]) | {"engine_id": engine_id}
+    middleware = ["--middleware", "kvpush_connector.routes.EngineRoutes"]
+    return ["serve", *arguments[:at], json.dumps(config), *arguments[at + 1 :], *middleware]
+
+
+def main() -> None:
+    engine_id = contract.mint_engine_id(os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname())
+    try:
+        arguments = vllm_arguments(sys.argv[1:], engine_id)
+    except ValueError as error:
+        sys.exit(f"kvpush: {error}")
+    # Set here and not in the pod, where it would replace the image's own PYTHONPATH.
+    import_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, import_path))
+    os.environ.setdefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", str(contract.KEEP_ALIVE_SECONDS))
+    print(f"kvpush: starting engine {engine_id}", flush=True)
+    # -P: the working directory of some images holds a vLLM source tree, which must not shadow the installed one.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments])

@@ -1,0 +1,67 @@
+"""The push series, per decode peer, that a prefill engine adds to its own /metrics."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Histogram, Metric
+from prometheus_client.registry import Collector
+
+from kvpush_connector import contract
+
+IDLE_PEER_SECONDS = 600
+BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+@dataclass(frozen=True)
+class PushRecord:
+    peer_engine_id: str
+    succeeded: bool
+    seconds: float = 0.0
+    size: int = 0
+
+
+class PushMetrics(Collector):
+    """Drops a peer's series when it restarts or stays silent. It does so when scraped: an idle engine never steps."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        labels = ["peer", "peer_engine_id"]
+        self._seconds = Histogram(
+            contract.PUSH_SECONDS_METRIC, "Time to push one request's KV.", labels, buckets=BUCKETS, registry=None
+        )
+        self._bytes = Counter(contract.PUSH_BYTES_METRIC, "KV bytes pushed.", labels, registry=None)
+        self._failures = Counter(contract.PUSH_FAILURES_METRIC, "Pushes that failed.", labels, registry=None)
+        self._families = (self._seconds, self._bytes, self._failures)
+        self._clock = clock
+        self._last_seen: dict[str, float] = {}
+        self._lock = threading.RLock()  # vLLM serves /metrics from another thread
+
+    def record(self, push: PushRecord) -> None:
+        labels = _labels(push.peer_engine_id)
+        with self._lock:
+            if push.peer_engine_id not in self._last_seen:
+                self._forget(lambda engine_id: contract.engine_name(engine_id) == labels[0])
+                for family in self._families:
+                    family.labels(*labels)
+            self._last_seen[push.peer_engine_id] = self._clock()
+            if push.succeeded:
+                self._seconds.labels(*labels).observe(push.seconds)
+                self._bytes.labels(*labels).inc(push.size)
+            else:
+                self._failures.labels(*labels).inc()
+
+    def collect(self) -> Iterable[Metric]:
+        with self._lock:
+            self._forget(lambda engine_id: self._clock() - self._last_seen[engine_id] > IDLE_PEER_SECONDS)
+            return [metric for family in self._families for metric in family.collect()]
+
+    def _forget(self, is_gone: Callable[[str], bool]) -> None:
+        for engine_id in list(filter(is_gone, self._last_seen)):
+            del self._last_seen[engine_id]
+            for family in self._families:
+                family.remove(*_labels(engine_id))
+
+
+def _labels(engine_id: str) -> tuple[str, str]:
+    return contract.engine_name(engine_id), engine_id

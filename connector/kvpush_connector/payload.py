@@ -1,0 +1,16 @@
+"""Copies this package to where an engine's container can run it."""
+
+import shutil
+from pathlib import Path
+
+LAUNCH_SCRIPT = "launch.py"
+
+
+def install_payload(folder: Path) -> Path:
+    """Returns the script that starts vLLM."""
+    package = Path(__file__).parent
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(package, folder / package.name, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    script = folder / LAUNCH_SCRIPT
+    script.write_text("from kvpush_connector.launcher import main\n\nmain()\n")
+    return script
