@@ -1,0 +1,93 @@
+"""What the router knows of one engine, and of one pair: state only, with no I/O."""
+
+import zlib
+from dataclasses import dataclass, field
+
+from kvpush_connector.contract import Connector, Identity, Role
+
+FIRST_REST_SECONDS = 1
+LONGEST_REST_SECONDS = 30
+
+
+@dataclass(eq=False)
+class Link:
+    """The path from one prefill engine to one decode engine. After a failure it rests, for longer each time."""
+
+    proven: bool = False
+    failures: int = 0
+    resting_until: float = 0.0
+
+    def succeeded(self) -> None:
+        self.proven = True
+        self.pardon()
+
+    def failed(self, now: float) -> None:
+        if now >= self.resting_until:  # requests that were under way together fail together, and count once
+            self.resting_until = now + min(FIRST_REST_SECONDS * 2**self.failures, LONGEST_REST_SECONDS)
+            self.failures = min(self.failures + 1, 16)
+
+    def pardon(self) -> None:
+        self.failures, self.resting_until = 0, 0.0
+
+
+@dataclass(eq=False)
+class Engine:
+    """One vLLM process. A restart at the same address is another Engine."""
+
+    url: str
+    role: Role
+    connector: Connector
+    identity: Identity | None = None  # none for a vLLM that kvpush did not launch
+    usable: bool = True
+    requests: int = 0
+    handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
+    links: dict["Engine", Link] = field(default_factory=dict, repr=False)  # from a prefill engine
+    # What a decode leg must be told to leave at the same time as this engine's prefill leg.
+    coordinates: dict[str, object] | None = None
+
+    def __post_init__(self) -> None:
+        self.name = self.identity.name if self.identity else self.url.partition("://")[2]
+        self.tag = f"{zlib.crc32(self.name.encode()):08x}"  # starts each request id, so a stored response is found
+        if identity := self.identity:
+            self.coordinates = {
+                "remote_engine_id": identity.engine_id,
+                "remote_host": identity.side_channel_host,
+                "remote_port": identity.side_channel_port,
+                "tp_size": identity.tensor_parallel_size,
+                "pp_size": 1,
+            }
+        self.pool = (self.connector, identity.pairing_key if identity else "")
+
+    def link(self, decode: "Engine") -> Link:
+        return self.links.get(decode) or self.links.setdefault(decode, Link())
+
+    def can_push_to(self, decode: "Engine") -> bool:
+        zones = {engine.identity.topology.zone for engine in (self, decode) if engine.identity}
+        return self.pool == decode.pool and len(zones - {None}) <= 1
+
+    def has_room(self, handoff_tokens: int = 0) -> bool:
+        """Requests that wait for KV hold blocks and cannot be preempted, so they may take only half the cache."""
+        if not self.identity or not self.requests:
+            return True
+        max_requests, cache = self.identity.max_requests, self.identity.kv_cache_tokens
+        if max_requests and self.requests >= max_requests:
+            return False
+        return not (cache and self.handoff_tokens and self.handoff_tokens + handoff_tokens > cache / 2)
+
+
+class Load:
+    """One request's share of an engine's load. Each part can be given back early, and only once."""
+
+    def __init__(self, engine: Engine, handoff_tokens: int) -> None:
+        self._engine, self._tokens, self._held = engine, handoff_tokens, True
+        engine.requests += 1
+        engine.handoff_tokens += handoff_tokens
+
+    def end_handoff(self) -> None:
+        self._engine.handoff_tokens -= self._tokens
+        self._tokens = 0
+
+    def end(self) -> None:
+        self.end_handoff()
+        self._engine.requests -= self._held
+        self._held = False

@@ -1,0 +1,177 @@
+"""One try at serving a request on a pair: both legs, their deadlines, and letting go of both engines."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from kvpush_connector import contract
+from kvpush_connector.contract import Connector, Progress
+from kvpush_router.engines import Load
+from kvpush_router.errors import EngineUnreachable, HandoffFailed, Reason
+from kvpush_router.legs import Call, Legs, Reply
+from kvpush_router.picker import Pair
+from kvpush_router.settings import Settings
+from kvpush_router.tries import Try, in_background
+
+# Far slower than any GPU or link in use: a deadline is there to end a hang, never to hurry a slow engine.
+PREFILL_SECONDS_PER_TOKEN = 0.005
+TRANSFER_SECONDS_PER_TOKEN = 0.001
+FIRST_CONTACT_FACTOR = 3  # a new pair must shake hands in both directions
+STOCK_LINGER_SECONDS = 2
+CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=3)
+COORDINATES = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "pp_size")
+
+
+class PrefillAnswer(msgspec.Struct):
+    kv_transfer_params: dict[str, Any]
+    usage: dict[str, Any] | None = None
+
+
+class PrefillRefused(Exception):
+    """A 4xx from prefill: the client's own error, which it gets as it is."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+
+class Handoff(Try):
+    def __init__(self, call: Call, pair: Pair, legs: Legs, settings: Settings, on_room: Callable[[], None]) -> None:
+        super().__init__(call, pair.decode, legs, on_room, handoff_tokens=call.tokens)
+        self.pair, self.link, self._settings = pair, pair.prefill.link(pair.decode), settings
+        self._prefill_load = Load(pair.prefill, call.tokens)
+        self._prefill: asyncio.Task[PrefillAnswer] | None = None
+        self._decode: asyncio.Task[Reply] | None = None
+        self._deadline = 0.0
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"X-KVPush-Served": "split", "X-KVPush-Prefill": self.pair.prefill.name, **super().headers}
+
+    async def run(self) -> Reply:
+        try:
+            self.reply = await self._run_legs()
+        except PrefillRefused as refused:
+            self.reply = refused.reply
+        except EngineUnreachable as error:
+            raise HandoffFailed(Reason.DECODE_UNREACHABLE) from error
+        if self.reply.failed:
+            raise HandoffFailed(Reason.DECODE_ERROR)
+        self._end_handoff()
+        return self.reply
+
+    async def prefill_usage(self) -> dict[str, Any] | None:
+        if self._prefill is None:
+            return None
+        await asyncio.wait([self._prefill], timeout=self._settings.handoff_seconds)
+        return self._prefill.result().usage if _succeeded(self._prefill) else None
+
+    def close(self, client_left: bool) -> None:
+        if client_left and self.engine.connector is Connector.NIXL_PUSH and self._decode and not self._decode.done():
+            in_background(self._linger())
+        else:
+            self._let_go()
+
+    async def _run_legs(self) -> Reply:
+        prefill = self.pair.prefill
+        allowance = self._settings.handoff_seconds + PREFILL_SECONDS_PER_TOKEN * prefill.handoff_tokens
+        self._deadline = time.monotonic() + allowance
+        self._prefill = asyncio.create_task(self._send_prefill())
+        if prefill.coordinates and prefill.connector is not Connector.NIXL_PULL:
+            params = {"do_remote_prefill": True, **prefill.coordinates, "remote_request_id": self.id}
+            self._decode = self._send_decode(params)
+
+        legs: list[asyncio.Task[Any]] = [leg for leg in (self._prefill, self._decode) if leg]
+        await asyncio.wait(legs, timeout=allowance, return_when=asyncio.FIRST_COMPLETED)
+        if self._decode and self._decode.done() and not self._prefill.done():
+            return self._decode.result()
+        if not self._prefill.done():
+            raise HandoffFailed(Reason.PREFILL_TIMEOUT)
+        params = self._prefill.result().kv_transfer_params
+        self._decode = self._decode or self._send_decode(params)
+        return await self._await_transfer(self._decode)
+
+    async def _send_prefill(self) -> PrefillAnswer:
+        prefill = self.pair.prefill
+        body = self.call.body.for_prefill(self.id, {"do_remote_decode": True, "handoff_id": self.id})
+        try:
+            reply = await self.legs.send(prefill, self.call, self.id, body)
+        except EngineUnreachable as error:
+            raise HandoffFailed(Reason.PREFILL_UNREACHABLE) from error
+        finally:
+            self._prefill_load.end()
+            self.on_room()
+        reply.close()
+        if 400 <= reply.status < 500:
+            raise PrefillRefused(reply)
+        try:
+            answer = msgspec.json.decode(reply.head, type=PrefillAnswer)
+        except msgspec.DecodeError as error:  # an error, or an answer with no transfer in it
+            raise HandoffFailed(Reason.PREFILL_ERROR) from error
+        if prefill.identity is None and answer.kv_transfer_params.get("transfer_mode") == "push":
+            prefill.coordinates = {name: answer.kv_transfer_params.get(name) for name in COORDINATES}
+        return answer
+
+    def _send_decode(self, params: dict[str, Any]) -> asyncio.Task[Reply]:
+        # Left alone, decode would report every token that it received as a cache hit.
+        params = {"remote_prefill_cached_tokens": 0, **params, "handoff_id": self.id}
+        body = self.call.body.for_answer(self.id, params)
+        return asyncio.create_task(self.legs.send(self.engine, self.call, self.id, body))
+
+    async def _await_transfer(self, decode: asyncio.Task[Reply]) -> Reply:
+        """Prefill's 200 is no proof of delivery. A whole answer shows nothing until its end, so decode is asked."""
+        fixed = self._settings.handoff_seconds * (1 if self.link.proven else FIRST_CONTACT_FACTOR)
+        allowance = fixed + TRANSFER_SECONDS_PER_TOKEN * self.engine.handoff_tokens
+        if not self.call.body.value("stream"):
+            self._end_handoff()
+        await asyncio.wait([decode], timeout=allowance)
+        if not decode.done():
+            progress = await self._progress()
+            if progress is Progress.UNKNOWN:  # it may have finished just now
+                await asyncio.wait([decode], timeout=self._settings.handoff_seconds)
+            if progress is not Progress.GENERATING and not decode.done():
+                raise HandoffFailed(Reason.TRANSFER_TIMEOUT)
+        return await decode
+
+    async def _progress(self) -> Progress:
+        if self.engine.identity is None:  # it cannot be asked
+            return Progress.WAITING if self.call.body.value("stream") else Progress.GENERATING
+        url = self.engine.url + contract.PROGRESS_ROUTE + self.id
+        try:
+            async with self.legs.session.get(url, timeout=CONTROL_TIMEOUT) as response:
+                return msgspec.json.decode(await response.read(), type=Progress)
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            return Progress.UNKNOWN
+
+    def _end_handoff(self) -> None:
+        self.load.end_handoff()
+        self.on_room()
+
+    async def _linger(self) -> None:
+        """Stock push frees decode's blocks only when the write lands, so the write must be allowed to happen."""
+        assert self._prefill and self._decode
+        with contextlib.ExitStack() as finish:
+            finish.callback(self._let_go)
+            await asyncio.wait([self._prefill], timeout=max(0, self._deadline - time.monotonic()))
+            await asyncio.wait([self._decode], timeout=STOCK_LINGER_SECONDS)
+
+    def _let_go(self) -> None:
+        for leg in (self._prefill, self._decode):
+            if leg:
+                leg.cancel()
+                leg.add_done_callback(_discard)
+        self._prefill_load.end()
+        super().close(client_left=False)
+
+
+def _succeeded(leg: asyncio.Task[Any]) -> bool:
+    return leg.done() and not leg.cancelled() and leg.exception() is None
+
+
+def _discard(leg: asyncio.Task[Any]) -> None:
+    if _succeeded(leg) and isinstance(leg.result(), Reply):
+        leg.result().close()

@@ -1,0 +1,65 @@
+"""Runs a router until SIGTERM, then lets its requests finish."""
+
+import asyncio
+import logging
+import resource
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import aiohttp
+from aiohttp import web
+
+from kvpush_router.server import Router
+from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 3
+IDLE_CONNECTION_SECONDS = 4  # below the five after which a plain vLLM closes one
+
+
+@asynccontextmanager
+async def serving(settings: Settings) -> AsyncIterator[Router]:
+    pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_SECONDS)
+    async with aiohttp.ClientSession(
+        connector=pool,
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept-Encoding", "User-Agent"),
+    ) as session:
+        router = Router(settings, session)
+        runner = web.AppRunner(
+            router.application(),
+            access_log=None,
+            handler_cancellation=True,  # a client that leaves is noticed in every phase
+            max_field_size=MAX_HEADER_BYTES,
+            max_line_size=MAX_HEADER_BYTES,
+            max_headers=MAX_HEADERS,
+            shutdown_timeout=settings.drain_seconds,
+        )
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, settings.host or None, settings.port, backlog=4096).start()
+            log.info("listening on %s:%d", settings.host, settings.port)
+            yield router
+        finally:
+            await runner.cleanup()
+            await router.fleet.close()
+
+
+async def run(settings: Settings, follow_members: Callable[[Router], Awaitable[object]]) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most_files != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream takes two or three
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(settings) as router:
+        following = asyncio.ensure_future(follow_members(router))
+        following.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        log.info("draining")
+    if following.done():
+        following.result()  # a router that cannot follow its members must not live on
+    following.cancel()

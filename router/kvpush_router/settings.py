@@ -1,0 +1,32 @@
+"""What a router can be told, and the limits that it keeps. This module is cheap to import."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kvpush_connector.contract import Connector
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_JSON_DEPTH = 128
+MAX_HEADER_BYTES = 16 * 2**10
+MAX_HEADERS = 128
+MAX_QUEUED_BYTES = 256 * 2**20
+
+
+class FallbackPolicy(StrEnum):
+    LOCAL = "Local"
+    FAIL = "Fail"
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    connector: Connector = Connector.KV_PUSH  # of engines that serve no identity
+    fallback_policy: FallbackPolicy = FallbackPolicy.LOCAL
+    min_remote_prefill_tokens: int = 0
+    api_key: str | None = None
+    max_queued_requests: int = 4096
+    queue_seconds: float = 120
+    handoff_seconds: float = 5  # the fixed part of each deadline
+    engine_silence_seconds: float = 10  # after which an engine's requests are given up
+    drain_seconds: float = 120

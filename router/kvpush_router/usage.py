@@ -1,0 +1,36 @@
+"""Puts prefill's cache figures into an answer. Decode cannot tell KV that it was sent from KV that was cached."""
+
+from typing import Any
+
+import msgspec
+
+from kvpush_router.legs import EVENT_END
+
+DETAILS = ("prompt_tokens_details", "input_tokens_details")
+# Anthropic's three figures add up to the prompt, so they change together.
+ANTHROPIC_FIGURES = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+def mentions_cache(data: bytes) -> bool:
+    """Generated text cannot match, since its quotation marks are escaped."""
+    return b'"cache' in data and (b'"cached_tokens"' in data or b'"cache_read_input_tokens"' in data)
+
+
+def correct_json(data: bytes, prefill_usage: dict[str, Any]) -> bytes:
+    try:
+        answer = msgspec.json.decode(data, type=dict[str, Any])
+    except msgspec.DecodeError:
+        return data
+    for holder in (answer, answer.get("response"), answer.get("message")):
+        if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
+            names = ANTHROPIC_FIGURES if "cache_read_input_tokens" in usage else DETAILS
+            usage |= {name: prefill_usage[name] for name in names if name in usage and name in prefill_usage}
+    return msgspec.json.encode(answer)
+
+
+def correct_events(events: bytes, prefill_usage: dict[str, Any]) -> bytes:
+    def correct(event: bytes) -> bytes:
+        name, marker, data = event.partition(b"data: ")
+        return name + marker + correct_json(data, prefill_usage) if mentions_cache(data) else event
+
+    return EVENT_END.join(map(correct, events.split(EVENT_END)))
