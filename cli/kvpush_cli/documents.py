@@ -1,0 +1,53 @@
+"""Reads DisaggregatedInference resources from files, as people save them."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kvpush_cli.exits import fail
+from kvpush_common.kinds import INFERENCE, Manifest
+
+
+def read_resources(filename: str) -> list[Manifest]:
+    """Documents of other kinds are passed over, so the output of `helm template` or `kustomize` can be checked."""
+    try:
+        data = sys.stdin.buffer.read() if filename == "-" else Path(filename).read_bytes()
+        documents = list(_flatten(_parse(data)))
+    except OSError as error:
+        fail(f"cannot read {filename}: {error.strerror}")
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        fail(f"{filename} is not valid YAML or JSON: {' '.join(str(error).split())}")
+    resources = [document for document in documents if document.get("kind") == INFERENCE.name]
+    if not resources:
+        fail(f"{filename} holds no document with kind: {INFERENCE.name}")
+    for resource in resources:
+        if resource.get("apiVersion") != INFERENCE.api_version:
+            fail(f"apiVersion: must be {INFERENCE.api_version}, not {resource.get('apiVersion')!r}")
+    return resources
+
+
+class _Loader(yaml.SafeLoader):
+    """As kubectl reads YAML: a date is a string."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _parse(data: bytes) -> list[Any]:
+    try:
+        return [json.loads(data)]  # JSON may be indented with tabs, which YAML refuses
+    except ValueError:
+        return list(yaml.load_all(data, _Loader))
+
+
+def _flatten(documents: list[Any]) -> Iterator[Manifest]:
+    for document in documents:
+        if isinstance(document, list):
+            yield from _flatten(document)
+        elif isinstance(document, dict):
+            items = document.get("items") if str(document.get("kind")).endswith("List") else None
+            yield from _flatten(items) if isinstance(items, list) else [document]

@@ -1,0 +1,123 @@
+"""The command's options. The work is done elsewhere."""
+
+import os
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from kvpush_cli.exits import fail
+from kvpush_common.logs import configure_logging
+from kvpush_connector.contract import Connector
+from kvpush_router.settings import FallbackPolicy, Settings
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+LOCAL_IMAGE = f"localhost/kvpush:{version('kvpush')}"
+Image = Annotated[str, Option(envvar="KVPUSH_IMAGE", help="The kvpush image, for routers and the connector.")]
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvpush {version('kvpush')}")
+        raise typer.Exit
+
+
+@app.callback()
+def kvpush(
+    _: Annotated[bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    """Prefill/decode vLLM serving on Kubernetes, with the KV cache pushed."""
+
+
+@app.command()
+def render(
+    filename: Annotated[str, Option("--filename", "-f", help="YAML or JSON; - reads standard input.")],
+    image: Image = LOCAL_IMAGE,
+) -> None:
+    """Check a DisaggregatedInference with no cluster, and print what it becomes."""
+    from kvpush_cli.render import render_file
+
+    print(render_file(filename, image), end="")
+
+
+@app.command()
+def operator(
+    image: Image = LOCAL_IMAGE,
+    namespace: Annotated[list[str] | None, Option(help="Watch only this namespace. Repeatable.")] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="Serve /health on this port.")] = None,
+    log_level: LogLevel = LogLevel.INFO,
+) -> None:
+    """Run the operator, in a pod or from a kubeconfig."""
+    import asyncio
+
+    from kvpush_common.kube import TRANSIENT_ERRORS, KubeError
+    from kvpush_operator.runtime.main import run
+
+    configure_logging(log_level)
+    try:
+        asyncio.run(run(image, namespace or [], port))
+    except TRANSIENT_ERRORS as error:
+        if isinstance(error, KubeError) and error.status == 404:
+            fail("the DisaggregatedInference CRD is not installed: install the chart, or apply crds/")
+        fail(str(error) or "the API server did not answer")
+
+
+@app.command()
+def router(
+    prefill: Annotated[list[str] | None, Option(metavar="URL", help="A prefill engine. Repeatable.")] = None,
+    decode: Annotated[list[str] | None, Option(metavar="URL", help="A decode engine. Repeatable.")] = None,
+    instance: Annotated[str | None, Option(help="Follow this resource's engines, in place of URLs.")] = None,
+    namespace: Annotated[str, Option(help="The resource's namespace.")] = "default",
+    connector: Annotated[Connector, Option(help="Of engines that kvpush did not launch.")] = Settings.connector,
+    host: Annotated[str, Option(help="The address to listen on; empty means all.")] = Settings.host,
+    port: Annotated[int, Option(min=1, max=65535)] = Settings.port,
+    fallback_policy: Annotated[
+        FallbackPolicy, Option(help="When no pair can serve: use one engine, or answer 503.")
+    ] = Settings.fallback_policy,
+    min_remote_prefill_tokens: Annotated[
+        int, Option(min=0, help="Shorter prompts are prefilled on decode; 0 always splits.")
+    ] = Settings.min_remote_prefill_tokens,
+    max_queued_requests: Annotated[int, Option(min=0, help="More get 429.")] = Settings.max_queued_requests,
+    queue_timeout: Annotated[float, Option(min=0, help="Seconds to wait for room.")] = Settings.queue_seconds,
+    handoff_timeout: Annotated[
+        float, Option(min=0.1, help="Seconds for each stage of a handoff, before scaling to the prompt and the queue.")
+    ] = Settings.handoff_seconds,
+    drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
+    log_level: LogLevel = LogLevel.INFO,
+) -> None:
+    """Run a router. If KVPUSH_API_KEY is set, clients must present it."""
+    from kvpush_cli.router import run_router
+
+    settings = Settings(
+        host=host,
+        port=port,
+        connector=connector,
+        fallback_policy=fallback_policy,
+        min_remote_prefill_tokens=min_remote_prefill_tokens,
+        api_key=os.environ["KVPUSH_API_KEY"].strip() if "KVPUSH_API_KEY" in os.environ else None,
+        max_queued_requests=max_queued_requests,
+        queue_seconds=queue_timeout,
+        handoff_seconds=handoff_timeout,
+        drain_seconds=drain_timeout,
+    )
+    configure_logging(log_level)
+    run_router(settings, prefill or [], decode or [], namespace, instance)
+
+
+@app.command(hidden=True)
+def install_connector(folder: Path) -> None:
+    """Copy the connector into an engine's pod. Its init container runs this."""
+    from kvpush_connector.payload import install_payload
+
+    install_payload(folder)

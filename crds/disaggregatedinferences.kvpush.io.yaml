@@ -1,0 +1,704 @@
+# Generated from operator/kvpush_operator/api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: disaggregatedinferences.kvpush.io
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+spec:
+  group: kvpush.io
+  scope: Namespaced
+  names:
+    kind: DisaggregatedInference
+    plural: disaggregatedinferences
+    singular: disaggregatedinference
+    shortNames:
+    - di
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Prefill
+      type: string
+      jsonPath: .status.prefill.summary
+    - name: Decode
+      type: string
+      jsonPath: .status.decode.summary
+    - name: Model
+      type: string
+      jsonPath: .spec.model.uri
+    - name: Zone
+      type: string
+      jsonPath: .status.zone
+    - name: Connector
+      type: string
+      jsonPath: .spec.kvTransfer.connector
+      priority: 1
+    - name: Endpoint
+      type: string
+      jsonPath: .status.endpoint
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A model served by prefill and decode vLLM engines, with the KV cache pushed between them.
+        required:
+        - spec
+        properties:
+          spec:
+            properties:
+              model:
+                properties:
+                  uri:
+                    description: 'Where the weights are: hf://org/name, s3://bucket/path or pvc://claim/path.'
+                    maxLength: 1024
+                    pattern: ^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|s3://[a-z0-9][-a-z0-9.]+(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?)$
+                    type: string
+                  revision:
+                    maxLength: 253
+                    pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$
+                    type: string
+                    description: 'The hub commit. For other sources, a tag of your own: change it when the weights change.'
+                  servedNames:
+                    description: The model's names in the API. The default is the hub repository, or the last part of the
+                      path.
+                    items:
+                      maxLength: 253
+                      pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$
+                      type: string
+                    maxItems: 16
+                    type: array
+                  tokenSecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: The key within that Secret.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                    required:
+                    - name
+                    - key
+                    type: object
+                    description: A Hugging Face token, for gated or private models.
+                  cacheClaimName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A PersistentVolumeClaim that keeps hub downloads across restarts. All engines mount it.
+                required:
+                - uri
+                type: object
+                description: The model to serve.
+              engine:
+                properties:
+                  image:
+                    description: An unmodified vLLM image with NIXL, and with the EFA libraries for the LIBFABRIC backend.
+                    maxLength: 512
+                    pattern: ^[!-~]+$
+                    type: string
+                  args:
+                    description: Flags for `vllm serve` in both roles. Those that prefill and decode must agree on belong
+                      here.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 128
+                    type: array
+                    x-kubernetes-validations:
+                    - rule: self.all(item, !item.matches("^--tensor[-_]parallel[-_]size([=.]|$)"))
+                      message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
+                    - rule: self.all(item, !item.matches("^--served[-_]model[-_]name([=.]|$)"))
+                      message: 'kvpush sets --served-model-name: use model.servedNames'
+                    - rule: self.all(item, !item.matches("^--revision([=.]|$)"))
+                      message: 'kvpush sets --revision: use model.revision'
+                    - rule: self.all(item, !item.matches("^--model([=.]|$)"))
+                      message: 'kvpush sets --model: use model.uri'
+                    - rule: self.all(item, !item.matches("^--kv[-_]transfer[-_]config([=.]|$)"))
+                      message: 'kvpush sets --kv-transfer-config: use kvTransfer'
+                    - rule: self.all(item, !item.matches("^--shutdown[-_]timeout([=.]|$)"))
+                      message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
+                    - rule: self.all(item, !item.matches("^--host([=.]|$)"))
+                      message: 'kvpush sets --host: engines listen on the pod''s address'
+                    - rule: self.all(item, !item.matches("^--port([=.]|$)"))
+                      message: 'kvpush sets --port: engines listen on the pod''s port named http'
+                  env:
+                    description: Environment variables for both roles.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: Where its value comes from, as in a container's env.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 128
+                    type: array
+                  serviceAccountName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: 'The engines'' ServiceAccount: for example, one that may read the S3 bucket.'
+                  imagePullSecrets:
+                    description: Secrets for pulling the images of engine and router pods.
+                    items:
+                      properties:
+                        name:
+                          description: A Secret in the resource's namespace.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
+                  podTemplate:
+                    description: Merged into the pods of both roles. The engine's container is named vllm.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - image
+                type: object
+                description: The vLLM engines of both roles.
+              prefill:
+                properties:
+                  replicas:
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                    description: How many engines. Unset means 1; with 0, the other role serves alone.
+                  parallelism:
+                    properties:
+                      tensor:
+                        default: 1
+                        description: GPUs for each engine, all on one node.
+                        maximum: 8
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How one engine spreads over GPUs.
+                    default:
+                      tensor: 1
+                  args:
+                    description: Flags for `vllm serve` in this role only, after engine.args.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 128
+                    type: array
+                    x-kubernetes-validations:
+                    - rule: self.all(item, !item.matches("^--tensor[-_]parallel[-_]size([=.]|$)"))
+                      message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
+                    - rule: self.all(item, !item.matches("^--served[-_]model[-_]name([=.]|$)"))
+                      message: 'kvpush sets --served-model-name: use model.servedNames'
+                    - rule: self.all(item, !item.matches("^--revision([=.]|$)"))
+                      message: 'kvpush sets --revision: use model.revision'
+                    - rule: self.all(item, !item.matches("^--model([=.]|$)"))
+                      message: 'kvpush sets --model: use model.uri'
+                    - rule: self.all(item, !item.matches("^--kv[-_]transfer[-_]config([=.]|$)"))
+                      message: 'kvpush sets --kv-transfer-config: use kvTransfer'
+                    - rule: self.all(item, !item.matches("^--shutdown[-_]timeout([=.]|$)"))
+                      message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
+                    - rule: self.all(item, !item.matches("^--host([=.]|$)"))
+                      message: 'kvpush sets --host: engines listen on the pod''s address'
+                    - rule: self.all(item, !item.matches("^--port([=.]|$)"))
+                      message: 'kvpush sets --port: engines listen on the pod''s port named http'
+                  env:
+                    description: Environment variables for this role only.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: Where its value comes from, as in a container's env.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 128
+                    type: array
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: Replace the profile's requests, name by name.
+                        type: object
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: Replace the profile's limits, name by name.
+                        type: object
+                    type: object
+                    description: Each pod's resources, where they should differ from the profile's.
+                  podTemplate:
+                    description: Merged into this role's pods, after engine.podTemplate.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  drainTimeoutSeconds:
+                    default: 120
+                    description: How long a stopping engine may take to finish its requests.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                type: object
+                description: The engines that read prompts and push their KV cache.
+                default:
+                  parallelism:
+                    tensor: 1
+                  drainTimeoutSeconds: 120
+              decode:
+                properties:
+                  replicas:
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                    description: How many engines. Unset means 1; with 0, the other role serves alone.
+                  parallelism:
+                    properties:
+                      tensor:
+                        default: 1
+                        description: GPUs for each engine, all on one node.
+                        maximum: 8
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How one engine spreads over GPUs.
+                    default:
+                      tensor: 1
+                  args:
+                    description: Flags for `vllm serve` in this role only, after engine.args.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 128
+                    type: array
+                    x-kubernetes-validations:
+                    - rule: self.all(item, !item.matches("^--tensor[-_]parallel[-_]size([=.]|$)"))
+                      message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
+                    - rule: self.all(item, !item.matches("^--served[-_]model[-_]name([=.]|$)"))
+                      message: 'kvpush sets --served-model-name: use model.servedNames'
+                    - rule: self.all(item, !item.matches("^--revision([=.]|$)"))
+                      message: 'kvpush sets --revision: use model.revision'
+                    - rule: self.all(item, !item.matches("^--model([=.]|$)"))
+                      message: 'kvpush sets --model: use model.uri'
+                    - rule: self.all(item, !item.matches("^--kv[-_]transfer[-_]config([=.]|$)"))
+                      message: 'kvpush sets --kv-transfer-config: use kvTransfer'
+                    - rule: self.all(item, !item.matches("^--shutdown[-_]timeout([=.]|$)"))
+                      message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
+                    - rule: self.all(item, !item.matches("^--host([=.]|$)"))
+                      message: 'kvpush sets --host: engines listen on the pod''s address'
+                    - rule: self.all(item, !item.matches("^--port([=.]|$)"))
+                      message: 'kvpush sets --port: engines listen on the pod''s port named http'
+                  env:
+                    description: Environment variables for this role only.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: Where its value comes from, as in a container's env.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 128
+                    type: array
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: Replace the profile's requests, name by name.
+                        type: object
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: Replace the profile's limits, name by name.
+                        type: object
+                    type: object
+                    description: Each pod's resources, where they should differ from the profile's.
+                  podTemplate:
+                    description: Merged into this role's pods, after engine.podTemplate.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  drainTimeoutSeconds:
+                    default: 120
+                    description: How long a stopping engine may take to finish its requests.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                type: object
+                description: The engines that receive the KV cache and write the answers.
+                default:
+                  parallelism:
+                    tensor: 1
+                  drainTimeoutSeconds: 120
+              hardware:
+                properties:
+                  profile:
+                    enum:
+                    - p5en
+                    - p5
+                    - p5e
+                    - p6-b200
+                    - p6-b300
+                    - gpu
+                    - cpu
+                    type: string
+                    default: p5en
+                    description: The kind of node. It sets node selection, EFAs, CPU and memory for each GPU, and the transfer
+                      backend.
+                type: object
+                description: The nodes that engines run on.
+                default:
+                  profile: p5en
+              placement:
+                properties:
+                  zone:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
+                    description: The zone's name, such as us-west-2a.
+                  zoneID:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
+                    description: The zone's ID, such as usw2-az1, which is the same in every AWS account.
+                type: object
+                description: The one zone that all engines run in. The default is wherever the first one lands.
+                x-kubernetes-validations:
+                - rule: '!(has(self.zone) && has(self.zoneID))'
+                  message: set zone or zoneID, not both
+              kvTransfer:
+                properties:
+                  connector:
+                    enum:
+                    - KVPush
+                    - NixlPush
+                    - NixlPull
+                    type: string
+                    default: KVPush
+                    description: 'KVPush, or one of vLLM''s stock connectors: for comparison, and for vLLM versions that are
+                      not qualified.'
+                  backend:
+                    enum:
+                    - LIBFABRIC
+                    - UCX
+                    type: string
+                    description: NIXL's backend. The default comes from the hardware profile.
+                  extraConfig:
+                    description: 'More settings for the connector: vLLM''s kv_connector_extra_config.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: How the KV cache travels.
+                default:
+                  connector: KVPush
+              pairing:
+                properties:
+                  policy:
+                    enum:
+                    - Latency
+                    - Uniform
+                    type: string
+                    default: Latency
+                    description: Latency weighs pairs by their measured push latency. Uniform weighs them all alike.
+                type: object
+                description: How prefill engines are paired with decode engines.
+                default:
+                  policy: Latency
+              router:
+                properties:
+                  replicas:
+                    default: 2
+                    description: How many router pods.
+                    maximum: 64
+                    minimum: 0
+                    type: integer
+                  service:
+                    properties:
+                      type:
+                        default: ClusterIP
+                        description: The Service's type.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                      port:
+                        default: 8000
+                        description: The port that clients use.
+                        maximum: 65535
+                        minimum: 1
+                        type: integer
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels for the Service.
+                        type: object
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: 'Annotations for the Service: for example, a load balancer''s settings.'
+                        type: object
+                      loadBalancerClass:
+                        maxLength: 317
+                        type: string
+                        description: The load balancer's implementation, with type LoadBalancer.
+                    type: object
+                    description: The Service in front of the routers. It has the resource's name.
+                    default:
+                      type: ClusterIP
+                      port: 8000
+                    x-kubernetes-validations:
+                    - rule: '!has(self.loadBalancerClass) || self.type == ''LoadBalancer'''
+                      message: loadBalancerClass needs type LoadBalancer
+                  apiKeySecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: The key within that Secret.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                    required:
+                    - name
+                    - key
+                    type: object
+                    description: A key that clients must present on every route but /health and /metrics.
+                  fallbackPolicy:
+                    default: Local
+                    description: 'What happens when no pair can serve a request: Local serves it on one engine, and Fail answers
+                      503.'
+                    enum:
+                    - Local
+                    - Fail
+                    type: string
+                  minRemotePrefillTokens:
+                    minimum: 0
+                    type: integer
+                    description: Prompts with fewer tokens are prefilled on the decode engine. 0 always splits.
+                  maxQueuedRequests:
+                    default: 4096
+                    description: How many requests may wait in each router for room on an engine. More get 429.
+                    maximum: 100000
+                    minimum: 0
+                    type: integer
+                  queueTimeoutSeconds:
+                    default: 120
+                    description: How long a request may wait for room before it gets 429.
+                    maximum: 3600
+                    minimum: 1
+                    type: integer
+                  podTemplate:
+                    description: Merged into the router's pods. Its container is named router.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: The OpenAI-compatible front door.
+                default:
+                  replicas: 2
+                  service:
+                    type: ClusterIP
+                    port: 8000
+                  fallbackPolicy: Local
+                  maxQueuedRequests: 4096
+                  queueTimeoutSeconds: 120
+              rollout:
+                properties:
+                  maxSurge:
+                    minimum: 0
+                    maxLength: 4
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    default: 0
+                    description: 'Engines above the desired count during a rollout, for each role: a number, or a percentage
+                      rounded up.'
+                    x-kubernetes-int-or-string: true
+                  maxUnavailable:
+                    minimum: 0
+                    maxLength: 4
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    default: 1
+                    description: 'Engines that a rollout may take out of service, for each role: a number, or a percentage
+                      rounded down.'
+                    x-kubernetes-int-or-string: true
+                type: object
+                description: How engines are replaced after an edit.
+                default:
+                  maxSurge: 0
+                  maxUnavailable: 1
+                x-kubernetes-validations:
+                - rule: '!(string(self.maxSurge) in [''0'', ''0%''] && string(self.maxUnavailable) in [''0'', ''0%''])'
+                  message: 'maxSurge and maxUnavailable cannot both be 0: no rollout could move'
+              suspend:
+                default: false
+                description: Drains every engine and frees its GPUs, keeping the counts. The router answers 503.
+                type: boolean
+            required:
+            - model
+            - engine
+            type: object
+            description: What to serve, and on which hardware.
+            x-kubernetes-validations:
+            - rule: self.prefill.parallelism.tensor % self.decode.parallelism.tensor == 0 || self.decode.parallelism.tensor
+                % self.prefill.parallelism.tensor == 0
+              message: 'prefill''s and decode''s parallelism.tensor cannot be paired: one must be a multiple of the other'
+          status:
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the resource that this status describes.
+              conditions:
+                description: 'Ready: requests are served. Progressing: a change is under way. Degraded: something needs attention.'
+                items:
+                  properties:
+                    type:
+                      description: Ready, Progressing or Degraded.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    message:
+                      description: The cause and the next step, for people.
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the resource that this describes.
+                    lastTransitionTime:
+                      type: string
+                      description: When the status last changed.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              prefill:
+                properties:
+                  desired:
+                    description: Engines asked for.
+                    type: integer
+                  ready:
+                    description: Engines that can serve, of any revision.
+                    type: integer
+                  updated:
+                    description: Engines that can serve, and have the current revision.
+                    type: integer
+                  summary:
+                    description: Ready over desired, for `kubectl get`.
+                    type: string
+                  selector:
+                    description: The label selector of this role's pods.
+                    type: string
+                  revision:
+                    description: The revision that the spec asks for.
+                    type: string
+                required:
+                - desired
+                - ready
+                - updated
+                - summary
+                - selector
+                - revision
+                type: object
+                description: The prefill engines.
+              decode:
+                properties:
+                  desired:
+                    description: Engines asked for.
+                    type: integer
+                  ready:
+                    description: Engines that can serve, of any revision.
+                    type: integer
+                  updated:
+                    description: Engines that can serve, and have the current revision.
+                    type: integer
+                  summary:
+                    description: Ready over desired, for `kubectl get`.
+                    type: string
+                  selector:
+                    description: The label selector of this role's pods.
+                    type: string
+                  revision:
+                    description: The revision that the spec asks for.
+                    type: string
+                required:
+                - desired
+                - ready
+                - updated
+                - summary
+                - selector
+                - revision
+                type: object
+                description: The decode engines.
+              endpoint:
+                type: string
+                description: The API's address inside the cluster.
+              zone:
+                type: string
+                description: The zone that the engines run in.
+              pairingKey:
+                type: string
+                description: A hash of what prefill and decode must share. Only engines with equal keys are paired.
+            type: object
+            description: What is running, and what needs attention.
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
+          message: the name must start with a letter and hold at most 63 lower-case letters, digits and dashes

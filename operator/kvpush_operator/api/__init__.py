@@ -1,0 +1,1 @@
+"""The DisaggregatedInference resource. Its typed model is the one source of the CRD."""

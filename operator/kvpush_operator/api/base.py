@@ -1,0 +1,32 @@
+"""The base of every part of the resource, and the string formats that they share."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        extra="forbid",
+        frozen=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        validate_by_name=True,
+    )
+
+    def explicit(self, *leave_out: str) -> dict[str, Any]:
+        """What differs from the defaults, so that a field added later changes no hash and no manifest."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
+
+
+DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+DNS_NAME = rf"{DNS_LABEL}(\.{DNS_LABEL})*"
+
+Int = Annotated[int, Field(strict=True)]
+Bool = Annotated[bool, Field(strict=True)]
+ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{DNS_NAME}$")]
+LabelValue = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$")]
+Quantity = Int | str
+FreeForm = dict[str, Any]

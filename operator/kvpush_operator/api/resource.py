@@ -1,0 +1,60 @@
+"""Turns a DisaggregatedInference, from a file or from the API server, into a checked value."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from kvpush_common.kinds import Manifest
+from kvpush_operator.api import rules
+from kvpush_operator.api.spec import Spec
+
+
+class InvalidResource(Exception):
+    def __init__(self, problems: list[tuple[str, str]]) -> None:
+        self.problems = [f"{path}: {message}" for path, message in problems]
+        super().__init__("; ".join(self.problems))
+
+
+@dataclass(frozen=True)
+class Inference:
+    name: str
+    namespace: str | None
+    uid: str | None  # none for a resource that is not in a cluster
+    spec: Spec
+
+
+def read_inference(manifest: Manifest) -> Inference:
+    metadata = manifest.get("metadata")
+    name = metadata.get("name") if isinstance(metadata, dict) else None
+    problems = []
+    if not isinstance(name, str) or not re.fullmatch(rules.NAME_PATTERN, name):
+        problems.append(("metadata.name", rules.NAME_MESSAGE))
+    try:
+        spec = Spec.model_validate(_without_nulls(manifest.get("spec")), by_name=False)
+    except ValidationError as error:
+        raise InvalidResource(problems + [_describe(details) for details in error.errors()]) from None
+    if problems := problems + list(rules.violations(spec)):
+        raise InvalidResource(problems)
+    assert isinstance(metadata, dict) and isinstance(name, str)
+    return Inference(name, metadata.get("namespace"), metadata.get("uid"), spec)
+
+
+def _without_nulls(value: Any) -> Any:
+    """As the API server does: a field left empty is a field not set."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _describe(error: ErrorDetails) -> tuple[str, str]:
+    branches = ("int", "str", "constrained-int", "constrained-str")  # pydantic names the members of a union
+    path = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"] if part not in branches
+    )
+    plain = {"extra_forbidden": "unknown field", "missing": "required", "model_type": "must be a mapping of fields"}
+    if error["type"] == "string_pattern_mismatch" and path == ".model.uri":
+        return f"spec{path}", "must be hf://org/name, s3://bucket/path or pvc://claim/path"
+    return f"spec{path}", plain.get(error["type"], error["msg"].replace("Input should", "must"))

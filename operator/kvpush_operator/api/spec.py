@@ -1,0 +1,222 @@
+"""The resource's spec. Each field is a promise for good, and its docstring is what `kubectl explain` shows."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from kvpush_connector.contract import Connector, Role
+from kvpush_operator.api.base import DNS_NAME, Bool, FreeForm, Int, LabelValue, ObjectName, Part, Quantity
+from kvpush_operator.api.profiles import PROFILES, Backend, Profile, ProfileName
+
+# None of these admits "$(", which Kubernetes would expand, or a leading "-", which vLLM would read as a flag.
+_PATH = r"(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?"
+_HUB_NAME = r"[A-Za-z0-9_][-A-Za-z0-9_.]*"
+MODEL_URI = rf"^(hf://{_HUB_NAME}(/{_HUB_NAME})?|s3://[a-z0-9][-a-z0-9.]+{_PATH}|pvc://{DNS_NAME}{_PATH})$"
+Word = Annotated[str, Field(max_length=253, pattern=r"^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$")]
+
+Args = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=128)]
+CountOrPercent = Annotated[Int, Field(ge=0)] | Annotated[str, Field(max_length=4, pattern=r"^(100|[1-9]?[0-9])%$")]
+
+
+class SecretKeyRef(Part):
+    name: ObjectName
+    """A Secret in the resource's namespace."""
+    key: Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
+    """The key within that Secret."""
+
+
+class SecretName(Part):
+    name: ObjectName
+    """A Secret in the resource's namespace."""
+
+
+class EnvVar(Part):
+    name: Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z][-._a-zA-Z0-9]*$")]
+    """The variable's name."""
+    value: str | None = None
+    """Its value."""
+    value_from: FreeForm | None = None
+    """Where its value comes from, as in a container's env."""
+
+
+Env = Annotated[list[EnvVar], Field(max_length=128)]
+
+
+class Model(Part):
+    uri: Annotated[str, Field(max_length=1024, pattern=MODEL_URI)]
+    """Where the weights are: hf://org/name, s3://bucket/path or pvc://claim/path."""
+    revision: Word | None = None
+    """The hub commit. For other sources, a tag of your own: change it when the weights change."""
+    served_names: Annotated[list[Word], Field(max_length=16)] = []
+    """The model's names in the API. The default is the hub repository, or the last part of the path."""
+    token_secret_ref: SecretKeyRef | None = None
+    """A Hugging Face token, for gated or private models."""
+    cache_claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim that keeps hub downloads across restarts. All engines mount it."""
+
+    @property
+    def scheme(self) -> str:
+        return self.uri.partition("://")[0]
+
+    @property
+    def location(self) -> str:
+        return self.uri.partition("://")[2].rstrip("/")
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_names or [self.location if self.scheme == "hf" else self.location.rpartition("/")[2]]
+
+
+class Engine(Part):
+    image: Annotated[str, Field(max_length=512, pattern=r"^[!-~]+$")]
+    """An unmodified vLLM image with NIXL, and with the EFA libraries for the LIBFABRIC backend."""
+    args: Args = []
+    """Flags for `vllm serve` in both roles. Those that prefill and decode must agree on belong here."""
+    env: Env = []
+    """Environment variables for both roles."""
+    service_account_name: ObjectName | None = None
+    """The engines' ServiceAccount: for example, one that may read the S3 bucket."""
+    image_pull_secrets: Annotated[list[SecretName], Field(max_length=16)] = []
+    """Secrets for pulling the images of engine and router pods."""
+    pod_template: FreeForm = {}
+    """Merged into the pods of both roles. The engine's container is named vllm."""
+
+
+class Parallelism(Part):
+    tensor: Annotated[Int, Field(ge=1, le=8)] = 1
+    """GPUs for each engine, all on one node."""
+
+
+class Resources(Part):
+    requests: dict[str, Quantity] = {}
+    """Replace the profile's requests, name by name."""
+    limits: dict[str, Quantity] = {}
+    """Replace the profile's limits, name by name."""
+
+
+class RoleSpec(Part):
+    replicas: Annotated[Int, Field(ge=0, le=256)] | None = None
+    """How many engines. Unset means 1; with 0, the other role serves alone."""
+    parallelism: Parallelism = Parallelism()
+    """How one engine spreads over GPUs."""
+    args: Args = []
+    """Flags for `vllm serve` in this role only, after engine.args."""
+    env: Env = []
+    """Environment variables for this role only."""
+    resources: Resources = Resources()
+    """Each pod's resources, where they should differ from the profile's."""
+    pod_template: FreeForm = {}
+    """Merged into this role's pods, after engine.podTemplate."""
+    drain_timeout_seconds: Annotated[Int, Field(ge=0, le=86400)] = 120
+    """How long a stopping engine may take to finish its requests."""
+
+
+class Hardware(Part):
+    profile: ProfileName = ProfileName.P5EN
+    """The kind of node. It sets node selection, EFAs, CPU and memory for each GPU, and the transfer backend."""
+
+
+class Placement(Part):
+    zone: LabelValue | None = None
+    """The zone's name, such as us-west-2a."""
+    zone_id: Annotated[LabelValue | None, Field(alias="zoneID")] = None
+    """The zone's ID, such as usw2-az1, which is the same in every AWS account."""
+
+
+class KVTransfer(Part):
+    connector: Connector = Connector.KV_PUSH
+    """KVPush, or one of vLLM's stock connectors: for comparison, and for vLLM versions that are not qualified."""
+    backend: Backend | None = None
+    """NIXL's backend. The default comes from the hardware profile."""
+    extra_config: FreeForm = {}
+    """More settings for the connector: vLLM's kv_connector_extra_config."""
+
+
+class PairingPolicy(StrEnum):
+    LATENCY = "Latency"
+    UNIFORM = "Uniform"
+
+
+class Pairing(Part):
+    policy: PairingPolicy = PairingPolicy.LATENCY
+    """Latency weighs pairs by their measured push latency. Uniform weighs them all alike."""
+
+
+class RouterService(Part):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """The Service's type."""
+    port: Annotated[Int, Field(ge=1, le=65535)] = 8000
+    """The port that clients use."""
+    labels: dict[str, str] = {}
+    """Labels for the Service."""
+    annotations: dict[str, str] = {}
+    """Annotations for the Service: for example, a load balancer's settings."""
+    load_balancer_class: Annotated[str, Field(max_length=317)] | None = None
+    """The load balancer's implementation, with type LoadBalancer."""
+
+
+class Router(Part):
+    replicas: Annotated[Int, Field(ge=0, le=64)] = 2
+    """How many router pods."""
+    service: RouterService = RouterService()
+    """The Service in front of the routers. It has the resource's name."""
+    api_key_secret_ref: SecretKeyRef | None = None
+    """A key that clients must present on every route but /health and /metrics."""
+    fallback_policy: Literal["Local", "Fail"] = "Local"
+    """What happens when no pair can serve a request: Local serves it on one engine, and Fail answers 503."""
+    min_remote_prefill_tokens: Annotated[Int, Field(ge=0)] | None = None
+    """Prompts with fewer tokens are prefilled on the decode engine. 0 always splits."""
+    max_queued_requests: Annotated[Int, Field(ge=0, le=100_000)] = 4096
+    """How many requests may wait in each router for room on an engine. More get 429."""
+    queue_timeout_seconds: Annotated[Int, Field(ge=1, le=3600)] = 120
+    """How long a request may wait for room before it gets 429."""
+    pod_template: FreeForm = {}
+    """Merged into the router's pods. Its container is named router."""
+
+
+class Rollout(Part):
+    max_surge: CountOrPercent = 0
+    """Engines above the desired count during a rollout, for each role: a number, or a percentage rounded up."""
+    max_unavailable: CountOrPercent = 1
+    """Engines that a rollout may take out of service, for each role: a number, or a percentage rounded down."""
+
+
+class Spec(Part):
+    model: Model
+    """The model to serve."""
+    engine: Engine
+    """The vLLM engines of both roles."""
+    prefill: RoleSpec = RoleSpec()
+    """The engines that read prompts and push their KV cache."""
+    decode: RoleSpec = RoleSpec()
+    """The engines that receive the KV cache and write the answers."""
+    hardware: Hardware = Hardware()
+    """The nodes that engines run on."""
+    placement: Placement = Placement()
+    """The one zone that all engines run in. The default is wherever the first one lands."""
+    kv_transfer: KVTransfer = KVTransfer()
+    """How the KV cache travels."""
+    pairing: Pairing = Pairing()
+    """How prefill engines are paired with decode engines."""
+    router: Router = Router()
+    """The OpenAI-compatible front door."""
+    rollout: Rollout = Rollout()
+    """How engines are replaced after an edit."""
+    suspend: Bool = False
+    """Drains every engine and frees its GPUs, keeping the counts. The router answers 503."""
+
+    def role(self, role: Role) -> RoleSpec:
+        return self.prefill if role is Role.PREFILL else self.decode
+
+    def desired(self, role: Role) -> int:
+        replicas = self.role(role).replicas
+        return 0 if self.suspend else 1 if replicas is None else replicas
+
+    @property
+    def profile(self) -> Profile:
+        return PROFILES[self.hardware.profile]
+
+    @property
+    def backend(self) -> Backend:
+        return self.kv_transfer.backend or self.profile.backend

@@ -1,0 +1,1 @@
+"""Builders: a resource goes in, and Kubernetes objects come out."""

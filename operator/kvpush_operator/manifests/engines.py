@@ -1,0 +1,146 @@
+"""The StatefulSet of one role at one revision, and the headless Service of a role."""
+
+import json
+
+from kvpush_common import kinds, labels
+from kvpush_common.kinds import Manifest
+from kvpush_connector import contract
+from kvpush_connector.contract import Role
+from kvpush_connector.payload import LAUNCH_SCRIPT
+from kvpush_operator.api.profiles import BACKEND_ENVIRONMENT
+from kvpush_operator.api.resource import Inference
+from kvpush_operator.api.rules import ENGINE_CONTAINER
+from kvpush_operator.api.spec import Spec
+from kvpush_operator.manifests import meta, pods
+from kvpush_operator.manifests.merge import merge_list, merge_templates
+from kvpush_operator.manifests.placement import build_resources, build_scheduling
+from kvpush_operator.manifests.weights import Weights, build_weights
+from kvpush_operator.planning.revisions import pairing_key, revision
+
+SIDE_CHANNEL_PORT = 5600
+CONNECTOR_PATH = "/kvpush/connector"
+POD_INFO_PATH = "/kvpush/pod"
+MODEL_LOAD_SECONDS = 2 * 3600
+
+
+def build_engine_service(inference: Inference, role: Role) -> Manifest:
+    selector = meta.selector(inference, role)
+    port = {"name": labels.HTTP_PORT_NAME, "port": meta.HTTP_PORT, "targetPort": labels.HTTP_PORT_NAME}
+    spec = {"clusterIP": "None", "selector": selector, "ports": [port]}
+    return meta.child(kinds.SERVICE, inference, meta.child_name(inference, role), selector, spec=spec)
+
+
+def build_stateful_set(inference: Inference, role: Role, replicas: int, connector_image: str) -> Manifest:
+    spec = inference.spec
+    selector = meta.selector(inference, role) | {labels.REVISION: revision(spec, role)}
+    own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
+    ours = {"metadata": {"labels": own_labels}, "spec": _pod(inference, role, connector_image)}
+    stateful_set = meta.child(
+        kinds.STATEFUL_SET,
+        inference,
+        meta.child_name(inference, role, selector[labels.REVISION]),
+        own_labels,
+        spec={
+            "replicas": replicas,
+            "serviceName": meta.child_name(inference, role),
+            "podManagementPolicy": "Parallel",
+            "updateStrategy": {"type": "OnDelete"},  # an edit makes a new StatefulSet; nothing else may restart pods
+            "selector": {"matchLabels": selector},
+            "template": merge_templates(ours, spec.engine.pod_template, spec.role(role).pod_template),
+        },
+    )
+    stateful_set["metadata"]["annotations"] = {meta.IMAGE_ANNOTATION: connector_image}
+    return stateful_set
+
+
+def _pod(inference: Inference, role: Role, connector_image: str) -> Manifest:
+    spec, weights = inference.spec, build_weights(inference.spec.model)
+    topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{meta.TOPOLOGY_ANNOTATION}']"}}
+    shared_memory = f"{spec.profile.shared_memory_gib * spec.role(role).parallelism.tensor}Gi"
+    return pods.without_empty(
+        {
+            **build_scheduling(inference, pairing_key(spec)),
+            "serviceAccountName": spec.engine.service_account_name,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
+            "imagePullSecrets": [secret.explicit() for secret in spec.engine.image_pull_secrets],
+            "terminationGracePeriodSeconds": pods.grace_period(spec.role(role).drain_timeout_seconds),
+            "initContainers": [_connector_installer(connector_image)],
+            "containers": [_engine(spec, role, weights)],
+            "volumes": [
+                {"name": "kvpush-connector", "emptyDir": {}},
+                {"name": "kvpush-pod", "downwardAPI": {"items": [topology]}},
+                {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory}},
+                *weights.volumes,
+            ],
+        }
+    )
+
+
+def _connector_installer(image: str) -> Manifest:
+    return {
+        "name": "kvpush-connector",
+        "image": image,
+        "command": ["kvpush", "install-connector", CONNECTOR_PATH],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "128Mi"}},
+        "securityContext": pods.RESTRICTED,
+        "volumeMounts": [{"name": "kvpush-connector", "mountPath": CONNECTOR_PATH}],
+    }
+
+
+def _engine(spec: Spec, role: Role, weights: Weights) -> Manifest:
+    security: Manifest = {"allowPrivilegeEscalation": False}
+    if spec.profile.has_gpus:
+        security["capabilities"] = {"add": ["IPC_LOCK"]}  # RDMA pins the memory that it registers
+    return pods.without_empty(
+        {
+            "name": ENGINE_CONTAINER,
+            "image": spec.engine.image,
+            # Always explicit: some images start vLLM from a shell script that does not pass SIGTERM on.
+            "command": ["python3", f"{CONNECTOR_PATH}/{LAUNCH_SCRIPT}"],
+            "args": _arguments(spec, role, weights),
+            "env": _environment(spec, role, weights),
+            "ports": [pods.HTTP_CONTAINER_PORT, {"name": "side-channel", "containerPort": SIDE_CHANNEL_PORT}],
+            "resources": build_resources(spec.profile, spec.role(role)),
+            "securityContext": security,
+            "startupProbe": pods.http_probe("/health", period=2, failures=MODEL_LOAD_SECONDS // 2),
+            "readinessProbe": pods.http_probe("/health", period=2, failures=3),
+            "livenessProbe": pods.http_probe("/health", period=10, failures=6, timeout=10),
+            "lifecycle": pods.PRE_STOP,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [
+                {"name": "kvpush-connector", "mountPath": CONNECTOR_PATH, "readOnly": True},
+                {"name": "kvpush-pod", "mountPath": POD_INFO_PATH, "readOnly": True},
+                {"name": "shm", "mountPath": "/dev/shm"},
+                *weights.mounts,
+            ],
+        }
+    )
+
+
+def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
+    transfer, own = spec.kv_transfer, spec.role(role)
+    config = contract.kv_transfer_config(transfer.connector, role, spec.backend, transfer.extra_config)
+    return [
+        *weights.args,
+        *("--served-model-name", *spec.model.names),
+        *("--port", str(meta.HTTP_PORT)),
+        *("--tensor-parallel-size", str(own.parallelism.tensor)),
+        *("--kv-transfer-config", json.dumps(config, sort_keys=True)),
+        *("--shutdown-timeout", str(own.drain_timeout_seconds)),
+        *spec.engine.args,
+        *own.args,
+    ]
+
+
+def _environment(spec: Spec, role: Role, weights: Weights) -> list[Manifest]:
+    ours = [
+        pods.env_field("VLLM_NIXL_SIDE_CHANNEL_HOST", "status.podIP"),
+        pods.env_value("VLLM_NIXL_SIDE_CHANNEL_PORT", str(SIDE_CHANNEL_PORT)),
+        pods.env_field(contract.ENGINE_NAME_VARIABLE, "metadata.name"),
+        pods.env_value(contract.PAIRING_KEY_VARIABLE, pairing_key(spec)),
+        pods.env_value(contract.TOPOLOGY_FILE_VARIABLE, f"{POD_INFO_PATH}/topology"),
+        *(pods.env_value(name, value) for name, value in BACKEND_ENVIRONMENT[spec.backend].items()),
+        *weights.env,
+    ]
+    return merge_list("env", ours, [variable.explicit() for variable in (*spec.engine.env, *spec.role(role).env)])

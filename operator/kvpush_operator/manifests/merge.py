@@ -1,0 +1,61 @@
+"""Merges a user's pod template into ours, by Kubernetes' merge keys."""
+
+import copy
+from typing import Any
+
+from kvpush_common.kinds import Manifest
+
+MERGE_KEYS = {
+    "containers": "name",
+    "env": "name",
+    "hostAliases": "ip",
+    "imagePullSecrets": "name",
+    "initContainers": "name",
+    "ports": "containerPort",
+    "resourceClaims": "name",
+    "schedulingGates": "name",
+    "topologySpreadConstraints": "topologyKey",
+    "volumeDevices": "devicePath",
+    "volumeMounts": "mountPath",
+    "volumes": "name",
+}
+# Kubernetes would replace these lists whole, and so silently drop the GPU toleration, the zone rule or IPC_LOCK.
+APPENDED = (
+    "add",
+    "tolerations",
+    "preferredDuringSchedulingIgnoredDuringExecution",
+    "requiredDuringSchedulingIgnoredDuringExecution",
+)
+REPLACED_ITEMS = ("env", "volumes")  # each item has one source, so two cannot be blended
+PROBE_HANDLERS = {"exec", "grpc", "httpGet", "sleep", "tcpSocket"}  # likewise
+
+
+def merge_templates(ours: Manifest, *theirs: Manifest) -> Manifest:
+    merged = ours
+    for template in theirs:
+        merged = _merge(merged, template, "")
+    merged = copy.deepcopy(merged)
+    merged["metadata"]["labels"] |= ours["metadata"]["labels"]  # selectors depend on them
+    return merged
+
+
+def merge_list(name: str, ours: list[Manifest], theirs: list[Manifest]) -> list[Manifest]:
+    key = MERGE_KEYS[name]
+    items = {item.get(key): item for item in ours}
+    for item in theirs:
+        old = None if name in REPLACED_ITEMS else items.get(item.get(key))
+        items[item.get(key)] = _merge(old, item, "")
+    return list(items.values())
+
+
+def _merge(ours: Any, theirs: Any, name: str) -> Any:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        if chosen := PROBE_HANDLERS & theirs.keys():
+            ours = {field: value for field, value in ours.items() if field not in PROBE_HANDLERS - chosen}
+        return ours | {field: _merge(ours.get(field), value, field) for field, value in theirs.items()}
+    if isinstance(ours, list) and isinstance(theirs, list):
+        if name in MERGE_KEYS:
+            return merge_list(name, ours, theirs)
+        if name in APPENDED:
+            return ours + [item for item in theirs if item not in ours]
+    return theirs

@@ -1,0 +1,38 @@
+"""The names, labels and owner of every child."""
+
+import hashlib
+
+from kvpush_common import labels
+from kvpush_common.kinds import INFERENCE, Kind, Manifest
+from kvpush_operator.api.resource import Inference
+
+HTTP_PORT = 8000
+IMAGE_ANNOTATION = "kvpush.io/connector-image"
+TOPOLOGY_ANNOTATION = "kvpush.io/topology"
+# A StatefulSet's name has 52 characters at most, since a label holds it with a hash. Role and revision take 17.
+MAX_PREFIX = 35
+
+
+def child_name(inference: Inference, *parts: str) -> str:
+    prefix = inference.name
+    if len(prefix) > MAX_PREFIX:
+        prefix = f"{prefix[: MAX_PREFIX - 6]}{hashlib.sha256(prefix.encode()).hexdigest()[:6]}"
+    return "-".join([prefix, *parts])
+
+
+def selector(inference: Inference, role: str) -> dict[str, str]:
+    return {labels.INSTANCE: inference.name, labels.ROLE: str(role)}
+
+
+def child(kind: Kind, inference: Inference, name: str, own_labels: dict[str, str], **body: object) -> Manifest:
+    metadata: Manifest = {"name": name, "labels": {"app.kubernetes.io/managed-by": "kvpush", **own_labels}}
+    if inference.namespace:
+        metadata["namespace"] = inference.namespace
+    if inference.uid:
+        owner = {"apiVersion": INFERENCE.api_version, "kind": INFERENCE.name, "name": inference.name}
+        metadata["ownerReferences"] = [owner | {"uid": inference.uid, "controller": True}]
+    return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, **body}
+
+
+def is_owned_by(manifest: Manifest, uid: str | None) -> bool:
+    return any(owner["uid"] == uid for owner in manifest["metadata"].get("ownerReferences", ()))

@@ -1,0 +1,110 @@
+"""The router's Deployment, its Service, and the little that it may read."""
+
+from kvpush_common import kinds, labels, plan
+from kvpush_common.kinds import Manifest
+from kvpush_operator.api.resource import Inference
+from kvpush_operator.api.rules import ROUTER_CONTAINER
+from kvpush_operator.manifests import meta, pods
+from kvpush_operator.manifests.merge import merge_templates
+
+API_KEY_VARIABLE = "KVPUSH_API_KEY"
+
+
+def router_name(inference: Inference) -> str:
+    return meta.child_name(inference, labels.ROUTER_ROLE)
+
+
+def build_router_access(inference: Inference) -> list[Manifest]:
+    name, own_labels = router_name(inference), meta.selector(inference, labels.ROUTER_ROLE)
+    follow = ["list", "watch"]
+    own_plan = [plan.config_map_name(inference.name)]
+    rules = [
+        {"apiGroups": ["discovery.k8s.io"], "resources": [kinds.ENDPOINT_SLICE.plural], "verbs": follow},
+        {"apiGroups": [""], "resources": [kinds.CONFIG_MAP.plural], "resourceNames": own_plan, "verbs": follow},
+    ]
+    binding = {
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": kinds.ROLE.name, "name": name},
+        "subjects": [{"kind": kinds.SERVICE_ACCOUNT.name, "name": name}],  # in the binding's own namespace
+    }
+    return [
+        meta.child(kinds.SERVICE_ACCOUNT, inference, name, own_labels),
+        meta.child(kinds.ROLE, inference, name, own_labels, rules=rules),
+        meta.child(kinds.ROLE_BINDING, inference, name, own_labels, **binding),
+    ]
+
+
+def build_router_service(inference: Inference) -> Manifest:
+    wanted, selector = inference.spec.router.service, meta.selector(inference, labels.ROUTER_ROLE)
+    spec = {
+        "type": wanted.type,
+        "loadBalancerClass": wanted.load_balancer_class,
+        "selector": selector,
+        "ports": [{"name": labels.HTTP_PORT_NAME, "port": wanted.port, "targetPort": labels.HTTP_PORT_NAME}],
+    }
+    service = meta.child(
+        kinds.SERVICE, inference, inference.name, wanted.labels | selector, spec=pods.without_empty(spec)
+    )
+    if wanted.annotations:
+        service["metadata"]["annotations"] = wanted.annotations
+    return service
+
+
+def build_router_deployment(inference: Inference, image: str) -> Manifest:
+    spec, selector = inference.spec, meta.selector(inference, labels.ROUTER_ROLE)
+    drain_seconds = spec.decode.drain_timeout_seconds  # its streams are decode's
+    other_routers = {"labelSelector": {"matchLabels": selector}, "topologyKey": "kubernetes.io/hostname"}
+    apart = [{"weight": 100, "podAffinityTerm": other_routers}]
+    pod = {
+        "serviceAccountName": router_name(inference),
+        "enableServiceLinks": False,
+        "imagePullSecrets": [secret.explicit() for secret in spec.engine.image_pull_secrets],
+        "terminationGracePeriodSeconds": pods.grace_period(drain_seconds),
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}},
+        "containers": [_container(inference, image, drain_seconds)],
+    }
+    ours = {"metadata": {"labels": selector}, "spec": pods.without_empty(pod)}
+    return meta.child(
+        kinds.DEPLOYMENT,
+        inference,
+        router_name(inference),
+        selector,
+        spec={
+            "replicas": spec.router.replicas,
+            "revisionHistoryLimit": 2,
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+            "selector": {"matchLabels": selector},
+            "template": merge_templates(ours, spec.router.pod_template),
+        },
+    )
+
+
+def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest:
+    router = inference.spec.router
+    flags = {
+        "instance": inference.name,
+        "namespace": "$(POD_NAMESPACE)",
+        "host": "",  # every address, of both families
+        "port": meta.HTTP_PORT,
+        "fallback-policy": router.fallback_policy,
+        "min-remote-prefill-tokens": router.min_remote_prefill_tokens,
+        "max-queued-requests": router.max_queued_requests,
+        "queue-timeout": router.queue_timeout_seconds,
+        "drain-timeout": drain_seconds,
+    }
+    env = [pods.env_field("POD_NAMESPACE", "metadata.namespace")]
+    if router.api_key_secret_ref:
+        env.append(pods.env_secret(API_KEY_VARIABLE, router.api_key_secret_ref))
+    return {
+        "name": ROUTER_CONTAINER,
+        "image": image,
+        "command": ["kvpush", "router"],
+        "args": [f"--{name}={value}" for name, value in flags.items() if value is not None],
+        "env": env,
+        "ports": [pods.HTTP_CONTAINER_PORT],
+        "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": {"memory": "2Gi"}},
+        "securityContext": pods.RESTRICTED,
+        "startupProbe": pods.http_probe("/health", period=1, failures=300),
+        "readinessProbe": pods.http_probe("/health", period=2, failures=3),
+        "livenessProbe": pods.http_probe("/health", period=10, failures=6),
+        "lifecycle": pods.PRE_STOP,
+    }

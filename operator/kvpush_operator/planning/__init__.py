@@ -1,0 +1,1 @@
+"""Decisions, as pure functions from what was observed."""

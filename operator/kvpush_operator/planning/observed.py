@@ -1,0 +1,97 @@
+"""Reads what matters out of a resource's live children."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+
+from kvpush_common import labels
+from kvpush_common.kinds import Manifest
+from kvpush_connector.contract import Role, Topology
+from kvpush_operator.api import profiles
+from kvpush_operator.api.spec import Spec
+from kvpush_operator.manifests.meta import IMAGE_ANNOTATION, TOPOLOGY_ANNOTATION
+from kvpush_operator.planning.revisions import pairing_key, revision
+from kvpush_operator.planning.rollout import Goal, Group, resolve_limits
+
+
+@dataclass(frozen=True)
+class Observed:
+    stateful_sets: list[Manifest]
+    pods: list[Manifest]
+    router: Manifest | None = None
+
+    @property
+    def engine_pods(self) -> list[Manifest]:
+        return [pod for pod in self.pods if label(pod, labels.ROLE) in tuple(Role)]
+
+    @property
+    def ready_routers(self) -> int:
+        return sum(label(pod, labels.ROLE) == labels.ROUTER_ROLE and is_ready(pod) for pod in self.pods)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        oldest_first = sorted(self.stateful_sets, key=lambda each: each["metadata"].get("creationTimestamp", ""))
+        return [self._group(stateful_set) for stateful_set in oldest_first]
+
+    def stateful_set(self, group: Group) -> Manifest | None:
+        wanted = (group.role, group.revision)
+        return next((each for each in self.stateful_sets if _role_and_revision(each) == wanted), None)
+
+    def connector_image(self, key: str) -> str | None:
+        """A pairing key keeps the connector that it was made with, so both roles always speak one protocol."""
+        same_key = (each for each in self.stateful_sets if label(each, labels.PAIRING_KEY) == key)
+        images = (each["metadata"].get("annotations", {}).get(IMAGE_ANNOTATION) for each in same_key)
+        return next(filter(None, images), None)
+
+    def _group(self, stateful_set: Manifest) -> Group:
+        role, own_revision = _role_and_revision(stateful_set)
+        pods = {pod["metadata"]["name"]: pod for pod in self.pods if _role_and_revision(pod) == (role, own_revision)}
+        name = stateful_set["metadata"]["name"]
+        replicas = [pods.pop(f"{name}-{ordinal}", None) for ordinal in range(stateful_set["spec"]["replicas"])]
+        ready = tuple(pod is not None and is_ready(pod) for pod in replicas)
+        return Group(Role(role), own_revision, label(stateful_set, labels.PAIRING_KEY), ready, stopping=len(pods))
+
+
+def rollout_goals(spec: Spec) -> dict[Role, Goal]:
+    return {
+        role: Goal(
+            revision(spec, role),
+            pairing_key(spec),
+            spec.desired(role),
+            *resolve_limits(spec.desired(role), spec.rollout.max_surge, spec.rollout.max_unavailable),
+        )
+        for role in Role
+    }
+
+
+def label(manifest: Manifest, name: str) -> str:
+    return str(manifest["metadata"].get("labels", {}).get(name, ""))
+
+
+def is_ready(pod: Manifest) -> bool:
+    conditions = pod.get("status", {}).get("conditions", ())
+    ready = any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)
+    return ready and "deletionTimestamp" not in pod["metadata"]
+
+
+def pod_topology(pod: Manifest) -> Topology | None:
+    try:
+        return msgspec.json.decode(pod["metadata"]["annotations"][TOPOLOGY_ANNOTATION], type=Topology)
+    except (KeyError, msgspec.DecodeError):
+        return None
+
+
+def topology_annotation(node: Manifest) -> dict[str, str]:
+    topology = Topology(
+        node=node["metadata"]["name"],
+        zone=label(node, profiles.ZONE_LABEL) or None,
+        zone_id=label(node, profiles.ZONE_ID_LABEL) or None,
+        network_layers=tuple(filter(None, (label(node, name) for name in profiles.NETWORK_LAYER_LABELS))),
+    )
+    return {TOPOLOGY_ANNOTATION: json.dumps(msgspec.to_builtins(topology))}
+
+
+def _role_and_revision(manifest: Manifest) -> tuple[str, str]:
+    return label(manifest, labels.ROLE), label(manifest, labels.REVISION)

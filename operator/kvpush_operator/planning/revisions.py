@@ -1,0 +1,36 @@
+"""The two hashes that decide what pairs and what restarts.
+
+Both come from the spec and never from the pods built from it, so an operator upgrade changes neither. Changing what
+goes into them restarts every engine of every user: a test pins their values.
+"""
+
+import hashlib
+import json
+
+from kvpush_connector.contract import Role
+from kvpush_operator.api.spec import Spec
+
+KEY_VERSION = 1
+
+
+def pairing_key(spec: Spec) -> str:
+    """What prefill and decode must share. vLLM's own check ignores the weights."""
+    return _digest(
+        KEY_VERSION,
+        [spec.model.uri, spec.model.revision, spec.model.served_names],
+        [spec.engine.image, spec.engine.args, [variable.explicit() for variable in spec.engine.env]],
+        spec.kv_transfer.explicit(),
+        spec.hardware.explicit(),
+        spec.placement.explicit(),
+    )
+
+
+def revision(spec: Spec, role: Role) -> str:
+    """Everything that shapes one role's pods."""
+    return _digest(
+        pairing_key(spec), spec.model.explicit(), spec.engine.explicit(), spec.role(role).explicit("replicas")
+    )
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]

@@ -1,0 +1,49 @@
+"""Makes one child match its manifest: never over someone else's object, and never twice for nothing."""
+
+import hashlib
+
+import msgspec
+
+from kvpush_common.kinds import Kind, Manifest
+from kvpush_common.kube import Kube
+from kvpush_operator.manifests.meta import is_owned_by
+from kvpush_operator.runtime.cache import CHILD_KINDS, Cache, Key
+
+KINDS_BY_NAME = {kind.name: kind for kind in CHILD_KINDS}
+
+
+class NameTaken(Exception):
+    pass
+
+
+class Applier:
+    def __init__(self, kube: Kube, cache: Cache) -> None:
+        self._kube, self._cache = kube, cache
+        # For each child, a digest of what we last applied together with what the API server made of it.
+        self._applied: dict[Key, dict[tuple[Kind, str], bytes]] = {}
+
+    async def apply(self, key: Key, manifest: Manifest) -> None:
+        kind, name = KINDS_BY_NAME[manifest["kind"]], manifest["metadata"]["name"]
+        applied = self._applied.setdefault(key, {})
+        live = self._cache.get(key, kind, name) or await self._kube.get(kind, key.namespace, name)
+        if live and not is_owned_by(live, manifest["metadata"]["ownerReferences"][0]["uid"]):
+            raise NameTaken(f"{kind.name} {name} exists and does not belong to this resource")
+        if live and applied.get((kind, name)) == _digest(manifest, live):
+            return
+        result = await self._kube.apply(kind, manifest)
+        self._cache.put(kind, result)
+        applied[kind, name] = _digest(manifest, result)
+
+    async def delete(self, key: Key, kind: Kind, live: Manifest) -> None:
+        await self._kube.delete(kind, live)
+        self._cache.remove(kind, live)
+        self._applied.get(key, {}).pop((kind, live["metadata"]["name"]), None)
+
+    def forget(self, key: Key) -> None:
+        self._applied.pop(key, None)
+
+
+def _digest(manifest: Manifest, live: Manifest) -> bytes:
+    metadata = [live["metadata"].get(field) for field in ("uid", "labels", "annotations", "ownerReferences")]
+    content = {field: value for field, value in live.items() if field not in ("metadata", "status")}
+    return hashlib.sha256(msgspec.json.encode([manifest, metadata, content], order="sorted")).digest()

@@ -1,0 +1,64 @@
+"""kopf's part: logging in and watching. Its handlers only fill the cache and enqueue, and write nothing."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import kopf
+
+from kvpush_common import kinds, labels
+from kvpush_common.kinds import Kind
+from kvpush_common.kube import Kube
+from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
+
+WATCH_SECONDS = 60
+
+
+def selectors(kind: Kind) -> dict[str, str]:
+    return {} if kind is kinds.INFERENCE else {"labelSelector": labels.INSTANCE}
+
+
+async def watch(
+    kube: Kube, cache: Cache, enqueue: Callable[[Key], None], namespaces: Sequence[str], stop: asyncio.Event
+) -> None:
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # which would need to list every namespace and CRD
+    # Each watch ends on time, so that one that has gone silent is replaced.
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.client_timeout = WATCH_SECONDS + 5
+    settings.watching.connect_timeout = 10
+
+    @kopf.on.login(registry=registry)
+    async def login(**_: Any) -> kopf.ConnectionInfo:
+        """kopf calls this again on a 401, and so gets the token that our own client has refreshed."""
+        scheme, _space, token = (await kube.authorization() or "").partition(" ")
+        configuration = kube.configuration
+        return kopf.ConnectionInfo(
+            server=configuration.host,
+            ca_path=configuration.ssl_ca_cert,
+            insecure=not configuration.verify_ssl,
+            scheme=scheme or None,
+            token=token or None,
+            certificate_path=configuration.cert_file,
+            private_key_path=configuration.key_file,
+        )
+
+    async def on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+        manifest = {**event["object"], "apiVersion": param.api_version, "kind": param.name}
+        enqueue(cache.remove(param, manifest) if event["type"] == "DELETED" else cache.put(param, manifest))
+
+    for kind in WATCHED_KINDS:
+        kopf.on.event(kind.api_version, kind.plural, id=kind.plural, param=kind, registry=registry)(on_event)
+        if selector := selectors(kind).get("labelSelector"):
+            settings.watching.label_selectors[kind.api_version, kind.plural] = selector
+
+    await kopf.operator(
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        identity=cast(Any, "kvpush"),  # or kopf asks for a user name, which an arbitrary uid does not have
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+        stop_flag=stop,
+    )

@@ -1,0 +1,53 @@
+"""A queue of keys that holds each at most once, never runs one twice at a time, and retries with backoff."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+from kvpush_operator.runtime.cache import Key
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY_SECONDS = 0.25
+LONGEST_RETRY_SECONDS = 60
+
+
+class WorkQueue:
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[Key] = asyncio.Queue()
+        self._wanted: set[Key] = set()
+        self._running: set[Key] = set()
+        self._failures: dict[Key, int] = {}
+        self._retries: dict[Key, asyncio.TimerHandle] = {}
+
+    def add(self, key: Key) -> None:
+        if key not in self._wanted:
+            self._wanted.add(key)
+            if key not in self._running:
+                self._queue.put_nowait(key)
+
+    async def work(self, handle: Callable[[Key], Awaitable[None]]) -> NoReturn:
+        while True:
+            key = await self._queue.get()
+            self._wanted.discard(key)
+            self._running.add(key)
+            if retry := self._retries.pop(key, None):
+                retry.cancel()
+            try:
+                await handle(key)
+                self._failures.pop(key, None)
+            except Exception as error:  # one bad resource must not hold up another
+                self._retry_later(key, error)
+            self._running.discard(key)
+            if key in self._wanted:
+                self._queue.put_nowait(key)
+
+    def _retry_later(self, key: Key, error: Exception) -> None:
+        failures = self._failures[key] = self._failures.get(key, 0) + 1
+        delay = min(FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 16), LONGEST_RETRY_SECONDS) * random.uniform(0.8, 1)
+        is_bug = isinstance(error, LookupError | TypeError | AttributeError | ValueError | AssertionError)
+        context = {"resource": "/".join(key), "error": repr(error), "retry_seconds": round(delay, 2)}
+        log.warning("reconcile failed", extra=context, exc_info=error if is_bug else None)
+        self._retries[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
