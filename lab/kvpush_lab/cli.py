@@ -1,0 +1,105 @@
+"""The kvpush-lab command."""
+
+import json
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from kvpush_cli.exits import fail
+from kvpush_connector.contract import Connector, Role
+from kvpush_lab import paths
+from kvpush_lab.engines import Model
+from kvpush_lab.errors import LabError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def lab() -> None:
+    """A local Kubernetes cluster and GPU-free vLLM, for trying and testing kvpush."""
+
+
+@app.command()
+def demo(keep: Annotated[bool, Option("--keep", help="Leave the cluster up, to explore.")] = False) -> None:
+    """Install kvpush into the local cluster, and stream a real model's answer through it."""
+    from kvpush_lab.demo import run_demo
+
+    run_demo(keep)
+
+
+@app.command()
+def up() -> None:
+    """Start the local cluster. Needs root."""
+    from kvpush_lab.cluster.lifecycle import Cluster
+
+    Cluster().up(outlive_us=True)
+
+
+@app.command()
+def down() -> None:
+    """Remove the local cluster, and everything in it."""
+    from kvpush_lab.cluster.lifecycle import Cluster
+
+    Cluster().down()
+
+
+@app.command("exec", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def exec_(command: Annotated[list[str], Argument(metavar="-- COMMAND...")]) -> None:
+    """Run a command in the cluster's network, with kubectl and helm pointed at it."""
+    from kvpush_lab.cluster.lifecycle import Cluster
+
+    cluster = Cluster()
+    path = os.pathsep.join([str(paths.KUBERNETES / "bin"), f"{sys.prefix}/bin", os.environ.get("PATH", os.defpath)])
+    env = os.environ | {"KUBECONFIG": str(cluster.kubectl.kubeconfig), "PATH": path, "no_proxy": "*", "NO_PROXY": "*"}
+    with cluster.network():
+        try:
+            os.execvpe(command[0], command, env)
+        except OSError as error:
+            raise LabError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+@app.command()
+def serve(
+    model: Model = Model.REAL,
+    prefill: Annotated[int, Option(min=0, max=8, help="How many prefill engines.")] = 1,
+    decode: Annotated[int, Option(min=0, max=8, help="How many decode engines.")] = 1,
+    connector: Connector = Connector.KV_PUSH,
+    min_remote_prefill_tokens: Annotated[int | None, Option(min=0, help="The router's setting.")] = None,
+    engine_arg: Annotated[list[str] | None, Option(help="One more flag for every engine. Repeatable.")] = None,
+    router_arg: Annotated[list[str] | None, Option(help="One more flag for the router. Repeatable.")] = None,
+) -> None:
+    """Run engines and a router as plain processes on loopback, until SIGTERM. Prints one JSON line when ready."""
+    from kvpush_lab.progress import step
+    from kvpush_lab.stack import process_stack
+
+    if not prefill + decode:
+        raise LabError("there must be at least one engine")
+    flags = router_arg or []
+    if min_remote_prefill_tokens is not None:
+        flags.append(f"--min-remote-prefill-tokens={min_remote_prefill_tokens}")
+    with process_stack() as stack:
+        with step(f"Start {prefill} prefill and {decode} decode engines; logs are in {stack.folder}"):
+            for role in [Role.PREFILL] * prefill + [Role.DECODE] * decode:
+                stack.start_engine(role, model, connector, engine_arg or ())
+            stack.wait_for_engines()
+            router = stack.start_router(f"--connector={connector}", *flags)
+        engines = {role: [{"url": e.url, "pid": e.daemon.pid} for e in stack.engines[role]] for role in Role}
+        print(json.dumps({"router": router.url, **engines}), flush=True)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: sys.exit(0))  # from here on, that is how it is meant to end
+        signal.pause()
+
+
+def main() -> None:
+    if not paths.CHART.exists():
+        fail("kvpush-lab runs from a checkout of kvpush: use `make setup` there, then .venv/bin/kvpush-lab")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))  # so that every clean-up runs
+    try:
+        app()
+    except LabError as error:
+        fail(str(error))

@@ -1,0 +1,76 @@
+"""Installs the chart into the lab's cluster, and writes resources that run there."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvpush_common import kinds, labels
+from kvpush_common.kinds import Manifest
+from kvpush_lab import paths
+from kvpush_lab.cluster import images
+from kvpush_lab.cluster.kubectl import Kubectl
+from kvpush_lab.engines import Model
+from kvpush_lab.fetch.models import PACED_FOLDER, REAL_MODEL
+from kvpush_lab.processes import wait_until
+from kvpush_operator.manifests.meta import HTTP_PORT
+
+OPERATOR_NAMESPACE = "kvpush-system"
+MODELS_CLAIM = "models"
+
+
+def install_chart(kubectl: Kubectl, *flags: str) -> None:
+    image = [f"--set=image.repository={images.KVPUSH_REPOSITORY}", f"--set=image.tag={images.KVPUSH_TAG}"]
+    release = ["kvpush", str(paths.CHART), "--create-namespace"]
+    kubectl.within(OPERATOR_NAMESPACE).helm("upgrade", "--install", *release, *image, *flags)
+
+
+def add_models_claim(kubectl: Kubectl) -> None:
+    """A claim on the lab's models folder: a hub cache, with the paced model beside it."""
+    name = f"{MODELS_CLAIM}-{kubectl.namespace}"
+    common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    volume = common | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(paths.MODELS)}}
+    claim = common | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": name}
+    kubectl.apply(
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": volume},
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": MODELS_CLAIM}, "spec": claim},
+    )
+
+
+def lab_resource(name: str, model: Model, flags: Sequence[str] = (), **spec: Any) -> Manifest:
+    """The default p5en profile, but over UCX: the nodes' EFAs are only numbers."""
+    real = {"uri": f"hf://{REAL_MODEL}", "cacheClaimName": MODELS_CLAIM}
+    paced = {"uri": f"pvc://{MODELS_CLAIM}/{PACED_FOLDER.name}"}
+    base = {
+        "model": real if model is Model.REAL else paced,
+        "engine": {"image": images.VLLM, "args": [*model.flags, *flags]},
+        "kvTransfer": {"backend": "UCX"},
+    }
+    return {
+        "apiVersion": kinds.INFERENCE.api_version,
+        "kind": kinds.INFERENCE.name,
+        "metadata": {"name": name},
+        "spec": {field: base.get(field, {}) | spec.get(field, {}) for field in base | spec},
+    }
+
+
+def wait_until_settled(kubectl: Kubectl, name: str, timeout: float = 400) -> None:
+    """Until the current spec is fully rolled out and serving."""
+
+    def is_settled() -> bool:
+        resource = kubectl.get("di", name)
+        status = resource.get("status", {})
+        conditions = {condition["type"]: condition["status"] for condition in status.get("conditions", ())}
+        current = status.get("observedGeneration") == resource["metadata"]["generation"]
+        return current and (conditions["Ready"], conditions["Progressing"]) == ("True", "False")
+
+    wait_until(is_settled, f"{name} to be ready; see `kubectl describe di {name}`", timeout, interval=1)
+
+
+def service_url(kubectl: Kubectl, name: str) -> str:
+    service = kubectl.get("service", name)["spec"]
+    return f"http://{service['clusterIP']}:{service['ports'][0]['port']}"
+
+
+def pod_urls(kubectl: Kubectl, name: str, role: str) -> dict[str, str]:
+    pods = kubectl.items("pods", f"{labels.INSTANCE}={name},{labels.ROLE}={role}")
+    running = [pod for pod in pods if "podIP" in pod["status"] and "deletionTimestamp" not in pod["metadata"]]
+    return {pod["metadata"]["name"]: f"http://{pod['status']['podIP']}:{HTTP_PORT}" for pod in running}

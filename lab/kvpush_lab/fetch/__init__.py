@@ -1,0 +1,1 @@
+"""Fetches the programs and the model into the lab's folder, each only once."""

@@ -1,0 +1,108 @@
+"""Engines and a router as plain processes on loopback."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from kvpush_connector import contract
+from kvpush_connector.contract import Connector, Role
+from kvpush_connector.payload import install_payload
+from kvpush_lab import paths
+from kvpush_lab.client import try_json
+from kvpush_lab.engines import Model, engine_environment
+from kvpush_lab.fetch import engine as engine_env
+from kvpush_lab.fetch.models import fetch_models
+from kvpush_lab.processes import Daemon, Word, free_port, wait_until
+
+KVPUSH = Path(sys.executable).with_name("kvpush")
+ENGINE_START_SECONDS = 400
+
+
+@dataclass
+class Server:
+    """A process that can be restarted at the same address."""
+
+    name: str
+    url: str
+    command: Sequence[Word]
+    log: Path
+    env: Mapping[str, str] | None = None
+    daemon: Daemon = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        self.daemon = Daemon(self.command, self.log, self.env)
+
+
+class Stack:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.engines: dict[Role, list[Server]] = {role: [] for role in Role}
+        self.servers: list[Server] = []
+        self._launcher = install_payload(folder / "connector")
+
+    def start_engine(
+        self, role: Role, model: Model, connector: Connector = Connector.KV_PUSH, flags: Sequence[str] = ()
+    ) -> Server:
+        name, port = f"{role}-{len(self.engines[role])}", free_port()
+        config = json.dumps(contract.kv_transfer_config(connector, role, "UCX"))
+        command: list[Word] = [engine_env.PYTHON, self._launcher, model.source, "--kv-transfer-config", config]
+        command += ["--served-model-name", model.served_name, "--host", "127.0.0.1", "--port", port]
+        env = engine_environment("lo") | {
+            "PATH": f"{engine_env.PYTHON.parent}:{os.defpath}",
+            "HOME": str(self.folder),
+            "HF_HOME": str(paths.MODELS),
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            contract.ENGINE_NAME_VARIABLE: name,
+        }
+        engine = self._start(name, port, [*command, *model.flags, *flags], env)
+        self.engines[role].append(engine)
+        return engine
+
+    def wait_for_engines(self) -> None:
+        for engine in (engine for engines in self.engines.values() for engine in engines):
+            identify = partial(try_json, engine.url + contract.IDENTITY_ROUTE)
+            wait_until(identify, engine.name, ENGINE_START_SECONDS, [engine.daemon])
+
+    def start_router(self, *flags: Word, engines: Sequence[Server] | None = None) -> Server:
+        """In front of the given engines, or of all. Returns once it has found them."""
+        chosen = {role: [e for e in self.engines[role] if engines is None or e in engines] for role in Role}
+        port = free_port()
+        members = [f"--{role}={engine.url}" for role in Role for engine in chosen[role]]
+        router = self._start(f"router-{port}", port, [KVPUSH, "router", "--port", port, *members, *flags])
+        counts = {role: len(chosen[role]) for role in Role}
+        wait_until(lambda: try_json(f"{router.url}/health") == counts, "the router", needs=[router.daemon])
+        return router
+
+    def _start(self, name: str, port: int, command: Sequence[Word], env: Mapping[str, str] | None = None) -> Server:
+        self.servers.append(Server(name, f"http://127.0.0.1:{port}", command, self.folder / f"{name}.log", env))
+        return self.servers[-1]
+
+
+@contextmanager
+def process_stack(keep_logs: bool = False) -> Iterator[Stack]:
+    """Its folder, with the logs, is also kept after an error."""
+    engine_env.fetch_engine()
+    fetch_models()
+    paths.RUNS.mkdir(exist_ok=True)
+    stack = Stack(Path(tempfile.mkdtemp(prefix="processes-", dir=paths.RUNS)))
+    try:
+        yield stack
+    except Exception:
+        keep_logs = True
+        raise
+    finally:
+        for server in stack.servers:
+            server.daemon.kill()
+        if not keep_logs:
+            shutil.rmtree(stack.folder)

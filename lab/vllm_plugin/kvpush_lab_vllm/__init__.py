@@ -1,0 +1,15 @@
+"""A vLLM plugin that runs the official CUDA wheel on a CPU, with no compiler.
+
+It is installed only into the lab's engine environment. The API server, the scheduler, the KV connector and NIXL stay
+the real ones; the plugin supplies a platform, an attention backend and the few kernels that the wheel lacks.
+"""
+
+
+def platform_class() -> str:
+    return "kvpush_lab_vllm.platform.LabPlatform"
+
+
+def register_models() -> None:
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model("PacedForCausalLM", "kvpush_lab_vllm.paced:PacedForCausalLM")

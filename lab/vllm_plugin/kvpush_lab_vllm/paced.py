@@ -1,0 +1,103 @@
+"""A model with no weights and a real-sized KV cache, which sleeps where a GPU would compute.
+
+A step lasts `pace_base_ms + pace_token_ms * tokens`. Like real KV, what a token leaves in the cache depends on every
+token before it: a running checksum, stamped into the key and the value of each head of each layer. The next token is
+a hash of the newest stamp in every block, head and layer, so KV that is missing, stale, partial or misplaced changes
+the text. The text does not depend on chunking, batching or tensor parallelism.
+"""
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.distributed import get_tp_group
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention import Attention
+
+from kvpush_lab_vllm.worker import LabWorker
+
+MODULUS = 2**31 - 1
+FIRST_ORDINARY_TOKEN = 1000  # below this lie special tokens and lone bytes
+
+
+class PacedForCausalLM(torch.nn.Module):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config = vllm_config.model_config.hf_config
+        self.ranks = get_tp_group()
+        heads = config.num_key_value_heads // self.ranks.world_size
+        self.head_numbers = self.ranks.rank_in_group * heads + np.arange(heads)
+        self.layers = torch.nn.ModuleList(
+            Attention(
+                config.num_attention_heads // self.ranks.world_size,
+                config.head_dim,
+                1.0,
+                heads,
+                cache_config=vllm_config.cache_config,
+                prefix=f"model.layers.{number}.attn",
+            )
+            for number in range(config.num_hidden_layers)
+        )
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return input_ids[:, None]
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Any = None,
+    ) -> torch.Tensor:
+        pace = (self.config.pace_base_ms + self.config.pace_token_ms * len(input_ids)) / 1e3
+        next_tokens = np.zeros((len(input_ids), 1), np.int64)
+        if batches := get_forward_context().attn_metadata:
+            batch = batches[self.layers[0].layer_name].common
+            # [block, head, slot, 2]: the first word of the key and the last of the value.
+            words = [layer.kv_cache.view(torch.int32).numpy() for layer in self.layers]
+            stamps = [layer[..., :: layer.shape[-1] - 1] for layer in words]
+            self._stamp(stamps, batch, input_ids.numpy().astype(np.int64), positions.numpy().astype(np.int64))
+            hashed = self._hash_cache(stamps, batch) % (self.config.vocab_size - FIRST_ORDINARY_TOKEN)
+            next_tokens[batch.query_start_loc.numpy()[1:] - 1, 0] = FIRST_ORDINARY_TOKEN + hashed
+        time.sleep(max(0.0, LabWorker.step_began + pace - time.perf_counter()))
+        return torch.from_numpy(next_tokens)
+
+    def _salts(self, layer: int) -> NDArray[np.int64]:
+        return (layer * self.config.num_key_value_heads + self.head_numbers + 1) * 2_654_435_761 % MODULUS
+
+    def _stamp(self, stamps: list[NDArray[Any]], batch: Any, tokens: NDArray[Any], positions: NDArray[Any]) -> None:
+        block_size, edges = stamps[0].shape[2], batch.query_start_loc.numpy()
+        starts, counts = edges[:-1], np.diff(edges)
+        block, slot = np.divmod(np.maximum(positions[starts] - 1, 0), block_size)
+        block = batch.block_table_tensor.numpy()[np.arange(len(starts)), block]
+        before = (stamps[0][block, 0, slot, 0] ^ self._salts(0)[0]) * (positions[starts] > 0)
+
+        terms = ((tokens + 1) * 48_271 + positions) % MODULUS * (positions + 7) % MODULUS
+        running = np.cumsum(terms)
+        checksums = (running + (before - running[starts] + terms[starts]).repeat(counts)) % MODULUS
+        block, slot = np.divmod(batch.slot_mapping.numpy(), block_size)
+        for number, layer in enumerate(stamps):
+            layer[block, :, slot] = (checksums[:, None] ^ self._salts(number))[..., None]
+
+    def _hash_cache(self, stamps: list[NDArray[Any]], batch: Any) -> NDArray[np.int64]:
+        block_size, lengths = stamps[0].shape[2], batch.seq_lens.numpy()
+        filled = lengths[:, None] - np.arange(0, lengths.max(), block_size)
+        row, index = np.nonzero(filled > 0)
+        block, slot = batch.block_table_tensor.numpy()[row, index], np.minimum(filled[row, index], block_size) - 1
+        by_block = np.zeros(len(block), np.int64)
+        for number, layer in enumerate(stamps):
+            weights = self._salts(number)[:, None] % 251 + [1, 2]
+            by_block += (layer[block, :, slot] * weights).sum(axis=(1, 2))
+        by_row = np.zeros(len(lengths), np.int64)
+        np.add.at(by_row, row, by_block % MODULUS * (index + 1))
+        if self.ranks.world_size > 1:
+            torch.distributed.all_reduce(torch.from_numpy(by_row), group=self.ranks.cpu_group)
+        return by_row % MODULUS
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(len(hidden_states), self.config.vocab_size).scatter_(1, hidden_states, 100.0)
+
+    def load_weights(self, weights: Any) -> set[str]:
+        return set()
