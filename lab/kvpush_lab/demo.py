@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.table import Table
 
 from kvpush_cli.render import PlainDumper
-from kvpush_common.labels import ROUTER_ROLE
 from kvpush_connector.contract import PUSH_BYTES_METRIC, PUSH_SECONDS_METRIC, Role
 from kvpush_lab import client, deploy
 from kvpush_lab.cluster.kubectl import Kubectl
@@ -60,16 +59,11 @@ def _on_kubernetes(kubectl: Kubectl) -> None:
     print("\n" + yaml.dump(resource, Dumper=PlainDumper, sort_keys=False, default_flow_style=None), flush=True)
     with step("Wait for the engines to load the model"):
         deploy.wait_until_settled(kubectl, NAME)
-        for url in deploy.pod_urls(kubectl, NAME, ROUTER_ROLE).values():
-            wait_until(partial(_sees_both_roles, url), "the routers to find the engines")
+        deploy.wait_for_routers(kubectl, NAME)
     print(f"\n$ kubectl get di\n{kubectl('get', 'di')}")
     columns = "custom-columns=NAME:.metadata.name,STATUS:.status.phase,NODE:.spec.nodeName"
     print(f"$ kubectl get pods\n{kubectl('get', 'pods', '-o', columns)}")
     _ask_and_report(deploy.service_url(kubectl, NAME), deploy.pod_urls(kubectl, NAME, Role.PREFILL))
-
-
-def _sees_both_roles(router_url: str) -> bool:
-    return bool(client.try_json(f"{router_url}/health") == dict.fromkeys(Role, 1))
 
 
 def _as_processes() -> None:

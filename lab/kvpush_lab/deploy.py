@@ -5,7 +5,9 @@ from typing import Any
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
+from kvpush_connector.contract import Role
 from kvpush_lab import paths
+from kvpush_lab.client import try_json
 from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.engines import Model
@@ -63,6 +65,16 @@ def wait_until_settled(kubectl: Kubectl, name: str, timeout: float = 400) -> Non
         return current and (conditions["Ready"], conditions["Progressing"]) == ("True", "False")
 
     wait_until(is_settled, f"{name} to be ready; see `kubectl describe di {name}`", timeout, interval=1)
+
+
+def wait_for_routers(kubectl: Kubectl, name: str) -> None:
+    """Until every router has found every engine."""
+
+    def all_know() -> bool:
+        engines = {role: len(pod_urls(kubectl, name, role)) for role in Role}
+        return all(try_json(f"{url}/health") == engines for url in pod_urls(kubectl, name, labels.ROUTER_ROLE).values())
+
+    wait_until(all_know, "the routers to find the engines")
 
 
 def service_url(kubectl: Kubectl, name: str) -> str:

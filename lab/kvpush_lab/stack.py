@@ -48,6 +48,7 @@ class Stack:
         self.folder = folder
         self.engines: dict[Role, list[Server]] = {role: [] for role in Role}
         self.servers: list[Server] = []
+        self.keep_logs = False
         self._launcher = install_payload(folder / "connector")
 
     def start_engine(
@@ -90,8 +91,8 @@ class Stack:
 
 
 @contextmanager
-def process_stack(keep_logs: bool = False) -> Iterator[Stack]:
-    """Its folder, with the logs, is also kept after an error."""
+def process_stack() -> Iterator[Stack]:
+    """Its folder, with the logs, is kept after an error."""
     engine_env.fetch_engine()
     fetch_models()
     paths.RUNS.mkdir(exist_ok=True)
@@ -99,10 +100,10 @@ def process_stack(keep_logs: bool = False) -> Iterator[Stack]:
     try:
         yield stack
     except Exception:
-        keep_logs = True
+        stack.keep_logs = True
         raise
     finally:
         for server in stack.servers:
             server.daemon.kill()
-        if not keep_logs:
+        if not stack.keep_logs:
             shutil.rmtree(stack.folder)

@@ -76,7 +76,10 @@ def control_plane(folder: Path, address: str = "127.0.0.1") -> Iterator[Kubectl]
         client = {"kubeconfig": kubectl.kubeconfig, "secure-port": 0, "leader-elect": "false"}
         client |= {"kube-api-qps": 200, "kube-api-burst": 400}
         tokens = {"service-account-private-key-file": signing_key, "root-ca-file": ca}
-        start("kube-controller-manager", client | tokens | {"flex-volume-plugin-dir": folder / "flex"})
+        # On loopback there is no kubelet, and hand-made Nodes would be declared dead for sending no heartbeat.
+        controllers = "*,-node-lifecycle-controller" if address == "127.0.0.1" else "*"
+        own = {"flex-volume-plugin-dir": folder / "flex", "controllers": controllers}
+        start("kube-controller-manager", client | tokens | own)
         start("kube-scheduler", client)
         wait_until(lambda: kubectl.get("serviceaccount", "default"), "the controller manager", needs=daemons)
         yield kubectl

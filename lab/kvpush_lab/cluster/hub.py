@@ -21,6 +21,8 @@ def main(cluster: Path) -> None:
     # Commands that run in the hub reach Services through the first node's kube-proxy.
     run("ip", "route", "add", layout.SERVICE_NETWORK, "via", layout.NODES[0].address)
 
+    # Pods see the code read-only, so they would each compile it anew.
+    run(sys.executable, "-c", "import kvpush_cli.main, kvpush_cli.router, kvpush_operator.runtime.main")
     with control_plane(cluster, HUB_ADDRESS) as kubectl:
         daemons = [_start_dns(cluster, kubectl.kubeconfig), *(_start_node(cluster, node) for node in layout.NODES)]
         for node in layout.NODES:

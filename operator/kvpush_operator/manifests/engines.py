@@ -34,7 +34,8 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, connecto
     spec = inference.spec
     selector = meta.selector(inference, role) | {labels.REVISION: revision(spec, role)}
     own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
-    ours = {"metadata": {"labels": own_labels}, "spec": _pod(inference, role, connector_image)}
+    metadata = {"labels": own_labels, "annotations": {"kubectl.kubernetes.io/default-container": ENGINE_CONTAINER}}
+    ours = {"metadata": metadata, "spec": _pod(inference, role, connector_image)}
     stateful_set = meta.child(
         kinds.STATEFUL_SET,
         inference,

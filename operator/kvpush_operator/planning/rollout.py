@@ -100,18 +100,20 @@ class _Step:
             return self._nothing_else_can_serve()
         splitting = all(goal.desired for goal in self.goals.values())
         if splitting and self._paired_keys() == {group.key} and self._ready(group.role, group.key) == 1:
-            return self._may_break_the_last_pair(group.role)
+            return self._may_break_the_last_pair(group.role, group.key)
         return True
 
     def _nothing_else_can_serve(self) -> bool:
         """With nothing desired, or a single engine and no surge, there has to be a gap."""
         return sum(goal.desired + goal.max_surge for goal in self.goals.values() if goal.desired) <= 1
 
-    def _may_break_the_last_pair(self, role: Role) -> bool:
+    def _may_break_the_last_pair(self, role: Role, key: str) -> bool:
         other = Role.DECODE if role is Role.PREFILL else Role.PREFILL
         if not self._is_stuck(role):
             return False
-        return self._ready(other, self.goals[other].key) > 0 or (role is Role.PREFILL and self._is_stuck(other))
+        if self._ready(other, self.goals[other].key):
+            return True
+        return role is Role.PREFILL and self._is_stuck(other) and self._ready(other, key) == 1
 
     def _is_stuck(self, role: Role) -> bool:
         """It has no current engine, and no room for one even once the pods that are stopping have gone."""

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from kvpush_lab import client, deploy
+from kvpush_lab.engines import Model
+from kvpush_lab.processes import wait_until
+from tests.support.asking import complete, computed_tokens, pushes, unsplit
+
+STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a green book. " * 8
+
+
+@pytest.fixture(scope="module")
+def kubectl(cluster):
+    whole_node = {"resources": {"limits": {"nvidia.com/gpu": 8}}}
+    placement, router = {"zone": "us-west-2a"}, {"minRemotePrefillTokens": 0}
+    resource = deploy.lab_resource(
+        "smol", Model.REAL, prefill=whole_node, decode=whole_node, router=router, placement=placement
+    )
+    cluster.kubectl.apply(resource)
+    deploy.wait_until_settled(cluster.kubectl, "smol")
+    deploy.wait_for_routers(cluster.kubectl, "smol")
+    yield cluster.kubectl
+    cluster.kubectl("delete", "di", "smol", "--cascade=foreground", "--timeout=90s")
+
+
+def only_engine(kubectl, role):
+    (name_and_url,) = deploy.pod_urls(kubectl, "smol", role).items()
+    return name_and_url
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_kv_crosses_between_nodes_and_the_answer_equals_an_unsplit_engines(kubectl, stream):
+    (_, prefill), (decode_name, decode) = only_engine(kubectl, "prefill"), only_engine(kubectl, "decode")
+    prompt = f"Story {stream}. {STORY} One night,"
+    pushed, computed = pushes(prefill, peer=decode_name), computed_tokens(decode)
+
+    answer, served = complete(deploy.service_url(kubectl, "smol"), prompt, 24, stream=stream)
+
+    assert served == "split"
+    assert len(answer.split()) > 10
+    assert computed_tokens(decode) - computed <= 1  # only the last token, to sample from it
+    wait_until(lambda: pushes(prefill, peer=decode_name) == pushed + 1, "prefill to count the push", 10)
+    assert answer == unsplit(prefill, prompt, 24)
+
+
+def test_chat_and_models_are_served(kubectl):
+    url = deploy.service_url(kubectl, "smol")
+    (model,) = client.request_json(f"{url}/v1/models")["data"]
+    body = {"model": model["id"], "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    reply = client.request_json(f"{url}/v1/chat/completions", body | {"temperature": 0, "max_tokens": 16})
+    assert model["id"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
+def test_each_engine_shows_its_nodes_topology(kubectl):
+    identities = [
+        client.request_json(f"{only_engine(kubectl, role)[1]}/kvpush/identity") for role in ("prefill", "decode")
+    ]
+    assert {identity["topology"]["node"] for identity in identities} == {"p5en-a1", "p5en-a2"}
+    for identity in identities:
+        assert identity["topology"]["zone"] == "us-west-2a"
+        assert identity["topology"]["network_layers"] == ["nn-a", "nn-a-spine", f"nn-{identity['topology']['node']}"]
+        assert identity["pairing_key"] == kubectl.get("di", "smol")["status"]["pairingKey"]
+
+
+def test_the_operator_publishes_a_plan_for_the_pair(kubectl):
+    config_map = wait_until(lambda: kubectl.get("configmap", "smol-pairing"), "the plan")
+    weights = json.loads(config_map["data"]["plan.json"])["weights"]
+    assert weights == {only_engine(kubectl, "prefill")[0]: {only_engine(kubectl, "decode")[0]: 1}}

@@ -1,0 +1,32 @@
+import json
+import random
+
+from kvpush_lab import client
+
+_prompts = random.Random(1)
+
+
+def fresh_prompt(tokens):
+    """Token ids that no engine has cached."""
+    return _prompts.choices(range(1000, 40000), k=tokens)
+
+
+def complete(url, prompt, max_tokens=8, **more):
+    """The greedy text, and how it was served."""
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **more}
+    with client.request(f"{url}/v1/completions", body) as response:
+        chunks = list(client.events(response)) if more.get("stream") else [json.load(response)]
+        return "".join(chunk["choices"][0]["text"] for chunk in chunks), response.headers["X-KVPush-Served"]
+
+
+def unsplit(engine_url, prompt, max_tokens=8):
+    """With a salt of its own, so that it neither reads nor fills the cache that split requests use."""
+    return complete(engine_url, prompt, max_tokens, cache_salt=f"{_prompts.random()}")[0]
+
+
+def computed_tokens(engine_url):
+    return client.Scrape(engine_url).total("vllm:prompt_tokens_by_source_total", source="local_compute")
+
+
+def pushes(prefill_url, **labels):
+    return client.Scrape(prefill_url).total("kvpush_push_seconds_count", **labels)

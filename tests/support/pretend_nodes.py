@@ -1,0 +1,31 @@
+"""Node objects for the real scheduler, and the part of a kubelet that reports on pods. Nothing runs on them."""
+
+
+def add_nodes(kubectl, nodes):
+    for node in nodes:
+        room = {"cpu": str(node.cpus), "memory": f"{node.memory_mib}Mi", "pods": "2000", **node.devices}
+        labels = node.labels | {"kubernetes.io/hostname": node.name}
+        kubectl.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name, "labels": labels}})
+        status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+        kubectl.patch("node", node.name, {"status": status}, "--subresource=status")
+        kubectl.patch("node", node.name, {"spec": {"taints": node.taints}})
+
+
+class PretendKubelet:
+    def __init__(self, kubectl, starts=lambda pod: True):
+        self.kubectl, self.starts = kubectl, starts
+
+    def step(self):
+        """Makes bound pods Ready, and lets deleted ones go."""
+        for pod in self.kubectl.items("pods"):
+            name = pod["metadata"]["name"]
+            if "deletionTimestamp" in pod["metadata"]:
+                self.kubectl("delete", "pod", name, "--force", "--ignore-not-found", "--wait=false")
+            elif "nodeName" in pod["spec"] and pod["status"]["phase"] == "Pending" and self.starts(pod):
+                self.report(name, {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
+
+    def report(self, name, status):
+        self.kubectl.patch("pod", name, {"status": status}, "--subresource=status")
+
+    def remove_all_pods(self):
+        return "deleted" not in self.kubectl("delete", "pods", "--all", "--force", "--wait=false")

@@ -1,0 +1,36 @@
+import pytest
+
+from kvpush_connector.contract import Role
+from kvpush_operator.api.resource import read_inference
+from kvpush_operator.planning.revisions import pairing_key, revision
+from tests.support.resources import resource
+
+
+def hashes(**edit):
+    spec = read_inference(resource(**edit)).spec
+    return {"key": pairing_key(spec), **{role: revision(spec, role) for role in Role}}
+
+
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [
+        ({"model": {"revision": "abc"}}, {"key", "prefill", "decode"}),
+        ({"engine": {"image": "vllm:next"}}, {"key", "prefill", "decode"}),
+        ({"engine": {"args": ["--kv-cache-dtype=fp8"]}}, {"key", "prefill", "decode"}),
+        ({"kvTransfer": {"connector": "NixlPull"}}, {"key", "prefill", "decode"}),
+        ({"placement": {"zone": "us-west-2b"}}, {"key", "prefill", "decode"}),
+        ({"engine": {"serviceAccountName": "other"}}, {"prefill", "decode"}),
+        ({"prefill": {"args": ["--max-num-seqs=8"]}}, {"prefill"}),
+        ({"decode": {"parallelism": {"tensor": 2}}}, {"decode"}),
+        ({"prefill": {"replicas": 5}, "router": {"replicas": 3}, "pairing": {"policy": "Uniform"}}, set()),
+        ({"suspend": True, "rollout": {"maxSurge": 1}}, set()),
+        ({"hardware": {"profile": "p5en"}, "decode": {"drainTimeoutSeconds": 120, "args": []}}, set()),
+    ],
+)
+def test_an_edit_changes_only_the_hashes_that_it_must(edit, changed):
+    before, after = hashes(), hashes(**edit)
+    assert {name for name in before if before[name] != after[name]} == changed
+
+
+def test_the_hashes_are_pinned_since_a_change_restarts_every_engine():
+    assert hashes() == {"key": "72f4a63d", "prefill": "71baf9fe", "decode": "71baf9fe"}

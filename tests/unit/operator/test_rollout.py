@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+
+from kvpush_connector.contract import Role
+from kvpush_operator.planning.rollout import Goal, Group, next_step, resolve_limits
+
+
+def counts(groups):
+    return " ".join(f"{group.revision}:{group.replicas}" for group in sorted(groups, key=lambda g: g.revision))
+
+
+def roll(prefill, decode, new_key="new", surge=0, unavailable=1, edited=tuple(Role), works=True):
+    """Each distinct step until nothing moves. Old revisions are P and D, and new ones p and d."""
+    sizes = {Role.PREFILL: prefill, Role.DECODE: decode}
+    groups = [Group(role, role[0].upper(), "old", (True,) * size) for role, size in sizes.items()]
+    revisions = {role: role[0] if role in edited else role[0].upper() for role in Role}
+    goals = {role: Goal(revisions[role], new_key, size, surge, unavailable) for role, size in sizes.items()}
+    steps = []
+    for _ in range(50):
+        groups = next_step(groups, goals)
+        if counts(groups) not in steps[-1:]:
+            steps.append(counts(groups))
+        groups = [replace(g, stopping=0, ready=(works or g.revision.isupper(),) * g.replicas) for g in groups]
+    return steps
+
+
+def test_two_by_two_replaces_a_pair_at_a_time():
+    assert roll(2, 2) == ["D:1 P:1 d:0 p:0", "D:1 P:1 d:1 p:1", "D:0 P:0 d:1 p:1", "D:0 P:0 d:2 p:2"]
+
+
+def test_one_by_one_with_no_spare_gpu_lets_one_engine_serve_alone():
+    assert roll(1, 1) == ["D:1 P:0 d:0 p:0", "D:1 P:0 d:0 p:1", "D:0 P:0 d:0 p:1", "D:0 P:0 d:1 p:1"]
+
+
+def test_a_lone_prefill_is_replaced_only_once_a_new_decode_is_ready_to_pair_with():
+    assert roll(1, 2)[:3] == ["D:1 P:1 d:0 p:0", "D:1 P:1 d:1 p:0", "D:0 P:0 d:1 p:0"]
+
+
+def test_a_surge_starts_the_new_pair_first():
+    assert roll(1, 1, surge=1, unavailable=0) == ["D:1 P:1 d:1 p:1", "D:0 P:0 d:1 p:1"]
+
+
+def test_an_edit_to_one_role_leaves_the_other_alone():
+    assert roll(1, 1, new_key="old", edited=[Role.DECODE]) == ["D:0 P:1 d:0", "D:0 P:1 d:1"]
+
+
+@pytest.mark.parametrize(("size", "last"), [(2, "D:1 P:1 d:1 p:1"), (1, "D:1 P:0 d:0 p:1")])
+def test_a_revision_that_never_gets_ready_leaves_the_old_one_serving(size, last):
+    assert roll(size, size, works=False)[-1] == last
+
+
+@pytest.mark.parametrize(("given", "limits"), [((1, 0), (1, 0)), (("25%", "25%"), (2, 1)), ((0, "10%"), (0, 1))])
+def test_percentages_round_so_that_a_rollout_can_move(given, limits):
+    assert resolve_limits(5, *given) == limits

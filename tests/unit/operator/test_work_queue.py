@@ -1,0 +1,48 @@
+import asyncio
+from itertools import pairwise
+
+from kvpush_operator.runtime.cache import Key
+from kvpush_operator.runtime.work_queue import WorkQueue
+
+BAD, GOOD = Key("ns", "bad"), Key("ns", "good")
+
+
+async def test_a_failing_key_is_retried_ever_more_slowly_and_holds_up_no_other():
+    queue, runs, done = WorkQueue(), [], asyncio.Event()
+
+    async def handle(key):
+        runs.append((key, asyncio.get_running_loop().time()))
+        if len(runs) == 4:
+            done.set()
+        elif key == BAD:
+            raise OSError("the API server is away")
+
+    for key in (BAD, GOOD, GOOD):
+        queue.add(key)
+    worker = asyncio.create_task(queue.work(handle))
+    await done.wait()
+    worker.cancel()
+    assert [key for key, _ in runs] == [BAD, GOOD, BAD, BAD]
+    waits = [later - earlier for earlier, later in pairwise(at for key, at in runs if key == BAD)]
+    assert waits[0] >= 0.19
+    assert waits[1] >= 0.39
+
+
+async def test_a_key_that_changes_while_it_runs_is_run_again_but_never_twice_at_once():
+    queue, log, done = WorkQueue(), [], asyncio.Event()
+
+    async def handle(key):
+        log.append("start")
+        if len(log) == 1:
+            queue.add(key)
+        await asyncio.sleep(0)
+        log.append("end")
+        if len(log) == 4:
+            done.set()
+
+    queue.add(GOOD)
+    workers = [asyncio.create_task(queue.work(handle)) for _ in range(2)]
+    await done.wait()
+    for worker in workers:
+        worker.cancel()
+    assert log == ["start", "end", "start", "end"]

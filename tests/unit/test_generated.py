@@ -1,0 +1,19 @@
+import pytest
+
+from kvpush_lab.generate import generated_files
+from kvpush_operator.api.crd import build_crd
+
+
+@pytest.mark.parametrize(("path", "text"), generated_files().items(), ids=lambda value: getattr(value, "name", ""))
+def test_generated_files_are_current(path, text):
+    assert path.read_text() == text, "run `make generate`"
+
+
+def test_every_field_is_described_for_kubectl_explain():
+    def undescribed(schema, path):
+        for name, field in schema.get("items", schema).get("properties", {}).items():
+            if not field.get("description"):
+                yield f"{path}.{name}"
+            yield from undescribed(field, f"{path}.{name}")
+
+    assert not list(undescribed(build_crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"], ""))
