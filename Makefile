@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test check setup generate lock clean
+.PHONY: demo test test-compat check setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
 
 test: check
 	$(BIN)/pytest tests --ignore tests/unit
+
+test-compat: $(READY)  ## the connector's tests, on each vLLM that it is qualified for
+	for version in $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)'); do \
+		echo "vLLM $$version"; KVPUSH_LAB_VLLM=$$version $(BIN)/pytest tests/engines/test_handoff.py || exit; \
+	done
 
 check: $(READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """What an engine shows to, and is given by, the rest of kvpush. Each name here outlives operator upgrades."""
 
+import os
 import secrets
 from enum import StrEnum
 
@@ -7,8 +8,11 @@ import msgspec
 
 IDENTITY_ROUTE = "/kvpush/identity"
 PROGRESS_ROUTE = "/kvpush/progress/"  # GET, followed by a handoff's id
+RELEASE_ROUTE = "/kvpush/release/"  # POST, followed by a handoff's id
+GONE_ROUTE = "/kvpush/gone"  # POST a ContainerEnded
 
 ENGINE_NAME_VARIABLE = "KVPUSH_ENGINE_NAME"
+POD_UID_VARIABLE = "KVPUSH_POD_UID"
 PAIRING_KEY_VARIABLE = "KVPUSH_PAIRING_KEY"
 TOPOLOGY_FILE_VARIABLE = "KVPUSH_TOPOLOGY_FILE"
 
@@ -28,6 +32,10 @@ class Role(StrEnum):
     def kv_role(self) -> str:
         return "kv_producer" if self is Role.PREFILL else "kv_consumer"
 
+    @staticmethod
+    def of(kv_role: str) -> "Role":
+        return Role.PREFILL if kv_role == Role.PREFILL.kv_role else Role.DECODE
+
 
 class Connector(StrEnum):
     KV_PUSH = "KVPush"
@@ -43,6 +51,7 @@ class Progress(StrEnum):
     """How far a decode engine has got with a request."""
 
     UNKNOWN = "unknown"  # not there yet, or finished
+    QUEUED = "queued"  # for room in its own cache, which is no fault of the link
     WAITING = "waiting"  # for its KV
     GENERATING = "generating"
 
@@ -65,10 +74,24 @@ class Identity(msgspec.Struct, frozen=True):
     kv_cache_tokens: int | None = None
     max_requests: int | None = None  # that it runs at once
     topology: Topology = Topology()
+    problem: str | None = None  # why it should get no new requests
 
     @property
     def name(self) -> str:
         return engine_name(self.engine_id)
+
+
+class ContainerEnded(msgspec.Struct, frozen=True, tag=True):
+    """Kubernetes reports that an engine's container has ended, so no write can come from it any more."""
+
+    pod_uid: str
+    finished_at: float
+
+
+def side_channel() -> tuple[str, int]:
+    """This engine's own, with vLLM's defaults."""
+    host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
+    return host, int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", "5600"))
 
 
 def mint_engine_id(name: str) -> str:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from kvpush_connector import contract
+from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
 
 CONFIG_FLAG = "--kv-transfer-config"
 
@@ -16,6 +17,8 @@ def vllm_arguments(arguments: list[str], engine_id: str) -> list[str]:
         raise ValueError(f"the launcher needs {CONFIG_FLAG} JSON")
     at = arguments.index(CONFIG_FLAG) + 1
     config = json.loads(arguments[at]) | {"engine_id": engine_id}
+    if config.get("kv_connector") == contract.Connector.KV_PUSH.class_name:
+        check_vllm_version()  # now, and not after a long model load
     middleware = ["--middleware", "kvpush_connector.routes.EngineRoutes"]
     return ["serve", *arguments[:at], json.dumps(config), *arguments[at + 1 :], *middleware]
 
@@ -24,7 +27,7 @@ def main() -> None:
     engine_id = contract.mint_engine_id(os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname())
     try:
         arguments = vllm_arguments(sys.argv[1:], engine_id)
-    except ValueError as error:
+    except (ValueError, UnknownVllm) as error:
         sys.exit(f"kvpush: {error}")
     # Set here and not in the pod, where it would replace the image's own PYTHONPATH.
     import_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]

@@ -1,14 +1,15 @@
-"""The push series, per decode peer, that a prefill engine adds to its own /metrics."""
+"""The series that an engine adds to its own /metrics."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from prometheus_client import Counter, Histogram, Metric
+from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
 
 from kvpush_connector import contract
+from kvpush_connector.handoff.messages import Outcome
 
 IDLE_PEER_SECONDS = 600
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -23,7 +24,7 @@ class PushRecord:
 
 
 class PushMetrics(Collector):
-    """Drops a peer's series when it restarts or stays silent. It does so when scraped: an idle engine never steps."""
+    """Drops a peer's series when it is gone or silent. Silence is judged at scrape time: idle engines never step."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         labels = ["peer", "peer_engine_id"]
@@ -33,6 +34,10 @@ class PushMetrics(Collector):
         self._bytes = Counter(contract.PUSH_BYTES_METRIC, "KV bytes pushed.", labels, registry=None)
         self._failures = Counter(contract.PUSH_FAILURES_METRIC, "Pushes that failed.", labels, registry=None)
         self._families = (self._seconds, self._bytes, self._failures)
+        self.handoffs = Counter("kvpush_handoffs", "Handoffs ended, as this engine saw it.", ["outcome"], registry=None)
+        self.quarantined = Gauge("kvpush_quarantined_blocks", "KV blocks that a write may still touch.", registry=None)
+        for outcome in Outcome:
+            self.handoffs.labels(outcome)
         self._clock = clock
         self._last_seen: dict[str, float] = {}
         self._lock = threading.RLock()  # vLLM serves /metrics from another thread
@@ -51,10 +56,15 @@ class PushMetrics(Collector):
             else:
                 self._failures.labels(*labels).inc()
 
+    def forget(self, peer_engine_id: str) -> None:
+        with self._lock:
+            self._forget(peer_engine_id.__eq__)
+
     def collect(self) -> Iterable[Metric]:
         with self._lock:
             self._forget(lambda engine_id: self._clock() - self._last_seen[engine_id] > IDLE_PEER_SECONDS)
-            return [metric for family in self._families for metric in family.collect()]
+            families = (*self._families, self.handoffs, self.quarantined)
+            return [metric for family in families for metric in family.collect()]
 
     def _forget(self, is_gone: Callable[[str], bool]) -> None:
         for engine_id in list(filter(is_gone, self._last_seen)):

@@ -42,23 +42,35 @@ class Server:
     def start(self) -> None:
         self.daemon = Daemon(self.command, self.log, self.env)
 
+    def restart(self) -> None:
+        self.daemon.kill()
+        self.start()
+
 
 class Stack:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.engines: dict[Role, list[Server]] = {role: [] for role in Role}
         self.servers: list[Server] = []
+        self.engine_variables: dict[str, str] = {}
         self.keep_logs = False
         self._launcher = install_payload(folder / "connector")
 
     def start_engine(
-        self, role: Role, model: Model, connector: Connector = Connector.KV_PUSH, flags: Sequence[str] = ()
+        self,
+        role: Role,
+        model: Model,
+        connector: Connector = Connector.KV_PUSH,
+        flags: Sequence[str] = (),
+        **extra_config: object,
     ) -> Server:
         name, port = f"{role}-{len(self.engines[role])}", free_port()
-        config = json.dumps(contract.kv_transfer_config(connector, role, "UCX"))
+        config = json.dumps(contract.kv_transfer_config(connector, role, "UCX", extra_config))
         command: list[Word] = [engine_env.PYTHON, self._launcher, model.source, "--kv-transfer-config", config]
         command += ["--served-model-name", model.served_name, "--host", "127.0.0.1", "--port", port]
         env = engine_environment("lo") | {
+            **engine_env.vllm_overlay(),
+            **self.engine_variables,
             "PATH": f"{engine_env.PYTHON.parent}:{os.defpath}",
             "HOME": str(self.folder),
             "HF_HOME": str(paths.MODELS),

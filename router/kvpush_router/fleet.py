@@ -110,12 +110,13 @@ class Fleet:
         if engine and _process(engine.identity) == _process(identity):
             engine.identity = identity  # its topology may arrive late
             self._contacts[engine].heard_at = time.monotonic()
-            self._set_usable(engine, True)
+            self._set_usable(engine, not (identity and identity.problem))
             return True
         self._retire(url)
         if url in self._members:
             connector = identity.connector if identity else self._settings.connector
             engine = self._engines[url] = Engine(url, self._members[url], connector, identity)
+            engine.usable = not (identity and identity.problem)
             self._contacts[engine] = Contact()
             log.info("engine joined", extra={"engine": engine.name, "role": engine.role, "connector": connector})
             if identity and identity.role is not engine.role:

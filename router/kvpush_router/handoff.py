@@ -128,13 +128,16 @@ class Handoff(Try):
         allowance = fixed + TRANSFER_SECONDS_PER_TOKEN * self.engine.handoff_tokens
         if not self.call.body.value("stream"):
             self._end_handoff()
-        await asyncio.wait([decode], timeout=allowance)
-        if not decode.done():
+        queued_until, before = time.monotonic() + self._settings.queue_seconds, None
+        while not (await asyncio.wait([decode], timeout=allowance))[0]:
             progress = await self._progress()
-            if progress is Progress.UNKNOWN:  # it may have finished just now
-                await asyncio.wait([decode], timeout=self._settings.handoff_seconds)
-            if progress is not Progress.GENERATING and not decode.done():
+            if progress is Progress.GENERATING or decode.done():
+                break
+            # A write gets a whole allowance once decode has found room; an unknown request may have just finished.
+            may_wait = Progress.QUEUED in (before, progress) or (progress is Progress.UNKNOWN and before is None)
+            if not may_wait or time.monotonic() > queued_until:
                 raise HandoffFailed(Reason.TRANSFER_TIMEOUT)
+            before = progress
         return await decode
 
     async def _progress(self) -> Progress:
@@ -159,7 +162,17 @@ class Handoff(Try):
             await asyncio.wait([self._prefill], timeout=max(0, self._deadline - time.monotonic()))
             await asyncio.wait([self._decode], timeout=STOCK_LINGER_SECONDS)
 
+    async def _release_prefill(self) -> None:
+        """Decode releases prefill too, but only if it ever saw the request. Failing both, a lease does."""
+        url = self.pair.prefill.url + contract.RELEASE_ROUTE + self.id
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self.legs.session.post(url, timeout=CONTROL_TIMEOUT):
+                pass
+
     def _let_go(self) -> None:
+        delivered = self.reply and self.reply.status < 400 and not self.reply.failed
+        if self._prefill and not delivered and self.engine.connector is Connector.KV_PUSH:
+            in_background(self._release_prefill())
         for leg in (self._prefill, self._decode):
             if leg:
                 leg.cancel()

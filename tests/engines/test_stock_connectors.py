@@ -11,7 +11,7 @@ from kvpush_lab import client
 from kvpush_lab.fetch.engine import fetch_engine
 from kvpush_lab.processes import wait_until
 from kvpush_lab.stack import KVPUSH
-from tests.support.asking import complete, computed_tokens, fresh_prompt, unsplit
+from tests.support.asking import complete, computed_tokens, fresh_prompt, kv_use, unsplit
 from tests.support.tiers import tier
 
 
@@ -50,4 +50,4 @@ def test_clients_that_leave_during_prefill_leak_nothing(served):
             client.request(f"{served['router']}/v1/completions", {"prompt": fresh_prompt(1300), "stream": True}, 0.15)
     assert complete(served["router"], fresh_prompt(2048))[1] == "split"
     decode = served["decode"][0]["url"]
-    wait_until(lambda: client.Scrape(decode).total("vllm:kv_cache_usage_perc") == 0, "decode's cache to empty", 10)
+    wait_until(lambda: kv_use(decode) == 0, "decode's cache to empty", 10)

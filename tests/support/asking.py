@@ -1,3 +1,4 @@
+import http.client
 import json
 import random
 
@@ -30,3 +31,22 @@ def computed_tokens(engine_url):
 
 def pushes(prefill_url, **labels):
     return client.Scrape(prefill_url).total("kvpush_push_seconds_count", **labels)
+
+
+def kv_use(engine_url):
+    return client.Scrape(engine_url).total("vllm:kv_cache_usage_perc")
+
+
+def quarantined(engine_url):
+    return client.Scrape(engine_url).total("kvpush_quarantined_blocks")
+
+
+def outcomes(engine_url, outcome):
+    return client.Scrape(engine_url).total("kvpush_handoffs_total", outcome=outcome)
+
+
+def open_request(url, body):
+    """Sent, but not waited for. Close it to leave, or call `getresponse`."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+    connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+    return connection

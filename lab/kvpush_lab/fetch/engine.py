@@ -1,5 +1,6 @@
 """The engine environment: official vLLM and NIXL, and the lab's CPU plugin. kvpush itself is not installed in it."""
 
+import os
 import platform
 import sys
 
@@ -27,6 +28,16 @@ def fetch_engine() -> None:
         _install("-r", requirements, "-e", paths.CHECKOUT / "lab" / "vllm_plugin")
 
     build_once(paths.ENGINE_ENV, f"Install vLLM {VLLM_VERSION} and NIXL", TORCH + requirements.read_text(), build)
+
+
+def vllm_overlay() -> dict[str, str]:
+    """The environment that makes an engine run the vLLM that KVPUSH_LAB_VLLM names, in place of the pinned one."""
+    version = os.environ.get("KVPUSH_LAB_VLLM", VLLM_VERSION)
+    if version == VLLM_VERSION:
+        return {}
+    folder = paths.LAB / f"vllm-{version}"
+    build_once(folder, f"Install vLLM {version}", version, lambda: _install("--target", folder, f"vllm=={version}"))
+    return {"PYTHONPATH": str(folder)}
 
 
 def _install(*what: Word) -> None:

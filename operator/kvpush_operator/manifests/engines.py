@@ -139,6 +139,7 @@ def _environment(spec: Spec, role: Role, weights: Weights) -> list[Manifest]:
         pods.env_field("VLLM_NIXL_SIDE_CHANNEL_HOST", "status.podIP"),
         pods.env_value("VLLM_NIXL_SIDE_CHANNEL_PORT", str(SIDE_CHANNEL_PORT)),
         pods.env_field(contract.ENGINE_NAME_VARIABLE, "metadata.name"),
+        pods.env_field(contract.POD_UID_VARIABLE, "metadata.uid"),
         pods.env_value(contract.PAIRING_KEY_VARIABLE, pairing_key(spec)),
         pods.env_value(contract.TOPOLOGY_FILE_VARIABLE, f"{POD_INFO_PATH}/topology"),
         *(pods.env_value(name, value) for name, value in BACKEND_ENVIRONMENT[spec.backend].items()),

@@ -2,16 +2,18 @@
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 
 import msgspec
 
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
-from kvpush_connector.contract import Role, Topology
+from kvpush_connector.contract import ContainerEnded, Role, Topology
 from kvpush_operator.api import profiles
+from kvpush_operator.api.rules import ENGINE_CONTAINER
 from kvpush_operator.api.spec import Spec
-from kvpush_operator.manifests.meta import IMAGE_ANNOTATION, TOPOLOGY_ANNOTATION
+from kvpush_operator.manifests.meta import HTTP_PORT, IMAGE_ANNOTATION, TOPOLOGY_ANNOTATION
 from kvpush_operator.planning.revisions import pairing_key, revision
 from kvpush_operator.planning.rollout import Goal, Group, resolve_limits
 
@@ -74,6 +76,30 @@ def is_ready(pod: Manifest) -> bool:
     conditions = pod.get("status", {}).get("conditions", ())
     ready = any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)
     return ready and "deletionTimestamp" not in pod["metadata"]
+
+
+def is_running(pod: Manifest) -> bool:
+    """Its engine has passed its startup probe, whether or not it is ready."""
+    containers = pod.get("status", {}).get("containerStatuses", ())
+    return "podIP" in pod.get("status", {}) and any(
+        c["name"] == ENGINE_CONTAINER and c.get("started") for c in containers
+    )
+
+
+def pod_url(pod: Manifest) -> str:
+    address = pod["status"]["podIP"]
+    return f"http://[{address}]:{HTTP_PORT}" if ":" in address else f"http://{address}:{HTTP_PORT}"
+
+
+def ended_containers(pod: Manifest) -> list[ContainerEnded]:
+    """Only what a kubelet has seen end. A pod that is deleted by force may well be running still."""
+    engines = [each for each in pod.get("status", {}).get("containerStatuses", ()) if each["name"] == ENGINE_CONTAINER]
+    ends = [
+        each.get(state, {}).get("terminated", {}).get("finishedAt")
+        for each in engines
+        for state in ("state", "lastState")
+    ]
+    return [ContainerEnded(pod["metadata"]["uid"], datetime.fromisoformat(end).timestamp()) for end in ends if end]
 
 
 def pod_topology(pod: Manifest) -> Topology | None:

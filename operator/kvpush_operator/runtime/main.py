@@ -8,10 +8,13 @@ from typing import NoReturn
 import aiohttp
 from aiohttp import web
 
+from kvpush_common import kinds
+from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
 from kvpush_operator.runtime import watches
 from kvpush_operator.runtime.applier import Applier
-from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache
+from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
+from kvpush_operator.runtime.obituaries import Obituaries
 from kvpush_operator.runtime.pairing_loop import PairingLoop
 from kvpush_operator.runtime.reconcile import Reconciler
 from kvpush_operator.runtime.work_queue import WorkQueue
@@ -26,7 +29,13 @@ async def run(image: str, namespaces: Sequence[str], port: int | None) -> None:
     async with connect() as kube, aiohttp.ClientSession() as session:
         cache, queue = Cache(), WorkQueue()
         applier = Applier(kube, cache)
-        reconciler = Reconciler(kube, cache, applier, image)
+        reconciler, obituaries = Reconciler(kube, cache, applier, image), Obituaries(cache, session)
+
+        def on_change(key: Key, manifest: Manifest) -> None:
+            queue.add(key)
+            if manifest["kind"] == kinds.POD.name:
+                obituaries.notice(key, manifest)
+
         await _resync(kube, cache, queue, namespaces)  # no plan may be made from half a picture
         health = await _serve_health(port) if port else None
         log.info("operator started", extra={"image": image, "namespaces": ",".join(namespaces) or "all"})
@@ -34,6 +43,7 @@ async def run(image: str, namespaces: Sequence[str], port: int | None) -> None:
             *(queue.work(reconciler.reconcile) for _ in range(WORKERS)),
             _keep_in_sync(kube, cache, queue, namespaces),
             PairingLoop(cache, applier, session).run(),
+            obituaries.run(),
         ]
         # Made before kopf starts, which cancels every task that is younger than itself as it stops.
         tasks = [asyncio.create_task(loop) for loop in loops]
@@ -41,7 +51,7 @@ async def run(image: str, namespaces: Sequence[str], port: int | None) -> None:
         for task in tasks:
             task.add_done_callback(lambda _: stop.set())
         try:
-            await watches.watch(kube, cache, queue.add, namespaces, stop)
+            await watches.watch(kube, cache, on_change, namespaces, stop)
             for task in tasks:
                 if task.done():
                     task.result()

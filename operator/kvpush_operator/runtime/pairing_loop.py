@@ -16,8 +16,7 @@ from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import InvalidResource, read_inference
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.manifests.children import build_plan_config_map
-from kvpush_operator.manifests.meta import HTTP_PORT
-from kvpush_operator.planning.observed import is_ready, label
+from kvpush_operator.planning.observed import is_ready, is_running, label, pod_url
 from kvpush_operator.planning.pairing import Bandwidths, Totals, next_plan
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
@@ -63,8 +62,9 @@ class PairingLoop:
             log.warning("the pairing plan was not published", extra={"resource": "/".join(key), "error": str(error)})
 
     async def _scrape(self, pod: Manifest, bandwidths: Bandwidths) -> None:
-        address = pod["status"].get("podIP", "")
-        url = f"http://{f'[{address}]' if ':' in address else address}:{HTTP_PORT}/metrics"
+        if not is_running(pod):
+            return
+        url = f"{pod_url(pod)}/metrics"
         try:
             async with self._session.get(url, timeout=aiohttp.ClientTimeout(total=PERIOD_SECONDS)) as response:
                 lines = [line for line in (await response.text()).splitlines() if line.startswith("kvpush_")]

@@ -7,7 +7,7 @@ from typing import Any, cast
 import kopf
 
 from kvpush_common import kinds, labels
-from kvpush_common.kinds import Kind
+from kvpush_common.kinds import Kind, Manifest
 from kvpush_common.kube import Kube
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
 
@@ -19,7 +19,7 @@ def selectors(kind: Kind) -> dict[str, str]:
 
 
 async def watch(
-    kube: Kube, cache: Cache, enqueue: Callable[[Key], None], namespaces: Sequence[str], stop: asyncio.Event
+    kube: Kube, cache: Cache, on_change: Callable[[Key, Manifest], None], namespaces: Sequence[str], stop: asyncio.Event
 ) -> None:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
@@ -46,7 +46,7 @@ async def watch(
 
     async def on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
         manifest = {**event["object"], "apiVersion": param.api_version, "kind": param.name}
-        enqueue(cache.remove(param, manifest) if event["type"] == "DELETED" else cache.put(param, manifest))
+        on_change(cache.remove(param, manifest) if event["type"] == "DELETED" else cache.put(param, manifest), manifest)
 
     for kind in WATCHED_KINDS:
         kopf.on.event(kind.api_version, kind.plural, id=kind.plural, param=kind, registry=registry)(on_event)

@@ -27,4 +27,4 @@ def test_a_silent_peer_is_dropped_at_the_next_scrape():
     metrics = PushMetrics(lambda: now)
     metrics.record(PushRecord("a.1", True, 0.1, 1))
     now = IDLE_PEER_SECONDS + 1
-    assert not [sample for family in metrics.collect() for sample in family.samples]
+    assert not [sample for family in metrics.collect() for sample in family.samples if "peer" in sample.labels]

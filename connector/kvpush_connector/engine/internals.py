@@ -1,0 +1,142 @@
+"""Every private part of vLLM that the connector uses. Each is checked at start-up, since each release moves some."""
+
+import inspect
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
+from kvpush_connector.handoff.effects import Write
+from kvpush_connector.handoff.messages import Peer
+
+check_vllm_version()
+try:
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlBaseConnector, NixlPushConnector
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata, RemoteMeta, ReqMeta
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.stats import NixlKVConnectorStats, NixlPromMetrics
+    from vllm.v1.engine import EngineCoreRequestType
+except ImportError as error:
+    raise UnknownVllm(f"this vLLM lacks {error.name}") from error
+
+__all__ = ["NixlBaseConnector", "NixlConnectorMetadata", "NixlKVConnectorStats", "NixlPromMetrics", "NixlPushConnector"]
+
+Handshakes = Mapping[tuple[int, int], bytes]
+
+# Attributes, and methods with the parameters that they must start with.
+WORKER_SEAMS = {
+    "_cleanup_remote_engine": "engine_id",
+    "_engine_last_active": None,
+    "_engines_with_inflight_transfers": "",
+    "_ensure_handshake": "engine_id host port tp_size dcp_size pp_size notif_agents_only",
+    "_handshake_futures": None,
+    "_logical_to_kernel_block_ids": "block_ids ratio",
+    "_physical_blocks_per_logical_kv_block": None,
+    "_push_writer_stop": None,
+    "_push_writer_wake": None,
+    "_recving_metadata": None,
+    "_recving_transfers": None,
+    "_remote_agents": None,
+    "_send_failures": None,
+    "_xfer_blocks_for_req": "req_id meta",
+}
+SCHEDULER_SEAMS = {"_nixl_handshake_listener": "encoded_data ready_event stop_event host port"}
+
+
+def _check(subject: object, seams: Mapping[str, str | None]) -> None:
+    for name, parameters in seams.items():
+        if not hasattr(subject, name):
+            raise UnknownVllm(f"this vLLM's connector lacks {name}")
+        if parameters and not " ".join(inspect.signature(getattr(subject, name)).parameters).startswith(parameters):
+            raise UnknownVllm(f"this vLLM's connector has another {name}")
+
+
+_check(NixlPushConnectorWorker, {"_push_writer_loop": "self", "_xfer_blocks": "self", "_get_new_notifs": "self"})
+
+
+def replace_listener(stock_scheduler: Any, serve: Callable[[Handshakes, threading.Event], None]) -> None:
+    """vLLM starts `serve` in a thread once every rank's handshake is known, and stops it at shutdown."""
+    _check(stock_scheduler, SCHEDULER_SEAMS)
+
+    def listen(handshakes: Handshakes, ready: threading.Event, stop: threading.Event, host: str, port: int) -> None:
+        ready.set()
+        serve(handshakes, stop)
+
+    stock_scheduler._nixl_handshake_listener = listen
+
+
+def find_engine_waker() -> Callable[[], None]:
+    """An idle engine sleeps on its input queue, and gives a connector no way to wake it. Call while it is built."""
+    frame = inspect.currentframe()
+    while frame and not hasattr(frame.f_locals.get("self"), "input_queue"):
+        frame = frame.f_back
+    if frame is None:
+        raise UnknownVllm("the engine's core does not run in a process of its own, as under `vllm serve`")
+    inputs = frame.f_locals["self"].input_queue
+    return lambda: inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+
+class NixlWorker(NixlPushConnectorWorker):
+    """vLLM's push worker as a toolbox. It keeps the KV layouts and the handshake; its own protocol is switched off."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        _check(self, WORKER_SEAMS)
+        self.wake, self.stopping = self._push_writer_wake, self._push_writer_stop
+        self._posted: list[Any] = []
+
+    def run_in_background(self) -> None:
+        """Override it to get a thread, which runs until `stopping` is set."""
+
+    def peers_in_use(self) -> set[str]:
+        raise NotImplementedError
+
+    def connect(self, peer: Peer, to_write: bool) -> Future[Any] | None:
+        """None once connected."""
+        return self._ensure_handshake(peer.engine_id, peer.host, peer.port, peer.ranks, notif_agents_only=not to_write)
+
+    def disconnect(self, engine_ids: Iterable[str]) -> set[str]:
+        """Returns those that must wait: NIXL cannot drop a peer under a transfer, or while it loads another."""
+        if self._handshake_futures:
+            return set(engine_ids)
+        in_use = self.peers_in_use()
+        for engine_id in (set(engine_ids) - in_use) & self._remote_agents.keys():
+            self._cleanup_remote_engine(engine_id)
+        return in_use.intersection(engine_ids)
+
+    def post_write(self, write: Write, handles: list[Any]) -> bool:
+        """Whether every part was posted. `handles` gets each part that is under way, even if this raises."""
+        source, key = [list(group) for group in write.source], write.target.handoff
+        target = RemoteMeta(
+            [list(group) for group in write.target.blocks], "", 0, write.to.engine_id, write.target.notify
+        )
+        physical = self._logical_to_kernel_block_ids(source, self._physical_blocks_per_logical_kv_block)
+        self._engine_last_active[write.to.engine_id] = time.perf_counter()
+        self._posted = handles
+        try:
+            self._xfer_blocks_for_req(key, ReqMeta(source, physical, self.world_size, remote=target))
+            return bool(handles) and key not in self._send_failures
+        finally:
+            self._send_failures.discard(key)
+
+    def complete_receive(self, request_id: str) -> None:
+        """vLLM then does what the layout needs done to received blocks, and reports the request."""
+        self._recving_transfers.setdefault(request_id, [])
+
+    def abandon_receive(self, request_id: str) -> None:
+        self._recving_metadata.pop(request_id, None)
+
+    def _push_writer_loop(self) -> None:
+        self.run_in_background()
+
+    def _xfer_blocks(self, *args: Any, **kwargs: Any) -> None:
+        if (handle := super()._xfer_blocks(*args, **kwargs)) is not None:
+            self._posted.append(handle)  # and not returned, or vLLM would poll it too
+
+    def _get_new_notifs(self) -> set[str]:
+        return set()
+
+    def _engines_with_inflight_transfers(self) -> set[str]:
+        return self.peers_in_use()

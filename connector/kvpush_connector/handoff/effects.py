@@ -1,0 +1,47 @@
+"""What the state machines ask for. The engine layer carries it out."""
+
+from dataclasses import dataclass
+
+from kvpush_connector.handoff.messages import Blocks, Message, Outcome, Peer, Register
+
+
+@dataclass(frozen=True)
+class Send:
+    to: Peer
+    message: Message
+
+
+@dataclass(frozen=True)
+class Unpin:
+    """No write can touch these blocks any more."""
+
+    blocks: Blocks
+
+
+@dataclass(frozen=True)
+class Write:
+    to: Peer
+    source: Blocks
+    target: Register
+
+
+@dataclass(frozen=True)
+class Fail:
+    """End decode's request with an error."""
+
+    handoff: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    """For the log and the metrics."""
+
+    handoff: str
+    outcome: Outcome
+
+
+Effect = Send | Unpin | Write | Fail | Ended
+
+
+def count_blocks(blocks: Blocks | None) -> int:
+    return sum(map(len, blocks or ()))

@@ -1,0 +1,98 @@
+"""What engines say to each other on the side channel. Decoding checks every field."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+Name = Annotated[str, Meta(min_length=1, max_length=512)]
+Host = Annotated[str, Meta(max_length=253, pattern=r"\A[A-Za-z0-9:][-A-Za-z0-9.:]*\Z")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
+Blocks = tuple[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], ...]  # for each cache group
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """One engine process, and where it listens."""
+
+    engine_id: Name
+    host: Host
+    port: Port
+    ranks: Ranks
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    tokens: int
+    digest: bytes
+
+
+class Outcome(StrEnum):
+    WRITTEN = "written"
+    CANCELLED = "cancelled"  # by decode, or by the router
+    ABORTED = "aborted"  # prefill's request ended early
+    MISMATCH = "mismatch"
+    WRITE_FAILED = "write_failed"
+    EXPIRED = "expired"
+    PEER_GONE = "peer_gone"
+    REFUSED = "refused"  # malformed parameters, an id that is in use, or a ticket that prefill does not know
+    UNREACHABLE = "unreachable"  # decode could not shake hands with prefill
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Want(_Message, frozen=True):
+    handoff: Name
+    prompt: Prompt
+
+
+class Offer(_Message, frozen=True):
+    handoff: Name
+    ticket: int
+
+
+class Register(_Message, frozen=True):
+    handoff: Name
+    ticket: int
+    blocks: Blocks
+    notify: Name  # what the write's notification must carry
+
+
+class Cancel(_Message, frozen=True):
+    handoff: Name
+    ticket: int | None  # none if decode never registered
+
+
+class Closed(_Message, frozen=True):
+    handoff: Name
+    ticket: int | None
+    outcome: Outcome
+
+
+class Ping(_Message, frozen=True):
+    """Asks for nothing. If another process has the address by now, it answers NotMe."""
+
+
+class NotMe(_Message, frozen=True):
+    """The answer to any message that was meant for an earlier process at this address."""
+
+    meant_for: Peer
+
+
+Message = Want | Offer | Register | Cancel | Closed | Ping | NotMe
+
+
+class Container(msgspec.Struct, frozen=True):
+    """Lets a process be recognised in Kubernetes' report that a container has ended."""
+
+    pod_uid: str = ""
+    running_at: float = 0.0
+
+
+class Envelope(msgspec.Struct, frozen=True):
+    sender: Peer
+    container: Container
+    to: Peer
+    message: Message

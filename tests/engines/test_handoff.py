@@ -1,0 +1,334 @@
+"""KVPushConnector on real vLLM and NIXL, with the paced model. The tests that break engines come last."""
+
+import json
+import random
+import select
+import signal
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+from urllib.error import HTTPError
+
+import msgspec
+import pytest
+import zmq
+
+from kvpush_connector.contract import Role
+from kvpush_lab import client
+from kvpush_lab.engines import Model
+from kvpush_lab.processes import wait_until
+from tests.support.asking import (
+    complete,
+    computed_tokens,
+    fresh_prompt,
+    kv_use,
+    open_request,
+    outcomes,
+    pushes,
+    quarantined,
+    unsplit,
+)
+
+LEASE = 6
+TP2, ASYNC = "--tensor-parallel-size=2", "--async-scheduling"
+# Between them: each role with one rank and two, and with async scheduling off and on.
+LAYOUTS = {"tp1-tp1": (0, 0), "tp2async-tp1": (1, 0), "tp1-tp2async": (0, 1)}
+
+
+@pytest.fixture(scope="module")
+def pairs(stack):
+    for role in Role:
+        stack.start_engine(role, Model.PACED, flags=["--shutdown-timeout=120"], kv_lease_duration=LEASE)
+        stack.start_engine(
+            role, Model.PACED, flags=[TP2, ASYNC, "--kv-cache-memory-bytes=512M"], kv_lease_duration=LEASE
+        )
+    stack.wait_for_engines()
+    pairs = {}
+    for name, (p, d) in LAYOUTS.items():
+        prefill, decode = stack.engines[Role.PREFILL][p], stack.engines[Role.DECODE][d]
+        router = stack.start_router("--min-remote-prefill-tokens=0", engines=[prefill, decode])
+        pairs[name] = SimpleNamespace(prefill=prefill, decode=decode, url=router.url)
+    return pairs
+
+
+@pytest.fixture(params=LAYOUTS)
+def any_pair(pairs, request):
+    yield pairs[request.param]
+    assert_empty(pairs[request.param])
+
+
+@pytest.fixture
+def pair(pairs):
+    yield pairs["tp1-tp1"]
+    assert_empty(pairs["tp1-tp1"])
+
+
+def assert_empty(pair, seconds=5):
+    wait_until(lambda: not kv_use(pair.prefill.url) and not kv_use(pair.decode.url), "both caches to empty", seconds)
+
+
+def assert_serves(pair):
+    prompt = fresh_prompt(300)
+    expected = unsplit(pair.prefill.url, prompt)
+    # After a failure the router rests the pair for a moment, and serves on one engine.
+    wait_until(lambda: complete(pair.url, [*fresh_prompt(1), *prompt], 1)[1] == "split", "the pair to be used")
+    assert complete(pair.url, prompt) == (expected, "split")
+
+
+def identity(engine):
+    return client.request_json(f"{engine.url}/kvpush/identity")
+
+
+def legs(pair, prompt, **decode_fields):
+    """The bodies that a router would send."""
+    handoff, source = uuid.uuid4().hex, identity(pair.prefill)
+    remote = {
+        "do_remote_prefill": True,
+        "remote_engine_id": source["engine_id"],
+        "remote_host": source["side_channel_host"],
+        "remote_port": source["side_channel_port"],
+        "tp_size": source["tensor_parallel_size"],
+    }
+    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
+    prefill = body | {"kv_transfer_params": {"do_remote_decode": True, "handoff_id": handoff}}
+    return prefill, body | {"kv_transfer_params": remote | {"handoff_id": handoff}} | decode_fields
+
+
+def status_of(url, body):
+    with closing(open_request(url, body)) as connection:
+        return connection.getresponse().status
+
+
+@contextmanager
+def frozen(engine):
+    engine.daemon.signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        engine.daemon.signal(signal.SIGCONT)
+
+
+def register(pair, tokens):
+    """Decode has registered its blocks, and prefill is still computing. Returns both connections."""
+    prefill_leg, decode_leg = legs(pair, fresh_prompt(tokens))
+    held, waiting = kv_use(pair.decode.url), open_request(pair.decode.url, decode_leg)
+    wait_until(lambda: kv_use(pair.decode.url) > held, "decode to allocate", interval=0.01)
+    computing = open_request(pair.prefill.url, prefill_leg)
+    wait_until(lambda: kv_use(pair.prefill.url), "prefill to begin", interval=0.01)
+    return computing, waiting
+
+
+def test_cold_partly_cached_and_fully_cached_prompts_get_an_unsplit_engines_answer(any_pair):
+    shared = fresh_prompt(640)
+    for prompt in (shared + fresh_prompt(100), shared + fresh_prompt(300), shared, shared, shared[:1], shared[:65]):
+        computed, pushed = computed_tokens(any_pair.decode.url), pushes(any_pair.prefill.url)
+        assert complete(any_pair.url, prompt) == (unsplit(any_pair.prefill.url, prompt), "split")
+        assert computed_tokens(any_pair.decode.url) - computed <= 1
+        assert pushes(any_pair.prefill.url) == pushed + 1  # one, however many ranks wrote
+    assert unsplit(any_pair.decode.url, shared) == unsplit(any_pair.prefill.url, shared)
+
+
+def test_clients_that_leave_at_random_moments_leak_nothing(any_pair, request):
+    chance = random.Random(7)
+    count = 200 if "tp1-tp1" in request.node.name else 50
+    clients = [
+        (fresh_prompt(chance.randint(1, 1200)), chance.random() < 0.5, chance.uniform(0, 0.7)) for _ in range(count)
+    ]
+
+    def leave(prompt, stream, after):
+        with closing(open_request(any_pair.url, {"prompt": prompt, "max_tokens": 100, "stream": stream})):
+            time.sleep(after)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda each: leave(*each), clients))
+    assert_empty(any_pair, seconds=5)
+    prompt = fresh_prompt(2048)
+    assert complete(any_pair.url, prompt) == (unsplit(any_pair.prefill.url, prompt), "split")
+
+
+def test_more_prompts_than_either_cache_holds_are_all_answered(any_pair):
+    prompts = [fresh_prompt(1500) for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda prompt: complete(any_pair.url, prompt, 20), prompts))
+        assert answers == [
+            (text, "split") for text in pool.map(lambda p: unsplit(any_pair.prefill.url, p, 20), prompts)
+        ]
+
+
+@pytest.mark.parametrize("change", ["another token", "shorter", "another salt"])
+def test_kv_is_accepted_only_for_the_same_prompt(pair, change):
+    prompt, before = fresh_prompt(300), outcomes(pair.decode.url, "mismatch")
+    other = {"another token": {"prompt": [5, *prompt[1:]]}, "shorter": {"prompt": prompt[:100]}}
+    prefill_leg, decode_leg = legs(pair, prompt, **other.get(change, {"cache_salt": "tenant"}))
+    assert status_of(pair.prefill.url, prefill_leg) == 200
+    assert status_of(pair.decode.url, decode_leg) == 500
+    assert outcomes(pair.decode.url, "mismatch") == before + 1
+
+
+def test_a_prefill_that_generates_past_the_prompt_pushes_nothing(pair):
+    prefill_leg, decode_leg = legs(pair, fresh_prompt(63))
+    assert status_of(pair.prefill.url, prefill_leg | {"max_tokens": 5}) == 200
+    assert status_of(pair.decode.url, decode_leg) == 500
+
+
+def test_a_prompt_whose_first_token_is_a_stop_is_still_pushed(pair):
+    prompt = fresh_prompt(100)
+    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "return_token_ids": True, "cache_salt": "own"}
+    first = client.request_json(f"{pair.prefill.url}/v1/completions", body)["choices"][0]["token_ids"]
+    assert complete(pair.url, prompt, stop_token_ids=first)[1] == "split"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({name: None} for name in ("remote_engine_id", "remote_host", "remote_port", "tp_size")),
+        {"remote_port": "5600"},
+        {"remote_host": "not a host"},
+        {"tp_size": 0},
+        {"tp_size": 4},
+        {"handoff_id": ["list"]},
+        {"remote_engine_id": "an-earlier-process"},
+    ],
+    ids=str,
+)
+def test_bad_transfer_parameters_fail_that_request_only(pair, change):
+    _, decode_leg = legs(pair, fresh_prompt(100))
+    params = {name: value for name, value in (decode_leg["kv_transfer_params"] | change).items() if value is not None}
+    assert status_of(pair.decode.url, decode_leg | {"kv_transfer_params": params}) == 500
+    assert_serves(pair)
+
+
+def test_parameters_for_the_other_role_or_of_the_wrong_type_harm_nothing(pair):
+    prefill_leg, decode_leg = legs(pair, fresh_prompt(100))
+    assert status_of(pair.decode.url, prefill_leg) == status_of(pair.prefill.url, decode_leg) == 200
+    for engine in (pair.prefill, pair.decode):
+        for hidden in ("text", [1], 0):
+            status_of(engine.url, {"prompt": "Hi", "max_tokens": 1, "vllm_xargs": {"kv_transfer_params": hidden}})
+    assert_serves(pair)
+
+
+def test_the_side_channel_survives_malformed_messages(pair):
+    def handshake(rank):
+        return [b"", msgspec.msgpack.encode([b"get_meta_msg", 0, rank])]
+
+    for engine in (pair.prefill, pair.decode):
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+            socket.linger, socket.rcvtimeo = 0, 10_000
+            socket.connect(f"tcp://127.0.0.1:{identity(engine)['side_channel_port']}")
+            for frames in ([b""], [b"", b"\xc1"], [b"a"] * 5, [b"kvpush/1", b"\x80"], [b"", b"\x91" * 100_000]):
+                socket.send_multipart(frames)
+            socket.send_multipart(handshake(rank=9))
+            assert socket.recv_multipart()[1] == b""
+            socket.send_multipart(handshake(rank=0))
+            assert len(socket.recv_multipart()[1]) > 100
+    assert_serves(pair)
+
+
+def test_decodes_rejection_reaches_the_client_and_releases_prefill(pair):
+    expired = outcomes(pair.prefill.url, "expired")
+    with pytest.raises(HTTPError) as refusal:
+        complete(pair.url, fresh_prompt(1000), max_tokens=4000)
+    assert (refusal.value.status, json.load(refusal.value)["error"]["code"]) == (400, 400)
+    assert_empty(pair, seconds=LEASE / 2)
+    assert outcomes(pair.prefill.url, "expired") == expired
+
+
+def test_prefill_is_released_when_decode_needs_nothing(pair):
+    prefill_leg, decode_leg = legs(pair, fresh_prompt(100), prompt_logprobs=0)
+    assert status_of(pair.prefill.url, prefill_leg) == status_of(pair.decode.url, decode_leg) == 200
+    assert_empty(pair, seconds=LEASE / 2)
+
+
+def test_a_lease_lasts_while_decode_asks_and_ends_when_nobody_does(pair):
+    """Decode is filled by handoffs whose prefill legs never come."""
+    fillers = [open_request(pair.decode.url, legs(pair, fresh_prompt(3500))[1]) for _ in range(2)]
+    wait_until(lambda: kv_use(pair.decode.url) > 0.8, "decode to fill")
+    prompt = fresh_prompt(2000)
+    prefill_leg, decode_leg = legs(pair, prompt)
+    queued = open_request(pair.decode.url, decode_leg)
+    assert status_of(pair.prefill.url, prefill_leg) == 200
+    handoff = decode_leg["kv_transfer_params"]["handoff_id"]
+    assert client.request_json(f"{pair.decode.url}/kvpush/progress/{handoff}") == "queued"
+
+    expired = outcomes(pair.prefill.url, "expired")
+    assert status_of(pair.prefill.url, legs(pair, fresh_prompt(100))[0]) == 200  # younger, and unwanted
+    wait_until(lambda: outcomes(pair.prefill.url, "expired") == expired + 1, "the unwanted lease to end", 3 * LEASE)
+    for filler in fillers:
+        filler.close()
+    with closing(queued):
+        assert json.load(queued.getresponse())["choices"][0]["text"] == unsplit(pair.prefill.url, prompt, 1)
+
+
+def test_decode_is_told_when_prefill_aborts(any_pair):
+    computing, waiting = register(any_pair, 4000)
+    computing.close()
+    with closing(waiting):
+        assert waiting.getresponse().status == 500
+
+
+def test_a_frozen_prefills_blocks_stay_quarantined_and_its_late_write_harms_no_one(any_pair):
+    computing, waiting = register(any_pair, 3900)
+    prompt = fresh_prompt(3900)
+    with frozen(any_pair.prefill), closing(computing):
+        waiting.close()
+        wait_until(lambda: quarantined(any_pair.decode.url) == 61, "the blocks to be quarantined")
+        # This needs all the rest of the cache, and is still generating when prefill wakes.
+        bystander = open_request(any_pair.decode.url, {"prompt": prompt, "max_tokens": 60, "temperature": 0})
+        wait_until(lambda: kv_use(any_pair.decode.url) > 0.95, "the bystander to fill the cache", interval=0.02)
+    with closing(bystander):
+        answer = json.load(bystander.getresponse())["choices"][0]["text"]
+    assert answer == unsplit(any_pair.prefill.url, prompt, 60)
+    wait_until(lambda: not quarantined(any_pair.decode.url), "prefill to confirm")
+
+
+def test_the_router_serves_on_while_prefill_is_frozen(pair):
+    prompt = fresh_prompt(200)
+    with frozen(pair.prefill):
+        answer, served = complete(pair.url, prompt, stream=True)
+    assert (answer, served.partition(";")[0]) == (unsplit(pair.prefill.url, prompt), "fallback")
+    assert_serves(pair)
+
+
+def test_a_prefill_that_restarts_frees_its_quarantine_and_is_used_again(pair, stack):
+    computing, waiting = register(pair, 3000)
+    with closing(computing), closing(waiting):
+        pair.prefill.daemon.kill()
+    wait_until(lambda: quarantined(pair.decode.url), "the blocks to be quarantined: death is not yet known")
+    pair.prefill.start()
+    stack.wait_for_engines()
+    wait_until(lambda: not quarantined(pair.decode.url), "decode to meet the new process", 10)
+    assert_serves(pair)
+
+
+def test_a_choked_decode_says_so_drains_at_once_and_comes_back(pair, stack):
+    old_id = identity(pair.decode)["engine_id"]
+    prefill_legs, decode_legs = zip(*(legs(pair, fresh_prompt(3500)) for _ in range(2)), strict=True)
+    waiting = [open_request(pair.decode.url, leg) for leg in decode_legs]
+    wait_until(lambda: kv_use(pair.decode.url) > 0.8, "decode to allocate")
+    computing = [open_request(pair.prefill.url, leg) for leg in prefill_legs]
+    wait_until(lambda: kv_use(pair.prefill.url), "prefill to begin", interval=0.01)
+    with frozen(pair.prefill):
+        assert not select.select([connection.sock for connection in waiting], [], [], 0)[0]
+        for connection in waiting:
+            connection.close()
+        wait_until(lambda: identity(pair.decode)["problem"], "decode to say that it is choked")
+        wait_until(lambda: status_of_health(pair.decode) == 503, "its health check to fail", interval=1)
+        pair.decode.daemon.process.terminate()
+        pair.decode.daemon.process.wait(timeout=30)  # far less than its shutdown timeout
+        pair.decode.restart()
+    for connection in computing:
+        with closing(connection):
+            connection.getresponse()
+    stack.wait_for_engines()
+    assert_serves(pair)
+    wait_until(lambda: not pushes(pair.prefill.url, peer_engine_id=old_id), "the old peer's series to go")
+
+
+def status_of_health(engine):
+    try:
+        with client.request(f"{engine.url}/health") as response:
+            return response.status
+    except HTTPError as error:
+        return error.status
