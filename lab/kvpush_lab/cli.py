@@ -94,6 +94,23 @@ def serve(
         signal.pause()
 
 
+scenario = typer.Typer(
+    no_args_is_help=True, help="Run one story. Its last line is JSON; it exits 1 if a promise broke."
+)
+app.add_typer(scenario, name="scenario")
+
+
+@scenario.command()
+def chaos(connector: Connector = Connector.KV_PUSH) -> None:
+    """Kill, freeze, restart and cut off the engines of a 2P2D deployment, under checked load."""
+    from kvpush_lab.scenarios.chaos import chaos
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = chaos(kubectl, connector)
+    verdict.announce()
+
+
 def main() -> None:
     if not paths.CHART.exists():
         fail("kvpush-lab runs from a checkout of kvpush: use `make setup` there, then .venv/bin/kvpush-lab")

@@ -5,6 +5,8 @@ from enum import StrEnum
 from kvpush_lab import paths
 from kvpush_lab.fetch.models import PACED_FOLDER, REAL_MODEL
 
+PACED_CACHE_BLOCKS = 127  # of 64 tokens; vLLM keeps one more for itself
+
 
 class Model(StrEnum):
     REAL = "real"
@@ -23,7 +25,6 @@ class Model(StrEnum):
         common = ["--enforce-eager", "--max-model-len=4096", "--no-async-scheduling", "--disable-uvicorn-access-log"]
         if self is Model.REAL:
             return [*common, "--dtype=float32", "--kv-cache-memory-bytes=256M"]
-        # The cache holds 8,192 tokens.
         paced = ["--dtype=bfloat16", "--kv-cache-memory-bytes=1G", "--max-num-batched-tokens=512"]
         return [*common, *paced, "--load-format=dummy"]
 

@@ -81,7 +81,7 @@ def identity(engine):
     return client.request_json(f"{engine.url}/kvpush/identity")
 
 
-def legs(pair, prompt, **decode_fields):
+def legs(pair, prompt, /, **decode_fields):
     """The bodies that a router would send."""
     handoff, source = uuid.uuid4().hex, identity(pair.prefill)
     remote = {
@@ -229,7 +229,7 @@ def test_the_side_channel_survives_malformed_messages(pair):
 def test_decodes_rejection_reaches_the_client_and_releases_prefill(pair):
     expired = outcomes(pair.prefill.url, "expired")
     with pytest.raises(HTTPError) as refusal:
-        complete(pair.url, fresh_prompt(1000), max_tokens=4000)
+        complete(pair.url, fresh_prompt(1000), max_tokens=8, min_tokens=9)  # which prefill is not sent
     assert (refusal.value.status, json.load(refusal.value)["error"]["code"]) == (400, 400)
     assert_empty(pair, seconds=LEASE / 2)
     assert outcomes(pair.prefill.url, "expired") == expired

@@ -61,8 +61,8 @@ class ScriptedEngine:
         self.script = self.answer  # for every leg
         self.alone = self.answer  # for a request that is not split
         self.usage, self.progress = {"prompt_tokens": 3}, Progress.WAITING
-        self.awake = asyncio.Event()
-        self.awake.set()
+        self.asked = 0  # for a request's progress
+        self.answers_polls = True
 
     async def start(self):
         app = web.Application(client_max_size=2**27)
@@ -77,7 +77,6 @@ class ScriptedEngine:
         await self.runner.cleanup()
 
     async def _handle(self, request):
-        await self.awake.wait()
         if request.path.startswith("/kvpush/"):
             return self._control(request)
         seen = Seen(request.path, request.headers, await request.read() or b"{}")
@@ -89,9 +88,12 @@ class ScriptedEngine:
             raise
 
     def _control(self, request):
+        if not self.answers_polls:
+            return web.Response(status=503)
         if self.identity is None:
             return web.Response(status=404)
         if request.path.startswith(contract.PROGRESS_ROUTE):
+            self.asked += 1
             return web.json_response(self.progress)
         if request.method == "POST":
             self.released.append(request.path.rpartition("/")[2])

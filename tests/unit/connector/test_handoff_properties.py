@@ -1,4 +1,4 @@
-"""Both state machines, joined by a network that delays, reorders, loses and repeats, with hypothesis as the scheduler."""
+"""Both state machines, joined by a network that delays, reorders, loses and repeats, scheduled by hypothesis."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -1,0 +1,131 @@
+"""Kills, freezes, restarts and cuts off the engines of a 2P2D deployment in turn, under checked load."""
+
+import contextlib
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvpush_connector.contract import Connector, Role
+from kvpush_lab import client, deploy
+from kvpush_lab.cluster.kubectl import Kubectl
+from kvpush_lab.engines import PACED_CACHE_BLOCKS, Model
+from kvpush_lab.errors import LabError
+from kvpush_lab.processes import wait_until
+from kvpush_lab.progress import console, step
+from kvpush_lab.scenarios.faults import Pod
+from kvpush_lab.scenarios.load import End, Exchange, background_load, random_tokens
+from kvpush_lab.scenarios.reference import count_wrong_answers
+from kvpush_lab.scenarios.stage import Verdict, deployed
+
+NAME = "chaos"
+REQUESTS = 1000
+FAULT_SECONDS = 15  # longer than the router's patience with a silent engine
+PROMISES = ("wrong_answers", "hung_requests", "leaked_blocks", "failed_before_first_byte")
+
+
+@dataclass(frozen=True)
+class Hit:
+    engine: str
+    began: float
+    ended: float
+
+
+def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
+    two = {"replicas": 2}
+    settings = {"kvTransfer": {"connector": connector}, "router": {"minRemotePrefillTokens": 0}}
+    with deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, (), prefill=two, decode=two, **settings)) as url:
+        with background_load(url, _requests(), clients=6) as exchanges:
+            hits = _do_harm(kubectl, exchanges)
+            with step(f"Go on to {REQUESTS} requests"):
+                wait_until(lambda: len(exchanges) >= REQUESTS, "the load to end", timeout=900)
+        with step("Wait for every cache to empty"), contextlib.suppress(LabError):
+            wait_until(lambda: not _blocks_in_use(kubectl), "the caches to empty", timeout=45, interval=1)
+        leaked = _blocks_in_use(kubectl)
+
+    ends = Counter(exchange.end for exchange in exchanges)
+    interrupted = [exchange for exchange in exchanges if exchange.end in (End.BROKEN, End.CUT)]
+    collateral = [exchange for exchange in interrupted if not any(_was_hit(exchange, hit) for hit in hits)]
+    for exchange in [*collateral, *(each for each in exchanges if each.end in (End.FAILED, End.HUNG))][:10]:
+        console.print(f"{exchange.end}: {exchange.served} {exchange.engine} {exchange.error}", markup=False)
+    figures: dict[str, object] = {
+        "connector": connector,
+        "requests": len(exchanges),
+        "wrong_answers": count_wrong_answers(exchanges),
+        "hung_requests": ends[End.HUNG],
+        "leaked_blocks": leaked,
+        "failed_before_first_byte": ends[End.FAILED],
+        "broken_streams": len(interrupted),
+        "broken_streams_on_other_engines": len(collateral),
+        "silent_cuts": ends[End.CUT],
+        "fallbacks": sum(exchange.served.startswith("fallback") for exchange in exchanges),
+        "slowest_first_token_seconds": round(max(exchange.ttft for exchange in exchanges), 1),
+    }
+    return Verdict(figures, dict.fromkeys((*PROMISES, "broken_streams_on_other_engines", "silent_cuts"), ("==", 0)))
+
+
+def _requests() -> Callable[[], Exchange]:
+    """Some share a prefix, so that cached and pushed blocks mix, and some take several chunks."""
+    chance = random.Random(1)
+    prefixes = [[], [], *(random_tokens(chance, count) for count in (70, 200, 640))]
+    lengths = (1, 40, 150, 300, 600, 1100)
+    return lambda: Exchange(
+        chance.choice(prefixes) + random_tokens(chance, chance.choice(lengths)), chance.randint(2, 24)
+    )
+
+
+def _do_harm(kubectl: Kubectl, exchanges: list[Exchange]) -> list[Hit]:
+    def kill(pod: Pod, peer: Pod) -> None:
+        pod.signal(signal.SIGKILL)
+        wait_until(lambda: Pod.find(kubectl, pod.name).container_id != pod.container_id, "a new container", interval=1)
+
+    def restart(pod: Pod, peer: Pod) -> None:
+        kubectl("delete", "pod", pod.name, "--grace-period=1")
+
+    def freeze(pod: Pod, peer: Pod) -> None:
+        with pod.frozen():
+            time.sleep(FAULT_SECONDS)
+
+    def cut_off(pod: Pod, peer: Pod) -> None:
+        with pod.cut_off():
+            time.sleep(FAULT_SECONDS)
+
+    def cut_one_link(pod: Pod, peer: Pod) -> None:
+        with pod.cut_off(peer):
+            time.sleep(FAULT_SECONDS)
+
+    hits = []
+    for turn, fault in enumerate((freeze, cut_off, cut_one_link, kill, restart)):
+        for role, other in ((Role.PREFILL, Role.DECODE), (Role.DECODE, Role.PREFILL)):
+            pod, peer = (Pod.find(kubectl, sorted(deploy.pod_urls(kubectl, NAME, r))[turn % 2]) for r in (role, other))
+            with step(f"{fault.__name__.replace('_', ' ').capitalize()}: {pod.name}"):
+                _wait_until_used(pod, exchanges)
+                began = time.monotonic()
+                fault(pod, peer)
+                if fault is not cut_one_link:  # which must break no stream at all
+                    hits.append(Hit(pod.name, began, time.monotonic()))
+                wait_until(lambda: _all_serve(kubectl), "every engine to be back", timeout=400, interval=1)
+    return hits
+
+
+def _wait_until_used(pod: Pod, exchanges: list[Exchange]) -> None:
+    """So that the fault finds handoffs under way. An engine that an earlier fault has wedged is hit all the same."""
+    seen = len(exchanges)
+    with contextlib.suppress(LabError):
+        wait_until(lambda: sum(pod.name in (e.prefill, e.engine) for e in exchanges[seen:]) >= 5, "traffic", timeout=45)
+
+
+def _all_serve(kubectl: Kubectl) -> bool:
+    routers = deploy.pod_urls(kubectl, NAME, "router").values()
+    return all(client.try_json(f"{url}/health") == dict.fromkeys(Role, 2) for url in routers)
+
+
+def _blocks_in_use(kubectl: Kubectl) -> int:
+    urls = [url for role in Role for url in deploy.pod_urls(kubectl, NAME, role).values()]
+    return round(sum(client.Scrape(url).total("vllm:kv_cache_usage_perc") for url in urls) * PACED_CACHE_BLOCKS)
+
+
+def _was_hit(exchange: Exchange, hit: Hit) -> bool:
+    return exchange.engine == hit.engine and exchange.began <= hit.ended and exchange.ended >= hit.began

@@ -1,0 +1,83 @@
+"""Things to do to a pod of the lab's cluster. Network faults are made inside the pod's own namespace."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvpush_lab.cluster.kubectl import Kubectl
+from kvpush_lab.errors import LabError
+from kvpush_lab.fetch.debian import tool_environment
+from kvpush_lab.processes import Word, run
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    address: str
+    container_id: str
+
+    @staticmethod
+    def find(kubectl: Kubectl, name: str) -> "Pod":
+        status = kubectl.get("pod", name)["status"]
+        return Pod(name, status["podIP"], status["containerStatuses"][0]["containerID"].rpartition("/")[2])
+
+    def processes(self) -> list[int]:
+        """Those in this container's cgroup."""
+        found = []
+        for cgroups in Path("/proc").glob("[0-9]*/cgroup"):
+            with contextlib.suppress(OSError):
+                if self.container_id in cgroups.read_text():
+                    found.append(int(cgroups.parent.name))
+        if not found:
+            raise LabError(f"{self.name} has no process")
+        return sorted(found)
+
+    def signal(self, number: int) -> None:
+        for process in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, number)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
+
+    @contextmanager
+    def cut_off(self, peer: "Pod | None" = None) -> Iterator[None]:
+        """Silently drops all its traffic with one peer, or with everyone."""
+        incoming, outgoing = (["-s", peer.address], ["-d", peer.address]) if peer else ([], [])
+        with self._network() as enter:
+            try:
+                run(*enter, "iptables", "-A", "INPUT", "-i", "eth0", *incoming, "-j", "DROP", env=tool_environment())
+                run(*enter, "iptables", "-A", "OUTPUT", "-o", "eth0", *outgoing, "-j", "DROP", env=tool_environment())
+                yield
+            finally:
+                run(*enter, "iptables", "--flush", env=tool_environment())
+
+    @contextmanager
+    def slowed(self, peer: "Pod", megabits: int) -> Iterator[None]:
+        """Limits what it sends to one peer."""
+        commands = [
+            "qdisc add dev eth0 root handle 1: htb",
+            f"class add dev eth0 parent 1: classid 1:1 htb rate {megabits}mbit quantum 60000 burst 256k cburst 256k",
+            f"filter add dev eth0 parent 1: protocol ip u32 match ip dst {peer.address} flowid 1:1",
+        ]
+        with self._network() as enter:
+            run(*enter, "tc", "-batch", "-", env=tool_environment(), stdin="\n".join(commands))
+            try:
+                yield
+            finally:
+                run(*enter, "tc", "qdisc", "del", "dev", "eth0", "root", env=tool_environment())
+
+    @contextmanager
+    def _network(self) -> Iterator[list[Word]]:
+        """Held open, so that the fault can be undone even if the container has died."""
+        with Path(f"/proc/{self.processes()[0]}/ns/net").open() as namespace:
+            yield ["nsenter", f"--net=/proc/{os.getpid()}/fd/{namespace.fileno()}"]

@@ -1,0 +1,39 @@
+"""Checks answers against an engine that was never split."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+
+import aiohttp
+
+from kvpush_connector.contract import Connector, Role
+from kvpush_lab.engines import Model
+from kvpush_lab.errors import LabError
+from kvpush_lab.progress import step
+from kvpush_lab.scenarios.load import End, Exchange, stream
+from kvpush_lab.stack import process_stack
+
+
+def count_wrong_answers(exchanges: Sequence[Exchange]) -> int:
+    """A stream that broke off is checked as far as it got."""
+    answered = [exchange for exchange in exchanges if exchange.tokens]
+    unpaced = json.dumps({"pace_base_ms": 0, "pace_token_ms": 0})
+    with step(f"Check {len(answered)} answers against an unsplit engine"), process_stack() as stack:
+        flags = ["--no-enable-prefix-caching", f"--hf-overrides={unpaced}"]
+        engine = stack.start_engine(Role.DECODE, Model.PACED, Connector.NIXL_PULL, flags)
+        stack.wait_for_engines()
+        return sum(asyncio.run(_differences(engine.url, answered)))
+
+
+async def _differences(url: str, answered: Sequence[Exchange]) -> list[bool]:
+    turns = asyncio.Semaphore(16)
+    async with aiohttp.ClientSession(read_bufsize=2**20) as session:
+
+        async def differs(exchange: Exchange) -> bool:
+            async with turns:
+                expected = await stream(session, url, Exchange(exchange.prompt, len(exchange.tokens)))
+            if expected.end is not End.COMPLETE:
+                raise LabError(f"the reference engine failed: {expected.error}")
+            return expected.tokens != exchange.tokens
+
+        return await asyncio.gather(*map(differs, answered))

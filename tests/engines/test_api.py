@@ -1,0 +1,174 @@
+"""A client cannot tell the router from one vLLM. The real model, with the official client libraries."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import anthropic
+import openai
+import pytest
+
+from kvpush_connector.contract import Role
+from kvpush_lab import client, paths
+from kvpush_lab.engines import Model, engine_environment
+from kvpush_lab.fetch.engine import PYTHON
+from kvpush_lab.processes import run, wait_until
+from tests.support.asking import kv_use, pushes
+
+MODEL = Model.REAL.served_name
+QUESTION = [{"role": "user", "content": "Name three colours of the rainbow."}]
+SCHEMA = {
+    "type": "object",
+    "properties": {"zone": {"enum": ["north", "south"]}, "age": {"enum": [1, 2]}},
+    "required": ["zone", "age"],
+    "additionalProperties": False,
+}
+TOOL = {"type": "function", "function": {"name": "register", "description": "Registers a bird.", "parameters": SCHEMA}}
+MAKE_ADAPTER = """
+import json, pathlib, sys, torch, safetensors.torch
+torch.manual_seed(0)
+folder, name = pathlib.Path(sys.argv[1]), "base_model.model.model.layers.{}.self_attn.v_proj.lora_{}.weight"
+shapes = {"A": (8, 576), "B": (192, 8)}
+weights = {name.format(n, part): torch.randn(shape) * 0.06 for n in range(30) for part, shape in shapes.items()}
+safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+(folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}))
+"""
+
+
+@pytest.fixture(scope="module")
+def urls(stack, tmp_path_factory):
+    adapter = tmp_path_factory.mktemp("adapter")
+    run(PYTHON, "-c", MAKE_ADAPTER, adapter)
+    flags = ["--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    flags += ["--enable-lora", "--lora-dtype=auto", "--lora-modules", f"tuned={adapter}"]
+    stack.engine_variables["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
+    prefill, decode = (stack.start_engine(role, Model.REAL, flags=flags) for role in Role)
+    stack.wait_for_engines()
+    router = stack.start_router("--min-remote-prefill-tokens=0")
+    yield SimpleNamespace(router=router.url, prefill=prefill.url, decode=decode.url)
+    wait_until(lambda: not kv_use(prefill.url) and not kv_use(decode.url), "both caches to empty", 5)
+
+
+def comparable(value):
+    """Less what differs between any two calls, and with logprobs rounded past the noise of batch shapes."""
+    if isinstance(value, dict):
+        varying = ("id", "created", "created_at", "completed_at", "item_id", "call_id", "system_fingerprint")
+        return {name: comparable(item) for name, item in value.items() if name not in varying}
+    if isinstance(value, list):
+        return [comparable(item) for item in value]
+    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
+
+
+def answer(url, path, body):
+    with client.request(url + path, body) as response:
+        return list(client.events(response)) if body.get("stream") else json.load(response), response.headers
+
+
+def joined(events):
+    """How tokens are grouped into events depends on timing, so streams are compared by their text and their end."""
+    text = "".join(
+        each["choices"][0].get("text") or each["choices"][0].get("delta", {}).get("content") or ""
+        if each.get("choices")
+        else each["delta"]
+        if isinstance(each.get("delta"), str)
+        else each.get("delta", {}).get("text", "")
+        for each in events
+    )
+    return [text, [each for each in events if "usage" in each or "response" in each][-1]]
+
+
+COMPLETION = {"prompt": "The capital of France is", "max_tokens": 6}
+CHAT = {"messages": QUESTION, "max_tokens": 6}
+USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+CASES = {
+    "token ids and logprobs": ("/v1/completions", COMPLETION | {"prompt": [504, 3575, 282], "logprobs": 2}, True),
+    "no limit given": ("/v1/completions", {"prompt": "One, two, three,"}, True),
+    "min_tokens, streamed": ("/v1/completions", COMPLETION | USAGE | {"min_tokens": 6}, True),
+    "echo": ("/v1/completions", COMPLETION | {"echo": True}, True),
+    "lora": ("/v1/completions", COMPLETION | {"model": "tuned"}, True),
+    "n": ("/v1/completions", COMPLETION | {"n": 2, "temperature": 0.8, "seed": 1}, False),
+    "a list of prompts": ("/v1/completions", COMPLETION | {"prompt": ["One,", "Red,"]}, False),
+    "prompt logprobs": ("/v1/completions", COMPLETION | {"echo": True, "logprobs": 1}, False),
+    "max_completion_tokens": ("/v1/chat/completions", {"messages": QUESTION, "max_completion_tokens": 6}, True),
+    "chat, streamed": ("/v1/chat/completions", CHAT | USAGE, True),
+    "a required tool": (
+        "/v1/chat/completions",
+        CHAT | {"tools": [TOOL], "tool_choice": "required", "max_tokens": 40},
+        True,
+    ),
+    "a named tool": ("/v1/chat/completions", CHAT | {"tools": [TOOL], "tool_choice": TOOL, "max_tokens": 24}, True),
+    "structured output": (
+        "/v1/chat/completions",
+        CHAT | {"response_format": {"type": "json_schema", "json_schema": {"name": "bird", "schema": SCHEMA}}},
+        True,
+    ),
+    "responses": ("/v1/responses", {"input": "Name a colour.", "max_output_tokens": 6}, True),
+    "responses, streamed": ("/v1/responses", {"input": "Name a colour.", "max_output_tokens": 6, "stream": True}, True),
+    "messages": ("/v1/messages", CHAT, True),
+    "messages, streamed": ("/v1/messages", CHAT | {"stream": True}, True),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_whole_answer_equals_one_engines(urls, case):
+    path, body, splits = CASES[case]
+    body = {"model": MODEL, "temperature": 0} | body
+    ours, headers = answer(urls.router, path, body | {"cache_salt": f"split {case}"})
+    theirs, _ = answer(urls.prefill, path, body | {"cache_salt": f"alone {case}"})
+    assert headers["X-KVPush-Served"] == ("split" if splits else "local; reason=unsplittable")
+    if body.get("stream"):
+        ours, theirs = joined(ours), joined(theirs)
+    assert comparable(ours) == comparable(theirs)
+
+
+def test_the_adapter_changes_the_answer(urls):
+    body = COMPLETION | {"temperature": 0, "logprobs": 0}
+    base, tuned = (answer(urls.router, "/v1/completions", body | {"model": name})[0] for name in (MODEL, "tuned"))
+    assert comparable(base["choices"]) != comparable(tuned["choices"])
+
+
+def test_cached_tokens_are_what_prefill_had_cached(urls):
+    body = {"prompt": list(range(2000, 2150)), "max_tokens": 1}
+    usages = [answer(urls.router, "/v1/completions", body)[0]["usage"] for _ in range(2)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 128]
+
+
+def test_tokenize_passes_through(urls):
+    body = {"prompt": "Hello there"}
+    assert answer(urls.router, "/tokenize", body)[0] == answer(urls.prefill, "/tokenize", body)[0]
+
+
+def test_the_openai_client(urls):
+    with openai.OpenAI(base_url=f"{urls.router}/v1", api_key="none", max_retries=0) as api:
+        assert {model.id for model in api.models.list()} == {MODEL, "tuned"}
+        chunks = list(api.chat.completions.create(model=MODEL, messages=QUESTION, max_tokens=4, stream=True))
+        assert chunks[-1].choices[0].finish_reason == "length"
+        first = api.responses.create(model=MODEL, input="Say hello.", max_output_tokens=4)
+        assert api.responses.retrieve(first.id).output_text == first.output_text
+        follow_up = api.responses.create(
+            model=MODEL, input="Again.", max_output_tokens=4, previous_response_id=first.id
+        )
+        assert follow_up.usage.input_tokens > first.usage.input_tokens
+        with pytest.raises(openai.NotFoundError, match="does not exist"):
+            api.completions.create(model="another", prompt="Hi")
+        with pytest.raises(openai.BadRequestError, match="temperature"):
+            api.completions.create(model=MODEL, prompt="Hi", temperature=-1, stream=True)
+
+
+def test_the_anthropic_client(urls):
+    with anthropic.Anthropic(base_url=urls.router, api_key="none", max_retries=0) as api:
+        with api.messages.stream(model=MODEL, messages=QUESTION, max_tokens=4) as stream:
+            message = stream.get_final_message()
+        assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", 4)
+        assert api.messages.count_tokens(model=MODEL, messages=QUESTION).input_tokens > 5
+
+
+def test_vllm_bench_serve(urls, tmp_path):
+    before = pushes(urls.prefill)
+    command = [PYTHON.with_name("vllm"), "bench", "serve", "--base-url", urls.router, "--model", MODEL]
+    command += ["--dataset-name=random", "--random-input-len=48", "--random-output-len=4", "--num-prompts=6"]
+    env = engine_environment("lo") | {"HF_HOME": str(paths.MODELS), "HOME": str(tmp_path), "PATH": os.defpath}
+    run(*command, "--save-result", "--result-filename", tmp_path / "result.json", env=env)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (6, 24)
+    assert pushes(urls.prefill) >= before + 6
