@@ -441,14 +441,24 @@ spec:
                   policy:
                     enum:
                     - Latency
+                    - Topology
                     - Uniform
                     type: string
                     default: Latency
-                    description: Latency weighs pairs by their measured push latency. Uniform weighs them all alike.
+                    description: 'What a pair costs: its measured push Latency, its distance in the network''s Topology, or
+                      a Uniform amount.'
+                  probesPerMinute:
+                    default: 60
+                    description: Each router's budget for re-measuring idle, avoided and failed pairs. 0 also turns warming
+                      off.
+                    maximum: 6000
+                    minimum: 0
+                    type: integer
                 type: object
                 description: How prefill engines are paired with decode engines.
                 default:
                   policy: Latency
+                  probesPerMinute: 60
               router:
                 properties:
                   replicas:
@@ -595,11 +605,12 @@ spec:
                 type: integer
                 description: The generation of the resource that this status describes.
               conditions:
-                description: 'Ready: requests are served. Progressing: a change is under way. Degraded: something needs attention.'
+                description: Whether requests are served, a change is under way, something needs attention, and KV travels
+                  as it should.
                 items:
                   properties:
                     type:
-                      description: Ready, Progressing or Degraded.
+                      description: Ready, Progressing, Degraded or TransferHealthy.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -697,6 +708,31 @@ spec:
               pairingKey:
                 type: string
                 description: A hash of what prefill and decode must share. Only engines with equal keys are paired.
+              pairing:
+                properties:
+                  planVersion:
+                    description: Rises with each change to the pairs' weights or states. `kvpush status` shows them all.
+                    type: integer
+                  pairs:
+                    description: Pairs that routers may use.
+                    type: integer
+                  active:
+                    description: Those of them that have a weight. The rest are spares.
+                    type: integer
+                  slow:
+                    description: Those that are measurably slower than the rest.
+                    type: integer
+                  failing:
+                    description: Those whose handoffs fail.
+                    type: integer
+                required:
+                - planVersion
+                - pairs
+                - active
+                - slow
+                - failing
+                type: object
+                description: A summary of the pairing plan.
             type: object
             description: What is running, and what needs attention.
         x-kubernetes-validations:

@@ -17,7 +17,13 @@ from kvpush_router.settings import FallbackPolicy, Settings
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 LOCAL_IMAGE = f"localhost/kvpush:{version('kvpush')}"
+Namespace = Annotated[str | None, Option("--namespace", "-n", help="The default is the kubeconfig's.")]
 Image = Annotated[str, Option(envvar="KVPUSH_IMAGE", help="The kvpush image, for routers and the connector.")]
+
+
+class Output(StrEnum):
+    TABLE = "table"
+    JSON = "json"
 
 
 class LogLevel(StrEnum):
@@ -93,6 +99,9 @@ def router(
     handoff_timeout: Annotated[
         float, Option(min=0.1, help="Seconds for each stage of a handoff, before scaling to the prompt and the queue.")
     ] = Settings.handoff_seconds,
+    probes_per_minute: Annotated[
+        float, Option(min=0, help="The budget for re-measuring pairs; 0 also turns warming off.")
+    ] = Settings.probes_per_minute,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
     log_level: LogLevel = LogLevel.INFO,
 ) -> None:
@@ -109,10 +118,24 @@ def router(
         max_queued_requests=max_queued_requests,
         queue_seconds=queue_timeout,
         handoff_seconds=handoff_timeout,
+        probes_per_minute=probes_per_minute,
         drain_seconds=drain_timeout,
     )
     configure_logging(log_level)
     run_router(settings, prefill or [], decode or [], namespace, instance)
+
+
+@app.command()
+def status(
+    name: str,
+    namespace: Namespace = None,
+    watch: Annotated[bool, Option("--watch", "-w", help="Show it again whenever it changes.")] = False,
+    output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
+) -> None:
+    """Show a resource's conditions, and the weight, latency, bandwidth and state of each pair."""
+    from kvpush_cli.status import show_status
+
+    show_status(name, namespace, watch, as_json=output is Output.JSON)
 
 
 @app.command(hidden=True)

@@ -24,7 +24,7 @@ def run_router(settings: Settings, prefill: list[str], decode: list[str], namesp
 
     async def follow_members(router: Router) -> None:
         if instance:
-            await follow_cluster(namespace, instance, router.fleet, router.picker)
+            await follow_cluster(namespace, instance, router)
         else:
             router.fleet.set_members(members)
             await asyncio.Event().wait()  # they never change

@@ -6,6 +6,7 @@ import os
 import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlencode
 
@@ -22,6 +23,7 @@ FIELD_MANAGER = "kvpush"
 REQUEST_SECONDS = 30
 WATCH_SECONDS = 240
 PAGE_SIZE = 500
+OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class KubeError(OSError):
@@ -36,20 +38,23 @@ TRANSIENT_ERRORS = (KubeError, aiohttp.ClientError, TimeoutError)
 @asynccontextmanager
 async def connect() -> AsyncIterator["Kube"]:
     """In a pod, as its ServiceAccount; elsewhere, or when KUBECONFIG is set, from the kubeconfig."""
-    configuration = Configuration()
+    configuration, namespace = Configuration(), "default"
     try:
         if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
             config.load_incluster_config(client_configuration=configuration)
+            namespace = await asyncio.to_thread(OWN_NAMESPACE.read_text)
         else:
-            await config.load_kube_config(client_configuration=configuration)
+            loader = await config.load_kube_config(client_configuration=configuration)
+            namespace = loader.current_context["context"].get("namespace", namespace)
     except config.ConfigException as error:
         raise KubeError(401, f"cannot log in to Kubernetes: {error}") from error
     async with ApiClient(configuration) as client:
-        yield Kube(client)
+        yield Kube(client, namespace)
 
 
 class Kube:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, namespace: str) -> None:
+        self.namespace = namespace  # the one to use when none is given
         self._client = client
         self.configuration = client.configuration
 
@@ -81,6 +86,9 @@ class Kube:
         path = kind.path(manifest["metadata"]["namespace"], manifest["metadata"]["name"]) + subresource
         query = {"fieldManager": FIELD_MANAGER, "force": "true"}
         return await self._call("PATCH", path, query, manifest, "application/apply-patch+yaml")
+
+    async def create(self, kind: Kind, manifest: Manifest) -> Manifest:
+        return await self._call("POST", kind.path(manifest["metadata"].get("namespace")), body=manifest)
 
     async def merge_patch(self, kind: Kind, namespace: str, name: str, patch: Manifest) -> Manifest:
         query = {"fieldManager": FIELD_MANAGER}

@@ -1,21 +1,71 @@
-"""The pairing plan, which the operator publishes in a ConfigMap and the routers watch."""
+"""The pairing plan, which the operator publishes in a ConfigMap, and the routers and `kvpush status` read."""
 
+from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 CONFIG_MAP_KEY = "plan.json"
+FULL_MESH = 16  # up to this many engines in each role, every prefill engine may pair with every decode engine
 
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Positive = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
 
-class Plan(msgspec.Struct, frozen=True):
+class PairState(StrEnum):
+    OK = "ok"
+    SLOW = "slow"
+    FAILING = "failing"  # but it is an engine's last path, so a router that finds it working may use it
+    QUARANTINED = "quarantined"
+
+
+class PlannedPair(msgspec.Struct, frozen=True, array_like=True):
+    weight: Weight  # the share of the prefill engine's requests; with 0 the pair is a spare
+    state: PairState = PairState.OK
+    cost: Positive = 1.0  # relative to a healthy pair on the nearest network layer
+    slowdown: Positive = 1.0  # the part of that which is this link's own
+    fixed_seconds: Positive | None = None  # measured, like the next
+    seconds_per_token: Positive | None = None
+
+
+class Health(msgspec.Struct, frozen=True):
+    ok: bool | None = None
+    reason: str = "NotMeasured"
+    message: str = "No push has been measured yet."
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
-    # By engine name: the share of each prefill engine's requests that should go to each decode engine.
-    weights: dict[str, dict[str, Weight]] = {}
+    version: int = 0  # rises when weights or states change, and not when only the figures do
+    engines: tuple[str, ...] = ()
+    # By prefill engine, then decode engine, as places in `engines`: names would not fit a large fleet's ConfigMap.
+    rows: dict[int, dict[int, PlannedPair]] = {}
+    typical_tokens: Positive = 512.0
+    seconds_per_token: Positive | None = None  # of a push that costs 1, fixed part included
+    bytes_per_token: Positive | None = None
+    health: Health = Health()
+    # What a restarted operator needs to plan on from here.
+    slow_engines: dict[str, Positive] = {}
+    layer_steps: dict[str, dict[int, float]] = {}
+
+    def __post_init__(self) -> None:
+        if not all(0 <= place < len(self.engines) for prefill, row in self.rows.items() for place in (prefill, *row)):
+            raise ValueError("a pair names an engine that the plan does not list")
+
+    def pairs(self) -> dict[tuple[str, str], PlannedPair]:
+        names = self.engines
+        return {(names[p], names[d]): pair for p, row in self.rows.items() for d, pair in row.items()}
 
     def to_config_map_data(self) -> dict[str, str]:
-        return {CONFIG_MAP_KEY: msgspec.json.encode(self, order="sorted").decode()}
+        return {CONFIG_MAP_KEY: msgspec.json.encode(self).decode()}
+
+
+def plan_of(pairs: dict[tuple[str, str], PlannedPair], **fields: Any) -> Plan:
+    places = {name: place for place, name in enumerate(sorted({name for pair in pairs for name in pair}))}
+    rows: dict[int, dict[int, PlannedPair]] = {}
+    for (prefill, decode), pair in sorted(pairs.items(), key=lambda item: item[0]):
+        rows.setdefault(places[prefill], {})[places[decode]] = pair
+    return Plan(engines=tuple(places), rows=rows, **fields)
 
 
 def config_map_name(instance: str) -> str:
@@ -26,5 +76,5 @@ def read_plan(config_map: dict[str, Any] | None) -> Plan | None:
     """None when the plan is missing, corrupt or in a format that this version does not know."""
     try:
         return msgspec.json.decode((config_map or {})["data"][CONFIG_MAP_KEY], type=Plan)
-    except (KeyError, msgspec.DecodeError):
+    except (KeyError, msgspec.DecodeError, RecursionError):
         return None

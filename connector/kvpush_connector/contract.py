@@ -9,6 +9,7 @@ import msgspec
 IDENTITY_ROUTE = "/kvpush/identity"
 PROGRESS_ROUTE = "/kvpush/progress/"  # GET, followed by a handoff's id
 RELEASE_ROUTE = "/kvpush/release/"  # POST, followed by a handoff's id
+METRICS_ROUTE = "/kvpush/metrics"  # only our own series, cheap enough to read every second
 GONE_ROUTE = "/kvpush/gone"  # POST a ContainerEnded
 
 ENGINE_NAME_VARIABLE = "KVPUSH_ENGINE_NAME"
@@ -18,7 +19,9 @@ TOPOLOGY_FILE_VARIABLE = "KVPUSH_TOPOLOGY_FILE"
 
 PUSH_SECONDS_METRIC = "kvpush_push_seconds"
 PUSH_BYTES_METRIC = "kvpush_push_bytes"
+PUSH_TOKENS_METRIC = "kvpush_push_tokens"
 PUSH_FAILURES_METRIC = "kvpush_push_failures"
+PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
 
 # Far above the router's idle time, so that a busy engine never closes a connection as the router reuses it.
 KEEP_ALIVE_SECONDS = 120
@@ -45,6 +48,18 @@ class Connector(StrEnum):
     @property
     def class_name(self) -> str:
         return f"{self}Connector"
+
+
+class PushKind(StrEnum):
+    """Small pushes show a link's fixed cost, and large ones its bandwidth. A first one shows neither."""
+
+    FIRST = "first"
+    SMALL = "small"
+    LARGE = "large"
+
+    @staticmethod
+    def of(tokens: int, has_met: bool) -> "PushKind":
+        return PushKind.FIRST if not has_met else PushKind.SMALL if tokens <= 128 else PushKind.LARGE
 
 
 class Progress(StrEnum):

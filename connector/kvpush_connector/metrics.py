@@ -1,5 +1,6 @@
 """The series that an engine adds to its own /metrics."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
 
 from kvpush_connector import contract
+from kvpush_connector.contract import PushKind
 from kvpush_connector.handoff.messages import Outcome
 
 IDLE_PEER_SECONDS = 600
@@ -21,19 +23,23 @@ class PushRecord:
     succeeded: bool
     seconds: float = 0.0
     size: int = 0
+    tokens: int = 0
+    is_first: bool = False
 
 
 class PushMetrics(Collector):
     """Drops a peer's series when it is gone or silent. Silence is judged at scrape time: idle engines never step."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        labels = ["peer", "peer_engine_id"]
+        peer = ["peer", "peer_engine_id"]
+        labels = [*peer, "kind"]
         self._seconds = Histogram(
             contract.PUSH_SECONDS_METRIC, "Time to push one request's KV.", labels, buckets=BUCKETS, registry=None
         )
         self._bytes = Counter(contract.PUSH_BYTES_METRIC, "KV bytes pushed.", labels, registry=None)
-        self._failures = Counter(contract.PUSH_FAILURES_METRIC, "Pushes that failed.", labels, registry=None)
-        self._families = (self._seconds, self._bytes, self._failures)
+        self._failures = Counter(contract.PUSH_FAILURES_METRIC, "Pushes that failed.", peer, registry=None)
+        self._tokens = Counter(contract.PUSH_TOKENS_METRIC, "The tokens that those bytes hold.", labels, registry=None)
+        self.peer_slots = Gauge(contract.PEER_SLOTS_METRIC, "Peers that a rank has met since its start.", registry=None)
         self.handoffs = Counter("kvpush_handoffs", "Handoffs ended, as this engine saw it.", ["outcome"], registry=None)
         self.quarantined = Gauge("kvpush_quarantined_blocks", "KV blocks that a write may still touch.", registry=None)
         for outcome in Outcome:
@@ -47,12 +53,15 @@ class PushMetrics(Collector):
         with self._lock:
             if push.peer_engine_id not in self._last_seen:
                 self._forget(lambda engine_id: contract.engine_name(engine_id) == labels[0])
-                for family in self._families:
-                    family.labels(*labels)
+                self._failures.labels(*labels)
+                for family, kind in itertools.product((self._seconds, self._bytes, self._tokens), PushKind):
+                    family.labels(*labels, kind)
             self._last_seen[push.peer_engine_id] = self._clock()
             if push.succeeded:
-                self._seconds.labels(*labels).observe(push.seconds)
-                self._bytes.labels(*labels).inc(push.size)
+                kind = PushKind.of(push.tokens, has_met=not push.is_first)
+                self._seconds.labels(*labels, kind).observe(push.seconds)
+                self._bytes.labels(*labels, kind).inc(push.size)
+                self._tokens.labels(*labels, kind).inc(push.tokens)
             else:
                 self._failures.labels(*labels).inc()
 
@@ -63,15 +72,30 @@ class PushMetrics(Collector):
     def collect(self) -> Iterable[Metric]:
         with self._lock:
             self._forget(lambda engine_id: self._clock() - self._last_seen[engine_id] > IDLE_PEER_SECONDS)
-            families = (*self._families, self.handoffs, self.quarantined)
-            return [metric for family in families for metric in family.collect()]
+            families = (
+                self._seconds,
+                self._bytes,
+                self._tokens,
+                self._failures,
+                self.handoffs,
+                self.quarantined,
+                self.peer_slots,
+            )
+            metrics = [metric for family in families for metric in family.collect()]
+        for metric in metrics:
+            metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
+        return metrics
 
     def _forget(self, is_gone: Callable[[str], bool]) -> None:
         for engine_id in list(filter(is_gone, self._last_seen)):
             del self._last_seen[engine_id]
-            for family in self._families:
-                family.remove(*_labels(engine_id))
+            self._failures.remove(*_labels(engine_id))
+            for family, kind in itertools.product((self._seconds, self._bytes, self._tokens), PushKind):
+                family.remove(*_labels(engine_id), kind)
 
 
 def _labels(engine_id: str) -> tuple[str, str]:
     return contract.engine_name(engine_id), engine_id
+
+
+PUSH_METRICS = PushMetrics()  # the API server's own

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from prometheus_client import generate_latest
 
 from kvpush_connector import contract
 from kvpush_connector.contract import Connector, ContainerEnded, Identity, Progress, Role, Topology
 from kvpush_connector.control import Ask, Command, Release, Reply, command_core
+from kvpush_connector.metrics import PUSH_METRICS
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
@@ -32,6 +34,8 @@ class EngineRoutes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope["type"] == "http" else ""
         try:
+            if path == contract.METRICS_ROUTE:
+                return await _send(send, 200, b"text/plain; version=0.0.4", generate_latest(PUSH_METRICS))
             if path.startswith("/kvpush/"):
                 return await _respond(send, 200, await _answer(scope["app"].state, scope["method"], path, receive))
             if path == "/health":
@@ -120,5 +124,9 @@ async def _read_body(receive: Receive) -> bytes:
 
 
 async def _respond(send: Send, status: int, body: object) -> None:
-    await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", b"application/json")]})
-    await send({"type": "http.response.body", "body": msgspec.json.encode(body)})
+    await _send(send, status, b"application/json", msgspec.json.encode(body))
+
+
+async def _send(send: Send, status: int, content_type: bytes, body: bytes) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", content_type)]})
+    await send({"type": "http.response.body", "body": body})

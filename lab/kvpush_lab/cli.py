@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -109,6 +110,25 @@ def chaos(connector: Connector = Connector.KV_PUSH) -> None:
     with lab_cluster() as kubectl:
         verdict = chaos(kubectl, connector)
     verdict.announce()
+
+
+@scenario.command()
+def slow_link(plot: Annotated[Path | None, Option(help="Write TTFT over time to this image.")] = None) -> None:
+    """Slow one pair of a 2P2D deployment under steady load, then heal it, then cut it."""
+    from kvpush_lab.scenarios.slow_link import slow_link
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = slow_link(kubectl, plot)
+    verdict.announce()
+
+
+@scenario.command()
+def pairing_at_scale() -> None:
+    """Simulate the estimator, the planner and the router's picker at up to 256 by 256 engines. Needs no cluster."""
+    from kvpush_lab.scenarios.pairing_at_scale import pairing_at_scale
+
+    pairing_at_scale().announce()
 
 
 def main() -> None:

@@ -97,7 +97,7 @@ def _ask_and_report(router_url: str, prefill_urls: Mapping[str, str]) -> None:
             size = scrape.total(f"{PUSH_BYTES_METRIC}_total", peer=peer)
             table.add_row(name, peer, f"{count:.0f}", f"{seconds / count * 1e3:.1f} ms", f"{size / 2**20:.1f} MiB")
     Console(width=120).print(table)
-    print("(NIXL over TCP, on this machine's CPU)", flush=True)
+    print("(NIXL over TCP, on this machine's CPU. The counts include each router's two warm-up pushes.)", flush=True)
 
 
 def _with_pushes(prefill_url: str) -> client.Scrape | None:

@@ -8,8 +8,7 @@ from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.plan import config_map_name, read_plan
 from kvpush_connector.contract import Role
-from kvpush_router.fleet import Fleet
-from kvpush_router.picker import Picker
+from kvpush_router.server import Router
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +25,16 @@ def ready_engines(slices: Iterable[Manifest]) -> dict[str, Role]:
     return members
 
 
-async def follow_cluster(namespace: str, instance: str, fleet: Fleet, picker: Picker) -> None:
+async def follow_cluster(namespace: str, instance: str, router: Router) -> None:
     from kvpush_common.kube import connect  # slow to import, and not needed outside Kubernetes
 
     def on_plan(config_maps: dict[str, Manifest]) -> None:
-        picker.plan = read_plan(next(iter(config_maps.values()), None))
-        if config_maps and picker.plan is None:
+        router.set_plan(read_plan(next(iter(config_maps.values()), None)))
+        if config_maps and router.picker.plan is None:
             log.warning("the pairing plan is unreadable; pairing evenly")
 
     def on_slices(slices: dict[str, Manifest]) -> None:
-        fleet.set_members(ready_engines(slices.values()))
+        router.fleet.set_members(ready_engines(slices.values()))
 
     engines = f"{labels.INSTANCE}={instance},{labels.ROLE} in ({','.join(Role)})"
     plan = f"metadata.name={config_map_name(instance)}"

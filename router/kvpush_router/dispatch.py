@@ -12,7 +12,8 @@ from kvpush_router.errors import EngineUnreachable, HandoffFailed, Reason, Refus
 from kvpush_router.handoff import Handoff
 from kvpush_router.legs import Call, Legs, Reply
 from kvpush_router.metrics import Metrics
-from kvpush_router.picker import Busy, Pair, Picker
+from kvpush_router.picker import Busy, Picker
+from kvpush_router.routes import Route
 from kvpush_router.settings import FallbackPolicy, Settings
 from kvpush_router.tries import OneEngine, Try
 
@@ -27,7 +28,7 @@ class History:
     """What has been tried for one request."""
 
     reason: Reason | None  # why it should not, or could not, be split
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[Route] = field(default_factory=list)
     unreachable: list[Engine] = field(default_factory=list)
 
     @property
@@ -72,8 +73,8 @@ class Dispatcher:
         fleet = self.legs.fleet
         wants_split = history.reason is None or history.reason.is_fallback
         if wants_split and len(history.pairs) < MAX_HANDOFFS and not history.unreachable:
-            if pair := self.picker.pair(fleet.usable, call.tokens, time.monotonic(), history.pairs):
-                return Handoff(call, pair, self.legs, self.settings, self.admission.wake)
+            if pair := self.picker.pair(call.tokens, time.monotonic(), history.pairs):
+                return Handoff(call, pair, self.legs, self.settings, self.metrics, self.admission.wake)
             if not fleet.settled and not history.is_retry:
                 raise Busy  # an engine has just joined, and is being asked who it is
         reason = history.reason or Reason.NO_PAIR
@@ -103,22 +104,13 @@ class Dispatcher:
             assert isinstance(attempt, Handoff)
             prefill = attempt.pair.prefill
             log.warning("handoff failed", extra=context | {"prefill": prefill.name, "reason": failure.reason})
-            self._count(attempt.pair, failure.reason)
             attempt.link.failed(time.monotonic())
-            if prefill.identity is None:
-                prefill.coordinates = None  # it may have restarted
             history.reason = failure.reason
             history.pairs.append(attempt.pair)
             return None
-        if isinstance(attempt, Handoff) and reply.status < 400:
-            attempt.link.succeeded()
-            self._count(attempt.pair, "ok")
-        elif isinstance(attempt, OneEngine) and attempt.call.body.endpoint.generates:
+        if isinstance(attempt, OneEngine) and attempt.call.body.endpoint.generates:
             self.metrics.served_alone(attempt.reason).inc()
             if reply.failed:  # it fails everywhere, so the fault is the request's and not the pairs'
                 for pair in history.pairs:
-                    pair.prefill.link(pair.decode).pardon()
+                    pair.link.pardon()
         return reply
-
-    def _count(self, pair: Pair, outcome: str) -> None:
-        self.metrics.handoffs.labels(pair.prefill.name, pair.decode.name, outcome).inc()

@@ -5,29 +5,41 @@ from dataclasses import dataclass, field
 
 from kvpush_connector.contract import Connector, Identity, Role
 
-FIRST_REST_SECONDS = 1
-LONGEST_REST_SECONDS = 30
+REST_SECONDS = (0.25, 1, 2, 4, 8, 10)
+CHECK_SECONDS = 3  # how long a request may wait for a pair's probe, rather than be served on one engine
 
 
 @dataclass(eq=False)
 class Link:
     """The path from one prefill engine to one decode engine. After a failure it rests, for longer each time."""
 
-    proven: bool = False
-    failures: int = 0
+    has_met: bool = False  # the engines have shaken hands
+    is_warm: bool = False
+    failures: int = 0  # in a row
     resting_until: float = 0.0
+    measured_at: float = 0.0
+    checked_since: float | None = None
 
-    def succeeded(self) -> None:
-        self.proven = True
+    def works(self, now: float, probing: bool) -> bool:
+        """With probes, only a probe tries a new or failed link. Without them, users' requests have to."""
+        return self.is_warm and not self.failures if probing else self.resting_until <= now
+
+    def is_being_checked(self, now: float) -> bool:
+        """It is new, or has failed only once, and a probe will soon tell."""
+        return self.checked_since is not None and now < self.checked_since + CHECK_SECONDS
+
+    def passed_probe(self, now: float) -> None:
+        self.is_warm, self.measured_at = True, now
         self.pardon()
 
     def failed(self, now: float) -> None:
         if now >= self.resting_until:  # requests that were under way together fail together, and count once
-            self.resting_until = now + min(FIRST_REST_SECONDS * 2**self.failures, LONGEST_REST_SECONDS)
-            self.failures = min(self.failures + 1, 16)
+            self.resting_until = now + REST_SECONDS[min(self.failures, len(REST_SECONDS) - 1)]
+            self.checked_since = now if self.is_warm and not self.failures else None
+            self.failures += 1
 
     def pardon(self) -> None:
-        self.failures, self.resting_until = 0, 0.0
+        self.failures, self.resting_until, self.checked_since = 0, 0.0, None
 
 
 @dataclass(eq=False)
@@ -38,6 +50,7 @@ class Engine:
     role: Role
     connector: Connector
     identity: Identity | None = None  # none for a vLLM that kvpush did not launch
+    joined_at: float = 0.0
     usable: bool = True
     requests: int = 0
     handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
@@ -58,12 +71,13 @@ class Engine:
             }
         self.pool = (self.connector, identity.pairing_key if identity else "")
 
-    def link(self, decode: "Engine") -> Link:
-        return self.links.get(decode) or self.links.setdefault(decode, Link())
+    def link(self, decode: "Engine", now: float) -> Link:
+        return self.links.get(decode) or self.links.setdefault(decode, Link(checked_since=now))
 
     def can_push_to(self, decode: "Engine") -> bool:
         zones = {engine.identity.topology.zone for engine in (self, decode) if engine.identity}
-        return self.pool == decode.pool and len(zones - {None}) <= 1
+        roles_fit = self.role is Role.PREFILL and decode.role is Role.DECODE
+        return roles_fit and self.pool == decode.pool and len(zones - {None}) <= 1
 
     def has_room(self, handoff_tokens: int = 0) -> bool:
         """Requests that wait for KV hold blocks and cannot be preempted, so they may take only half the cache."""

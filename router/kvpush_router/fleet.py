@@ -115,7 +115,7 @@ class Fleet:
         self._retire(url)
         if url in self._members:
             connector = identity.connector if identity else self._settings.connector
-            engine = self._engines[url] = Engine(url, self._members[url], connector, identity)
+            engine = self._engines[url] = Engine(url, self._members[url], connector, identity, time.monotonic())
             engine.usable = not (identity and identity.problem)
             self._contacts[engine] = Contact()
             log.info("engine joined", extra={"engine": engine.name, "role": engine.role, "connector": connector})

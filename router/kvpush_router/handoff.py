@@ -9,12 +9,14 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from kvpush_common import router_metrics
 from kvpush_connector import contract
-from kvpush_connector.contract import Connector, Progress
+from kvpush_connector.contract import Connector, Progress, PushKind
 from kvpush_router.engines import Load
 from kvpush_router.errors import EngineUnreachable, HandoffFailed, Reason
 from kvpush_router.legs import Call, Legs, Reply
-from kvpush_router.picker import Pair
+from kvpush_router.metrics import Metrics
+from kvpush_router.routes import Route
 from kvpush_router.settings import Settings
 from kvpush_router.tries import Try, in_background
 
@@ -40,13 +42,16 @@ class PrefillRefused(Exception):
 
 
 class Handoff(Try):
-    def __init__(self, call: Call, pair: Pair, legs: Legs, settings: Settings, on_room: Callable[[], None]) -> None:
+    def __init__(
+        self, call: Call, pair: Route, legs: Legs, settings: Settings, metrics: Metrics, on_room: Callable[[], None]
+    ) -> None:
         super().__init__(call, pair.decode, legs, on_room, handoff_tokens=call.tokens)
-        self.pair, self.link, self._settings = pair, pair.prefill.link(pair.decode), settings
+        self.pair, self.link, self._settings, self._metrics = pair, pair.link, settings, metrics
         self._prefill_load = Load(pair.prefill, call.tokens)
         self._prefill: asyncio.Task[PrefillAnswer] | None = None
         self._decode: asyncio.Task[Reply] | None = None
         self._deadline = 0.0
+        self._prefilled_at: float | None = None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -54,15 +59,23 @@ class Handoff(Try):
 
     async def run(self) -> Reply:
         try:
-            self.reply = await self._run_legs()
-        except PrefillRefused as refused:
-            self.reply = refused.reply
-        except EngineUnreachable as error:
-            raise HandoffFailed(Reason.DECODE_UNREACHABLE) from error
-        if self.reply.failed:
-            raise HandoffFailed(Reason.DECODE_ERROR)
+            reply = await self._first_reply()
+        except HandoffFailed as failure:
+            self._metrics.count_handoff(self.pair, failure.reason, self.call.is_probe)
+            if self.pair.prefill.identity is None:
+                self.pair.prefill.coordinates = None  # it may have restarted
+            raise
         self._end_handoff()
-        return self.reply
+        if reply.status < 400:
+            self._record_success(reply)
+        return reply
+
+    async def finish_quietly(self) -> None:
+        """Lets a probe's legs end by themselves, so that neither engine counts an abort."""
+        assert self.reply and self.reply.rest and self._prefill
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            await asyncio.wait_for(self.reply.rest.read(), self._settings.handoff_seconds)
+        await asyncio.wait([self._prefill], timeout=self._settings.handoff_seconds)
 
     async def prefill_usage(self) -> dict[str, Any] | None:
         if self._prefill is None:
@@ -75,6 +88,28 @@ class Handoff(Try):
             in_background(self._linger())
         else:
             self._let_go()
+
+    async def _first_reply(self) -> Reply:
+        try:
+            self.reply = await self._run_legs()
+        except PrefillRefused as refused:
+            self.reply = refused.reply
+        except EngineUnreachable as error:
+            raise HandoffFailed(Reason.DECODE_UNREACHABLE) from error
+        if self.reply.failed:
+            raise HandoffFailed(Reason.DECODE_ERROR)
+        return self.reply
+
+    def _record_success(self, reply: Reply) -> None:
+        now, link, kind = time.monotonic(), self.link, PushKind.of(self.call.tokens, self.link.has_met)
+        self._metrics.count_handoff(self.pair, router_metrics.OK, self.call.is_probe)
+        if self.engine.connector is not Connector.KV_PUSH and reply.rest and self._prefilled_at:
+            self._metrics.time_transfer(self.pair, kind, self.call.tokens, now - self._prefilled_at)
+        link.has_met = True
+        if kind is PushKind.LARGE and (reply.rest or self.engine.connector is Connector.KV_PUSH):
+            link.measured_at = now
+        if not self._settings.probes_per_minute:
+            link.pardon()
 
     async def _run_legs(self) -> Reply:
         prefill = self.pair.prefill
@@ -105,6 +140,7 @@ class Handoff(Try):
         finally:
             self._prefill_load.end()
             self.on_room()
+        self._prefilled_at = time.monotonic()
         reply.close()
         if 400 <= reply.status < 500:
             raise PrefillRefused(reply)
@@ -124,7 +160,7 @@ class Handoff(Try):
 
     async def _await_transfer(self, decode: asyncio.Task[Reply]) -> Reply:
         """Prefill's 200 is no proof of delivery. A whole answer shows nothing until its end, so decode is asked."""
-        fixed = self._settings.handoff_seconds * (1 if self.link.proven else FIRST_CONTACT_FACTOR)
+        fixed = self._settings.handoff_seconds * (1 if self.link.has_met else FIRST_CONTACT_FACTOR)
         allowance = fixed + TRANSFER_SECONDS_PER_TOKEN * self.engine.handoff_tokens
         if not self.call.body.value("stream"):
             self._end_handoff()

@@ -23,6 +23,7 @@ class Call:
     headers: Mapping[str, str]
     client_id: str  # for logs only: engines get a fresh id on each try
     stored_response: str | None = None  # the id of a response that it refers to
+    is_probe: bool = False
     tokens: int = field(init=False)
 
     def __post_init__(self) -> None:

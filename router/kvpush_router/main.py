@@ -39,11 +39,14 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
             shutdown_timeout=settings.drain_seconds,
         )
         await runner.setup()
+        probing = [asyncio.create_task(router.prober.run())] if settings.probes_per_minute else []
         try:
             await web.TCPSite(runner, settings.host or None, settings.port, backlog=4096).start()
             log.info("listening on %s:%d", settings.host, settings.port)
             yield router
         finally:
+            for task in probing:
+                task.cancel()
             await runner.cleanup()
             await router.fleet.close()
 

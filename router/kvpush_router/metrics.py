@@ -1,15 +1,27 @@
 """The router's Prometheus metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    Summary,
+    disable_created_metrics,
+)
 
+from kvpush_common import router_metrics as names
 from kvpush_router.errors import Reason
+from kvpush_router.routes import Route
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
+        self._pairs: set[tuple[str, str]] = set()
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -19,7 +31,13 @@ class Metrics:
             return Gauge(f"kvpush_router_{name}", text, labels, registry=registry)
 
         self.requests = counter("requests", "Requests ended; 499 means that the client left.", "route", "status")
-        self.handoffs = counter("handoffs", "Handoffs ended, by pair.", "prefill", "decode", "outcome")
+        outcome, kind = ["prefill", "decode", "outcome"], ["prefill", "decode", "kind"]
+        self._handoffs = Counter(names.HANDOFFS, "Users' handoffs that have ended.", outcome, registry=registry)
+        self._probes = Counter(names.PROBES, "Synthetic handoffs that have ended.", outcome, registry=registry)
+        timed = "With a stock connector: from prefill's answer to decode's first event."
+        self._seconds = Summary(names.TRANSFER_SECONDS, timed, kind, registry=registry)
+        self._tokens = Counter(names.TRANSFER_TOKENS, "The prompt tokens of those timed.", kind, registry=registry)
+        self.plan_version = gauge("plan_version", "The pairing plan in use; 0 for none.")
         self.fallbacks = counter("fallbacks", "Requests served on one engine for want of a working pair.", "reason")
         self.unsplit = counter("unsplit_requests", "Requests served on one engine by choice.", "reason")
         self.broken_streams = counter("broken_streams", "Streams that ended with the router's error event.")
@@ -38,7 +56,19 @@ class Metrics:
     def served_alone(self, reason: Reason) -> Counter:
         return (self.fallbacks if reason.is_fallback else self.unsplit).labels(reason)
 
-    def keep_pairs_of(self, names: set[str]) -> None:
-        for sample in next(iter(self.handoffs.collect())).samples:
-            if sample.name.endswith("_total") and not {sample.labels["prefill"], sample.labels["decode"]} <= names:
-                self.handoffs.remove(*sample.labels.values())
+    def count_handoff(self, pair: Route, outcome: str, is_probe: bool) -> None:
+        (self._probes if is_probe else self._handoffs).labels(*self._names(pair), outcome).inc()
+
+    def time_transfer(self, pair: Route, kind: str, tokens: int, seconds: float) -> None:
+        self._seconds.labels(*self._names(pair), kind).observe(seconds)
+        self._tokens.labels(*self._names(pair), kind).inc(tokens)
+
+    def keep_pairs_of(self, engines: set[str]) -> None:
+        for prefill, decode in [pair for pair in self._pairs if not engines.issuperset(pair)]:
+            self._pairs.remove((prefill, decode))
+            for family in (self._handoffs, self._probes, self._seconds, self._tokens):
+                family.remove_by_labels({"prefill": prefill, "decode": decode})
+
+    def _names(self, pair: Route) -> tuple[str, str]:
+        self._pairs.add(both := (pair.prefill.name, pair.decode.name))
+        return both

@@ -1,51 +1,65 @@
-"""Chooses the engines for one request, from the plan's weights and the router's own view of load and health."""
+"""Chooses the engines for one request, from the plan and the router's own view of load and health."""
 
+import math
 import random
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Role
 from kvpush_router.engines import Engine
+from kvpush_router.routes import PLAN_GRACE_SECONDS, Route, build_routes
 
-
-@dataclass(frozen=True)
-class Pair:
-    prefill: Engine
-    decode: Engine
+SECONDS_PER_OPEN_REQUEST = 0.005  # what one more request on a decode engine is taken to cost the next
+WORTH_LEAVING_THE_PLAN_SECONDS = 0.02
 
 
 class Busy(Exception):
-    """There are engines for this request, but none has room now."""
+    """There are engines for this request, but none can take it now."""
 
 
 class Picker:
-    def __init__(self, chance: random.Random | None = None) -> None:
+    def __init__(self, probing: bool, chance: random.Random | None = None) -> None:
+        self.engines: Sequence[Engine] = ()
         self.plan: Plan | None = None
-        self._chance = chance or random.Random()
+        self._probing, self._chance = probing, chance or random.Random()
+        self._routes: dict[Engine, list[Route]] = {}
+        self._routes_expire = -math.inf
 
-    def pair(self, engines: Sequence[Engine], tokens: int, now: float, tried: Collection[Pair] = ()) -> Pair | None:
+    def set_engines(self, engines: Sequence[Engine]) -> None:
+        self.engines, self._routes_expire = engines, -math.inf
+
+    def set_plan(self, plan: Plan | None) -> None:
+        self.plan, self._routes_expire = plan, -math.inf
+
+    def routes(self, now: float) -> dict[Engine, list[Route]]:
+        if now >= self._routes_expire:
+            self._routes = build_routes(self.engines, self.plan, now)
+            graces = (engine.joined_at + PLAN_GRACE_SECONDS for engine in self.engines)
+            self._routes_expire = min((end for end in graces if end > now), default=math.inf)
+        return self._routes
+
+    def pair(self, tokens: int, now: float, tried: Collection[Route] = ()) -> Route | None:
         """The least loaded prefill engine that has a peer. A retry was admitted already, so it needs no room."""
-        prefills = [engine for engine in engines if engine.role is Role.PREFILL]
-        decodes = [engine for engine in engines if engine.role is Role.DECODE]
-        suspects = {engine for pair in tried for engine in (pair.prefill, pair.decode)}
-        self._chance.shuffle(prefills)
+        routes = self.routes(now)
+        suspects = {engine for route in tried for engine in (route.prefill, route.decode)}
+        draw = self._chance.random
         busy = False
-        for prefill in sorted(prefills, key=lambda engine: (engine in suspects, engine.handoff_tokens)):
-            peers = [
-                decode
-                for decode in decodes
-                if prefill.can_push_to(decode)
-                and prefill.link(decode).resting_until <= now
-                and Pair(prefill, decode) not in tried
-            ]
+        for prefill in sorted(routes, key=lambda engine: (engine in suspects, engine.handoff_tokens, draw())):
+            working = [route for route in routes[prefill] if route.link.works(now, self._probing)]
+            # A plan may be stale, so a quarantined pair that works for us is better than none.
+            working = [route for route in working if not route.is_quarantined] or working
             if tried:
-                free = [decode for decode in peers if decode not in suspects] or peers
+                working = [route for route in working if all(route.link is not other.link for other in tried)]
+                free = [route for route in working if route.decode not in suspects] or working
             else:
-                free = [decode for decode in peers if prefill.has_room() and decode.has_room(tokens)]
+                free = [route for route in working if prefill.has_room() and route.decode.has_room(tokens)]
+                busy = (
+                    busy
+                    or bool(working)
+                    or (self._probing and any(r.link.is_being_checked(now) for r in routes[prefill]))
+                )
             if free:
-                return Pair(prefill, self._weighted(prefill, free))
-            busy = busy or bool(peers)
+                return self._weighted(free, tokens)
         if busy:
             raise Busy
         return None
@@ -60,10 +74,20 @@ class Picker:
             raise Busy
         return min(free, key=lambda engine: (engine.requests, self._chance.random()))
 
-    def _weighted(self, prefill: Engine, decodes: list[Engine]) -> Engine:
-        """The less loaded of two draws by weight: an idle fleet follows the plan exactly, and a busy one stays even."""
-        planned = self.plan.weights.get(prefill.name, {}) if self.plan else {}
-        newcomer = 1 / max(len(planned), 1)
-        weights = [planned.get(decode.name, newcomer) for decode in decodes]
-        draws = self._chance.choices(decodes, weights if any(weights) else None, k=2)
-        return min(draws, key=lambda engine: engine.requests)
+    def _weighted(self, routes: list[Route], tokens: int) -> Route:
+        """The less loaded of two draws by weight, unless its queue costs more than another peer's slower link."""
+        usual = (self.plan and self.plan.seconds_per_token) or 0.0
+
+        def queue_seconds(route: Route) -> float:
+            return SECONDS_PER_OPEN_REQUEST * route.decode.requests + usual * route.decode.handoff_tokens
+
+        def seconds(route: Route) -> float:
+            return queue_seconds(route) + route.seconds_per_token * tokens
+
+        weights = [route.weight for route in routes]
+        if not any(weights):
+            return min(routes, key=lambda route: (seconds(route), self._chance.random()))
+        planned = min(self._chance.choices(routes, weights, k=2), key=queue_seconds)
+        quieter = [route for route in routes if queue_seconds(route) < queue_seconds(planned)]
+        other = min(quieter, key=seconds, default=planned)
+        return other if seconds(other) + WORTH_LEAVING_THE_PLAN_SECONDS < seconds(planned) else planned

@@ -12,6 +12,7 @@ import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from kvpush_common.plan import Plan
 from kvpush_connector.contract import Role
 from kvpush_router.admission import Admission
 from kvpush_router.body import Body
@@ -22,6 +23,7 @@ from kvpush_router.fleet import Fleet
 from kvpush_router.legs import Call, Legs
 from kvpush_router.metrics import Metrics
 from kvpush_router.picker import Picker
+from kvpush_router.prober import Prober
 from kvpush_router.relay import relay
 from kvpush_router.settings import MAX_BODY_BYTES, Settings
 
@@ -38,11 +40,23 @@ ERROR_HEADERS = {
 
 class Router:
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
-        self.settings, self.picker, self.metrics = settings, Picker(), Metrics()
+        self.settings, self.picker, self.metrics = settings, Picker(bool(settings.probes_per_minute)), Metrics()
         self._admission = Admission(settings)
-        self.fleet = Fleet(settings, session, self._admission.wake)
-        self._dispatcher = Dispatcher(settings, Legs(session, self.fleet), self.picker, self._admission, self.metrics)
+        self.fleet = Fleet(settings, session, self._on_fleet_change)
+        legs = Legs(session, self.fleet)
+        self._dispatcher = Dispatcher(settings, legs, self.picker, self._admission, self.metrics)
+        self.prober = Prober(settings, legs, self.picker, self.metrics, self._admission.wake)
         self._started = False
+
+    def set_plan(self, plan: Plan | None) -> None:
+        self.picker.set_plan(plan)
+        self.metrics.plan_version.set(plan.version if plan else 0)
+        self.prober.wake()
+
+    def _on_fleet_change(self) -> None:
+        self.picker.set_engines(self.fleet.usable)
+        self.prober.wake()
+        self._admission.wake()
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
@@ -54,8 +68,9 @@ class Router:
         return app
 
     async def _health(self, request: web.Request) -> web.Response:
-        """Healthy once it knows its engines, even if there are none: a client should get a 503, not a reset."""
-        self._started = self._started or self.fleet.settled
+        """Healthy once it has met and warmed its engines, even if there are none: a client deserves a 503."""
+        if self.fleet.settled and not self._started:
+            self._started = not (self.settings.probes_per_minute and self.prober.is_warming())
         return web.json_response(self._engine_counts(), status=200 if self._started else 503)
 
     async def _metrics(self, request: web.Request) -> web.Response:

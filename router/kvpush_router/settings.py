@@ -29,4 +29,5 @@ class Settings:
     queue_seconds: float = 120
     handoff_seconds: float = 5  # the fixed part of each deadline
     engine_silence_seconds: float = 10  # after which an engine's requests are given up
+    probes_per_minute: float = 60  # 0 also turns warming off
     drain_seconds: float = 120

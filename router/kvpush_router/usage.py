@@ -1,5 +1,6 @@
 """Puts prefill's cache figures into an answer. Decode cannot tell KV that it was sent from KV that was cached."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -23,9 +24,16 @@ def correct_json(data: bytes, prefill_usage: dict[str, Any]) -> bytes:
         return data
     for holder in (answer, answer.get("response"), answer.get("message")):
         if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
-            names = ANTHROPIC_FIGURES if "cache_read_input_tokens" in usage else DETAILS
-            usage |= {name: prefill_usage[name] for name in names if name in usage and name in prefill_usage}
+            if "cache_read_input_tokens" in usage:
+                _copy(ANTHROPIC_FIGURES, prefill_usage, usage)
+            for name in DETAILS:
+                if isinstance(usage.get(name), dict) and isinstance(prefill_usage.get(name), dict):
+                    _copy(usage[name], prefill_usage[name], usage[name])
     return msgspec.json.encode(answer)
+
+
+def _copy(names: Iterable[str], source: dict[str, Any], target: dict[str, Any]) -> None:
+    target |= {name: source[name] for name in names if name in source and name in target}
 
 
 def correct_events(events: bytes, prefill_usage: dict[str, Any]) -> bytes:

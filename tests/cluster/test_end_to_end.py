@@ -2,10 +2,13 @@ import json
 
 import pytest
 
+from kvpush_common.plan import read_plan
 from kvpush_lab import client, deploy
 from kvpush_lab.engines import Model
-from kvpush_lab.processes import wait_until
+from kvpush_lab.processes import run, wait_until
+from kvpush_lab.stack import KVPUSH
 from tests.support.asking import complete, computed_tokens, pushes, unsplit
+from tests.support.resources import conditions
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a green book. " * 8
 
@@ -40,7 +43,7 @@ def test_kv_crosses_between_nodes_and_the_answer_equals_an_unsplit_engines(kubec
     assert served == "split"
     assert len(answer.split()) > 10
     assert computed_tokens(decode) - computed <= 1  # only the last token, to sample from it
-    wait_until(lambda: pushes(prefill, peer=decode_name) == pushed + 1, "prefill to count the push", 10)
+    wait_until(lambda: pushes(prefill, peer=decode_name) > pushed, "prefill to count the push", 10)
     assert answer == unsplit(prefill, prompt, 24)
 
 
@@ -66,5 +69,14 @@ def test_each_engine_shows_its_nodes_topology(kubectl):
 
 def test_the_operator_publishes_a_plan_for_the_pair(kubectl):
     config_map = wait_until(lambda: kubectl.get("configmap", "smol-pairing"), "the plan")
-    weights = json.loads(config_map["data"]["plan.json"])["weights"]
-    assert weights == {only_engine(kubectl, "prefill")[0]: {only_engine(kubectl, "decode")[0]: 1}}
+    weights = {pair: planned.weight for pair, planned in read_plan(config_map).pairs().items()}
+    assert weights == {(only_engine(kubectl, "prefill")[0], only_engine(kubectl, "decode")[0]): 1}
+
+
+def test_kv_over_tcp_on_a_p5en_profile_is_noticed_and_shown(kubectl):
+    wait_until(lambda: conditions(kubectl.get("di", "smol"))["TransferHealthy"]["reason"] == "BandwidthLow", "the news")
+    assert any(event["reason"] == "BandwidthLow" for event in kubectl.items("events"))
+    (pair,) = json.loads(run(KVPUSH, "status", "smol", "-o", "json", env=kubectl.environment()))["pairs"]
+    assert (pair["weight"], pair["state"]) == (1, "active")
+    assert 0 < pair["latencySeconds"] < 10
+    assert "100% active" in run(KVPUSH, "status", "smol", env=kubectl.environment())

@@ -138,6 +138,7 @@ def test_tokenize_passes_through(urls):
     assert answer(urls.router, "/tokenize", body)[0] == answer(urls.prefill, "/tokenize", body)[0]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the library has deprecated its completions call
 def test_the_openai_client(urls):
     with openai.OpenAI(base_url=f"{urls.router}/v1", api_key="none", max_retries=0) as api:
         assert {model.id for model in api.models.list()} == {MODEL, "tuned"}

@@ -48,7 +48,7 @@ def pairs(stack):
     pairs = {}
     for name, (p, d) in LAYOUTS.items():
         prefill, decode = stack.engines[Role.PREFILL][p], stack.engines[Role.DECODE][d]
-        router = stack.start_router("--min-remote-prefill-tokens=0", engines=[prefill, decode])
+        router = stack.start_router("--min-remote-prefill-tokens=0", "--probes-per-minute=0", engines=[prefill, decode])
         pairs[name] = SimpleNamespace(prefill=prefill, decode=decode, url=router.url)
     return pairs
 

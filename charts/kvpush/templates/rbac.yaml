@@ -27,6 +27,9 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # To tell each engine its node's topology.
   - apiGroups: [""]
     resources: [pods]

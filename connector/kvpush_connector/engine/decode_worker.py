@@ -19,8 +19,7 @@ class Incoming:
 
 class DecodeWorker(NixlWorker):
     def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.xfer_stats = PushStats()
+        super().__init__(PushStats(), *args)
         self._incoming: dict[str, Incoming] = {}  # by request id, until it is reported
         self._unarmed: dict[str, Future[Any] | None] = {}
         self._failed: set[str] = set()

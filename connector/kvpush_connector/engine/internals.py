@@ -53,7 +53,9 @@ def _check(subject: object, seams: Mapping[str, str | None]) -> None:
             raise UnknownVllm(f"this vLLM's connector has another {name}")
 
 
-_check(NixlPushConnectorWorker, {"_push_writer_loop": "self", "_xfer_blocks": "self", "_get_new_notifs": "self"})
+_check(
+    NixlPushConnectorWorker, dict.fromkeys(["_get_new_notifs", "_nixl_handshake", "_push_writer_loop", "_xfer_blocks"])
+)
 
 
 def replace_listener(stock_scheduler: Any, serve: Callable[[Handshakes, threading.Event], None]) -> None:
@@ -81,11 +83,13 @@ def find_engine_waker() -> Callable[[], None]:
 class NixlWorker(NixlPushConnectorWorker):
     """vLLM's push worker as a toolbox. It keeps the KV layouts and the handshake; its own protocol is switched off."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, stats: Any, *args: Any) -> None:
         super().__init__(*args)
         _check(self, WORKER_SEAMS)
+        self.xfer_stats = stats
         self.wake, self.stopping = self._push_writer_wake, self._push_writer_stop
         self._posted: list[Any] = []
+        self._peers_met = self._peers_reported = 0
 
     def run_in_background(self) -> None:
         """Override it to get a thread, which runs until `stopping` is set."""
@@ -127,6 +131,17 @@ class NixlWorker(NixlPushConnectorWorker):
 
     def abandon_receive(self, request_id: str) -> None:
         self._recving_metadata.pop(request_id, None)
+
+    def get_kv_connector_stats(self) -> Any:
+        if self._peers_reported != self._peers_met:
+            self._peers_reported = self._peers_met
+            self.xfer_stats.record_peer_slots(self._peers_reported)
+        return super().get_kv_connector_stats()
+
+    def _nixl_handshake(self, *args: Any, **kwargs: Any) -> Any:
+        agents, clock_offset = super()._nixl_handshake(*args, **kwargs)
+        self._peers_met += len(agents)
+        return agents, clock_offset
 
     def _push_writer_loop(self) -> None:
         self.run_in_background()

@@ -73,8 +73,10 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         seconds, size = max(result.seconds for result in results), sum(result.size for result in results)
         with self.event() as now:
             push = self.side.pushes[handoff]
-            if push.decode and push.outcome is not Outcome.PEER_GONE:
-                self.stats.record_push(PushRecord(push.decode.engine_id, succeeded, seconds, size))
+            if push.decode and push.target and push.outcome is not Outcome.PEER_GONE:
+                tokens = max(map(len, push.target.blocks), default=0) * self.stock.block_size
+                is_first = any(result.is_first for result in results)
+                self.stats.record_push(PushRecord(push.decode.engine_id, succeeded, seconds, size, tokens, is_first))
             self.side.write_ended(handoff, succeeded, now)
 
     def carry_out(self, effect: Effect) -> None:

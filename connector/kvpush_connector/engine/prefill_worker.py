@@ -25,19 +25,20 @@ class Job:
     posted: bool = False
     handles: list[Any] = field(default_factory=list)  # of the parts that may still be writing
     telemetry: list[Any] = field(default_factory=list)
+    is_first: bool = False
     failed: bool = False
     abandoned: bool = False
 
 
 class PrefillWorker(NixlWorker):
     def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.xfer_stats = PushStats()
+        super().__init__(PushStats(), *args)
         self._orders: queue.SimpleQueue[Orders] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[tuple[WriteResult, list[Any]]] = queue.SimpleQueue()
         # The background thread's own:
         self._jobs: list[Job] = []
         self._to_drop: set[str] = set()
+        self._written_to: set[str] = set()
 
     def take_orders(self, orders: Orders) -> None:
         if not orders.is_empty:
@@ -63,6 +64,7 @@ class PrefillWorker(NixlWorker):
                 self._read_orders()
                 self._jobs = [job for job in self._jobs if not self._advance(job)]
                 if self._to_drop:
+                    self._written_to -= self._to_drop
                     self._to_drop = self.disconnect(self._to_drop)
             except Exception:
                 log.exception("kvpush: the writer hit an error, and goes on")
@@ -99,7 +101,9 @@ class PrefillWorker(NixlWorker):
         if job.failed and job.posted:
             self._to_drop.add(job.write.to.engine_id)  # a broken connection stays broken, so shake hands anew
         size = sum(part.totalBytes for part in job.telemetry)
-        result = WriteResult(job.write.target.handoff, not job.failed, time.perf_counter() - job.began, size)
+        result = WriteResult(
+            job.write.target.handoff, not job.failed, time.perf_counter() - job.began, size, job.is_first
+        )
         self._ended.put((result, job.telemetry))
         return True
 
@@ -113,6 +117,8 @@ class PrefillWorker(NixlWorker):
         job.handshake = self.connect(job.write.to, to_write=True)
         if job.handshake is None:
             job.posted, job.began = True, time.perf_counter()  # a first handshake says nothing about the link
+            job.is_first = job.write.to.engine_id not in self._written_to
+            self._written_to.add(job.write.to.engine_id)
             job.failed = not self.post_write(job.write, job.handles)
 
     def _has_ended(self, job: Job, handle: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import REGISTRY
 
 from kvpush_connector.engine.internals import NixlKVConnectorStats, NixlPromMetrics
-from kvpush_connector.metrics import PushMetrics, PushRecord
+from kvpush_connector.metrics import PUSH_METRICS, PushRecord
 
 KEY = "kvpush"  # holds (kind, value) pairs, in order
 
@@ -28,6 +28,9 @@ class PushStats(NixlKVConnectorStats):
     def record_gone(self, engine_id: str) -> None:
         self.data[KEY].append(("gone", engine_id))
 
+    def record_peer_slots(self, used: int) -> None:
+        self.data[KEY].append(("peer_slots", used))
+
     def record_quarantined(self, blocks: int) -> None:
         self.data[KEY].append(("quarantined", blocks))
 
@@ -35,18 +38,19 @@ class PushStats(NixlKVConnectorStats):
 class PushPromMetrics(NixlPromMetrics):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._ours = PushMetrics()
-        REGISTRY.register(self._ours)
+        REGISTRY.register(PUSH_METRICS)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         super().observe(transfer_stats_data, engine_idx)
         for kind, value in transfer_stats_data[KEY]:
             match kind:
                 case "push":
-                    self._ours.record(PushRecord(*value))
+                    PUSH_METRICS.record(PushRecord(*value))
                 case "outcome":
-                    self._ours.handoffs.labels(value).inc()
+                    PUSH_METRICS.handoffs.labels(value).inc()
                 case "gone":
-                    self._ours.forget(value)
+                    PUSH_METRICS.forget(value)
+                case "peer_slots":
+                    PUSH_METRICS.peer_slots.set(value)
                 case "quarantined":
-                    self._ours.quarantined.set(value)
+                    PUSH_METRICS.quarantined.set(value)

@@ -32,6 +32,7 @@ class WriteResult:
     succeeded: bool
     seconds: float = 0.0
     size: int = 0
+    is_first: bool = False  # on its connection
 
 
 @dataclass

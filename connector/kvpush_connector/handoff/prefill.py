@@ -70,7 +70,7 @@ class PrefillSide:
         elif blocks is None:
             self._close(handoff, push, Outcome.ABORTED, now)
         else:
-            self._write(push, now)
+            self._write(handoff, push, now)
 
     def write_ended(self, handoff: str, succeeded: bool, now: float) -> None:
         """On every rank."""
@@ -110,7 +110,7 @@ class PrefillSide:
                 self._offer(handoff, push, now)
         elif push.prompt and push.prompt == push.wanted:
             push.expires, push.target = now + self._lease, push.target or message
-            self._write(push, now)
+            self._write(handoff, push, now)
 
     def tick(self, now: float) -> None:
         for handoff, push in list(self.pushes.items()):
@@ -141,8 +141,13 @@ class PrefillSide:
             else:
                 self._close(handoff, push, Outcome.MISMATCH, now)
 
-    def _write(self, push: Push, now: float) -> None:
-        if push.decode and push.target and push.blocks is not None and push.writing_since is None:
+    def _write(self, handoff: str, push: Push, now: float) -> None:
+        if not (push.decode and push.target and push.blocks is not None and push.writing_since is None):
+            return
+        # Each write that hangs quarantines blocks on both engines, so none follows one that already does.
+        if any(other.decode == push.decode and other.is_stalled(now) for other in self.pushes.values()):
+            self._close(handoff, push, Outcome.WRITE_FAILED, now)
+        else:
             push.writing_since = now
             self.effects.append(Write(push.decode, push.blocks, push.target))
 

@@ -38,12 +38,13 @@ class Profile:
     shared_memory_gib: int = 8
     network_layers: int = 0
     backend: Backend = Backend.UCX
+    gigabits: int = 0  # of network
 
 
-def _aws(instance_type: str, efas: int, memory_gib: int = 224, network_layers: int = 3) -> Profile:
+def _aws(instance_type: str, efas: int, memory_gib: int = 224, network_layers: int = 3, gigabits: int = 400) -> Profile:
     # Eight ranks take 176 of 192 CPUs and 1,792 of 2,048 GiB. The rest is for the kubelet, the 41 GiB of hugepages
     # that the EFA driver reserves, DaemonSets and routers.
-    return Profile(instance_type, True, efas, 22, memory_gib, 8, network_layers, Backend.LIBFABRIC)
+    return Profile(instance_type, True, efas, 22, memory_gib, 8, network_layers, Backend.LIBFABRIC, gigabits)
 
 
 PROFILES = {
@@ -51,7 +52,7 @@ PROFILES = {
     ProfileName.P5: _aws("p5.48xlarge", efas=4),
     ProfileName.P5E: _aws("p5e.48xlarge", efas=4),
     ProfileName.P6_B200: _aws("p6-b200.48xlarge", efas=1, network_layers=4),
-    ProfileName.P6_B300: _aws("p6-b300.48xlarge", efas=2, memory_gib=448, network_layers=4),
+    ProfileName.P6_B300: _aws("p6-b300.48xlarge", efas=2, memory_gib=448, network_layers=4, gigabits=800),
     ProfileName.GPU: Profile(),
     ProfileName.CPU: Profile(has_gpus=False, shared_memory_gib=1),
 }

@@ -135,12 +135,15 @@ class KVTransfer(Part):
 
 class PairingPolicy(StrEnum):
     LATENCY = "Latency"
+    TOPOLOGY = "Topology"
     UNIFORM = "Uniform"
 
 
 class Pairing(Part):
     policy: PairingPolicy = PairingPolicy.LATENCY
-    """Latency weighs pairs by their measured push latency. Uniform weighs them all alike."""
+    """What a pair costs: its measured push Latency, its distance in the network's Topology, or a Uniform amount."""
+    probes_per_minute: Annotated[Int, Field(ge=0, le=6000)] = 60
+    """Each router's budget for re-measuring idle, avoided and failed pairs. 0 also turns warming off."""
 
 
 class RouterService(Part):

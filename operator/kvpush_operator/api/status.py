@@ -7,7 +7,7 @@ from kvpush_operator.api.base import Part
 
 class Condition(Part):
     type: str
-    """Ready, Progressing or Degraded."""
+    """Ready, Progressing, Degraded or TransferHealthy."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -35,11 +35,24 @@ class RoleStatus(Part):
     """The revision that the spec asks for."""
 
 
+class PairingStatus(Part):
+    plan_version: int
+    """Rises with each change to the pairs' weights or states. `kvpush status` shows them all."""
+    pairs: int
+    """Pairs that routers may use."""
+    active: int
+    """Those of them that have a weight. The rest are spares."""
+    slow: int
+    """Those that are measurably slower than the rest."""
+    failing: int
+    """Those whose handoffs fail."""
+
+
 class Status(Part):
     observed_generation: int | None = None
     """The generation of the resource that this status describes."""
     conditions: list[Condition] = []
-    """Ready: requests are served. Progressing: a change is under way. Degraded: something needs attention."""
+    """Whether requests are served, a change is under way, something needs attention, and KV travels as it should."""
     prefill: RoleStatus | None = None
     """The prefill engines."""
     decode: RoleStatus | None = None
@@ -50,6 +63,9 @@ class Status(Part):
     """The zone that the engines run in."""
     pairing_key: str | None = None
     """A hash of what prefill and decode must share. Only engines with equal keys are paired."""
+
+    pairing: PairingStatus | None = None
+    """A summary of the pairing plan."""
 
     def condition(self, type: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)

@@ -34,7 +34,11 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, connecto
     spec = inference.spec
     selector = meta.selector(inference, role) | {labels.REVISION: revision(spec, role)}
     own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
-    metadata = {"labels": own_labels, "annotations": {"kubectl.kubernetes.io/default-container": ENGINE_CONTAINER}}
+    annotations = {
+        "kubectl.kubernetes.io/default-container": ENGINE_CONTAINER,
+        meta.RANKS_ANNOTATION: str(spec.role(role).parallelism.tensor),
+    }
+    metadata = {"labels": own_labels, "annotations": annotations}
     ours = {"metadata": metadata, "spec": _pod(inference, role, connector_image)}
     stateful_set = meta.child(
         kinds.STATEFUL_SET,

@@ -8,6 +8,7 @@ from kvpush_operator.api.resource import Inference
 
 HTTP_PORT = 8000
 IMAGE_ANNOTATION = "kvpush.io/connector-image"
+RANKS_ANNOTATION = "kvpush.io/ranks"
 TOPOLOGY_ANNOTATION = "kvpush.io/topology"
 # A StatefulSet's name has 52 characters at most, since a label holds it with a hash. Role and revision take 17.
 MAX_PREFIX = 35

@@ -89,6 +89,7 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "min-remote-prefill-tokens": router.min_remote_prefill_tokens,
         "max-queued-requests": router.max_queued_requests,
         "queue-timeout": router.queue_timeout_seconds,
+        "probes-per-minute": inference.spec.pairing.probes_per_minute,
         "drain-timeout": drain_seconds,
     }
     env = [pods.env_field("POD_NAMESPACE", "metadata.namespace")]

@@ -9,11 +9,12 @@ import msgspec
 
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
+from kvpush_common.plan import Plan
 from kvpush_connector.contract import ContainerEnded, Role, Topology
 from kvpush_operator.api import profiles
 from kvpush_operator.api.rules import ENGINE_CONTAINER
 from kvpush_operator.api.spec import Spec
-from kvpush_operator.manifests.meta import HTTP_PORT, IMAGE_ANNOTATION, TOPOLOGY_ANNOTATION
+from kvpush_operator.manifests.meta import HTTP_PORT, IMAGE_ANNOTATION, RANKS_ANNOTATION, TOPOLOGY_ANNOTATION
 from kvpush_operator.planning.revisions import pairing_key, revision
 from kvpush_operator.planning.rollout import Goal, Group, resolve_limits
 
@@ -23,6 +24,7 @@ class Observed:
     stateful_sets: list[Manifest]
     pods: list[Manifest]
     router: Manifest | None = None
+    plan: Plan | None = None
 
     @property
     def engine_pods(self) -> list[Manifest]:
@@ -100,6 +102,11 @@ def ended_containers(pod: Manifest) -> list[ContainerEnded]:
         for state in ("state", "lastState")
     ]
     return [ContainerEnded(pod["metadata"]["uid"], datetime.fromisoformat(end).timestamp()) for end in ends if end]
+
+
+def pod_ranks(pod: Manifest) -> int:
+    ranks = pod["metadata"].get("annotations", {}).get(RANKS_ANNOTATION, "")
+    return max(1, int(ranks)) if ranks.isdecimal() else 1
 
 
 def pod_topology(pod: Manifest) -> Topology | None:

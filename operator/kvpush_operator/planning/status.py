@@ -1,16 +1,20 @@
 """Says what is running, and what needs attention. The same facts give the same status, so idling writes nothing."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 from kvpush_common import labels
+from kvpush_common.plan import PairState, Plan
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
-from kvpush_operator.api.status import Condition, RoleStatus, Status
+from kvpush_operator.api.status import Condition, PairingStatus, RoleStatus, Status
 from kvpush_operator.manifests import meta
 from kvpush_operator.planning.observed import Observed, label, pod_topology
 from kvpush_operator.planning.revisions import pairing_key, revision
 
 MAX_MESSAGE = 2000
+STATUSES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,13 @@ class Moment:
     generation: int
     now: str
 
-    def condition(self, type: str, holds: bool, reason: str, message: str) -> Condition:
+    def condition(self, type: str, holds: bool | None, reason: str, message: str) -> Condition:
+        status = STATUSES[holds]
         before = self.previous.condition(type)
-        unchanged = before and before.status == str(holds)
+        unchanged = before and before.status == status
         return Condition(
             type=type,
-            status="True" if holds else "False",
+            status=status,
             reason=reason,
             message=message[:MAX_MESSAGE],
             observed_generation=self.generation,
@@ -48,6 +53,7 @@ def invalid_status(moment: Moment, observed: Observed, message: str) -> Status:
         moment.condition("Ready", serving, "InvalidSpec", "The last valid spec is serving." if serving else advice),
         moment.condition("Progressing", False, "InvalidSpec", advice),
         moment.condition("Degraded", True, "InvalidSpec", advice),
+        _transfer_healthy(moment, observed),
     ]
     return moment.previous.model_copy(update={"observed_generation": moment.generation, "conditions": conditions})
 
@@ -64,12 +70,35 @@ def build_status(moment: Moment, inference: Inference, observed: Observed, probl
     zones = sorted({topology.zone for topology in topologies if topology and topology.zone})
     return Status(
         observed_generation=moment.generation,
-        conditions=[ready, progressing, moment.condition("Degraded", bool(problem), degraded.reason, degraded.message)],
+        conditions=[
+            ready,
+            progressing,
+            moment.condition("Degraded", bool(problem), degraded.reason, degraded.message),
+            _transfer_healthy(moment, observed),
+        ],
         prefill=roles[Role.PREFILL],
         decode=roles[Role.DECODE],
         endpoint=f"http://{inference.name}.{inference.namespace}.svc:{inference.spec.router.service.port}",
         zone=",".join(zones) or None,
         pairing_key=key,
+        pairing=_pairing_status(observed.plan) if observed.plan else None,
+    )
+
+
+def _transfer_healthy(moment: Moment, observed: Observed) -> Condition:
+    health = (observed.plan or Plan()).health
+    return moment.condition("TransferHealthy", health.ok, health.reason, health.message)
+
+
+def _pairing_status(plan: Plan) -> PairingStatus:
+    pairs = plan.pairs().values()
+    states = Counter(pair.state for pair in pairs)
+    return PairingStatus(
+        plan_version=plan.version,
+        pairs=len(pairs),
+        active=sum(pair.weight > 0 for pair in pairs),
+        slow=states[PairState.SLOW],
+        failing=states[PairState.FAILING] + states[PairState.QUARANTINED],
     )
 
 

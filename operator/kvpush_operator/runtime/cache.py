@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
+from kvpush_common.plan import read_plan
 from kvpush_operator.manifests.meta import is_owned_by
 from kvpush_operator.planning.observed import Observed, label
 
@@ -80,7 +81,8 @@ class Cache:
         def owned(kind: Kind) -> list[Manifest]:
             return [manifest for manifest in self.all(key, kind) if is_owned_by(manifest, uid)]
 
-        return Observed(owned(kinds.STATEFUL_SET), self.all(key, kinds.POD), next(iter(owned(kinds.DEPLOYMENT)), None))
+        router, config_map = (next(iter(owned(kind)), None) for kind in (kinds.DEPLOYMENT, kinds.CONFIG_MAP))
+        return Observed(owned(kinds.STATEFUL_SET), self.all(key, kinds.POD), router, read_plan(config_map))
 
 
 def _key(kind: Kind, manifest: Manifest) -> Key:

@@ -42,7 +42,7 @@ async def run(image: str, namespaces: Sequence[str], port: int | None) -> None:
         loops = [
             *(queue.work(reconciler.reconcile) for _ in range(WORKERS)),
             _keep_in_sync(kube, cache, queue, namespaces),
-            PairingLoop(cache, applier, session).run(),
+            PairingLoop(kube, cache, applier, session).run(),
             obituaries.run(),
         ]
         # Made before kopf starts, which cancels every task that is younger than itself as it stops.

@@ -1,79 +1,126 @@
-"""Reads each prefill engine's push metrics, and publishes the weights that follow from them."""
+"""Scrapes each resource's engines and routers, runs its planner, and publishes what changes."""
 
 import asyncio
 import logging
-from collections import defaultdict
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
 
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest
-from kvpush_common.kube import TRANSIENT_ERRORS
-from kvpush_connector import contract
-from kvpush_connector.contract import Role
-from kvpush_operator.api.resource import InvalidResource, read_inference
-from kvpush_operator.api.spec import PairingPolicy
+from kvpush_common.kube import TRANSIENT_ERRORS, Kube
+from kvpush_connector.contract import METRICS_ROUTE, Role, Topology
+from kvpush_operator.api.profiles import Backend
+from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.manifests.children import build_plan_config_map
-from kvpush_operator.planning.observed import is_ready, is_running, label, pod_url
-from kvpush_operator.planning.pairing import Bandwidths, Totals, next_plan
+from kvpush_operator.pairing.counters import Counters, News
+from kvpush_operator.pairing.findings import Fabric
+from kvpush_operator.pairing.planner import Planner, Update
+from kvpush_operator.pairing.pool import Member
+from kvpush_operator.planning.observed import is_ready, label, pod_ranks, pod_topology, pod_url
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.runtime.events import post_event
 
 log = logging.getLogger(__name__)
 
-PERIOD_SECONDS = 2
+PERIOD_SECONDS = 1
+SCRAPES_PER_SECOND = 128  # for each resource, so a large one is scraped less often
+SCRAPE_TIMEOUT = aiohttp.ClientTimeout(sock_connect=1, sock_read=1)
 
 
 class PairingLoop:
-    def __init__(self, cache: Cache, applier: Applier, session: aiohttp.ClientSession) -> None:
-        self._cache, self._applier, self._session = cache, applier, session
-        self._bandwidths: dict[Key, Bandwidths] = {}
+    def __init__(self, kube: Kube, cache: Cache, applier: Applier, session: aiohttp.ClientSession) -> None:
+        self.kube, self.cache, self.applier, self.session = kube, cache, applier, session
+        self.thread = ThreadPoolExecutor(1, "pairing")  # parsing and solving must never stall a reconcile
 
     async def run(self) -> NoReturn:
-        while True:
-            self._bandwidths = {key: self._bandwidths.get(key, Bandwidths()) for key in self._cache.resources()}
-            await asyncio.gather(*map(self._update, self._bandwidths), asyncio.sleep(PERIOD_SECONDS))
+        """Keeps one task for each resource that has, or had, a ready engine."""
+        tasks: dict[Key, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                tasks = {key: task for key, task in tasks.items() if not task.done()}
+                for key in self.cache.resources():
+                    if key not in tasks and any(map(is_ready, self.cache.all(key, kinds.POD))):
+                        tasks[key] = group.create_task(Pairing(self, key).run())
+                await asyncio.sleep(PERIOD_SECONDS)
 
-    async def _update(self, key: Key) -> None:
-        ready = [pod for pod in self._cache.all(key, kinds.POD) if is_ready(pod)]
-        prefills, decodes = ([pod for pod in ready if label(pod, labels.ROLE) == role] for role in Role)
-        resource = self._cache.resource(key)
-        if not (resource and prefills and decodes):
-            return
-        peers = {
-            prefill["metadata"]["name"]: [
-                decode["metadata"]["name"]
-                for decode in decodes
-                if label(decode, labels.PAIRING_KEY) == label(prefill, labels.PAIRING_KEY)
-            ]
-            for prefill in prefills
-        }
-        bandwidths = self._bandwidths[key]
-        await asyncio.gather(*(self._scrape(pod, bandwidths) for pod in prefills))
-        measured = bandwidths.of({(prefill, decode) for prefill in peers for decode in peers[prefill]})
-        old = plan.read_plan(self._cache.get(key, kinds.CONFIG_MAP, plan.config_map_name(key.name)))
-        try:
-            inference = read_inference(resource)
-            new = next_plan(peers, measured if inference.spec.pairing.policy is PairingPolicy.LATENCY else {}, old)
-            await self._applier.apply(key, build_plan_config_map(inference, new))
-        except (InvalidResource, NameTaken, *TRANSIENT_ERRORS) as error:
-            log.warning("the pairing plan was not published", extra={"resource": "/".join(key), "error": str(error)})
 
-    async def _scrape(self, pod: Manifest, bandwidths: Bandwidths) -> None:
-        if not is_running(pod):
+class Pairing:
+    def __init__(self, loop: PairingLoop, key: Key) -> None:
+        self._loop, self._key, self._counters = loop, key, Counters()
+        self._planner = Planner(plan.read_plan(loop.cache.get(key, kinds.CONFIG_MAP, plan.config_map_name(key.name))))
+        self._inference: Inference | None = None
+        self._generation = 0
+        self._config_map: Manifest | None = None
+
+    async def run(self) -> None:
+        uid = None
+        while (resource := self._loop.cache.resource(self._key)) and uid in (None, resource["metadata"]["uid"]):
+            uid = resource["metadata"]["uid"]
+            pods = [pod for pod in self._loop.cache.all(self._key, kinds.POD) if is_ready(pod)]
+            pause = asyncio.create_task(asyncio.sleep(max(PERIOD_SECONDS, len(pods) / SCRAPES_PER_SECOND)))
+            try:
+                await self._update(resource, pods)
+            except Exception as error:  # one resource's trouble must not stop the others' pairing
+                is_bug = not isinstance(error, (NameTaken, *TRANSIENT_ERRORS))
+                context = {"resource": "/".join(self._key), "error": repr(error)}
+                log.warning("the pairing plan was not published", extra=context, exc_info=is_bug)
+                await asyncio.sleep(5 * PERIOD_SECONDS)
+            await pause
+
+    async def _update(self, resource: Manifest, pods: list[Manifest]) -> None:
+        if (inference := self._last_valid(resource)) is None:
             return
-        url = f"{pod_url(pod)}/metrics"
+        pages = dict(
+            zip((pod["metadata"]["name"] for pod in pods), await asyncio.gather(*map(self._scrape, pods)), strict=True)
+        )
+        members = [_member(pod) for pod in pods if label(pod, labels.ROLE) in tuple(Role)]
+        update = await asyncio.get_running_loop().run_in_executor(
+            self._loop.thread, self._plan, inference, members, pages
+        )
+        if update or (self._config_map is None and self._planner.plan.version):
+            self._config_map = build_plan_config_map(inference, self._planner.plan)
+        if self._config_map and self._loop.cache.resource(self._key):
+            await self._loop.applier.apply(self._key, self._config_map)  # each time, to repair it; mostly a no-op
+        if update and update.why:
+            health = update.plan.health
+            is_warning = health.ok is False or health.reason == "SlowPairs"
+            reason = "PairingChanged" if update.why.startswith("Plan ") else health.reason
+            await post_event(self._loop.kube, resource, reason, update.why, is_warning)
+
+    def _last_valid(self, resource: Manifest) -> Inference | None:
+        """An invalid edit leaves the engines running, so they go on being paired."""
+        if self._generation != resource["metadata"]["generation"]:
+            self._generation = resource["metadata"]["generation"]
+            try:
+                self._inference = read_inference(resource)
+            except InvalidResource:
+                return self._inference
+        return self._inference
+
+    async def _scrape(self, pod: Manifest) -> str | None:
+        if "podIP" not in pod["status"]:
+            return None
+        url = pod_url(pod) + ("/metrics" if label(pod, labels.ROLE) == labels.ROUTER_ROLE else METRICS_ROUTE)
         try:
-            async with self._session.get(url, timeout=aiohttp.ClientTimeout(total=PERIOD_SECONDS)) as response:
-                lines = [line for line in (await response.text()).splitlines() if line.startswith("kvpush_")]
-            by_peer: defaultdict[str, dict[str, float]] = defaultdict(dict)
-            for family in text_string_to_metric_families("\n".join(lines)):
-                for sample in family.samples:
-                    by_peer[sample.labels.get("peer", "")][sample.name] = sample.value
-        except (aiohttp.ClientError, TimeoutError, ValueError):
-            return  # the last figures stand
-        for peer, values in by_peer.items():
-            names = f"{contract.PUSH_SECONDS_METRIC}_sum", f"{contract.PUSH_BYTES_METRIC}_total"
-            bandwidths.observe((pod["metadata"]["name"], peer), Totals(*(values.get(name, 0) for name in names)))
+            async with self._loop.session.get(url, timeout=SCRAPE_TIMEOUT, raise_for_status=True) as response:
+                return await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError):
+            return None
+
+    def _plan(self, inference: Inference, members: list[Member], pages: dict[str, str | None]) -> Update | None:
+        news, spec = News(), inference.spec
+        self._counters.keep(pages)
+        for source, page in pages.items():
+            if page is not None:
+                self._counters.read(source, page, news)
+        fabric = Fabric(spec.profile.gigabits * 1e9 / 8 / 10, spec.backend is Backend.LIBFABRIC)
+        return self._planner.update(members, news, spec.pairing.policy, fabric, time.monotonic())
+
+
+def _member(pod: Manifest) -> Member:
+    role, key = Role(label(pod, labels.ROLE)), label(pod, labels.PAIRING_KEY)
+    return Member(pod["metadata"]["name"], role, key, pod_topology(pod) or Topology(), pod_ranks(pod))

@@ -1,7 +1,6 @@
 """One pass over one resource: observe, plan, apply, report. Every event, restart and drift takes this path."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
@@ -17,6 +16,7 @@ from kvpush_operator.planning.rollout import next_step
 from kvpush_operator.planning.status import Moment, Problem, build_status, invalid_status
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.runtime.events import timestamp
 
 REFUSALS = (400, 403, 422)  # the API server understood, and will say the same until someone acts
 
@@ -96,7 +96,7 @@ def _moment(resource: Manifest) -> Moment:
         previous = Status.model_validate(resource.get("status", {}), extra="ignore")
     except ValidationError:
         previous = Status()
-    return Moment(previous, resource["metadata"]["generation"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
+    return Moment(previous, resource["metadata"]["generation"], timestamp())
 
 
 def _explain(error: NameTaken | KubeError) -> Problem | None:

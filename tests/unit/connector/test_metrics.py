@@ -1,9 +1,15 @@
+from collections import Counter
+
 from kvpush_connector.metrics import IDLE_PEER_SECONDS, PushMetrics, PushRecord
 
 
 def series(metrics, name):
     samples = (sample for family in metrics.collect() for sample in family.samples)
-    return {sample.labels["peer_engine_id"]: sample.value for sample in samples if sample.name == name}
+    totals = Counter()
+    for sample in samples:
+        if sample.name == name:
+            totals[sample.labels["peer_engine_id"]] += sample.value
+    return dict(totals)
 
 
 def test_pushes_are_counted_by_peer():

@@ -24,7 +24,10 @@ class Rig:
             engine.identity = engine.identity if launched else None
         port = free_port()
         settings = Settings(
-            port=port, connector=connector, drain_seconds=0.01, **{"min_remote_prefill_tokens": 0} | settings
+            port=port,
+            connector=connector,
+            drain_seconds=0.01,
+            **{"min_remote_prefill_tokens": 0, "probes_per_minute": 0} | settings,
         )
         self.router = await self._stack.enter_async_context(serving(settings))
         self.http = await self._stack.enter_async_context(aiohttp.ClientSession(f"http://127.0.0.1:{port}"))

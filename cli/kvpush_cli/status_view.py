@@ -1,0 +1,100 @@
+"""What `kvpush status` shows, as plain data and as a drawing."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvpush_common.kinds import Manifest
+from kvpush_common.plan import PairState, Plan, PlannedPair
+from kvpush_connector.contract import Role
+
+Summary = dict[str, Any]
+STATE_STYLES = {"active": "green", "spare": "dim", "slow": "yellow", "failing": "red", "quarantined": "red"}
+COLUMN_WIDTH = 22
+MOST_LISTED = 40
+
+
+def summarise(resource: Manifest, plan: Plan | None) -> Summary:
+    metadata, plan = resource["metadata"], plan or Plan()
+    return {
+        "name": metadata["name"],
+        "namespace": metadata["namespace"],
+        "model": resource["spec"]["model"]["uri"],
+        "policy": resource["spec"]["pairing"]["policy"],
+        "status": resource.get("status", {}),
+        "planVersion": plan.version,
+        "typicalTokens": plan.typical_tokens,
+        "pairs": [{"prefill": p, "decode": d, **_figures(pair, plan)} for (p, d), pair in plan.pairs().items()],
+    }
+
+
+def _figures(pair: PlannedPair, plan: Plan) -> Summary:
+    fixed, per_token = pair.fixed_seconds, pair.seconds_per_token
+    return {
+        "weight": pair.weight,
+        "state": str(pair.state) if pair.state is not PairState.OK else "active" if pair.weight else "spare",
+        "latencySeconds": round((fixed or 0) + per_token * plan.typical_tokens, 6) if per_token else None,
+        "fixedSeconds": fixed,
+        "bytesPerSecond": round(plan.bytes_per_token / per_token) if per_token and plan.bytes_per_token else None,
+    }
+
+
+def draw(summary: Summary, width: int) -> RenderableType:
+    status, pairs = summary["status"], summary["pairs"]
+    facts = Table.grid(padding=(0, 2))
+    for condition in status.get("conditions", ()):
+        facts.add_row(*(Text(condition[field]) for field in ("type", "status", "reason", "message")))
+    engines = (f"{r} {status[r]['summary']} ready, {status[r]['updated']} up to date" for r in Role if r in status)
+    parts: list[RenderableType] = [
+        Text(f"{summary['namespace']}/{summary['name']}  {summary['model']}  {status.get('zone', '')}", "bold"),
+        Text("; ".join(engines) or "The operator has not reported on it yet."),
+        "",
+        facts,
+        "",
+    ]
+    if not pairs:
+        return Group(*parts, "There are no pairs yet.")
+    heading = "Plan {planVersion}, policy {policy}. Latency is for {typicalTokens:.0f} tokens.".format(**summary)
+    prefills, decodes = (sorted({pair[role] for pair in pairs}) for role in Role)
+    fits = (len(decodes) + 1) * COLUMN_WIDTH <= width + COLUMN_WIDTH // 2
+    table = _matrix(summary, prefills, decodes) if fits else _worst_first(summary)
+    return Group(*parts, heading, table)
+
+
+def _matrix(summary: Summary, prefills: list[str], decodes: list[str]) -> Table:
+    cells = {(pair["prefill"], pair["decode"]): pair for pair in summary["pairs"]}
+    table = Table("", *(Column(_short(summary, decode)) for decode in decodes), box=box.SQUARE, show_lines=True)
+    for prefill in prefills:
+        row = (_cell(cells[prefill, d], "\n") if (prefill, d) in cells else "" for d in decodes)
+        table.add_row(_short(summary, prefill), *row)
+    return table
+
+
+def _worst_first(summary: Summary) -> Table:
+    """For a matrix that is wider than the terminal."""
+    order = list(STATE_STYLES)
+    pairs = sorted(summary["pairs"], key=lambda pair: (-max(order.index(pair["state"]), 1), -pair["weight"]))
+    table = Table("prefill", "decode", "", box=box.SIMPLE_HEAD)
+    for pair in pairs[:MOST_LISTED]:
+        table.add_row(_short(summary, pair["prefill"]), _short(summary, pair["decode"]), _cell(pair, "  "))
+    if len(pairs) > MOST_LISTED:
+        table.caption = f"and {len(pairs) - MOST_LISTED} more: use -o json"
+    return table
+
+
+def _cell(pair: Summary, separator: str) -> Text:
+    latency, bandwidth = pair["latencySeconds"], pair["bytesPerSecond"]
+    figures = [
+        f"{latency * 1e3:.1f} ms" if latency else "not measured",
+        f"{bandwidth / 1e9:.2f} GB/s" if bandwidth else "",
+    ]
+    return Text.assemble(
+        (f"{pair['weight']:.0%} {pair['state']}", STATE_STYLES[pair["state"]]), separator, " ".join(figures).strip()
+    )
+
+
+def _short(summary: Summary, engine: str) -> Text:
+    return Text(engine.removeprefix(f"{summary['name']}-"))

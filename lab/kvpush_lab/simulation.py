@@ -1,0 +1,177 @@
+"""A seeded model of a fleet and its network, which drives the real estimator, planner and pair picker.
+
+Only the pushes are made up. Routers warm and probe as `Prober` does, within the same budget.
+"""
+
+import heapq
+import itertools
+import math
+import random
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.optimize import linprog
+from scipy.sparse import eye_array, kron, vstack
+
+from kvpush_connector.contract import Connector, Identity, PushKind, Role, Topology
+from kvpush_operator.api.spec import PairingPolicy
+from kvpush_operator.pairing.counters import News
+from kvpush_operator.pairing.findings import Fabric
+from kvpush_operator.pairing.planner import Planner
+from kvpush_operator.pairing.pool import Member
+from kvpush_router.engines import Engine, Load
+from kvpush_router.picker import Picker
+from kvpush_router.prober import PROBE_TOKENS, probe_due
+from kvpush_router.routes import Route
+from kvpush_router.settings import Settings
+
+ENGINES_PER_NODE, NODES_PER_LEAF, LEAVES_PER_SPINE = 4, 4, 4
+FIXED_SECONDS, SECONDS_PER_TOKEN, BYTES_PER_TOKEN = 0.001, 5e-6, 128 * 1024
+MEAN_TOKENS, SECONDS_TO_ANSWER, ROUTERS = 2000, 2, 2
+NOISE, OUTLIERS = 0.3, 0.01
+
+
+@dataclass(frozen=True)
+class Network:
+    layer_costs: tuple[float, ...] = (1, 1, 1, 1)  # by how many layers a pair does not share
+    bad_links: float = 0  # the share of pairs that are five times as slow
+    bad_node: bool = False  # three times as slow with everyone
+    churn_seconds: float = math.inf  # between one pod's move and the next
+
+
+@dataclass
+class Tally:
+    """Of users' pushes, in true seconds without the noise."""
+
+    seconds: float = 0.0
+    best_seconds: float = 0.0
+    by_engine: dict[str, int] = field(default_factory=dict)
+
+
+class Simulation:
+    def __init__(
+        self, size: int, network: Network, policy: PairingPolicy = PairingPolicy.LATENCY, seed: int = 1
+    ) -> None:
+        self.network, self.policy, self.now = network, policy, 0.0
+        self.planner, self.tally = Planner(), Tally()
+        self.plan_seconds: list[float] = []
+        self.changes: list[str] = []
+        self._seed, self._chance = seed, random.Random(seed)
+        self._picker = Picker(probing=True, chance=self._chance)
+        self._period = max(1, size // 64)  # as the operator's scrapes are paced
+        self._nodes = max(2, 2 * size // ENGINES_PER_NODE)
+        self._answering: list[tuple[float, int, Load]] = []
+        self._order, self._next_churn = itertools.count(), network.churn_seconds
+        places = self._chance.sample(range(2 * size), 2 * size)
+        self.engines = {
+            f"{role}-{n}": self._engine(f"{role}-{n}", role, places.pop() // ENGINES_PER_NODE)
+            for role in Role
+            for n in range(size)
+        }
+        self._fleet_changed()
+
+    def run(self, seconds: float, requests_per_engine_second: float = 0.5) -> None:
+        end = self.now + seconds
+        while self.now < end:
+            news = News()
+            self._probe(news)
+            count = round(requests_per_engine_second * self._period * len(self.engines) / 2)
+            for _ in range(count):
+                self.now += self._period / count
+                self._serve(news)
+            if self.now >= self._next_churn:
+                self._move_a_pod()
+            self._plan(news)
+
+    def true_cost(self, prefill: Engine, decode: Engine) -> float:
+        one, other = _topology(prefill), _topology(decode)
+        cost = self.network.layer_costs[
+            sum(a != b for a, b in zip(one.network_layers, other.network_layers, strict=True))
+        ]
+        if self.network.bad_node:
+            cost *= 3 ** (one.node == "0") * 3 ** (other.node == "0")
+        if self.network.bad_links:
+            lot = random.Random(f"{self._seed} {prefill.name} {one.node} {decode.name} {other.node}").random()
+            cost *= 5 if lot < self.network.bad_links else 1
+        return cost
+
+    def _engine(self, name: str, role: Role, node: int) -> Engine:
+        leaf = node // NODES_PER_LEAF if self._nodes > NODES_PER_LEAF else node // 2
+        topology = Topology(str(node), "a", None, ("core", f"spine-{leaf // LEAVES_PER_SPINE}", f"leaf-{leaf}"))
+        identity = Identity(f"{name}.1", role, Connector.KV_PUSH, "", 1, 1, topology=topology)
+        return Engine(f"http://{name}", role, Connector.KV_PUSH, identity, self.now)
+
+    def _fleet_changed(self) -> None:
+        self._picker.set_engines(list(self.engines.values()))
+        self._best: float | None = None
+
+    def _move_a_pod(self) -> None:
+        self._next_churn += self.network.churn_seconds
+        old = self._chance.choice(list(self.engines.values()))
+        self.engines[old.name] = self._engine(old.name, old.role, self._chance.randrange(self._nodes))
+        self._fleet_changed()
+
+    def _plan(self, news: News) -> None:
+        members = [Member(engine.name, engine.role, "key", _topology(engine)) for engine in self.engines.values()]
+        began = time.perf_counter()
+        update = self.planner.update(members, news, self.policy, Fabric(), self.now)
+        self.plan_seconds.append(time.perf_counter() - began)
+        if update:
+            self._picker.set_plan(update.plan)
+            self.changes += [update.why] if update.why else []
+
+    def _probe(self, news: News) -> None:
+        if self._picker.plan is None:
+            return
+        budget = ROUTERS * self._period * Settings.probes_per_minute / 60
+        routes = (route for routes in self._picker.routes(self.now).values() for route in routes)
+        for (rank, due_at), route in sorted(((probe_due(route), route) for route in routes), key=lambda each: each[0]):
+            if due_at <= self.now and (not rank or (budget := budget - 1) >= 0):
+                for tokens in PROBE_TOKENS * (1 if rank else ROUTERS):
+                    self._push(route, tokens, news)
+                route.link.passed_probe(self.now)
+
+    def _serve(self, news: News) -> None:
+        while self._answering and self._answering[0][0] <= self.now:
+            heapq.heappop(self._answering)[2].end()
+        if self._picker.plan is None:
+            return
+        tokens = round(self._chance.expovariate(1 / MEAN_TOKENS)) + 1
+        route = self._picker.pair(tokens, self.now)
+        assert route
+        heapq.heappush(self._answering, (self.now + SECONDS_TO_ANSWER, next(self._order), Load(route.decode, 0)))
+        plain = FIXED_SECONDS + SECONDS_PER_TOKEN * tokens
+        self.tally.seconds += plain * self._push(route, tokens, news)
+        self.tally.best_seconds += plain * self._best_mean_cost()
+        for engine in (route.prefill, route.decode):
+            self.tally.by_engine[engine.name] = self.tally.by_engine.get(engine.name, 0) + 1
+
+    def _push(self, route: Route, tokens: int, news: News) -> float:
+        cost, kind = self.true_cost(route.prefill, route.decode), PushKind.of(tokens, route.link.has_met)
+        noise = self._chance.lognormvariate(0, NOISE) * (10 if self._chance.random() < OUTLIERS else 1)
+        route.link.has_met = True
+        if kind is PushKind.LARGE:
+            route.link.measured_at = self.now
+        if kind is not PushKind.FIRST:
+            pushes = news.pushes[(route.prefill.name, route.decode.name), kind]
+            pushes.count += 1
+            pushes.tokens += tokens
+            pushes.size += tokens * BYTES_PER_TOKEN
+            pushes.seconds += (FIXED_SECONDS + SECONDS_PER_TOKEN * tokens) * cost * noise
+        return cost
+
+    def _best_mean_cost(self) -> float:
+        """What a solver that knows every true cost achieves with fair shares. Its answer needs no more fan-out."""
+        if self._best is None:
+            prefills, decodes = ([e for e in self.engines.values() if e.role is role] for role in Role)
+            size, ones = len(prefills), np.ones((1, len(prefills)))
+            costs = [self.true_cost(prefill, decode) for prefill in prefills for decode in decodes]
+            shares = vstack([kron(eye_array(size), ones), kron(ones, eye_array(size))])
+            self._best = float(linprog(costs, A_eq=shares, b_eq=np.full(2 * size, 1 / size)).fun)
+        return self._best
+
+
+def _topology(engine: Engine) -> Topology:
+    assert engine.identity
+    return engine.identity.topology

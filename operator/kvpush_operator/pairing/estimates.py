@@ -1,0 +1,77 @@
+"""One pair's push time, as a fixed cost plus a cost for each token. Medians keep outliers out of both."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from statistics import median, median_low
+
+EVIDENCE = 4  # samples in a row, before a pair is believed to have changed
+SMALLEST_FAULT = math.log(1.4)
+FAILURES_IN_A_ROW = 2
+
+Sample = tuple[float, float]  # tokens and seconds: the means over one scrape
+
+
+@dataclass(frozen=True)
+class Estimate:
+    fixed: float
+    per_token: float
+    samples: int
+    noise: float  # the standard deviation of the samples' logarithms
+    lately: float  # the logarithm of the fastest of the newest samples, over the fit
+
+    def seconds(self, tokens: float) -> float:
+        return self.fixed + self.per_token * tokens
+
+
+class PairHistory:
+    def __init__(self, failures: int = 0) -> None:
+        self.estimate: Estimate | None = None
+        self.failures = failures
+        self._small: deque[Sample] = deque(maxlen=8)
+        self._large: deque[Sample] = deque(maxlen=16)
+
+    @property
+    def is_failing(self) -> bool:
+        return self.failures >= FAILURES_IN_A_ROW
+
+    @property
+    def knows_its_fixed_cost(self) -> bool:
+        return bool(self._small and self.estimate)
+
+    def add_outcomes(self, succeeded: float, failed: float) -> None:
+        self.failures = 0 if succeeded > failed / 2 else self.failures + int(failed)
+
+    def add(self, sample: Sample, is_small: bool, usual_fixed: float, noise: float) -> None:
+        (self._small if is_small else self._large).append(sample)
+        if not is_small and self._has_shifted(usual_fixed, noise):
+            self._small.clear()
+            self._large = deque(list(self._large)[-EVIDENCE:], self._large.maxlen)
+        if self._large:
+            self.estimate = _fit(list(self._small), list(self._large), usual_fixed)
+
+    def _has_shifted(self, usual_fixed: float, noise: float) -> bool:
+        """All the newest samples lie far to one side of the older ones, which then describe a link that is no more."""
+        if self.estimate is None or len(self._large) <= EVIDENCE:
+            return False
+        samples = list(self._large)
+        older = _fit(list(self._small), samples[:-EVIDENCE], usual_fixed)
+        shifts = [math.log(seconds / older.seconds(tokens)) for tokens, seconds in samples[-EVIDENCE:]]
+        limit = max(SMALLEST_FAULT, 2 * noise)
+        return min(shifts) > limit or max(shifts) < -limit
+
+
+def _fit(small: list[Sample], large: list[Sample], usual_fixed: float) -> Estimate:
+    """Small pushes show the fixed cost and large ones the bandwidth. Each corrects the other, twice over."""
+    ceiling = 0.9 * median_low(seconds for _, seconds in large)
+    fixed = 0.0 if small else min(usual_fixed, ceiling)
+    for _ in range(2 if small else 0):
+        per_token = _per_token(large, fixed)
+        fixed = min(max(0.0, median_low(seconds - per_token * tokens for tokens, seconds in small)), ceiling)
+    per_token = _per_token(large, fixed)
+    misses = [math.log(seconds / (fixed + per_token * tokens)) for tokens, seconds in large]
+    return Estimate(fixed, per_token, len(large), 1.4826 * median(map(abs, misses)), min(misses[-EVIDENCE:]))
+
+
+def _per_token(large: list[Sample], fixed: float) -> float:
+    return median(max(seconds - fixed, 0.05 * seconds) / tokens for tokens, seconds in large)

@@ -1,0 +1,99 @@
+"""Puts a plan into words: how healthy it is, and why it differs from the last."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from kvpush_common.plan import Health, PairState, Plan, PlannedPair
+from kvpush_operator.pairing.pool import Member, Pair
+
+PEER_SLOTS = 255
+SLOTS_TO_WARN_AT = 200
+BROKEN = (PairState.FAILING, PairState.QUARANTINED)
+MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Fabric:
+    """What the hardware profile promises."""
+
+    slowest_bytes_per_second: float = 0.0  # for each rank
+    has_peer_slots: bool = False
+
+
+def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots: Mapping[str, int]) -> Health:
+    pairs = plan.pairs()
+    if not pairs:
+        return Health(None, "NoPairs", "No ready prefill engine shares a pairing key and a zone with a decode engine.")
+    if broken := [pair for pair, planned in pairs.items() if planned.state in BROKEN]:
+        all_pairs, its_broken = (Counter(name for pair in each for name in pair) for each in (pairs, broken))
+        engines = [name for name, count in its_broken.items() if 2 <= count == all_pairs[name]]
+        advice = "Check the engines' logs, and that their security group allows all traffic to and from itself."
+        if engines and len(broken) < len(pairs):
+            return Health(False, "EngineFailing", f"Every handoff fails with {_some(engines)}. {advice}")
+        return Health(False, "PairsFailing", f"Handoffs fail on {_some(map(_arrow, broken))}. {advice}")
+    if slow := _below_the_fabric(plan, members, fabric):
+        floor = _bandwidth(fabric.slowest_bytes_per_second)
+        message = f"No push of {_some(slow)} reaches {floor} for each GPU, a tenth of what the profile should give."
+        return Health(False, "BandwidthLow", f"{message} KV may be going over TCP: check kvTransfer.backend.")
+    if fabric.has_peer_slots and (worn := [name for name, used in peer_slots.items() if used >= SLOTS_TO_WARN_AT]):
+        message = f"{_some(worn)} met over {SLOTS_TO_WARN_AT} peers, of about {PEER_SLOTS} that NIXL allows on EFA."
+        return Health(False, "PeerSlotsLow", f"{message} Delete those pods, one at a time, before they run out.")
+    if all(planned.seconds_per_token is None for planned in pairs.values()):
+        return Health()
+    if slow := [*plan.slow_engines, *(_arrow(pair) for pair, planned in pairs.items() if planned.slowdown > 1)]:
+        return Health(True, "SlowPairs", f"Slow, and avoided as far as fair shares allow: {_some(slow)}.")
+    return Health(True, "Healthy", "No pair fails or is slow.")
+
+
+def explain(old: Plan, new: Plan) -> str:
+    before, after = old.pairs(), new.pairs()
+    reasons = []
+    for verb, names in (("joined", set(new.engines) - set(old.engines)), ("left", set(old.engines) - set(new.engines))):
+        reasons += [f"{_some(names)} {verb}"] if names else []
+    for name in sorted(new.slow_engines.keys() - old.slow_engines.keys()):
+        reasons.append(f"{name} is {new.slow_engines[name]:.1f} times as slow as usual with all its peers")
+    reasons += [
+        f"{name} is no longer slow" for name in old.slow_engines.keys() - new.slow_engines.keys() if name in new.engines
+    ]
+    engines = old.slow_engines.keys() ^ new.slow_engines.keys()
+    changed = [p for p in after if p in before and before[p].state != after[p].state and engines.isdisjoint(p)]
+    reasons += [_describe(pair, before[pair], after[pair], new) for pair in changed[:MOST_NAMED]]
+    reasons += [f"{len(changed) - MOST_NAMED} more pairs changed"] if len(changed) > MOST_NAMED else []
+    if new.layer_steps != old.layer_steps and any(new.layer_steps.values()):
+        steps = ", ".join(f"{step:+.0%}" for pool in new.layer_steps.values() for _, step in sorted(pool.items()))
+        reasons.append(f"each further network layer measures {steps}")
+    return "; ".join(reasons) or "the policy or the costs changed"
+
+
+def _describe(pair: Pair, before: PlannedPair, after: PlannedPair, plan: Plan) -> str:
+    figures = [f"weight {before.weight:.2f} to {after.weight:.2f}"]
+    if after.state not in BROKEN and after.seconds_per_token:
+        seconds = (after.fixed_seconds or 0) + after.seconds_per_token * plan.typical_tokens
+        usual = (plan.seconds_per_token or 0) * plan.typical_tokens
+        figures.insert(0, f"{seconds * 1e3:.0f} ms for {plan.typical_tokens:.0f} tokens, usually {usual * 1e3:.0f} ms")
+    state = "healthy again" if after.state is PairState.OK else after.state
+    return f"{_arrow(pair)} is {state} ({', '.join(figures)})"
+
+
+def _below_the_fabric(plan: Plan, members: Mapping[str, Member], fabric: Fabric) -> list[str]:
+    best: dict[str, float] = {}
+    for pair, planned in plan.pairs().items():
+        if planned.seconds_per_token and plan.bytes_per_token:
+            rate = plan.bytes_per_token / planned.seconds_per_token / min(members[name].ranks for name in pair)
+            best |= {name: max(rate, best.get(name, 0)) for name in pair}
+    return [name for name, rate in best.items() if rate < fabric.slowest_bytes_per_second]
+
+
+def _arrow(pair: Pair) -> str:
+    return " → ".join(pair)
+
+
+def _bandwidth(bytes_per_second: float) -> str:
+    return f"{bytes_per_second / 1e9:.1f} GB/s"
+
+
+def _some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - MOST_NAMED} more" if len(ordered) > MOST_NAMED else ""
+    return ", ".join(ordered[:MOST_NAMED]) + more

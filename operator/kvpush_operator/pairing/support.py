@@ -1,0 +1,70 @@
+"""Chooses which pairs may exist at all.
+
+NIXL on EFA can meet about 255 peers in a process's life, and forgetting one frees nothing. So each engine gets a few
+more peers than it needs, and keeps them: pairs are only ever added, to engines that are short of healthy ones.
+"""
+
+import zlib
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
+
+from kvpush_common.plan import FULL_MESH
+from kvpush_operator.pairing.pool import Member, Pair, Pool
+
+WANTED_PEERS = 12
+MOST_PEERS = FULL_MESH
+FEWEST_PEERS = 2
+BARRED = 1e6
+
+
+def fan_out(own: int, others: int, peers: int) -> int:
+    """For an engine of a role that has `own` engines. Each of the larger role needs some, however few the rest."""
+    if max(own, others) <= FULL_MESH:
+        return others
+    if own >= others:
+        return min(others, max(FEWEST_PEERS + (peers == MOST_PEERS), peers * others // own))
+    return min(others, fan_out(others, own, peers) * others // own)
+
+
+def extend_support(
+    pool: Pool, pairs: Collection[Pair], unhealthy: Collection[Pair], costs: NDArray[np.float64]
+) -> set[Pair]:
+    """The pairs to add. Each round is an optimal assignment, so the first holds a cheapest one-to-one pairing."""
+    present, healthy = np.zeros((2, *costs.shape), bool)
+    for pair in pairs:
+        place = pool.places[pair[0]], pool.places[pair[1]]
+        present[place], healthy[place] = True, pair not in unhealthy
+    before = present.copy()
+    # The same names always draw the same lot, so an engine that comes back gets the peers that it had.
+    costs = costs + 1e-3 * (np.multiply.outer(_lots(pool.prefills), _lots(pool.decodes)) % 8191) / 8191
+    while _add_round(present, healthy, costs) | _add_round(present.T, healthy.T, costs.T):
+        pass
+    return {(pool.prefills[p].name, pool.decodes[d].name) for p, d in zip(*np.nonzero(present & ~before), strict=True)}
+
+
+def _add_round(present: NDArray[np.bool_], healthy: NDArray[np.bool_], costs: NDArray[np.float64]) -> bool:
+    """Gives one more peer to each row that is short of them."""
+    own, others = present.shape
+    is_short = healthy.sum(axis=1) < fan_out(own, others, WANTED_PEERS)
+    rows = np.flatnonzero(is_short & (present.sum(axis=1) < fan_out(own, others, MOST_PEERS)))
+    degrees = present.sum(axis=0)
+    columns = np.flatnonzero(degrees < fan_out(others, own, MOST_PEERS))
+    if not len(rows) or not len(columns):
+        return False
+    block = np.ix_(rows, columns)
+    # Peers that have all they need are taken last, and rows that have the fewest go first.
+    is_served = healthy.sum(axis=0)[columns] >= fan_out(others, own, WANTED_PEERS)
+    offers = costs[block] + 0.15 * is_served + healthy.sum(axis=1)[rows, None] + BARRED * present[block]
+    chosen = [
+        (rows[r], columns[c]) for r, c in zip(*linear_sum_assignment(offers), strict=True) if offers[r, c] < BARRED
+    ]
+    for place in chosen:
+        present[place] = healthy[place] = True
+    return bool(chosen)
+
+
+def _lots(members: tuple[Member, ...]) -> NDArray[np.int64]:
+    return np.array([zlib.crc32(member.name.encode()) % 2**24 + 1 for member in members])

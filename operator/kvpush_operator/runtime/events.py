@@ -1,0 +1,39 @@
+"""Kubernetes Events about a resource. Losing one is no reason to fail anything."""
+
+import logging
+import time
+from datetime import UTC, datetime
+
+from kvpush_common import kinds
+from kvpush_common.kinds import Manifest
+from kvpush_common.kube import TRANSIENT_ERRORS, Kube
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE = 1000
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+async def post_event(kube: Kube, resource: Manifest, reason: str, message: str, is_warning: bool) -> None:
+    about = {field: resource["metadata"][field] for field in ("name", "namespace", "uid")}
+    log.info(message, extra={"resource": f"{about['namespace']}/{about['name']}", "reason": reason})
+    event = {
+        "apiVersion": kinds.EVENT.api_version,
+        "kind": kinds.EVENT.name,
+        "metadata": {"name": f"{about['name']}.{time.time_ns():x}", "namespace": about["namespace"]},
+        "involvedObject": {"apiVersion": kinds.INFERENCE.api_version, "kind": kinds.INFERENCE.name, **about},
+        "type": "Warning" if is_warning else "Normal",
+        "reason": reason,
+        "message": message[:MAX_MESSAGE],
+        "source": {"component": "kvpush"},
+        "firstTimestamp": timestamp(),
+        "lastTimestamp": timestamp(),
+        "count": 1,
+    }
+    try:
+        await kube.create(kinds.EVENT, event)
+    except TRANSIENT_ERRORS as error:
+        log.warning("an Event was not posted", extra={"error": repr(error)})
