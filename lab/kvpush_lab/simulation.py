@@ -46,6 +46,7 @@ class Tally:
 
     seconds: float = 0.0
     best_seconds: float = 0.0
+    plans_vs_best: list[float] = field(default_factory=list)  # for each scrape, had the weights been followed exactly
     by_engine: dict[str, int] = field(default_factory=dict)
 
 
@@ -105,6 +106,7 @@ class Simulation:
     def _fleet_changed(self) -> None:
         self._picker.set_engines(list(self.engines.values()))
         self._best: float | None = None
+        self._plan_cost: float | None = None
 
     def _move_a_pod(self) -> None:
         self._next_churn += self.network.churn_seconds
@@ -120,6 +122,13 @@ class Simulation:
         if update:
             self._picker.set_plan(update.plan)
             self.changes += [update.why] if update.why else []
+            self._plan_cost = None
+        if self._plan_cost is None:
+            planned = (
+                (self.engines[p], self.engines[d], pair.weight) for (p, d), pair in self.planner.plan.pairs().items()
+            )
+            self._plan_cost = sum(w * self.true_cost(p, d) for p, d, w in planned if w) / (len(self.engines) / 2)
+        self.tally.plans_vs_best.append(self._plan_cost / self._best_mean_cost())
 
     def _probe(self, news: News) -> None:
         if self._picker.plan is None:

@@ -1,5 +1,7 @@
 """The pairing loop on simulated fleets, against a solver that knows the true costs."""
 
+from statistics import mean
+
 from kvpush_common.plan import CONFIG_MAP_KEY
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios.stage import Verdict
@@ -21,6 +23,8 @@ def pairing_at_scale() -> Verdict:
             rough.run(MEASURED_SECONDS)
             even.run(MEASURED_SECONDS)
         results = {
+            # The picker may leave the weights for a quieter peer, and so beat a solver that is held to fair shares.
+            "plan_cost_vs_best": (round(mean(rough.tally.plans_vs_best), 3), 1.05),
             "push_time_vs_best": (round(rough.tally.seconds / rough.tally.best_seconds, 3), 1.05),
             "changes_on_even_links": (even.planner.plan.version - 1, 1),  # after the first plan
             "slowest_plan_ms": (round(1e3 * max(*rough.plan_seconds, *even.plan_seconds)), milliseconds),

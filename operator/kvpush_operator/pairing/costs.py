@@ -6,13 +6,13 @@ the plan holds still. Everything here is a logarithm.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 from typing import TypeVar
 
+from kvpush_operator.pairing.decompose import Parts, decompose
 from kvpush_operator.pairing.estimates import EVIDENCE, SMALLEST_FAULT, Estimate
 from kvpush_operator.pairing.pool import Pair, Pool
 
@@ -20,7 +20,6 @@ Key = TypeVar("Key", Pair, str)
 
 PRIOR_STEP = 0.1  # what one more layer of distance is taken to cost, until it is measured
 SMALLEST_STEP = 0.05
-PAIRS_TO_KNOW_A_LAYER = 3
 SURE = 5  # standard errors: thousands of pairs are judged again and again
 MEDIAN_ERROR = 1.25  # a median's standard error, over a mean's
 
@@ -42,58 +41,35 @@ class Costs:
         """`estimates` covers the measured ones of the pool's `pairs`."""
         if not estimates:
             return
-        measured = {pair: math.log(estimate.seconds(tokens)) for pair, estimate in estimates.items()}
         errors = {pair: MEDIAN_ERROR * noise / math.sqrt(estimate.samples) for pair, estimate in estimates.items()}
-        distances = {pair: pool.distance(pair) for pair in estimates}
+        measured = {pair: math.log(estimate.seconds(tokens)) for pair, estimate in estimates.items()}
+        parts = decompose(measured, {pair: pool.distance(pair) for pair in estimates}, self.layer)
+        self.usual = parts.usual
         if 2 * len(estimates) >= pairs:
-            self._revise_layers(measured, errors, distances)
-        layers = {distance: self.layer(distance) for distance in set(distances.values())}
-        excess = {pair: cost - layers[distances[pair]] for pair, cost in measured.items()}
-        proven = [excess[pair] for pair, estimate in estimates.items() if estimate.samples >= EVIDENCE]
-        # Among few pairs, most may be slow. Among many, the fastest is only the luckiest.
-        self.usual = median(excess.values()) if len(excess) > 8 else min(proven or excess.values())
-        excess = {pair: cost - self.usual for pair, cost in excess.items() if estimates[pair].samples >= EVIDENCE}
-        for side in (1, 0):
-            self._revise_engines(side, excess, errors)
-            excess = {pair: cost - self.engines.get(pair[side], 0) for pair, cost in excess.items()}
-        for pair, cost in excess.items():
-            is_steady = cost + estimates[pair].lately > SMALLEST_FAULT / 2
-            if is_steady or pair in self.links:
+            self._revise_layers(parts, errors)
+        for name, its_pairs in parts.pairs_by_engine.items():
+            if sum(estimates[pair].samples for pair in its_pairs) >= 2 * EVIDENCE:
+                error = MEDIAN_ERROR * median(errors[pair] for pair in its_pairs) / math.sqrt(min(len(its_pairs), 6))
+                _hold(self.engines, name, parts.engines[name], error)
+        for pair, cost in parts.links.items():
+            estimate = estimates[pair]
+            if estimate.samples >= EVIDENCE and (pair in self.links or cost + estimate.lately > SMALLEST_FAULT / 2):
                 _hold(self.links, pair, cost, errors[pair])
 
-    def _revise_layers(
-        self, measured: Mapping[Pair, float], errors: Mapping[Pair, float], distances: Mapping[Pair, int]
-    ) -> None:
-        by_distance: defaultdict[int, list[Pair]] = defaultdict(list)
-        for pair in measured:
-            if pair not in self.links and self.engines.keys().isdisjoint(pair):
-                by_distance[distances[pair]].append(pair)
-        for step in range(min(distances.values()) + 1, max(distances.values()) + 1):
+    def _revise_layers(self, parts: Parts, errors: Mapping[Pair, float]) -> None:
+        for step in range(min(parts.pairs_by_distance) + 1, max(parts.pairs_by_distance) + 1):
             self.steps.setdefault(step, 0.0)  # measurements have taken over from the guess
-        levels = {}
-        for distance, pairs in sorted(by_distance.items()):
-            if len(pairs) >= PAIRS_TO_KNOW_A_LAYER:
-                level = median(measured[pair] for pair in pairs)
-                spread = max(1.4826 * median(abs(measured[p] - level) for p in pairs), median(errors[p] for p in pairs))
-                levels[distance] = level, MEDIAN_ERROR * spread / math.sqrt(len(pairs))
-        for near, far in pairwise(levels):
-            gap = levels[far][0] - levels[near][0]
-            doubt = max(SMALLEST_STEP, (SURE - 1) * math.hypot(levels[far][1], levels[near][1]))
+        doubts = {}
+        for distance in sorted(parts.layers):
+            pairs = parts.pairs_by_distance[distance]
+            spread = max(1.4826 * median(abs(parts.links[pair]) for pair in pairs), median(errors[p] for p in pairs))
+            doubts[distance] = MEDIAN_ERROR * spread / math.sqrt(len(pairs))
+        for near, far in pairwise(doubts):
+            gap = parts.layers[far] - parts.layers[near]
+            doubt = max(SMALLEST_STEP, (SURE - 1) * math.hypot(doubts[far], doubts[near]))
             if abs(gap - (self.layer(far) - self.layer(near))) > doubt:
                 self.steps |= dict.fromkeys(range(near + 1, far), 0.0)
-                self.steps[far] = round(gap, 3) if abs(gap) > doubt else 0.0
-
-    def _revise_engines(self, side: int, excess: Mapping[Pair, float], errors: Mapping[Pair, float]) -> None:
-        """An engine is slow when nearly all its pairs are. With a single pair, nothing tells it from its link."""
-        by_engine: defaultdict[str, list[Pair]] = defaultdict(list)
-        for pair in excess:
-            by_engine[pair[side]].append(pair)
-        for name, pairs in by_engine.items():
-            if len(pairs) >= 2:
-                costs, error = sorted(excess[pair] for pair in pairs), median(errors[pair] for pair in pairs)
-                error /= math.sqrt(min(len(pairs), 4))
-                is_slow = costs[len(costs) // 4] > _threshold(error) / (2 if name in self.engines else 1)
-                _hold(self.engines, name, median(costs) if is_slow else 0, error)
+                self.steps[far] = round(gap, 3) if abs(gap) > doubt / 2 else 0.0
 
 
 def _threshold(error: float) -> float:

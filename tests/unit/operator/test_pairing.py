@@ -1,0 +1,251 @@
+import itertools
+import json
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvpush_common.plan import CONFIG_MAP_KEY, read_plan
+from kvpush_connector.contract import PushKind, Role, Topology
+from kvpush_lab.scenarios.pairing_at_scale import ROUGH
+from kvpush_lab.simulation import Network, Simulation, Tally
+from kvpush_operator.api.spec import PairingPolicy
+from kvpush_operator.pairing.counters import Counters, News, Pushes
+from kvpush_operator.pairing.findings import Fabric
+from kvpush_operator.pairing.planner import Planner
+from kvpush_operator.pairing.pool import Member
+from kvpush_operator.pairing.transport import weigh
+
+FIXED, PER_TOKEN = 0.01, 1e-4
+
+
+class Fleet:
+    """Engines p0, p1… and d0, d1…, whose every pair is measured once a second."""
+
+    def __init__(self, prefills=2, decodes=2, policy=PairingPolicy.LATENCY, **fabric):
+        sizes = {Role.PREFILL: prefills, Role.DECODE: decodes}
+        self.members = {f"{r[0]}{n}": Member(f"{r[0]}{n}", r) for r, size in sizes.items() for n in range(size)}
+        self.planner, self.policy, self.fabric = Planner(), policy, Fabric(**fabric)
+        self.now, self.whys, self.writes = 0, [], 0
+
+    def place(self, **layers):
+        for name, where in layers.items():
+            self.members[name] = Member(name, self.members[name].role, topology=Topology(name, "a", None, where))
+
+    def tick(self, news=None):
+        self.now += 1
+        if update := self.planner.update(
+            list(self.members.values()), news or News(), self.policy, self.fabric, self.now
+        ):
+            self.writes += 1
+            self.whys += [update.why] if update.why else []
+
+    def run(self, seconds, slow=(), failing=(), tokens=None):
+        """`slow` and `failing` hold names of engines, or of pairs such as p0d1."""
+        self.tick()
+        for _ in range(seconds):
+            news = News()
+            for pair in self.planner.plan.pairs():
+                names = {*pair, "".join(pair)}
+                if names & set(failing):
+                    news.failed[pair] += 1
+                    continue
+                news.succeeded[pair] += 1
+                for kind, size in ((PushKind.SMALL, 16), (PushKind.LARGE, (tokens or {}).get("".join(pair), 1000))):
+                    took = (FIXED + PER_TOKEN * size) * (5 if names & set(slow) else 1)
+                    news.pushes[pair, kind] = Pushes(1, took, size, size * 1e5)
+            self.tick(news)
+
+    def show(self, field):
+        return {"".join(pair): getattr(planned, field) for pair, planned in self.planner.plan.pairs().items()}
+
+    def restart_operator(self):
+        self.planner = Planner(read_plan({"data": self.planner.plan.to_config_map_data()}))
+
+
+EVEN = {"p0d0": 0.5, "p0d1": 0.5, "p1d0": 0.5, "p1d1": 0.5}
+CROSSED = {"p0d0": 0, "p0d1": 1, "p1d0": 1, "p1d1": 0}
+
+
+def test_even_links_are_all_used_and_a_settled_plan_is_never_written_again():
+    fleet = Fleet()
+    fleet.run(20)
+    writes = fleet.writes
+    fleet.run(200)
+    assert (fleet.show("weight"), fleet.planner.plan.version, fleet.writes) == (EVEN, 1, writes)
+    assert fleet.show("fixed_seconds")["p0d0"] == pytest.approx(FIXED, rel=0.05)
+    assert fleet.show("seconds_per_token")["p0d0"] == pytest.approx(PER_TOKEN, rel=0.05)
+
+
+def test_a_slow_link_is_avoided_within_seconds_explained_once_and_taken_back():
+    fleet = Fleet()
+    fleet.run(30)
+    fleet.run(5, slow=["p0d0"])
+    assert fleet.show("weight") == CROSSED
+    fleet.run(30, slow=["p0d0"])
+    assert fleet.whys[1:] == ["Plan 2: p0 → d0 is slow (550 ms for 1000 tokens, usually 110 ms, weight 0.50 to 0.00)."]
+    fleet.run(5)
+    assert fleet.show("weight") == EVEN
+
+
+def test_long_prompts_and_outliers_do_not_look_like_a_slow_link():
+    fleet = Fleet()
+    fleet.run(30, tokens={"p0d0": 30_000, "p1d1": 200})
+    for _ in range(5):
+        fleet.run(2, slow=["p0d1"])
+        fleet.run(4)
+    assert fleet.planner.plan.version == 1
+
+
+def test_a_slow_engine_is_told_from_a_slow_link_and_keeps_its_share():
+    fleet = Fleet(3, 3)
+    fleet.run(20, slow=["d1"])
+    assert fleet.planner.plan.slow_engines == {"d1": pytest.approx(5, rel=0.05)}
+    assert set(fleet.show("slowdown").values()) == {1}
+    assert set(fleet.show("weight").values()) == {0.333}
+
+
+def test_a_failing_link_is_quarantined_but_never_the_last_path():
+    fleet, lone = Fleet(), Fleet(1, 1)
+    for each in (fleet, lone):
+        each.run(3, failing=["p0d0"])
+    assert (fleet.show("weight"), fleet.show("state")["p0d0"]) == (CROSSED, "quarantined")
+    assert (lone.show("weight"), lone.show("state")) == ({"p0d0": 1}, {"p0d0": "failing"})
+    assert (fleet.planner.plan.health.ok, fleet.planner.plan.health.reason) == (False, "PairsFailing")
+    fleet.run(1)
+    assert (fleet.show("weight"), fleet.planner.plan.health.ok) == (EVEN, True)
+
+
+def test_a_failing_engine_is_named_and_gets_nothing():
+    fleet = Fleet()
+    fleet.run(3, failing=["d0"])
+    assert fleet.show("weight") == {"p0d0": 0, "p0d1": 1, "p1d0": 0, "p1d1": 1}
+    assert fleet.planner.plan.health.message.startswith("Every handoff fails with d0.")
+
+
+@pytest.mark.parametrize(
+    ("policy", "at_first", "once_measured"),
+    [("Latency", CROSSED, EVEN), ("Topology", CROSSED, CROSSED), ("Uniform", EVEN, EVEN)],
+)
+def test_topology_is_only_the_first_guess(policy, at_first, once_measured):
+    fleet = Fleet(policy=PairingPolicy(policy))
+    fleet.place(p0=("core", "a"), d1=("core", "a"), p1=("core", "b"), d0=("core", "b"))
+    fleet.tick()
+    assert fleet.show("weight") == at_first
+    fleet.run(10)
+    assert fleet.show("weight") == once_measured
+
+
+def test_sharing_a_node_earns_nothing():
+    fleet = Fleet()
+    for name, member in fleet.members.items():
+        fleet.members[name] = Member(
+            name, member.role, topology=Topology(f"node{name[1]}", "a", None, ("core", "leaf"))
+        )
+    fleet.tick()
+    assert fleet.show("weight") == EVEN
+
+
+def test_only_equal_keys_in_one_zone_pair():
+    fleet = Fleet(2, 3)
+    fleet.members["d1"] = Member("d1", Role.DECODE, key="new")
+    fleet.members["d2"] = Member("d2", Role.DECODE, topology=Topology(zone="elsewhere"))
+    fleet.tick()
+    assert fleet.show("weight") == {"p0d0": 1, "p1d0": 1}
+
+
+def test_a_restarted_operator_carries_on_from_the_published_plan():
+    fleet = Fleet(3, 3)
+    faults = {"slow": ["p0d0"], "failing": ["p1d1"]}
+    fleet.run(20, **faults)
+    plan, writes = fleet.planner.plan, fleet.writes
+    fleet.restart_operator()
+    fleet.run(20, **faults)
+    assert (fleet.planner.plan, fleet.writes) == (plan, writes)
+    fleet.run(5)
+    assert set(fleet.show("state").values()) == {"ok"}
+
+
+def test_bandwidth_far_below_the_profiles_and_worn_peer_slots_are_reported():
+    over_tcp, worn = Fleet(slowest_bytes_per_second=5e9), Fleet(has_peer_slots=True)
+    over_tcp.run(3)
+    worn.tick(News(peer_slots={"p0": 230, "p1": 12}))
+    assert (over_tcp.planner.plan.health.ok, over_tcp.planner.plan.health.reason) == (False, "BandwidthLow")
+    assert worn.planner.plan.health.message.startswith("p0 met over 200 peers")
+
+
+@pytest.mark.parametrize(("prefills", "decodes"), [(40, 40), (17, 30), (100, 64), (3, 250), (256, 1)])
+def test_fan_out_is_bounded_with_spares_and_every_engine_keeps_its_share(prefills, decodes):
+    fleet = Fleet(prefills, decodes)
+    fleet.place(**{name: ("core", f"leaf{int(name[1:]) % 7}") for name in fleet.members})
+    fleet.tick()
+    pairs = fleet.planner.plan.pairs()
+    peers, load = Counter(name for pair in pairs for name in pair), Counter()
+    for (_, decode), planned in pairs.items():
+        load[decode] += planned.weight
+    for name, member in fleet.members.items():
+        own, others = (prefills, decodes) if member.role is Role.PREFILL else (decodes, prefills)
+        assert min(2, others) <= peers[name] <= max(16, 3 * others // own)
+    assert all(share == pytest.approx(prefills / decodes, rel=0.1) for share in load.values())
+    assert len(load) == decodes
+
+
+def test_an_engine_that_joins_takes_no_ones_peers_away():
+    fleet = Fleet(40, 40)
+    fleet.tick()
+    before = set(fleet.show("weight"))
+    fleet.members["d40"] = Member("d40", Role.DECODE)
+    fleet.tick()
+    assert before < set(fleet.show("weight"))
+
+
+@given(st.lists(st.sampled_from([1.0, 1.0, 1.3, 5.0]), min_size=16, max_size=16))
+def test_the_weights_cost_no_more_than_the_best_matching(costs):
+    cost = dict(zip(itertools.product("abcd", "wxyz"), costs, strict=True))
+    weights = weigh(cost)
+    best = min(sum(cost[pair] for pair in zip("abcd", order, strict=True)) for order in itertools.permutations("wxyz"))
+    assert sum(weights[pair] * cost[pair] for pair in cost) == pytest.approx(best, rel=1e-3)
+    for name in "abcdwxyz":
+        assert sum(weight for pair, weight in weights.items() if name in pair) == pytest.approx(1, abs=1e-3)
+
+
+def page(count, seconds, tokens):
+    series = {"seconds_count": count, "seconds_sum": seconds, "tokens_total": tokens}
+    return "".join(
+        f'kvpush_push_{name}{{peer="d",kind="{kind}"}} {value}\n' for name, value in series.items() for kind in PushKind
+    )
+
+
+def test_counter_resets_missed_scrapes_and_first_contacts():
+    counters, seen = Counters(), []
+    for totals in ((1, 0.5, 100), (4, 2.0, 400), (4, 2.0, 400), (1, 3.0, 50)):
+        counters.read("p", page(*totals), news := News())
+        seen.append(news.pushes.get((("p", "d"), PushKind.LARGE)))
+        assert (("p", "d"), PushKind.FIRST) not in news.pushes
+    assert seen == [Pushes(1, 0.5, 100), Pushes(3, 1.5, 300), None, Pushes(1, 3.0, 50)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "{",
+        '{"format": 2}',
+        '{"engines": ["a"], "rows": {"0": {"1": [1]}}}',
+        json.dumps({"rows": {"0": {"0": [-1]}}}),
+    ],
+)
+def test_a_corrupt_plan_reads_as_none(text):
+    assert read_plan({"data": {CONFIG_MAP_KEY: text}}) is None
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_simulated_fleet_is_near_the_best_when_rough_and_still_when_even(seed):
+    rough, even = Simulation(8, ROUGH, seed=seed), Simulation(8, Network(), seed=seed)
+    rough.run(120)
+    rough.tally = Tally()
+    rough.run(300)
+    even.run(600)
+    assert rough.tally.seconds <= 1.05 * rough.tally.best_seconds
+    assert even.planner.plan.version <= 2

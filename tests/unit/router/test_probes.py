@@ -1,0 +1,107 @@
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from kvpush_common.plan import PairState, PlannedPair, plan_of
+from kvpush_connector.contract import Connector, Identity, Role
+from kvpush_router import prober
+from kvpush_router.engines import Engine, Load
+from kvpush_router.picker import Picker
+from tests.support.scripted_engines import status
+
+
+def sizes(engine):
+    """Of each prompt that it was sent. A user's is the word Hello."""
+    return [len(seen.body["prompt"]) for seen in engine.seen]
+
+
+async def test_a_new_pair_gets_a_tiny_and_a_large_push_before_any_user(rig):
+    await rig.start(probes_per_minute=60)
+    assert (await rig.ask()).headers["X-KVPush-Served"] == "split"
+    assert sizes(rig.prefill[0]) == sizes(rig.decode[0]) == [8, 512, len("Hello")]
+    assert (rig.metric("probes_total", outcome="ok"), rig.metric("handoffs_total")) == (2, 1)
+
+
+async def test_a_failed_pair_is_tried_again_only_by_probes(rig):
+    await rig.start(decode=2, probes_per_minute=6000)
+    broken = rig.decode[0]
+    await rig.until(lambda: rig.metric("probes_total") == 4)
+    broken.script = status(500)
+    while not rig.metric("probes_total", outcome="decode_error"):
+        assert (await rig.ask()).headers["X-KVPush-Engine"] == "decode-1"
+    assert sizes(broken).count(len("Hello")) == 1
+    broken.script = broken.answer
+    async with asyncio.timeout(10):
+        while (await rig.ask()).headers["X-KVPush-Engine"] != "decode-0":
+            pass
+    assert sizes(broken)[-3:] == [8, 512, len("Hello")]
+
+
+async def test_an_engine_that_refuses_probes_is_used_all_the_same(rig):
+    await rig.start(probes_per_minute=60)
+    prefill = rig.prefill[0]
+
+    async def only_text(request, seen):
+        return await (prefill.answer if isinstance(seen.body["prompt"], str) else status(400))(request, seen)
+
+    prefill.script = only_text
+    assert (await rig.ask()).headers["X-KVPush-Served"] == "split"
+
+
+async def test_suspect_pairs_are_measured_again_within_the_budget(rig, monkeypatch):
+    monkeypatch.setattr(prober, "SUSPECT_SECONDS", 0)
+    await rig.start(decode=2, probes_per_minute=0.001)
+    pairs = {("prefill-0", "decode-0"): PlannedPair(0, PairState.SLOW), ("prefill-0", "decode-1"): PlannedPair(1)}
+    rig.router.set_plan(plan_of(pairs))
+    await rig.until(lambda: len(rig.decode[0].seen) == 2 * (1 + prober.BURST))
+    for _ in range(20):
+        await rig.ask()
+    assert len(rig.decode[0].seen) == 2 * (1 + prober.BURST)
+    assert sizes(rig.decode[1]).count(512) == 1
+
+
+async def test_with_a_stock_connector_the_router_times_the_transfer(rig):
+    await rig.start(connector=Connector.NIXL_PULL, probes_per_minute=60)
+    await rig.until(lambda: rig.metric("transfer_tokens_total", kind="large") == 512)
+    assert rig.metric("transfer_seconds_count", kind="first") == 1
+
+
+def picker_for(prefills, decodes, pairs=None):
+    engines = {
+        f"{role[0]}{n}": Engine(
+            f"http://{role}{n}", role, Connector.KV_PUSH, Identity(f"{role[0]}{n}.1", role, Connector.KV_PUSH, "", 1, 1)
+        )
+        for role, count in ((Role.PREFILL, prefills), (Role.DECODE, decodes))
+        for n in range(count)
+    }
+    picker = Picker(probing=False, chance=random.Random(1))
+    picker.set_engines(list(engines.values()))
+    picker.set_plan(pairs and plan_of(pairs, seconds_per_token=1e-4))
+    return picker, engines
+
+
+@pytest.mark.parametrize(("queued_tokens", "chosen"), [(0, "d0"), (1000, "d0"), (10_000, "d1")])
+def test_a_slower_link_is_taken_when_the_fast_peers_queue_costs_more(queued_tokens, chosen):
+    picker, engines = picker_for(1, 2, {("p0", "d0"): PlannedPair(1), ("p0", "d1"): PlannedPair(0, PairState.SLOW, 4)})
+    Load(engines["d0"], queued_tokens)
+    assert picker.pair(1000, now=0).decode.name == chosen
+
+
+@pytest.mark.parametrize(
+    "stale",
+    [
+        {("gone", "d0"): PlannedPair(1)},
+        {("p0", "gone"): PlannedPair(1), ("p0", "d0"): PlannedPair(0, PairState.QUARANTINED)},
+    ],
+)
+def test_a_stale_plan_leaves_the_router_serving(stale):
+    assert picker_for(1, 1, stale)[0].pair(100, now=0).decode.name == "d0"
+
+
+def test_with_no_plan_a_large_fleets_fan_out_is_still_bounded():
+    picker, engines = picker_for(100, 100)
+    peers = Counter(engine for routes in picker.routes(0).values() for r in routes for engine in (r.prefill, r.decode))
+    assert len(peers) == len(engines)
+    assert max(peers.values()) <= 20
