@@ -428,6 +428,11 @@ spec:
                     - UCX
                     type: string
                     description: NIXL's backend. The default comes from the hardware profile.
+                  pushWhilePrefilling:
+                    default: true
+                    description: With KVPush, write each chunk's KV while the next is computed. If false, write it all when
+                      prefill has ended.
+                    type: boolean
                   extraConfig:
                     description: 'More settings for the connector: vLLM''s kv_connector_extra_config.'
                     type: object
@@ -436,6 +441,7 @@ spec:
                 description: How the KV cache travels.
                 default:
                   connector: KVPush
+                  pushWhilePrefilling: true
               pairing:
                 properties:
                   policy:
@@ -533,7 +539,8 @@ spec:
                   minRemotePrefillTokens:
                     minimum: 0
                     type: integer
-                    description: Prompts with fewer tokens are prefilled on the decode engine. 0 always splits.
+                    description: With fewer uncached tokens than this, decode serves a request alone. Unset means 256; 0 always
+                      splits.
                   maxQueuedRequests:
                     default: 4096
                     description: How many requests may wait in each router for room on an engine. More get 429.

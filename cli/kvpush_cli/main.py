@@ -92,7 +92,7 @@ def router(
         FallbackPolicy, Option(help="When no pair can serve: use one engine, or answer 503.")
     ] = Settings.fallback_policy,
     min_remote_prefill_tokens: Annotated[
-        int, Option(min=0, help="Shorter prompts are prefilled on decode; 0 always splits.")
+        int, Option(min=0, help="Fewer uncached tokens are prefilled on decode; 0 always splits.")
     ] = Settings.min_remote_prefill_tokens,
     max_queued_requests: Annotated[int, Option(min=0, help="More get 429.")] = Settings.max_queued_requests,
     queue_timeout: Annotated[float, Option(min=0, help="Seconds to wait for room.")] = Settings.queue_seconds,

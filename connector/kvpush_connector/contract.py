@@ -23,6 +23,8 @@ PUSH_TOKENS_METRIC = "kvpush_push_tokens"
 PUSH_FAILURES_METRIC = "kvpush_push_failures"
 PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
 
+CHUNKED_PUSH_SETTING = "push_while_prefilling"
+
 # Far above the router's idle time, so that a busy engine never closes a connection as the router reuses it.
 KEEP_ALIVE_SECONDS = 120
 
@@ -68,7 +70,7 @@ class Progress(StrEnum):
     UNKNOWN = "unknown"  # not there yet, or finished
     QUEUED = "queued"  # for room in its own cache, which is no fault of the link
     WAITING = "waiting"  # for its KV
-    GENERATING = "generating"
+    GENERATING = "generating"  # it has its KV, or has chosen to compute it
 
 
 class Topology(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -6,7 +6,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from kvpush_connector.contract import ContainerEnded
+from kvpush_connector.contract import ContainerEnded, Progress
 
 COMMAND = b"kvpush-command/1"
 TIMEOUT_SECONDS = 2
@@ -26,7 +26,7 @@ Command = Ask | Release | ContainerEnded
 class Reply(msgspec.Struct):
     choked_seconds: float | None = None  # for how long quarantine has kept the engine from working
     quarantined_blocks: int = 0
-    is_queued: bool = False  # the handoff that was asked about has no blocks yet
+    progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
 
 
 def address(host: str, port: int) -> str:

@@ -76,8 +76,8 @@ async def _command(state: Any, command: Command) -> Reply:
 
 
 async def _progress(state: Any, handoff: str) -> Progress:
-    if (await _command(state, Ask(handoff))).is_queued:
-        return Progress.QUEUED
+    if _connector(state.vllm_config) is Connector.KV_PUSH:
+        return (await _command(state, Ask(handoff))).progress
     for request_id, request in state.engine_client.output_processor.request_states.items():
         if handoff in request_id:
             return Progress.WAITING if request.is_prefilling else Progress.GENERATING

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from kvpush_cli.exits import fail
 from kvpush_connector.contract import Connector, Role
 from kvpush_lab import paths
+from kvpush_lab.bench import Part
 from kvpush_lab.engines import Model
 from kvpush_lab.errors import LabError
 
@@ -93,6 +94,18 @@ def serve(
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: sys.exit(0))  # from here on, that is how it is meant to end
         signal.pause()
+
+
+@app.command()
+def bench(
+    only: Annotated[list[Part] | None, Option(help="Run only this part. Repeatable.")] = None,
+    repeats: Annotated[int, Option(min=1, max=20)] = 3,
+    output: Annotated[Path, Option(help="A folder for the JSON, the table and the plots.")] = paths.LAB / "bench",
+) -> None:
+    """Compare one engine, pull, stock push and kvpush, on paced engines and the same prompts."""
+    from kvpush_lab.bench.run import run_bench
+
+    run_bench(only or list(Part), repeats, output)
 
 
 scenario = typer.Typer(

@@ -78,7 +78,7 @@ class Stack:
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
             contract.ENGINE_NAME_VARIABLE: name,
         }
-        engine = self._start(name, port, [*command, *model.flags, *flags], env)
+        engine = self.start(name, port, [*command, *model.flags, *flags], env)
         self.engines[role].append(engine)
         return engine
 
@@ -92,12 +92,12 @@ class Stack:
         chosen = {role: [e for e in self.engines[role] if engines is None or e in engines] for role in Role}
         port = free_port()
         members = [f"--{role}={engine.url}" for role in Role for engine in chosen[role]]
-        router = self._start(f"router-{port}", port, [KVPUSH, "router", "--port", port, *members, *flags])
+        router = self.start(f"router-{port}", port, [KVPUSH, "router", "--port", port, *members, *flags])
         counts = {role: len(chosen[role]) for role in Role}
         wait_until(lambda: try_json(f"{router.url}/health") == counts, "the router", needs=[router.daemon])
         return router
 
-    def _start(self, name: str, port: int, command: Sequence[Word], env: Mapping[str, str] | None = None) -> Server:
+    def start(self, name: str, port: int, command: Sequence[Word], env: Mapping[str, str] | None = None) -> Server:
         self.servers.append(Server(name, f"http://127.0.0.1:{port}", command, self.folder / f"{name}.log", env))
         return self.servers[-1]
 

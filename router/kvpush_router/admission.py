@@ -20,9 +20,12 @@ class Admission:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    async def admit(self, place: Callable[[], T], size: int) -> T:
-        """Calls `place` until it does not raise Busy, first come first served."""
-        if not self._waiting:
+    async def admit(self, place: Callable[[], T], size: int, may_overtake: bool) -> T:
+        """Calls `place` until it does not raise Busy, first come first served.
+
+        A request that needs no handoff may overtake, since those that wait may be waiting only for room for one.
+        """
+        if may_overtake or not self._waiting:
             try:
                 return place()
             except Busy:

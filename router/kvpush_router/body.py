@@ -13,6 +13,7 @@ import msgspec
 
 from kvpush_router.endpoints import Endpoint
 from kvpush_router.errors import Refusal
+from kvpush_router.prefixes import Prefix, read_prefix
 from kvpush_router.settings import MAX_JSON_DEPTH
 
 Fields = dict[str, msgspec.Raw]
@@ -54,6 +55,9 @@ class Body:
             return self.prompt.count(b",") + 1
         media = sum(found.end() - found.start() for found in _INLINE_MEDIA.finditer(self.prompt))
         return (len(self.prompt) - media) // BYTES_PER_TOKEN + 1
+
+    def prefix(self) -> Prefix:
+        return read_prefix(self.prompt, b"".join(self._fields.get(name, b"") for name in ("model", "cache_salt")))
 
     def can_split(self) -> bool:
         """Whether this is one sequence, whose prompt both engines are sure to build alike."""

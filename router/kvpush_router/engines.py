@@ -60,7 +60,8 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.name = self.identity.name if self.identity else self.url.partition("://")[2]
-        self.tag = f"{zlib.crc32(self.name.encode()):08x}"  # starts each request id, so a stored response is found
+        self.lot = zlib.crc32(self.name.encode())
+        self.tag = f"{self.lot:08x}"  # starts each request id, so a stored response is found
         if identity := self.identity:
             self.coordinates = {
                 "remote_engine_id": identity.engine_id,
@@ -86,7 +87,9 @@ class Engine:
         max_requests, cache = self.identity.max_requests, self.identity.kv_cache_tokens
         if max_requests and self.requests >= max_requests:
             return False
-        return not (cache and self.handoff_tokens and self.handoff_tokens + handoff_tokens > cache / 2)
+        return not (
+            cache and handoff_tokens and self.handoff_tokens and self.handoff_tokens + handoff_tokens > cache / 2
+        )
 
 
 class Load:
@@ -97,11 +100,11 @@ class Load:
         engine.requests += 1
         engine.handoff_tokens += handoff_tokens
 
-    def end_handoff(self) -> None:
-        self._engine.handoff_tokens -= self._tokens
-        self._tokens = 0
+    def set_handoff_tokens(self, tokens: int) -> None:
+        self._engine.handoff_tokens += tokens - self._tokens
+        self._tokens = tokens
 
     def end(self) -> None:
-        self.end_handoff()
+        self.set_handoff_tokens(0)
         self._engine.requests -= self._held
         self._held = False

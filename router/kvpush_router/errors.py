@@ -10,6 +10,7 @@ class Reason(StrEnum):
 
     UNSPLITTABLE = "unsplittable"
     SHORT_PROMPT = "short_prompt"
+    CACHED_PREFIX = "cached_prefix"
     NO_PAIR = "no_pair"
     PREFILL_UNREACHABLE = "prefill_unreachable"
     PREFILL_ERROR = "prefill_error"
@@ -20,7 +21,11 @@ class Reason(StrEnum):
 
     @property
     def is_fallback(self) -> bool:
-        return self not in (Reason.UNSPLITTABLE, Reason.SHORT_PROMPT)
+        return self not in (Reason.UNSPLITTABLE, Reason.SHORT_PROMPT, Reason.CACHED_PREFIX)
+
+    @property
+    def header(self) -> str:
+        return f"{'fallback' if self.is_fallback else 'local'}; reason={self}"
 
 
 class Refusal(Exception):

@@ -10,7 +10,6 @@ import aiohttp
 import msgspec
 
 from kvpush_common import router_metrics
-from kvpush_connector import contract
 from kvpush_connector.contract import Connector, Progress, PushKind
 from kvpush_router.engines import Load
 from kvpush_router.errors import EngineUnreachable, HandoffFailed, Reason
@@ -25,7 +24,7 @@ PREFILL_SECONDS_PER_TOKEN = 0.005
 TRANSFER_SECONDS_PER_TOKEN = 0.001
 FIRST_CONTACT_FACTOR = 3  # a new pair must shake hands in both directions
 STOCK_LINGER_SECONDS = 2
-CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=3)
+FIRST_QUESTION_SECONDS = 0.015
 COORDINATES = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "pp_size")
 
 
@@ -43,11 +42,22 @@ class PrefillRefused(Exception):
 
 class Handoff(Try):
     def __init__(
-        self, call: Call, pair: Route, legs: Legs, settings: Settings, metrics: Metrics, on_room: Callable[[], None]
+        self,
+        call: Call,
+        pair: Route,
+        legs: Legs,
+        settings: Settings,
+        metrics: Metrics,
+        on_room: Callable[[], None],
+        local_below: int = 0,
     ) -> None:
-        super().__init__(call, pair.decode, legs, on_room, handoff_tokens=call.tokens)
+        """With `local_below`, decode is asked first, and serves alone if it has fewer tokens than that to compute."""
+        super().__init__(call, pair.decode, legs, on_room)
         self.pair, self.link, self._settings, self._metrics = pair, pair.link, settings, metrics
-        self._prefill_load = Load(pair.prefill, call.tokens)
+        self._local_below, self._is_local = local_below, False
+        self._prefill_load: Load | None = None
+        if not local_below:
+            self._reserve_for_the_prompt()
         self._prefill: asyncio.Task[PrefillAnswer] | None = None
         self._decode: asyncio.Task[Reply] | None = None
         self._deadline = 0.0
@@ -55,6 +65,8 @@ class Handoff(Try):
 
     @property
     def headers(self) -> dict[str, str]:
+        if self._is_local:
+            return {"X-KVPush-Served": Reason.CACHED_PREFIX.header, **super().headers}
         return {"X-KVPush-Served": "split", "X-KVPush-Prefill": self.pair.prefill.name, **super().headers}
 
     async def run(self) -> Reply:
@@ -66,7 +78,9 @@ class Handoff(Try):
                 self.pair.prefill.coordinates = None  # it may have restarted
             raise
         self._end_handoff()
-        if reply.status < 400:
+        if self._is_local:
+            self._metrics.served_alone(Reason.CACHED_PREFIX).inc()
+        elif reply.status < 400:
             self._record_success(reply)
         return reply
 
@@ -113,12 +127,17 @@ class Handoff(Try):
 
     async def _run_legs(self) -> Reply:
         prefill = self.pair.prefill
+        if self._local_below:
+            self._decode = self._send_decode(self._coordinates() | {"local_below": self._local_below})
+            if await self._decode_keeps_it(self._decode):
+                self._is_local = True
+                return await self._decode
+            self._reserve_for_the_prompt()
         allowance = self._settings.handoff_seconds + PREFILL_SECONDS_PER_TOKEN * prefill.handoff_tokens
         self._deadline = time.monotonic() + allowance
         self._prefill = asyncio.create_task(self._send_prefill())
-        if prefill.coordinates and prefill.connector is not Connector.NIXL_PULL:
-            params = {"do_remote_prefill": True, **prefill.coordinates, "remote_request_id": self.id}
-            self._decode = self._send_decode(params)
+        if not self._decode and prefill.coordinates and prefill.connector is not Connector.NIXL_PULL:
+            self._decode = self._send_decode(self._coordinates())
 
         legs: list[asyncio.Task[Any]] = [leg for leg in (self._prefill, self._decode) if leg]
         await asyncio.wait(legs, timeout=allowance, return_when=asyncio.FIRST_COMPLETED)
@@ -130,6 +149,29 @@ class Handoff(Try):
         self._decode = self._decode or self._send_decode(params)
         return await self._await_transfer(self._decode)
 
+    async def _decode_keeps_it(self, decode: asyncio.Task[Reply]) -> bool:
+        """Only decode knows its cache. A wrong guess so costs a short delay, and never a long prefill there."""
+        pause, unknown_until = FIRST_QUESTION_SECONDS, time.monotonic() + self._settings.handoff_seconds
+        while not (await asyncio.wait([decode], timeout=pause))[0]:
+            progress = await self.legs.progress(self.engine, self.id)
+            if progress is Progress.GENERATING or decode.done():
+                break
+            if progress is Progress.WAITING or time.monotonic() > unknown_until:
+                return False
+            pause = min(2 * pause, 0.25)
+        return True
+
+    def _coordinates(self) -> dict[str, Any]:
+        return {"do_remote_prefill": True, **(self.pair.prefill.coordinates or {}), "remote_request_id": self.id}
+
+    def _reserve_for_the_prompt(self) -> None:
+        self._prefill_load = Load(self.pair.prefill, self.call.tokens)
+        self.load.set_handoff_tokens(self.call.tokens)
+
+    def _end_prefill(self) -> None:
+        if self._prefill_load:
+            self._prefill_load.end()
+
     async def _send_prefill(self) -> PrefillAnswer:
         prefill = self.pair.prefill
         body = self.call.body.for_prefill(self.id, {"do_remote_decode": True, "handoff_id": self.id})
@@ -138,7 +180,7 @@ class Handoff(Try):
         except EngineUnreachable as error:
             raise HandoffFailed(Reason.PREFILL_UNREACHABLE) from error
         finally:
-            self._prefill_load.end()
+            self._end_prefill()
             self.on_room()
         self._prefilled_at = time.monotonic()
         reply.close()
@@ -153,8 +195,9 @@ class Handoff(Try):
         return answer
 
     def _send_decode(self, params: dict[str, Any]) -> asyncio.Task[Reply]:
-        # Left alone, decode would report every token that it received as a cache hit.
-        params = {"remote_prefill_cached_tokens": 0, **params, "handoff_id": self.id}
+        params = params | {"handoff_id": self.id}
+        if not self._local_below:  # or decode would report every token that it received as a cache hit
+            params.setdefault("remote_prefill_cached_tokens", 0)
         body = self.call.body.for_answer(self.id, params)
         return asyncio.create_task(self.legs.send(self.engine, self.call, self.id, body))
 
@@ -164,9 +207,11 @@ class Handoff(Try):
         allowance = fixed + TRANSFER_SECONDS_PER_TOKEN * self.engine.handoff_tokens
         if not self.call.body.value("stream"):
             self._end_handoff()
+        if self.engine.identity is None and not self.call.body.value("stream"):
+            return await decode  # a plain vLLM cannot be asked
         queued_until, before = time.monotonic() + self._settings.queue_seconds, None
         while not (await asyncio.wait([decode], timeout=allowance))[0]:
-            progress = await self._progress()
+            progress = await self.legs.progress(self.engine, self.id)
             if progress is Progress.GENERATING or decode.done():
                 break
             # A write gets a whole allowance once decode has found room; an unknown request may have just finished.
@@ -176,18 +221,8 @@ class Handoff(Try):
             before = progress
         return await decode
 
-    async def _progress(self) -> Progress:
-        if self.engine.identity is None:  # it cannot be asked
-            return Progress.WAITING if self.call.body.value("stream") else Progress.GENERATING
-        url = self.engine.url + contract.PROGRESS_ROUTE + self.id
-        try:
-            async with self.legs.session.get(url, timeout=CONTROL_TIMEOUT) as response:
-                return msgspec.json.decode(await response.read(), type=Progress)
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
-            return Progress.UNKNOWN
-
     def _end_handoff(self) -> None:
-        self.load.end_handoff()
+        self.load.set_handoff_tokens(0)
         self.on_room()
 
     async def _linger(self) -> None:
@@ -198,22 +233,16 @@ class Handoff(Try):
             await asyncio.wait([self._prefill], timeout=max(0, self._deadline - time.monotonic()))
             await asyncio.wait([self._decode], timeout=STOCK_LINGER_SECONDS)
 
-    async def _release_prefill(self) -> None:
-        """Decode releases prefill too, but only if it ever saw the request. Failing both, a lease does."""
-        url = self.pair.prefill.url + contract.RELEASE_ROUTE + self.id
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with self.legs.session.post(url, timeout=CONTROL_TIMEOUT):
-                pass
-
     def _let_go(self) -> None:
         delivered = self.reply and self.reply.status < 400 and not self.reply.failed
         if self._prefill and not delivered and self.engine.connector is Connector.KV_PUSH:
-            in_background(self._release_prefill())
+            # Decode releases prefill too, but only if it ever saw the request. Failing both, a lease does.
+            in_background(self.legs.release(self.pair.prefill, self.id))
         for leg in (self._prefill, self._decode):
             if leg:
                 leg.cancel()
                 leg.add_done_callback(_discard)
-        self._prefill_load.end()
+        self._end_prefill()
         super().close(client_left=False)
 
 

@@ -1,15 +1,18 @@
 """One HTTP request to one engine, up to the point where its answer is known to be good or bad."""
 
+import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import aiohttp
 import msgspec
 
+from kvpush_connector.contract import PROGRESS_ROUTE, RELEASE_ROUTE, Progress
 from kvpush_router.body import Body
 from kvpush_router.engines import Engine
 from kvpush_router.fleet import Fleet
 
+CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=3)
 EVENT_END = b"\n\n"
 ERROR_EVENTS = (b'data: {"error"', b"event: error", b"event: response.failed")
 
@@ -24,7 +27,6 @@ class Call:
     client_id: str  # for logs only: engines get a fresh id on each try
     stored_response: str | None = None  # the id of a response that it refers to
     is_probe: bool = False
-    tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.tokens = self.body.estimate_tokens()
@@ -68,6 +70,18 @@ class Legs:
             except BaseException:
                 response.close()
                 raise
+
+    async def progress(self, engine: Engine, handoff: str) -> Progress:
+        try:
+            async with self.session.get(engine.url + PROGRESS_ROUTE + handoff, timeout=CONTROL_TIMEOUT) as response:
+                return msgspec.json.decode(await response.read(), type=Progress)
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            return Progress.UNKNOWN
+
+    async def release(self, engine: Engine, handoff: str) -> None:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self.session.post(engine.url + RELEASE_ROUTE + handoff, timeout=CONTROL_TIMEOUT) as response:
+                await response.read()
 
 
 async def _first_real_event(response: aiohttp.ClientResponse, preamble: tuple[bytes, ...]) -> tuple[bytes, bytes]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Role
+from kvpush_router.affinity import Wish, preferred_decode, preferred_route
 from kvpush_router.engines import Engine
 from kvpush_router.routes import PLAN_GRACE_SECONDS, Route, build_routes
 
@@ -23,6 +24,8 @@ class Picker:
         self.plan: Plan | None = None
         self._probing, self._chance = probing, chance or random.Random()
         self._routes: dict[Engine, list[Route]] = {}
+        self._routes_to: dict[Engine, list[Route]] = {}  # those with a weight, by decode engine
+        self._shares: dict[Engine, float] = {}
         self._routes_expire = -math.inf
 
     def set_engines(self, engines: Sequence[Engine]) -> None:
@@ -34,9 +37,24 @@ class Picker:
     def routes(self, now: float) -> dict[Engine, list[Route]]:
         if now >= self._routes_expire:
             self._routes = build_routes(self.engines, self.plan, now)
+            self._routes_to = {}
+            for route in (route for routes in self._routes.values() for route in routes if route.weight):
+                self._routes_to.setdefault(route.decode, []).append(route)
+            self._shares = {decode: sum(r.weight for r in routes) for decode, routes in self._routes_to.items()}
             graces = (engine.joined_at + PLAN_GRACE_SECONDS for engine in self.engines)
             self._routes_expire = min((end for end in graces if end > now), default=math.inf)
         return self._routes
+
+    def pair_by_prefix(self, wish: Wish, now: float, needs_prefill: bool) -> Route | None:
+        """None if the caches have no say, or if load or health rules their choice out."""
+        prefills = self.routes(now)
+        if (decode := preferred_decode(wish, self._shares, wish.tokens * needs_prefill)) is None:
+            return None
+        routes = [route for route in self._routes_to[decode] if route.link.works(now, self._probing)]
+        if needs_prefill:
+            longest = min(prefill.handoff_tokens for prefill in prefills) + wish.shared_tokens
+            routes = [route for route in routes if route.prefill.has_room() and route.prefill.handoff_tokens <= longest]
+        return preferred_route(wish, routes) if routes else None
 
     def pair(self, tokens: int, now: float, tried: Collection[Route] = ()) -> Route | None:
         """The least loaded prefill engine that has a peer. A retry was admitted already, so it needs no room."""
@@ -64,11 +82,13 @@ class Picker:
             raise Busy
         return None
 
-    def single(self, engines: Sequence[Engine], needs_room: bool) -> Engine | None:
-        """The least loaded decode engine; a prefill engine only when there is no other."""
+    def single(self, engines: Sequence[Engine], needs_room: bool, wish: Wish) -> Engine | None:
+        """The conversation's decode engine, or the least loaded; a prefill engine only when there is no other."""
         candidates = [engine for engine in engines if engine.role is Role.DECODE] or list(engines)
         if not candidates:
             return None
+        if preferred := preferred_decode(wish, {engine: self._shares.get(engine, 1e-9) for engine in candidates}, 0):
+            return preferred
         free = [engine for engine in candidates if not needs_room or engine.has_room()]
         if not free:
             raise Busy

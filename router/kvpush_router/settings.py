@@ -23,7 +23,7 @@ class Settings:
     port: int = 8000
     connector: Connector = Connector.KV_PUSH  # of engines that serve no identity
     fallback_policy: FallbackPolicy = FallbackPolicy.LOCAL
-    min_remote_prefill_tokens: int = 0
+    min_remote_prefill_tokens: int = 256  # see docs/performance.md
     api_key: str | None = None
     max_queued_requests: int = 4096
     queue_seconds: float = 120

@@ -21,13 +21,11 @@ def in_background(work: Coroutine[Any, Any, None]) -> None:
 
 
 class Try(ABC):
-    def __init__(
-        self, call: Call, engine: Engine, legs: Legs, on_room: Callable[[], None], handoff_tokens: int = 0
-    ) -> None:
+    def __init__(self, call: Call, engine: Engine, legs: Legs, on_room: Callable[[], None]) -> None:
         self.call, self.legs, self.on_room = call, legs, on_room
         self.engine = engine  # the one that answers
         self.id = engine.tag + secrets.token_hex(12)  # never the client's: push matches KV to requests by id
-        self.load = Load(engine, handoff_tokens)
+        self.load = Load(engine, 0)
         self.reply: Reply | None = None
 
     @property
@@ -56,8 +54,7 @@ class OneEngine(Try):
 
     @property
     def headers(self) -> dict[str, str]:
-        how = "fallback" if self.reason.is_fallback else "local"
-        return {"X-KVPush-Served": f"{how}; reason={self.reason}", **super().headers}
+        return {"X-KVPush-Served": self.reason.header, **super().headers}
 
     async def run(self) -> Reply:
         self.reply = await self.legs.send(self.engine, self.call, self.id, self.call.body.for_answer(self.id))

@@ -157,6 +157,47 @@ def test_more_prompts_than_either_cache_holds_are_all_answered(any_pair):
         ]
 
 
+def writes(engine):
+    return (
+        client.Scrape(engine.url).total("vllm:nixl_bytes_transferred_count") / identity(engine)["tensor_parallel_size"]
+    )
+
+
+def test_a_long_prompt_is_written_chunk_by_chunk_and_counts_as_one_push(pair):
+    prompt, written, pushed = fresh_prompt(2048), writes(pair.prefill), pushes(pair.prefill.url)
+    assert complete(pair.url, prompt) == (unsplit(pair.prefill.url, prompt), "split")
+    assert writes(pair.prefill) - written > 1
+    assert pushes(pair.prefill.url) - pushed == 1
+
+
+def test_a_prefix_that_prefill_is_still_computing_for_another_request_is_not_pushed_early(any_pair):
+    for _ in range(3):
+        shared = fresh_prompt(1100)
+        prompts = [shared + fresh_prompt(tokens) for tokens in (10, 700, 1200)]
+        with ThreadPoolExecutor(3) as pool:
+            answers = list(pool.map(lambda prompt: complete(any_pair.url, prompt)[0], prompts))
+        assert answers == [unsplit(any_pair.prefill.url, prompt) for prompt in prompts]
+
+
+def test_a_prefix_that_only_prefill_has_cached_is_pushed_whole(any_pair):
+    prompt = fresh_prompt(2000)
+    complete(any_pair.prefill.url, prompt[:1300], 1)
+    assert complete(any_pair.url, prompt) == (unsplit(any_pair.prefill.url, prompt), "split")
+
+
+def test_decode_serves_a_follow_up_alone_but_never_a_long_prompt_that_it_has_lost(pair, stack):
+    url, prompt = stack.start_router(engines=[pair.prefill, pair.decode]).url, fresh_prompt(2000)
+    assert complete(url, prompt)[1] == "split"
+    prompt += fresh_prompt(40)
+    assert complete(url, prompt) == (unsplit(pair.prefill.url, prompt), "local; reason=cached_prefix")
+    for _ in range(3):
+        complete(pair.decode.url, fresh_prompt(3000), 1)  # which pushes it out of the cache
+    prompt, computed = prompt + fresh_prompt(40), computed_tokens(pair.decode.url)
+    assert complete(url, prompt) == (unsplit(pair.prefill.url, prompt), "split")
+    assert computed_tokens(pair.decode.url) - computed <= 1
+    stack.servers[-1].daemon.kill()  # or its probes would go on
+
+
 @pytest.mark.parametrize("change", ["another token", "shorter", "another salt"])
 def test_kv_is_accepted_only_for_the_same_prompt(pair, change):
     prompt, before = fresh_prompt(300), outcomes(pair.decode.url, "mismatch")

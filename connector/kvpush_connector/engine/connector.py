@@ -34,8 +34,9 @@ class KVPushConnector(NixlPushConnector):
 
     # In the engine core.
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self.scheduler.block_pool = gpu_block_pool
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self.scheduler.cache_manager = kv_cache_manager
 
     def on_new_request(self, request: Any) -> None:
         self.scheduler.prompt_sizes[request.request_id] = request.num_prompt_tokens

@@ -4,17 +4,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from kvpush_connector.engine.internals import NixlWorker
+from kvpush_connector.engine.internals import NixlWorker, read_notification
 from kvpush_connector.engine.scheduler import log
 from kvpush_connector.engine.stats import PushStats
 from kvpush_connector.engine.steps import Orders, Report
+from kvpush_connector.handoff.effects import count_blocks
 from kvpush_connector.handoff.messages import Peer
 
 
 @dataclass
 class Incoming:
     prefill: Peer
-    writes_left: int  # one from each prefill rank that holds some of this rank's heads
+    blocks_left: int  # each counts once for every prefill rank that holds some of this rank's heads
 
 
 class DecodeWorker(NixlWorker):
@@ -29,7 +30,8 @@ class DecodeWorker(NixlWorker):
     def start_load_kv(self, orders: Orders) -> None:
         super().start_load_kv(orders)
         for request_id, prefill in orders.receive_from.items():
-            self._incoming[request_id] = Incoming(prefill, max(1, prefill.ranks // self.world_size))
+            blocks = count_blocks(orders.reqs_to_recv[request_id].local_block_ids)
+            self._incoming[request_id] = Incoming(prefill, blocks * max(1, prefill.ranks // self.world_size))
             self._unarmed[request_id] = None
         self._gone.update(orders.gone)
         self._failed.update(orders.refuse)
@@ -79,9 +81,9 @@ class DecodeWorker(NixlWorker):
             log.exception("kvpush: NIXL's notifications could not be read")
             return
         for notification in (each for notifications in by_sender.values() for each in notifications):
-            request_id = notification.rpartition(b":")[0].decode(errors="replace")
+            request_id, blocks = read_notification(notification)
             if (incoming := self._incoming.get(request_id)) and request_id not in self._unarmed:
-                incoming.writes_left -= 1
-                if not incoming.writes_left:
+                incoming.blocks_left -= blocks  # writes may land in any order, so each says how much it held
+                if not incoming.blocks_left:
                     del self._incoming[request_id]
                     self.complete_receive(request_id)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
-from kvpush_connector.handoff.effects import Write
+from kvpush_connector.handoff.effects import Write, count_blocks
 from kvpush_connector.handoff.messages import Peer
 
 check_vllm_version()
@@ -18,6 +18,7 @@ try:
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.stats import NixlKVConnectorStats, NixlPromMetrics
     from vllm.v1.engine import EngineCoreRequestType
+    from vllm.v1.kv_cache_interface import FullAttentionSpec
 except ImportError as error:
     raise UnknownVllm(f"this vLLM lacks {error.name}") from error
 
@@ -80,6 +81,24 @@ def find_engine_waker() -> Callable[[], None]:
     return lambda: inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
 
+def has_plain_layout(stock_scheduler: Any, vllm_config: Any) -> bool:
+    """Full attention alone, where a block that is full never changes or moves. No other layout is proven in chunks."""
+    groups = stock_scheduler.kv_cache_config.kv_cache_groups
+    is_windowed = vllm_config.model_config.get_sliding_window() or vllm_config.model_config.attention_chunk_size
+    if len(groups) != 1 or is_windowed or vllm_config.speculative_config:
+        return False
+    (group,) = groups
+    specs = group.kv_cache_specs.values() if hasattr(group, "kv_cache_specs") else [group.kv_cache_spec]  # 0.34
+    block_size = getattr(group, "block_size", None) or group.kv_cache_spec.block_size
+    return block_size == stock_scheduler.block_size and all(type(spec) is FullAttentionSpec for spec in specs)
+
+
+def read_notification(notification: bytes) -> tuple[str, int]:
+    """The request and the block count that `post_write` gave. vLLM appends the writer's rank count."""
+    request_id, *numbers = notification.decode(errors="replace").rsplit(":", 2)
+    return (request_id, int(numbers[0])) if len(numbers) == 2 and numbers[0].isdecimal() else ("", 0)
+
+
 class NixlWorker(NixlPushConnectorWorker):
     """vLLM's push worker as a toolbox. It keeps the KV layouts and the handshake; its own protocol is switched off."""
 
@@ -112,10 +131,9 @@ class NixlWorker(NixlPushConnectorWorker):
 
     def post_write(self, write: Write, handles: list[Any]) -> bool:
         """Whether every part was posted. `handles` gets each part that is under way, even if this raises."""
-        source, key = [list(group) for group in write.source], write.target.handoff
-        target = RemoteMeta(
-            [list(group) for group in write.target.blocks], "", 0, write.to.engine_id, write.target.notify
-        )
+        source, key = [list(group) for group in write.source], write.handoff
+        notification = f"{write.notify}:{count_blocks(write.target)}"
+        target = RemoteMeta([list(group) for group in write.target], "", 0, write.to.engine_id, notification)
         physical = self._logical_to_kernel_block_ids(source, self._physical_blocks_per_logical_kv_block)
         self._engine_last_active[write.to.engine_id] = time.perf_counter()
         self._posted = handles

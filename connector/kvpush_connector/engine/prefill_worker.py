@@ -62,7 +62,7 @@ class PrefillWorker(NixlWorker):
             self.wake.clear()
             try:
                 self._read_orders()
-                self._jobs = [job for job in self._jobs if not self._advance(job)]
+                self._advance_jobs()
                 if self._to_drop:
                     self._written_to -= self._to_drop
                     self._to_drop = self.disconnect(self._to_drop)
@@ -86,6 +86,15 @@ class PrefillWorker(NixlWorker):
                 if peer.engine_id not in self._to_drop:
                     self.connect(peer, to_write=True)
 
+    def _advance_jobs(self) -> None:
+        """A handoff's chunks go one after another, so that each one's time is its own."""
+        busy, left = set(), []
+        for job in self._jobs:
+            if job.write.handoff in busy or not self._advance(job):
+                busy.add(job.write.handoff)
+                left.append(job)
+        self._jobs = left
+
     def _advance(self, job: Job) -> bool:
         """True once the job has ended and been reported."""
         job.failed |= job.abandoned
@@ -102,7 +111,7 @@ class PrefillWorker(NixlWorker):
             self._to_drop.add(job.write.to.engine_id)  # a broken connection stays broken, so shake hands anew
         size = sum(part.totalBytes for part in job.telemetry)
         result = WriteResult(
-            job.write.target.handoff, not job.failed, time.perf_counter() - job.began, size, job.is_first
+            job.write.handoff, job.write.number, not job.failed, time.perf_counter() - job.began, size, job.is_first
         )
         self._ended.put((result, job.telemetry))
         return True

@@ -36,7 +36,7 @@ class HandoffScheduler(ABC, Generic[Side]):
         self.side: Side = side
         self.stock, self.ranks = stock, vllm_config.parallel_config.tensor_parallel_size
         self.orders, self.stats = Orders(), PushStats()
-        self.block_pool: Any = None
+        self.cache_manager: Any = None  # vLLM binds it later
         self.prompt_sizes: dict[str, int] = {}  # of every live request, split or not
         self.me = Peer(vllm_config.kv_transfer_config.engine_id, *contract.side_channel(), self.ranks)
         self._container = Container(os.environ.get(contract.POD_UID_VARIABLE, ""), time.time())
@@ -71,8 +71,8 @@ class HandoffScheduler(ABC, Generic[Side]):
     @abstractmethod
     def release(self, handoff: str, now: float) -> None: ...
 
-    def is_queued(self, handoff: str) -> bool:
-        return False
+    def progress(self, handoff: str) -> contract.Progress:
+        return contract.Progress.UNKNOWN
 
     @contextmanager
     def event(self, wake: bool = False) -> Iterator[float]:
@@ -90,13 +90,15 @@ class HandoffScheduler(ABC, Generic[Side]):
     def pin(self, block_ids: Any) -> Blocks:
         """Our own reference keeps blocks from being reused, whatever becomes of the request that they belong to."""
         blocks = tuple(map(tuple, block_ids))
-        self.block_pool.touch(self._pool_blocks(blocks))
+        self.cache_manager.block_pool.touch(self._pool_blocks(blocks))
         return blocks
 
     def take_orders(self) -> Orders:
         with self._lock:
             for blocks in self._unpins:
-                self.block_pool.free_blocks(reversed(self._pool_blocks(blocks)))  # a prompt's end is evicted first
+                self.cache_manager.block_pool.free_blocks(
+                    reversed(self._pool_blocks(blocks))
+                )  # a prompt's end is evicted first
             orders, self.orders, self._unpins, self._step_due = self.orders, Orders(), [], False
         return orders
 
@@ -125,8 +127,8 @@ class HandoffScheduler(ABC, Generic[Side]):
                 for peer in self._peers.ended_with(command.pod_uid, command.finished_at):
                     self._peer_gone(peer, "Kubernetes reports that its container ended", now)
             choked_seconds = None if self._choked_since is None else now - self._choked_since
-            is_queued = isinstance(command, Ask) and self.is_queued(command.handoff or "")
-            return Reply(choked_seconds, self._quarantined, is_queued)
+            handoff = command.handoff if isinstance(command, Ask) else None
+            return Reply(choked_seconds, self._quarantined, self.progress(handoff or ""))
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:
@@ -146,7 +148,7 @@ class HandoffScheduler(ABC, Generic[Side]):
     def _is_choked(self) -> bool:
         if not self._quarantined:
             return False
-        usable = self.block_pool.num_gpu_blocks - self._quarantined
+        usable = self.cache_manager.block_pool.num_gpu_blocks - self._quarantined
         largest_prompt = max(list(self.prompt_sizes.values()), default=0)
         return usable <= self._quarantined or largest_prompt >= (usable - 1) * self.stock.block_size
 
@@ -171,4 +173,4 @@ class HandoffScheduler(ABC, Generic[Side]):
         return bool(self._unpins) or self._step_due or not self.orders.is_empty or not self.stats.is_empty()
 
     def _pool_blocks(self, blocks: Blocks) -> list[Any]:
-        return [self.block_pool.blocks[block] for group in blocks for block in group]
+        return [self.cache_manager.block_pool.blocks[block] for group in blocks for block in group]

@@ -1,6 +1,7 @@
 """What travels with each engine step: orders from the scheduler to every rank, and each rank's report back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
 
@@ -21,6 +22,12 @@ class Orders(NixlConnectorMetadata):
         self.fail: list[str] = []  # those that the ranks were told to receive
         self.refuse: list[str] = []  # those that they never were
 
+    def receive(self, request_id: str, block_ids: Any, prefill: Peer) -> None:
+        self.receive_from[request_id] = prefill
+        source = {"remote_engine_id": prefill.engine_id, "remote_host": prefill.host, "remote_port": prefill.port}
+        source |= {"tp_size": prefill.ranks, "remote_request_id": request_id, "remote_block_ids": ()}
+        self.add_new_req_to_recv(request_id, block_ids, source)
+
     @property
     def is_empty(self) -> bool:
         return not (self.gone or self.connect or self.writes or self.receive_from or self.fail or self.refuse)
@@ -29,10 +36,20 @@ class Orders(NixlConnectorMetadata):
 @dataclass(frozen=True)
 class WriteResult:
     handoff: str
+    number: int
     succeeded: bool
     seconds: float = 0.0
     size: int = 0
     is_first: bool = False  # on its connection
+
+    @staticmethod
+    def of_all_ranks(results: list["WriteResult"]) -> "WriteResult":
+        return replace(
+            results[0],
+            succeeded=all(result.succeeded for result in results),
+            seconds=max(result.seconds for result in results),
+            size=sum(result.size for result in results),
+        )
 
 
 @dataclass

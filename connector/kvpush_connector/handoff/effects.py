@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvpush_connector.handoff.messages import Blocks, Message, Outcome, Peer, Register
+from kvpush_connector.handoff.messages import Blocks, Message, Outcome, Peer
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,12 @@ class Unpin:
 
 @dataclass(frozen=True)
 class Write:
+    handoff: str
+    number: int
     to: Peer
     source: Blocks
-    target: Register
+    target: Blocks
+    notify: str
 
 
 @dataclass(frozen=True)

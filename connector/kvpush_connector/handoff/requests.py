@@ -22,6 +22,7 @@ class DecodeParams(msgspec.Struct):
     remote_port: Port
     tp_size: Ranks
     handoff_id: Name | None = None
+    local_below: int = 0  # with fewer uncached tokens than this, decode computes them itself
 
     @property
     def prefill(self) -> Peer:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvpush_connector.contract import Connector, Role
+from kvpush_connector.contract import IDENTITY_ROUTE, Connector, Role
 from kvpush_lab import client, deploy
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.engines import PACED_CACHE_BLOCKS, Model
@@ -23,6 +23,7 @@ from kvpush_lab.scenarios.stage import Verdict, deployed
 NAME = "chaos"
 REQUESTS = 1000
 FAULT_SECONDS = 15  # longer than the router's patience with a silent engine
+FAULTS = ("freeze", "cut off", "cut one link", "kill", "restart")
 PROMISES = ("wrong_answers", "hung_requests", "leaked_blocks", "failed_before_first_byte")
 
 
@@ -37,13 +38,17 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
     two = {"replicas": 2}
     settings = {"kvTransfer": {"connector": connector}, "router": {"minRemotePrefillTokens": 0}}
     with deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, (), prefill=two, decode=two, **settings)) as url:
-        with background_load(url, _requests(), clients=6) as exchanges:
-            hits = _do_harm(kubectl, exchanges)
-            with step(f"Go on to {REQUESTS} requests"):
-                wait_until(lambda: len(exchanges) >= REQUESTS, "the load to end", timeout=900)
-        with step("Wait for every cache to empty"), contextlib.suppress(LabError):
-            wait_until(lambda: not _blocks_in_use(kubectl), "the caches to empty", timeout=45, interval=1)
-        leaked = _blocks_in_use(kubectl)
+        next_request, exchanges, hits, leaks = _requests(), list[Exchange](), [], Counter[str]()
+        for turn, fault in enumerate(FAULTS):
+            for role in Role:
+                with background_load(url, next_request, clients=6) as ended:
+                    hits.append(_strike(kubectl, fault, role, turn, ended))
+                exchanges += ended
+                _note_leaks(kubectl, leaks)  # now, since a later restart would hide them
+        with step(f"Go on to {REQUESTS} requests"), background_load(url, next_request, clients=6) as ended:
+            wait_until(lambda: len(exchanges) + len(ended) >= REQUESTS, "the load to end", timeout=900)
+        exchanges += ended
+        _note_leaks(kubectl, leaks)
 
     ends = Counter(exchange.end for exchange in exchanges)
     interrupted = [exchange for exchange in exchanges if exchange.end in (End.BROKEN, End.CUT)]
@@ -55,7 +60,7 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
         "requests": len(exchanges),
         "wrong_answers": count_wrong_answers(exchanges),
         "hung_requests": ends[End.HUNG],
-        "leaked_blocks": leaked,
+        "leaked_blocks": leaks.total(),
         "failed_before_first_byte": ends[End.FAILED],
         "broken_streams": len(interrupted),
         "broken_streams_on_other_engines": len(collateral),
@@ -76,38 +81,25 @@ def _requests() -> Callable[[], Exchange]:
     )
 
 
-def _do_harm(kubectl: Kubectl, exchanges: list[Exchange]) -> list[Hit]:
-    def kill(pod: Pod, peer: Pod) -> None:
-        pod.signal(signal.SIGKILL)
-        wait_until(lambda: Pod.find(kubectl, pod.name).container_id != pod.container_id, "a new container", interval=1)
-
-    def restart(pod: Pod, peer: Pod) -> None:
-        kubectl("delete", "pod", pod.name, "--grace-period=1")
-
-    def freeze(pod: Pod, peer: Pod) -> None:
-        with pod.frozen():
-            time.sleep(FAULT_SECONDS)
-
-    def cut_off(pod: Pod, peer: Pod) -> None:
-        with pod.cut_off():
-            time.sleep(FAULT_SECONDS)
-
-    def cut_one_link(pod: Pod, peer: Pod) -> None:
-        with pod.cut_off(peer):
-            time.sleep(FAULT_SECONDS)
-
-    hits = []
-    for turn, fault in enumerate((freeze, cut_off, cut_one_link, kill, restart)):
-        for role, other in ((Role.PREFILL, Role.DECODE), (Role.DECODE, Role.PREFILL)):
-            pod, peer = (Pod.find(kubectl, sorted(deploy.pod_urls(kubectl, NAME, r))[turn % 2]) for r in (role, other))
-            with step(f"{fault.__name__.replace('_', ' ').capitalize()}: {pod.name}"):
-                _wait_until_used(pod, exchanges)
-                began = time.monotonic()
-                fault(pod, peer)
-                if fault is not cut_one_link:  # which must break no stream at all
-                    hits.append(Hit(pod.name, began, time.monotonic()))
-                wait_until(lambda: _all_serve(kubectl), "every engine to be back", timeout=400, interval=1)
-    return hits
+def _strike(kubectl: Kubectl, fault: str, role: Role, turn: int, ended: list[Exchange]) -> Hit:
+    pods = {each: Pod.find(kubectl, sorted(deploy.pod_urls(kubectl, NAME, each))[turn % 2]) for each in Role}
+    pod = pods.pop(role)
+    with step(f"{fault.capitalize()}: {pod.name}"):
+        _wait_until_used(pod, ended)
+        began = time.monotonic()
+        if fault == "kill":
+            pod.signal(signal.SIGKILL)
+            wait_until(
+                lambda: Pod.find(kubectl, pod.name).container_id != pod.container_id, "a new container", interval=1
+            )
+        elif fault == "restart":
+            kubectl("delete", "pod", pod.name, "--grace-period=1")
+        else:
+            with pod.frozen() if fault == "freeze" else pod.cut_off(*pods.values() if fault == "cut one link" else ()):
+                time.sleep(FAULT_SECONDS)
+        hit = Hit("" if fault == "cut one link" else pod.name, began, time.monotonic())  # a link must break no stream
+        wait_until(lambda: _all_serve(kubectl), "every engine to be back", timeout=400, interval=1)
+    return hit
 
 
 def _wait_until_used(pod: Pod, exchanges: list[Exchange]) -> None:
@@ -122,9 +114,19 @@ def _all_serve(kubectl: Kubectl) -> bool:
     return all(client.try_json(f"{url}/health") == dict.fromkeys(Role, 2) for url in routers)
 
 
-def _blocks_in_use(kubectl: Kubectl) -> int:
+def _note_leaks(kubectl: Kubectl, leaks: Counter[str]) -> None:
+    """With no request under way, a block that stays in use for longer than a lease has leaked."""
     urls = [url for role in Role for url in deploy.pod_urls(kubectl, NAME, role).values()]
-    return round(sum(client.Scrape(url).total("vllm:kv_cache_usage_perc") for url in urls) * PACED_CACHE_BLOCKS)
+    engines = {client.request_json(url + IDENTITY_ROUTE)["engine_id"]: url for url in urls}
+
+    def in_use() -> Counter[str]:
+        usage = {engine: client.Scrape(url).total("vllm:kv_cache_usage_perc") for engine, url in engines.items()}
+        return Counter({engine: round(share * PACED_CACHE_BLOCKS) for engine, share in usage.items()})
+
+    try:
+        wait_until(lambda: not in_use() - leaks, "the caches to empty", timeout=40, interval=0.5)
+    except LabError:
+        leaks |= in_use()
 
 
 def _was_hit(exchange: Exchange, hit: Hit) -> bool:

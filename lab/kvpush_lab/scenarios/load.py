@@ -37,6 +37,7 @@ class Exchange:
     prefill: str = ""
     engine: str = ""
     error: str = ""
+    cache_salt: str | None = None
 
     @property
     def ttft(self) -> float:
@@ -49,7 +50,7 @@ def random_tokens(chance: random.Random, count: int) -> list[int]:
 
 async def stream(session: aiohttp.ClientSession, url: str, exchange: Exchange) -> Exchange:
     body = {"prompt": exchange.prompt, "max_tokens": exchange.max_tokens, "temperature": 0}
-    body |= {"stream": True, "return_token_ids": True}
+    body |= {"stream": True, "return_token_ids": True, "cache_salt": exchange.cache_salt}
     try:
         async with asyncio.timeout(HUNG_SECONDS), session.post(f"{url}/v1/completions", json=body) as response:
             exchange.served, exchange.prefill, exchange.engine = (

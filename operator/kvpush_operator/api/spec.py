@@ -129,6 +129,8 @@ class KVTransfer(Part):
     """KVPush, or one of vLLM's stock connectors: for comparison, and for vLLM versions that are not qualified."""
     backend: Backend | None = None
     """NIXL's backend. The default comes from the hardware profile."""
+    push_while_prefilling: Bool = True
+    """With KVPush, write each chunk's KV while the next is computed. If false, write it all when prefill has ended."""
     extra_config: FreeForm = {}
     """More settings for the connector: vLLM's kv_connector_extra_config."""
 
@@ -169,7 +171,7 @@ class Router(Part):
     fallback_policy: Literal["Local", "Fail"] = "Local"
     """What happens when no pair can serve a request: Local serves it on one engine, and Fail answers 503."""
     min_remote_prefill_tokens: Annotated[Int, Field(ge=0)] | None = None
-    """Prompts with fewer tokens are prefilled on the decode engine. 0 always splits."""
+    """With fewer uncached tokens than this, decode serves a request alone. Unset means 256; 0 always splits."""
     max_queued_requests: Annotated[Int, Field(ge=0, le=100_000)] = 4096
     """How many requests may wait in each router for room on an engine. More get 429."""
     queue_timeout_seconds: Annotated[Int, Field(ge=1, le=3600)] = 120

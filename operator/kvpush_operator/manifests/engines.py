@@ -125,7 +125,8 @@ def _engine(spec: Spec, role: Role, weights: Weights) -> Manifest:
 
 def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
     transfer, own = spec.kv_transfer, spec.role(role)
-    config = contract.kv_transfer_config(transfer.connector, role, spec.backend, transfer.extra_config)
+    extra = transfer.extra_config | ({} if transfer.push_while_prefilling else {contract.CHUNKED_PUSH_SETTING: False})
+    config = contract.kv_transfer_config(transfer.connector, role, spec.backend, extra)
     return [
         *weights.args,
         *("--served-model-name", *spec.model.names),

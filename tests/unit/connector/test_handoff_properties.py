@@ -1,7 +1,7 @@
 """Both state machines, joined by a network that delays, reorders, loses and repeats, scheduled by hypothesis."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -13,7 +13,7 @@ from kvpush_connector.handoff.messages import Container, Envelope, Outcome, Peer
 from kvpush_connector.handoff.peers import Peers
 from kvpush_connector.handoff.prefill import PrefillSide
 
-LEASE, TIMEOUT = 30, 480
+LEASE, TIMEOUT, PROMPT_BLOCKS = 30, 480, 3
 PROMPT, OTHER_PROMPT = Prompt(100, b"same"), Prompt(100, b"other")
 DECODE = Peer("decode.1", "decode", 5600, 1)
 choices = st.integers(0, 1000)
@@ -27,7 +27,11 @@ class Request:
     prompt: Prompt
     state: str = "new"
     blocks: tuple | None = None
-    written_from: Prompt | None = None
+    received: dict = field(default_factory=dict)  # what each of its blocks holds, as far as it has been notified
+
+    @property
+    def has_landed(self):
+        return self.blocks is not None and len(self.received) == len(self.blocks[0])
 
 
 class World(RuleBasedStateMachine):
@@ -44,9 +48,15 @@ class World(RuleBasedStateMachine):
         self.prefill, self.prefill_peers = PrefillSide(LEASE), Peers(self.prefill_id)
         self.prefill_requests, self.writes, self.prefill_pinned = [], [], {}
 
-    def fresh_blocks(self):
-        self.blocks += 1
-        return ((self.blocks,),)
+    def fresh_blocks(self, count):
+        self.blocks += count
+        return (tuple(range(self.blocks - count, self.blocks)),)
+
+    def computed_blocks(self, prompt, places):
+        """New ones each time, as after a preemption."""
+        blocks = self.fresh_blocks(len(places))
+        self.prefill_pinned |= {block: (prompt, place) for block, place in zip(blocks[0], places, strict=True)}
+        return blocks
 
     def settle_effects(self):
         for side, me in ((self.prefill, self.prefill_id), (self.decode, DECODE)):
@@ -57,10 +67,11 @@ class World(RuleBasedStateMachine):
                 elif isinstance(effect, Write):
                     self.writes.append(effect)
                 elif isinstance(effect, Unpin) and side is self.prefill:
-                    del self.prefill_pinned[effect.blocks]
+                    for block in effect.blocks[0]:
+                        del self.prefill_pinned[block]
                 elif isinstance(effect, Unpin):
-                    self.pinned[effect.blocks] -= 1
-                    assert self.pinned[effect.blocks] == 0, "freed twice"
+                    self.pinned.subtract(effect.blocks[0])
+                    assert not -self.pinned, "freed twice"
                 elif isinstance(effect, Fail):
                     (request,) = (r for r in self.waiting() if r.handoff == effect.handoff)
                     request.state = "failed"
@@ -70,17 +81,18 @@ class World(RuleBasedStateMachine):
 
     # What clients and the router do.
 
-    @initialize(steps=st.integers(0, 7))
-    def begin_part_way(self, steps):
+    @initialize(steps=st.integers(0, 8), cached=st.integers(0, 1))
+    def begin_part_way(self, steps, cached):
         """Starts along the happy path, so that the random steps are spent where the races are."""
         path = [
             lambda: self.decode_leg_arrives("a", PROMPT),
             lambda: self.prefill_leg_arrives("a", PROMPT),
-            lambda: self.decode_advances(0),
+            lambda: self.decode_advances(0, cached),
             lambda: self.decode_advances(0),
             lambda: self.deliver(0, repeat=True),
             lambda: self.deliver(-1, repeat=True),
             lambda: self.deliver(-1, repeat=True),
+            lambda: self.prefill_steps(0, computed=1),
         ]
         for step in path[:steps]:
             step()
@@ -92,9 +104,11 @@ class World(RuleBasedStateMachine):
             self.decode.request_arrived(handoff, self.prefill_id, prompt, str(len(self.decode_requests) - 1), self.now)
             self.settle_effects()
 
-    @rule(handoff=st.sampled_from("ab"), prompt=st.sampled_from([PROMPT, PROMPT, OTHER_PROMPT]))
-    def prefill_leg_arrives(self, handoff, prompt):
-        if self.prefill.request_arrived(handoff, prompt, self.now):
+    @rule(
+        handoff=st.sampled_from("ab"), prompt=st.sampled_from([PROMPT, PROMPT, OTHER_PROMPT]), in_chunks=st.booleans()
+    )
+    def prefill_leg_arrives(self, handoff, prompt, in_chunks=True):
+        if self.prefill.request_arrived(handoff, prompt, PROMPT_BLOCKS if in_chunks else None, self.now):
             self.prefill_requests.append(Request(handoff, prompt))
         self.settle_effects()
 
@@ -114,12 +128,12 @@ class World(RuleBasedStateMachine):
     # What the engines do.
 
     @precondition(lambda self: self.waiting("new", "allocated"))
-    @rule(which=choices)
-    def decode_advances(self, which):
+    @rule(which=choices, cached=st.integers(0, PROMPT_BLOCKS - 1))
+    def decode_advances(self, which, cached=0):
         request = pick(self.waiting("new", "allocated"), which)
         if request.state == "new":
-            request.state, request.blocks = "allocated", self.fresh_blocks()
-            self.pinned[request.blocks] += 1
+            request.state, request.blocks = "allocated", self.fresh_blocks(PROMPT_BLOCKS - cached)
+            self.pinned.update(request.blocks[0])
             self.decode.allocated(request.handoff, request.blocks)
         else:
             request.state = "armed"
@@ -127,12 +141,19 @@ class World(RuleBasedStateMachine):
         self.settle_effects()
 
     @precondition(lambda self: self.prefill_requests)
+    @rule(which=choices, computed=st.integers(0, PROMPT_BLOCKS))
+    def prefill_steps(self, which, computed):
+        request = pick(self.prefill_requests, which)
+        if places := self.prefill.chunk_wanted(request.handoff, computed):
+            assert places.stop <= computed, "pushed a block that is not computed"
+            self.prefill.chunk_computed(request.handoff, self.computed_blocks(request.prompt, places), self.now)
+        self.settle_effects()
+
+    @precondition(lambda self: self.prefill_requests)
     @rule(which=choices, aborted=st.sampled_from([False, False, False, True]))
     def prefill_finishes(self, which, aborted):
         request = self.prefill_requests.pop(which % len(self.prefill_requests))
-        blocks = None if aborted else self.fresh_blocks()
-        if blocks:
-            self.prefill_pinned[blocks] = request.prompt
+        blocks = None if aborted else self.computed_blocks(request.prompt, range(PROMPT_BLOCKS))
         self.prefill.request_finished(request.handoff, blocks, self.now)
         self.settle_effects()
 
@@ -141,15 +162,19 @@ class World(RuleBasedStateMachine):
     def write_ends(self, which, succeeded, notified):
         write = self.writes.pop(which % len(self.writes))
         if succeeded and notified:
-            self.decode_requests[int(write.target.notify)].written_from = self.prefill_pinned[write.source]
-        self.prefill.write_ended(write.target.handoff, succeeded, self.now)
+            received = self.decode_requests[int(write.notify)].received
+            for source, target in zip(write.source[0][::-1], write.target[0][::-1], strict=False):  # as vLLM pairs them
+                assert target not in received, "a block counted twice would complete the request early"
+                received[target] = self.prefill_pinned[source]
+        self.prefill.write_ended(write.handoff, write.number, succeeded, self.now)
         self.settle_effects()
 
-    @precondition(lambda self: any(r.written_from for r in self.waiting()))
+    @precondition(lambda self: any(r.has_landed for r in self.waiting()))
     @rule(which=choices)
     def decode_sees_the_notification(self, which):
-        request = pick([r for r in self.waiting() if r.written_from], which)
-        assert request.written_from == request.prompt, "answered from another prompt's KV"
+        request = pick([r for r in self.waiting() if r.has_landed], which)
+        expected = [(request.prompt, place) for place in range(PROMPT_BLOCKS)][-len(request.blocks[0]) :]
+        assert [request.received[block] for block in request.blocks[0]] == expected, "answered from the wrong KV"
         request.state = "answered"
         self.decode.landed(request.handoff)
         self.settle_effects()
@@ -192,8 +217,8 @@ class World(RuleBasedStateMachine):
     @invariant()
     def no_block_is_free_under_a_write(self):
         for write in self.writes:
-            assert self.pinned[write.target.blocks] == 1, "decode freed a block that is being written"
-            assert write.source in self.prefill_pinned, "prefill freed a block that is being read"
+            assert all(self.pinned[block] for block in write.target[0]), "decode freed a block that is being written"
+            assert self.prefill_pinned.keys() >= set(write.source[0]), "prefill freed a block that is being read"
 
     def teardown(self):
         """Once the network behaves and the work ends, no request still waits and nothing is held or remembered."""
@@ -206,14 +231,14 @@ class World(RuleBasedStateMachine):
                 else:
                     self.prefill_finishes(0, aborted=False)
                 self.no_block_is_free_under_a_write()
-            while any(r.written_from for r in self.waiting()):
+            while any(r.has_landed for r in self.waiting()):
                 self.decode_sees_the_notification(0)
             self.time_passes(TIMEOUT + 1, "both")
         assert not self.waiting()
         assert not +self.pinned, "decode leaked"
         assert not self.prefill_pinned, "prefill leaked"
         assert not self.decode.receives
-        assert not self.prefill.pushes
+        assert self.prefill.is_empty()
 
 
 def pick(items, which):

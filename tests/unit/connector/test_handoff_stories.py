@@ -5,7 +5,7 @@ import pytest
 from kvpush_connector.handoff.effects import Ended
 from kvpush_connector.handoff.messages import Container, Envelope, Outcome, Peer, Ping
 from kvpush_connector.handoff.peers import Peers
-from tests.unit.connector.test_handoff_properties import DECODE, LEASE, OTHER_PROMPT, PROMPT, World
+from tests.unit.connector.test_handoff_properties import DECODE, LEASE, OTHER_PROMPT, PROMPT, PROMPT_BLOCKS, World
 
 
 class Story(World):
@@ -42,6 +42,34 @@ def test_the_write_starts_as_soon_as_prefill_finishes(story):
     assert (story.outcomes, +story.pinned, story.prefill_pinned) == ([Outcome.WRITTEN], {}, {})
 
 
+def test_finished_blocks_are_written_while_prefill_runs_and_only_the_last_is_waited_for(story):
+    story.both_legs()
+    for computed in (1, 1, PROMPT_BLOCKS):
+        story.prefill_steps(0, computed)
+    story.prefill_finishes(0, aborted=False)
+    assert [write.target for write in story.writes] == [((0,),), ((1,),), ((2,),)]
+
+
+def test_a_cancel_midway_is_confirmed_only_when_the_chunk_under_way_has_ended(story):
+    story.both_legs()
+    story.prefill_steps(0, computed=1)
+    story.client_leaves_decode(0)
+    story.talk()
+    story.prefill_steps(0, computed=2)
+    assert (len(story.writes), len(+story.pinned)) == (1, PROMPT_BLOCKS)
+    story.write_ends(0, succeeded=True, notified=True)
+    story.talk()
+    assert not +story.pinned
+
+
+def test_no_write_follows_one_that_hangs(story):
+    story.both_legs()
+    story.prefill_steps(0, computed=1)
+    story.time_passes(6, "both")
+    story.prefill_finishes(0, aborted=False)
+    assert (len(story.writes), len(story.prefill_pinned)) == (1, 1)
+
+
 def test_a_decode_that_is_full_keeps_its_kv_for_many_leases(story):
     story.both_legs(registered=False)
     story.prefill_finishes(0, aborted=False)
@@ -76,7 +104,7 @@ def test_a_silent_prefill_leaves_blocks_quarantined_until_it_confirms(story):
     story.client_leaves_decode(0)
     story.time_passes(1e6, "decode")
     story.network.clear()
-    assert (story.decode.quarantined_blocks(story.now), story.decode.is_busy(story.now)) == (1, False)
+    assert (story.decode.quarantined_blocks(story.now), story.decode.is_busy(story.now)) == (PROMPT_BLOCKS, False)
     story.time_passes(1, "decode")
     story.talk()
     assert not +story.pinned
@@ -103,7 +131,7 @@ def test_a_stalled_write_is_quarantined_on_prefill_and_holds_up_no_drain(story):
     story.prefill_finishes(0, aborted=False)
     assert story.prefill.is_busy(story.now)
     story.time_passes(LEASE + 1, "prefill")
-    assert (story.prefill.quarantined_blocks(story.now), story.prefill.is_busy(story.now)) == (1, False)
+    assert (story.prefill.quarantined_blocks(story.now), story.prefill.is_busy(story.now)) == (PROMPT_BLOCKS, False)
 
 
 def test_a_report_from_kubernetes_names_only_the_process_of_that_container():

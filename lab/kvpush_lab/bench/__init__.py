@@ -1,0 +1,10 @@
+"""`make bench`. Systems take turns within each repeat, so that every ratio compares figures from the same minutes."""
+
+from enum import StrEnum
+
+
+class Part(StrEnum):
+    ENGINES = "engines"
+    ASYNC_ENGINES = "async-engines"
+    FRAGMENTED = "fragmented"
+    ROUTER = "router"

@@ -1,0 +1,20 @@
+"""Every measurement of one run, by row and by system."""
+
+from collections import defaultdict
+from statistics import median
+
+ONE_ENGINE, PULL, STOCK_PUSH, KVPUSH = "one engine", "pull", "stock push", "kvpush"
+ALWAYS_SPLIT, NEVER_SPLIT, VLLM_ROUTER = "kvpush, always split", "kvpush, never split", "vllm-router"
+
+
+class Results:
+    def __init__(self) -> None:
+        self.rows: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def add(self, row: str, system: str, figure: float) -> None:
+        """One figure for each repeat."""
+        self.rows[row][system].append(round(figure, 3))
+
+    def of(self, row: str, system: str) -> float:
+        """Raises KeyError for what was not run."""
+        return median(dict(dict(self.rows)[row])[system])

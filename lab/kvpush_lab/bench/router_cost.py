@@ -1,0 +1,116 @@
+"""What a router itself costs, in front of mock engines."""
+
+import asyncio
+import io
+import os
+import random
+import resource
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from kvpush_connector.contract import Role
+from kvpush_lab.bench.mock_engines import HOLD
+from kvpush_lab.bench.results import KVPUSH, VLLM_ROUTER, Results
+from kvpush_lab.bench.systems import start_vllm_router
+from kvpush_lab.client import try_json
+from kvpush_lab.errors import LabError
+from kvpush_lab.processes import free_port, wait_until
+from kvpush_lab.stack import Server, Stack
+
+PER_REQUEST, PER_CHUNK = "Router CPU µs: a request", "Router CPU µs: a streamed chunk"
+STREAM_COUNTS, PROMPT_KILOBYTES = (1000, 10_000), (100, 1000)
+JSON = {"Content-Type": "application/json"}
+
+
+def cpu_seconds(router: Server) -> float:
+    fields = Path(f"/proc/{router.daemon.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mib(router: Server) -> float:
+    status = Path(f"/proc/{router.daemon.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def body(prompt_bytes: int, max_tokens: int) -> bytes:
+    prompt = random.randbytes(prompt_bytes // 2).hex()
+    return msgspec.json.encode({"model": "paced", "prompt": prompt, "max_tokens": max_tokens, "stream": True})
+
+
+async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    for role in Role:
+        port = free_port()
+        engine = stack.start(f"mock-{role}", port, [sys.executable, "-m", "kvpush_lab.bench.mock_engines", role, port])
+        stack.engines[role].append(engine)
+        wait_until(partial(try_json, f"{engine.url}/kvpush/identity"), "a mock engine", needs=[engine.daemon])
+    prefill, decode = (stack.engines[role][0].url for role in Role)
+    routers = {KVPUSH: stack.start_router(), VLLM_ROUTER: start_vllm_router(stack, prefill, decode)}
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        for _ in range(repeats):
+            for name, router in routers.items():
+                request = await _cpu_per_request(session, router, count=2000, clients=8, prompt_bytes=2048, chunks=1)
+                stream = await _cpu_per_request(session, router, count=100, clients=100, prompt_bytes=2048, chunks=301)
+                results.add(PER_REQUEST, name, 1e6 * request)
+                results.add(PER_CHUNK, name, 1e6 * (stream - request) / 300)
+                for kilobytes in PROMPT_KILOBYTES:
+                    cost = await _cpu_per_request(session, router, 50_000 // kilobytes, 4, 1000 * kilobytes, chunks=1)
+                    results.add(f"Router CPU µs: a {kilobytes:,} KB prompt", name, 1e6 * cost)
+        for count in STREAM_COUNTS:
+            router = stack.start_router()  # a new one, for its peak memory
+            began, dropped = time.monotonic(), await _hold_streams(session, router, decode, count)
+            results.add(f"Seconds to open and end {count:,} streams", KVPUSH, time.monotonic() - began)
+            results.add(f"Router MiB with {count:,} open streams", KVPUSH, peak_mib(router))
+            results.add(f"Dropped of {count:,} open streams", KVPUSH, dropped)
+        for kilobytes in PROMPT_KILOBYTES:
+            router = stack.start_router()
+            await _cpu_per_request(session, router, 200, 50, 1000 * kilobytes, chunks=5)
+            results.add(f"Router MiB with 50 prompts of {kilobytes:,} KB", KVPUSH, peak_mib(router))
+
+
+async def _cpu_per_request(
+    session: aiohttp.ClientSession, router: Server, count: int, clients: int, prompt_bytes: int, chunks: int
+) -> float:
+    bodies = [body(prompt_bytes, chunks) for _ in range(count)]
+
+    async def client() -> None:
+        while bodies:
+            async with session.post(
+                f"{router.url}/v1/completions", data=io.BytesIO(bodies.pop()), headers=JSON
+            ) as response:
+                if (await response.read()).count(b"data: {") != chunks:
+                    raise LabError(f"{router.name} answered {response.status}, without all its chunks")
+
+    before = cpu_seconds(router)
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return (cpu_seconds(router) - before) / count
+
+
+async def _hold_streams(session: aiohttp.ClientSession, router: Server, decode_url: str, count: int) -> int:
+    """All are open at once before any ends. Returns how many did not arrive whole."""
+    opening, opened = asyncio.Semaphore(100), asyncio.Semaphore(0)
+
+    async def hold() -> bool:
+        try:
+            async with opening:
+                try:
+                    response = await session.post(f"{router.url}/v1/completions", data=body(2048, HOLD), headers=JSON)
+                finally:
+                    opened.release()
+            async with response:
+                return (await response.read()).endswith(b"data: [DONE]\n\n")
+        except aiohttp.ClientError:
+            return False
+
+    streams = asyncio.gather(*(hold() for _ in range(count)))
+    for _ in range(count):
+        await opened.acquire()
+    async with session.post(f"{decode_url}/finish"):
+        return count - sum(await streams)

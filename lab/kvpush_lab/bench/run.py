@@ -1,0 +1,61 @@
+"""Runs the benchmark's parts, one after another, each on processes of its own."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import aiohttp
+
+from kvpush_connector.contract import Role
+from kvpush_lab.bench import Part
+from kvpush_lab.bench.report import ASYNC, FRAGMENTED, write_report
+from kvpush_lab.bench.results import Results
+from kvpush_lab.bench.router_cost import measure_routers
+from kvpush_lab.bench.systems import start_systems
+from kvpush_lab.bench.workloads import Workloads, vllm_bench
+from kvpush_lab.progress import step
+from kvpush_lab.stack import Stack, process_stack
+
+ENGINE_PARTS = {
+    Part.ENGINES: ("", []),
+    Part.ASYNC_ENGINES: (ASYNC, ["--async-scheduling"]),
+    Part.FRAGMENTED: (FRAGMENTED, ["--block-size=16"]),
+}
+
+
+def run_bench(parts: Sequence[Part], repeats: int, output: Path) -> None:
+    results = Results()
+    for part in parts:
+        with process_stack() as stack:
+            if part is Part.ROUTER:
+                with step("Measure the routers, in front of mock engines"):
+                    asyncio.run(measure_routers(stack, results, repeats))
+            else:
+                asyncio.run(_measure_engines(stack, part, results, repeats))
+        table = write_report(results, output)  # after each part, so that a later failure loses nothing
+    print(f"{table}\nThe JSON, this table and the plots are in {output}")
+
+
+async def _measure_engines(stack: Stack, part: Part, results: Results, repeats: int) -> None:
+    suffix, flags = ENGINE_PARTS[part]
+    chance = random.Random(1)
+    with vllm_bench(stack.folder) as client:
+        with step(f"Start every system's engines{suffix}"):
+            urls = start_systems(stack, flags)
+        # A connection for each request: the steady workload leaves any that were kept idle for too long.
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(force_close=True), read_bufsize=2**20
+        ) as session:
+            workloads = Workloads(session, urls, results, suffix)
+            await workloads.warm_up(chance)
+            if part is Part.FRAGMENTED:
+                await workloads.scatter([engine.url for role in Role for engine in stack.engines[role]], chance)
+            for repeat in range(repeats):
+                with step(f"Repeat {repeat + 1} of {repeats}{suffix}"):
+                    if part is not Part.FRAGMENTED:
+                        await workloads.idle(chance)
+                        await workloads.follow_ups(chance)
+                    workloads.steady(client, seed=repeat)
+                    if part is Part.ENGINES:
+                        await workloads.threshold(chance)

@@ -1,0 +1,73 @@
+"""The systems under comparison: each has engines of its own, with the same settings."""
+
+from collections.abc import Sequence
+
+from uv import find_uv_bin
+
+from kvpush_connector.contract import Connector, Role
+from kvpush_lab import paths
+from kvpush_lab.bench.results import ALWAYS_SPLIT, KVPUSH, NEVER_SPLIT, ONE_ENGINE, PULL, STOCK_PUSH
+from kvpush_lab.client import request
+from kvpush_lab.engines import Model
+from kvpush_lab.fetch.engine import PYTHON
+from kvpush_lab.fetch.once import build_once
+from kvpush_lab.processes import Word, free_port, run, wait_until
+from kvpush_lab.stack import Server, Stack
+
+VLLM_ROUTER_VERSION = "0.1.17"
+VLLM_ROUTER_FOLDER = paths.LAB / "vllm-router"
+CONNECTORS = {PULL: Connector.NIXL_PULL, STOCK_PUSH: Connector.NIXL_PUSH, KVPUSH: Connector.KV_PUSH}
+
+
+def start_systems(stack: Stack, flags: Sequence[str]) -> dict[str, str]:
+    """Each system's URL."""
+    pairs = {
+        name: [stack.start_engine(role, Model.PACED, connector, flags) for role in Role]
+        for name, connector in CONNECTORS.items()
+    }
+    alone = stack.start_engine(Role.DECODE, Model.PACED, Connector.NIXL_PULL, flags)  # its connector is never used
+    stack.wait_for_engines()
+    urls = {ONE_ENGINE: alone.url}
+    urls |= {name: start_vllm_router(stack, *(engine.url for engine in pairs[name])).url for name in (PULL, STOCK_PUSH)}
+    urls[KVPUSH] = stack.start_router(engines=pairs[KVPUSH]).url
+    # These two share kvpush's engines, so they must not probe them while another is being measured.
+    for name, threshold in ((ALWAYS_SPLIT, 0), (NEVER_SPLIT, 10**6)):
+        settings = f"--min-remote-prefill-tokens={threshold}", "--probes-per-minute=0"
+        urls[name] = stack.start_router(*settings, engines=pairs[KVPUSH]).url
+    return urls
+
+
+def start_vllm_router(stack: Stack, prefill: str, decode: str) -> Server:
+    install = [
+        find_uv_bin(),
+        "pip",
+        "install",
+        "--python",
+        str(PYTHON),
+        "--no-deps",
+        "--target",
+        str(VLLM_ROUTER_FOLDER),
+    ]
+
+    def build() -> None:
+        run(*install, f"vllm-router=={VLLM_ROUTER_VERSION}")
+
+    build_once(VLLM_ROUTER_FOLDER, f"Install vllm-router {VLLM_ROUTER_VERSION}", VLLM_ROUTER_VERSION, build)
+    port = free_port()
+    command: list[Word] = [PYTHON, "-m", "vllm_router.launch_router", "--host", "127.0.0.1", "--port", port]
+    command += ["--vllm-pd-disaggregation", "--kv-connector", "nixl", "--prefill", prefill, "--decode", decode]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "warning"]
+    command += ["--worker-startup-check-interval", 1]
+    router = stack.start(f"vllm-router-{port}", port, command, {"PYTHONPATH": str(VLLM_ROUTER_FOLDER)})
+
+    def serves() -> bool:
+        try:
+            with request(
+                f"{router.url}/v1/completions", {"model": Model.PACED.served_name, "prompt": "Hi", "max_tokens": 1}
+            ):
+                return True
+        except OSError:
+            return False
+
+    wait_until(serves, "vllm-router", needs=[router.daemon])  # its first request also teaches it the transfer mode
+    return router

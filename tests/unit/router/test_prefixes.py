@@ -1,0 +1,105 @@
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from kvpush_connector.contract import Connector, Progress
+from kvpush_router import prefixes
+from kvpush_router.affinity import wish_for
+from kvpush_router.engines import Load
+from kvpush_router.prefixes import PrefixMemory, read_prefix
+from tests.unit.router.test_probes import picker_for
+
+SYSTEM = {"role": "system", "content": "Be brief. " * 400}
+
+
+def chat(opening, turns, role_first=True):
+    messages = [SYSTEM, {"role": "user", "content": opening}]
+    for turn in range(turns):
+        messages += [{"role": "assistant", "content": f"Answer {turn}. " * 100}, {"role": "user", "content": "Why?"}]
+    return [dict(sorted(message.items(), reverse=role_first)) for message in messages]
+
+
+def wish(prompt, memory=None):
+    raw = json.dumps(prompt).encode()
+    return wish_for(read_prefix(raw, b""), len(raw) // 4, memory or PrefixMemory())
+
+
+def choose(picker, prompt, memory=None):
+    route = picker.pair_by_prefix(wish(prompt, memory), now=0, needs_prefill=True)
+    return route and (route.prefill.name, route.decode.name)
+
+
+@pytest.mark.parametrize("role_first", [True, False])
+def test_every_turn_of_a_conversation_goes_to_one_decode_engine_from_every_router(role_first):
+    for number in range(20):
+        routers = [picker_for(3, 4)[0] for _ in range(4)]
+        turns = [chat(f"Question {number}", turn, role_first) for turn in range(4)]
+        assert len({choose(router, turn) for router, turn in zip(routers, turns, strict=True)}) == 1
+
+
+def test_a_shared_prompt_goes_to_one_prefill_engine_while_its_conversations_spread():
+    picker, memory = picker_for(3, 4)[0], PrefixMemory()
+    memory.remember(read_prefix(json.dumps(chat("First", 0)).encode(), b""), "d0")
+    prefills, decodes = zip(*(choose(picker, chat(f"Question {n}", 0), memory) for n in range(400)), strict=True)
+    assert len(set(prefills)) == 1
+    assert all(70 < count < 130 for count in Counter(decodes).values())
+
+
+def test_load_overrules_the_caches():
+    (picker, engines), prompt = picker_for(2, 2), chat("Question", 2)
+    prefill, decode = choose(picker, prompt)
+    Load(engines[prefill], 100)
+    assert choose(picker, prompt) == (prefill, decode)
+    Load(engines[prefill], 50_000)
+    for _ in range(5):
+        Load(engines[decode], 0)
+    assert not {prefill, decode} & set(choose(picker, prompt))
+
+
+def test_a_follow_up_is_recognised_with_and_without_memory():
+    assert wish(chat("Question", 3)).new_tokens < 20
+    memory, text = PrefixMemory(), random.Random(1).randbytes(5000).hex()
+    assert wish(text, memory).shared_tokens == 0
+    memory.remember(read_prefix(json.dumps(text).encode(), b""), "d1")
+    follow_up = wish(text + " And then?", memory)
+    assert (follow_up.last_decode, follow_up.new_tokens < 140) == ("d1", True)
+
+
+def test_memory_is_bounded(monkeypatch):
+    monkeypatch.setattr(prefixes, "MOST_REMEMBERED", 100)
+    memory, seen = PrefixMemory(), [read_prefix(f"{number:600}".encode()[::-1], b"") for number in range(1000)]
+    for prefix in seen:
+        memory.remember(prefix, "d0")
+    assert 0 < sum(bool(memory.recall(prefix)[0]) for prefix in seen) <= 100
+    assert memory.recall(seen[-1])[1] == "d0"
+
+
+async def test_a_short_prompt_skips_the_handoff(rig):
+    await rig.start(min_remote_prefill_tokens=256)
+    assert (await rig.ask(prompt=[1] * 255)).headers["X-KVPush-Served"] == "local; reason=short_prompt"
+    assert (await rig.ask(prompt=[1] * 256)).headers["X-KVPush-Served"] == "split"
+
+
+@pytest.mark.parametrize("has_it", [True, False])
+async def test_decode_decides_whether_a_follow_up_is_split(rig, has_it):
+    await rig.start(min_remote_prefill_tokens=256)
+    decode = rig.decode[0]
+    decode.progress = Progress.GENERATING if has_it else Progress.WAITING
+
+    async def alone_once_asked(request, seen):
+        await rig.until(lambda: decode.asked)
+        rig.decode[0].prefilled[seen.headers["X-Request-Id"]].set()
+        return await decode.answer(request, seen)
+
+    decode.script = alone_once_asked if has_it else decode.answer
+    response = await rig.ask("/v1/chat/completions", messages=chat("Question", 2))
+    assert response.headers["X-KVPush-Served"] == ("local; reason=cached_prefix" if has_it else "split")
+    assert (len(rig.prefill[0].seen), [seen.transfer["local_below"] for seen in decode.seen]) == (not has_it, [256])
+    await rig.until_idle()
+
+
+async def test_a_stock_connector_cannot_check_a_guess_so_none_is_made(rig):
+    await rig.start(connector=Connector.NIXL_PUSH, min_remote_prefill_tokens=256)
+    assert (await rig.ask("/v1/chat/completions", messages=chat("Question", 2))).headers["X-KVPush-Served"] == "split"
