@@ -37,6 +37,7 @@ class Health(msgspec.Struct, frozen=True):
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     version: int = 0  # rises when weights or states change, and not when only the figures do
+    policy: str = "Latency"
     engines: tuple[str, ...] = ()
     # By prefill engine, then decode engine, as places in `engines`: names would not fit a large fleet's ConfigMap.
     rows: dict[int, dict[int, PlannedPair]] = {}

@@ -36,7 +36,7 @@ class KVPushConnector(NixlPushConnector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self.scheduler.cache_manager = kv_cache_manager
+        self.scheduler.bind(kv_cache_manager)
 
     def on_new_request(self, request: Any) -> None:
         self.scheduler.prompt_sizes[request.request_id] = request.num_prompt_tokens

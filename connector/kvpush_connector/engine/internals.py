@@ -17,10 +17,10 @@ try:
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata, RemoteMeta, ReqMeta
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.stats import NixlKVConnectorStats, NixlPromMetrics
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
     from vllm.v1.engine import EngineCoreRequestType
-    from vllm.v1.kv_cache_interface import FullAttentionSpec
 except ImportError as error:
-    raise UnknownVllm(f"this vLLM lacks {error.name}") from error
+    raise UnknownVllm(f"this vLLM is not as expected: {error.msg}") from error
 
 __all__ = ["NixlBaseConnector", "NixlConnectorMetadata", "NixlKVConnectorStats", "NixlPromMetrics", "NixlPushConnector"]
 
@@ -81,16 +81,13 @@ def find_engine_waker() -> Callable[[], None]:
     return lambda: inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
 
-def has_plain_layout(stock_scheduler: Any, vllm_config: Any) -> bool:
+def has_plain_layout(cache_manager: Any, vllm_config: Any) -> bool:
     """Full attention alone, where a block that is full never changes or moves. No other layout is proven in chunks."""
-    groups = stock_scheduler.kv_cache_config.kv_cache_groups
-    is_windowed = vllm_config.model_config.get_sliding_window() or vllm_config.model_config.attention_chunk_size
-    if len(groups) != 1 or is_windowed or vllm_config.speculative_config:
+    model, managers = vllm_config.model_config, cache_manager.coordinator.single_type_managers
+    if model.get_sliding_window() or model.attention_chunk_size or model.use_mla or vllm_config.speculative_config:
         return False
-    (group,) = groups
-    specs = group.kv_cache_specs.values() if hasattr(group, "kv_cache_specs") else [group.kv_cache_spec]  # 0.34
-    block_size = getattr(group, "block_size", None) or group.kv_cache_spec.block_size
-    return block_size == stock_scheduler.block_size and all(type(spec) is FullAttentionSpec for spec in specs)
+    layout = [(type(manager), manager.block_size) for manager in managers]
+    return layout == [(FullAttentionManager, vllm_config.cache_config.block_size)]
 
 
 def read_notification(notification: bytes) -> tuple[str, int]:

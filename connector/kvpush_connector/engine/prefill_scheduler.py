@@ -38,12 +38,16 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
     def __init__(self, stock: Any, vllm_config: Any) -> None:
         setting = vllm_config.kv_transfer_config.get_from_extra_config
         super().__init__(PrefillSide(float(setting("kv_lease_duration", 30))), stock, vllm_config)
-        self._in_chunks = setting(CHUNKED_PUSH_SETTING, True) and has_plain_layout(stock, vllm_config)
-        log.info("kvpush: KV is pushed %s", "while prefill runs" if self._in_chunks else "when prefill has ended")
+        self._in_chunks, self._vllm_config = bool(setting(CHUNKED_PUSH_SETTING, True)), vllm_config
         self._handoffs: dict[str, str] = {}  # by request id
         self._running: dict[str, Running] = {}  # likewise
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
+
+    def bind(self, cache_manager: Any) -> None:
+        super().bind(cache_manager)
+        self._in_chunks = self._in_chunks and has_plain_layout(cache_manager, self._vllm_config)
+        log.info("kvpush: KV is pushed %s", "while prefill runs" if self._in_chunks else "when prefill has ended")
 
     def add_request(self, request: Any, params: dict[str, Any]) -> None:
         if not params.get("do_remote_decode"):

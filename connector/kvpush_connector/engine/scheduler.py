@@ -48,6 +48,9 @@ class HandoffScheduler(ABC, Generic[Side]):
         self._channel = SideChannel(self.me.host, self.me.port)
         internals.replace_listener(stock, partial(self._channel.serve, self))
 
+    def bind(self, cache_manager: Any) -> None:
+        self.cache_manager = cache_manager
+
     @abstractmethod
     def add_request(self, request: Any, params: dict[str, Any]) -> None: ...
 

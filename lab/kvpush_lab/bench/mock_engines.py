@@ -47,7 +47,7 @@ def application(role: Role) -> web.Application:
             finish.set()
             finish.clear()
         identity = Identity(f"{role}.1", role, Connector.KV_PUSH, "127.0.0.1", 1, 1)
-        answer = (
+        answer: object = (
             identity if request.path == IDENTITY_ROUTE else Progress.WAITING if PROGRESS_ROUTE in request.path else {}
         )
         return web.Response(body=msgspec.json.encode(answer), content_type="application/json")

@@ -64,10 +64,12 @@ async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
                     cost = await _cpu_per_request(session, router, 50_000 // kilobytes, 4, 1000 * kilobytes, chunks=1)
                     results.add(f"Router CPU µs: a {kilobytes:,} KB prompt", name, 1e6 * cost)
         for count in STREAM_COUNTS:
-            router = stack.start_router()  # a new one, for its peak memory
-            began, dropped = time.monotonic(), await _hold_streams(session, router, decode, count)
+            # New ones, for their peak memory. A stream takes two files, so a low limit on those needs more routers.
+            fresh = [stack.start_router() for _ in range(-(-(2 * count + 500) // most_files))]
+            began, dropped = time.monotonic(), await _hold_streams(session, fresh, decode, count)
+            results.add(f"Routers that shared {count:,} streams", KVPUSH, len(fresh))
             results.add(f"Seconds to open and end {count:,} streams", KVPUSH, time.monotonic() - began)
-            results.add(f"Router MiB with {count:,} open streams", KVPUSH, peak_mib(router))
+            results.add(f"Router MiB with {count:,} open streams", KVPUSH, max(map(peak_mib, fresh)))
             results.add(f"Dropped of {count:,} open streams", KVPUSH, dropped)
         for kilobytes in PROMPT_KILOBYTES:
             router = stack.start_router()
@@ -93,11 +95,11 @@ async def _cpu_per_request(
     return (cpu_seconds(router) - before) / count
 
 
-async def _hold_streams(session: aiohttp.ClientSession, router: Server, decode_url: str, count: int) -> int:
+async def _hold_streams(session: aiohttp.ClientSession, routers: list[Server], decode_url: str, count: int) -> int:
     """All are open at once before any ends. Returns how many did not arrive whole."""
     opening, opened = asyncio.Semaphore(100), asyncio.Semaphore(0)
 
-    async def hold() -> bool:
+    async def hold(router: Server) -> bool:
         try:
             async with opening:
                 try:
@@ -109,7 +111,7 @@ async def _hold_streams(session: aiohttp.ClientSession, router: Server, decode_u
         except aiohttp.ClientError:
             return False
 
-    streams = asyncio.gather(*(hold() for _ in range(count)))
+    streams = asyncio.gather(*(hold(routers[number % len(routers)]) for number in range(count)))
     for _ in range(count):
         await opened.acquire()
     async with session.post(f"{decode_url}/finish"):

@@ -114,7 +114,7 @@ class VllmBench:
 
 @contextmanager
 def vllm_bench(folder: Path) -> Iterator[VllmBench]:
-    command, log = [PYTHON, "-m", "kvpush_lab_vllm.bench_client"], folder / "vllm-bench.log"
+    command, log = [str(PYTHON), "-m", "kvpush_lab_vllm.bench_client"], folder / "vllm-bench.log"
     env, pipe = engine_environment("lo") | {"HOME": str(folder), "PATH": os.defpath}, subprocess.PIPE
     with (
         log.open("w") as errors,

@@ -21,7 +21,7 @@ from kvpush_lab.stack import KVPUSH
 
 NAME = "slow-link"
 PROMPT_TOKENS, REQUESTS_PER_SECOND = 512, 3
-SLOW_MEGABITS = 900
+SLOW_MEGABITS = 750
 WINDOW_SECONDS = 10
 TARGETS = {
     "slowed_pair_ttft_vs_healthy": (">=", 3),
@@ -61,14 +61,14 @@ def slow_link(kubectl: Kubectl, plot: Path | None) -> Verdict:
     with deployed(kubectl, resource) as url, background_load(url, request, per_second=REQUESTS_PER_SECOND) as exchanges:
         prefill, decode = (Pod.find(kubectl, min(deploy.pod_urls(kubectl, NAME, role))) for role in Role)
         phase("Warm up", "Latency", 15)
-        even = [phase("Even links", policy, 20) for policy in ("Latency", "Uniform", "Uniform", "Latency")]
+        even = [phase("Even links", policy, 10) for policy in ("Latency", "Uniform") * 5]  # in turns, against drift
         with prefill.slowed(decode, SLOW_MEGABITS):
             slow = phase("One slow link", "Latency", 60)
             console.print(run(KVPUSH, "status", NAME, env=kubectl.environment()), markup=False)
         healed = phase("Healed", "Latency", 70)
         with prefill.slowed(decode, SLOW_MEGABITS):
             slow_uniform = phase("One slow link", "Uniform", 60)
-        phase("Healed", "Latency", 30)
+        phase("Healed", "Latency", 35)
         with prefill.cut_off(decode):
             phase("One link cut", "Latency", 25)
         events = kubectl("events", f"--for=di/{NAME}")
@@ -82,7 +82,7 @@ def slow_link(kubectl: Kubectl, plot: Path | None) -> Verdict:
         starts = [during.began + second for second in range(int(during.ended - during.began) - WINDOW_SECONDS)]
         return [mean(map(on_pair, Phase(start, start + WINDOW_SECONDS).of(exchanges))) for start in starts]
 
-    healthy, uniform = (ttfts([e for part in parts for e in part.of(exchanges)]) for parts in (even[::3], even[1:3]))
+    healthy, uniform = (ttfts([e for part in parts for e in part.of(exchanges)]) for parts in (even[::2], even[1::2]))
     steered = slow.of(exchanges, skip_seconds=15)
     load = Counter(name for exchange in steered for name in (exchange.prefill, exchange.engine))
     while_slow, once_healed = shares(slow), shares(healed)

@@ -70,14 +70,22 @@ class PacedForCausalLM(torch.nn.Module):
     def _stamp(self, stamps: list[NDArray[Any]], batch: Any, tokens: NDArray[Any], positions: NDArray[Any]) -> None:
         block_size, edges = stamps[0].shape[2], batch.query_start_loc.numpy()
         starts, counts = edges[:-1], np.diff(edges)
-        block, slot = np.divmod(np.maximum(positions[starts] - 1, 0), block_size)
-        block = batch.block_table_tensor.numpy()[np.arange(len(starts)), block]
-        before = (stamps[0][block, 0, slot, 0] ^ self._salts(0)[0]) * (positions[starts] > 0)
-
+        last_block, last_slot = np.divmod(np.maximum(positions[starts] - 1, 0), block_size)
+        last_block = batch.block_table_tensor.numpy()[np.arange(len(starts)), last_block]
+        block, slot = np.divmod(batch.slot_mapping.numpy(), block_size)
         terms = ((tokens + 1) * 48_271 + positions) % MODULUS * (positions + 7) % MODULUS
         running = np.cumsum(terms)
-        checksums = (running + (before - running[starts] + terms[starts]).repeat(counts)) % MODULUS
-        block, slot = np.divmod(batch.slot_mapping.numpy(), block_size)
+
+        def checksums_before() -> NDArray[Any]:
+            return (stamps[0][last_block, 0, last_slot, 0] ^ self._salts(0)[0]) * (positions[starts] > 0)
+
+        # A request may go on from a block that another one writes in this very step, so repeat until nothing moves.
+        for _ in starts:
+            before = checksums_before()
+            checksums = (running + (before - running[starts] + terms[starts]).repeat(counts)) % MODULUS
+            stamps[0][block, 0, slot, 0] = checksums ^ self._salts(0)[0]
+            if np.array_equal(before, checksums_before()):
+                break
         for number, layer in enumerate(stamps):
             layer[block, :, slot] = (checksums[:, None] ^ self._salts(number))[..., None]
 

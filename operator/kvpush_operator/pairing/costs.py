@@ -53,7 +53,9 @@ class Costs:
                 _hold(self.engines, name, parts.engines[name], error)
         for pair, cost in parts.links.items():
             estimate = estimates[pair]
-            if estimate.samples >= EVIDENCE and (pair in self.links or cost + estimate.lately > SMALLEST_FAULT / 2):
+            if estimate.samples >= EVIDENCE and (
+                pair in self.links or cost + estimate.lately > _threshold(errors[pair]) * 2 / 3
+            ):
                 _hold(self.links, pair, cost, errors[pair])
 
     def _revise_layers(self, parts: Parts, errors: Mapping[Pair, float]) -> None:

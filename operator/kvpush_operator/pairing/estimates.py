@@ -1,13 +1,17 @@
 """One pair's push time, as a fixed cost plus a cost for each token. Medians keep outliers out of both."""
 
 import math
+from bisect import bisect_left
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from statistics import median, median_low
 
-EVIDENCE = 4  # samples in a row, before a pair is believed to have changed
-SMALLEST_FAULT = math.log(1.4)
+EVIDENCE = 5  # samples in a row, before a pair is believed to have changed
+SMALLEST_FAULT = math.log(1.6)
 FAILURES_IN_A_ROW = 2
+FIRST_GUESS_AT_NOISE = 0.35
+LEAST_NOISE = 0.1
 
 Sample = tuple[float, float]  # tokens and seconds: the means over one scrape
 
@@ -17,17 +21,33 @@ class Estimate:
     fixed: float
     per_token: float
     samples: int
-    noise: float  # the standard deviation of the samples' logarithms
     lately: float  # the logarithm of the fastest of the newest samples, over the fit
 
     def seconds(self, tokens: float) -> float:
         return self.fixed + self.per_token * tokens
 
 
+class Noise:
+    """How far pushes fall from what was expected of their pair: the standard deviation of the logarithm."""
+
+    def __init__(self) -> None:
+        self._misses: deque[float] = deque(maxlen=1000)
+
+    def add(self, sample: Sample, expected: Estimate | None) -> None:
+        if expected and expected.samples >= EVIDENCE:
+            self._misses.append(abs(math.log(sample[1] / expected.seconds(sample[0]))))
+
+    def level(self) -> float:
+        if len(self._misses) < 40:
+            return FIRST_GUESS_AT_NOISE
+        return max(LEAST_NOISE, 1.4826 * median(self._misses))
+
+
 class PairHistory:
     def __init__(self, failures: int = 0) -> None:
         self.estimate: Estimate | None = None
         self.failures = failures
+        self._was_cut = False
         self._small: deque[Sample] = deque(maxlen=8)
         self._large: deque[Sample] = deque(maxlen=16)
 
@@ -46,9 +66,13 @@ class PairHistory:
         (self._small if is_small else self._large).append(sample)
         if not is_small and self._has_shifted(usual_fixed, noise):
             self._small.clear()
+            self._was_cut = True
             self._large = deque(list(self._large)[-EVIDENCE:], self._large.maxlen)
         if self._large:
             self.estimate = _fit(list(self._small), list(self._large), usual_fixed)
+            # Samples that were kept for being extreme prove no more for having a few ordinary ones beside them.
+            if self._was_cut and len(self._large) <= 2 * EVIDENCE:
+                self.estimate = replace(self.estimate, samples=EVIDENCE)
 
     def _has_shifted(self, usual_fixed: float, noise: float) -> bool:
         """All the newest samples lie far to one side of the older ones, which then describe a link that is no more."""
@@ -69,9 +93,12 @@ def _fit(small: list[Sample], large: list[Sample], usual_fixed: float) -> Estima
         per_token = _per_token(large, fixed)
         fixed = min(max(0.0, median_low(seconds - per_token * tokens for tokens, seconds in small)), ceiling)
     per_token = _per_token(large, fixed)
-    misses = [math.log(seconds / (fixed + per_token * tokens)) for tokens, seconds in large]
-    return Estimate(fixed, per_token, len(large), 1.4826 * median(map(abs, misses)), min(misses[-EVIDENCE:]))
+    misses = [math.log(seconds / (fixed + per_token * tokens)) for tokens, seconds in large[-EVIDENCE:]]
+    return Estimate(fixed, per_token, len(large), min(misses))
 
 
 def _per_token(large: list[Sample], fixed: float) -> float:
-    return median(max(seconds - fixed, 0.05 * seconds) / tokens for tokens, seconds in large)
+    """A median weighted by size: a push that is mostly fixed cost says little about bandwidth."""
+    rates = sorted((max(seconds - fixed, 0.05 * seconds) / tokens, math.sqrt(tokens)) for tokens, seconds in large)
+    weights = list(accumulate(weight for _, weight in rates))
+    return rates[bisect_left(weights, weights[-1] / 2)][0]

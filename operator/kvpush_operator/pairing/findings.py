@@ -48,7 +48,7 @@ def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots:
 
 def explain(old: Plan, new: Plan) -> str:
     before, after = old.pairs(), new.pairs()
-    reasons = []
+    reasons = [f"the policy is now {new.policy}"] if old.version and new.policy != old.policy else []
     for verb, names in (("joined", set(new.engines) - set(old.engines)), ("left", set(old.engines) - set(new.engines))):
         reasons += [f"{_some(names)} {verb}"] if names else []
     for name in sorted(new.slow_engines.keys() - old.slow_engines.keys()):
@@ -63,7 +63,7 @@ def explain(old: Plan, new: Plan) -> str:
     if new.layer_steps != old.layer_steps and any(new.layer_steps.values()):
         steps = ", ".join(f"{step:+.0%}" for pool in new.layer_steps.values() for _, step in sorted(pool.items()))
         reasons.append(f"each further network layer measures {steps}")
-    return "; ".join(reasons) or "the policy or the costs changed"
+    return "; ".join(reasons) or "the measured costs have changed"
 
 
 def _describe(pair: Pair, before: PlannedPair, after: PlannedPair, plan: Plan) -> str:

@@ -13,14 +13,12 @@ from kvpush_connector.contract import PushKind
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.costs import Costs
 from kvpush_operator.pairing.counters import News
-from kvpush_operator.pairing.estimates import FAILURES_IN_A_ROW, Estimate, PairHistory
+from kvpush_operator.pairing.estimates import FAILURES_IN_A_ROW, Estimate, Noise, PairHistory
 from kvpush_operator.pairing.findings import BROKEN, Fabric, explain, judge
 from kvpush_operator.pairing.pool import Member, Pair, Pool, form_pools
 from kvpush_operator.pairing.support import extend_support
 from kvpush_operator.pairing.transport import weigh
 
-FIRST_GUESS_AT_NOISE = 0.3
-LEAST_NOISE = 0.1
 FIRST_FIGURES_SECONDS = 5
 FRESH_FIGURES_SECONDS = 60
 STALE_FIGURE = math.log(1.5)
@@ -30,6 +28,7 @@ STALE_FIGURE = math.log(1.5)
 class Update:
     plan: Plan
     why: str | None  # none when only its figures are fresher
+    is_worse: bool = False
 
 
 class Planner:
@@ -44,9 +43,11 @@ class Planner:
         self._pools: list[Pool] = []
         self._costs: dict[str, Costs] = {}
         self._solved: dict[str, tuple[dict[Pair, float], dict[Pair, float]]] = {}  # each pool's last costs and weights
+        self._extended_for: dict[str, set[Pair]] = {}  # each pool's unhealthy pairs, when its peers were last chosen
         self._peer_slots: dict[str, int] = {}
         self._tokens, self._bytes_per_token = self.plan.typical_tokens, self.plan.bytes_per_token
-        self._noise, self._usual_fixed = FIRST_GUESS_AT_NOISE, 0.0
+        self._misses = Noise()
+        self._noise, self._usual_fixed = self._misses.level(), 0.0
 
     def update(
         self, members: Sequence[Member], news: News, policy: PairingPolicy, fabric: Fabric, now: float
@@ -58,7 +59,7 @@ class Planner:
         pairs: dict[Pair, PlannedPair] = {}
         for pool in self._pools:
             pairs |= self._plan_pool(pool, policy)
-        plan = self._draft(pairs, fabric)
+        plan = self._draft(pairs, policy, fabric)
 
         why: str | None
         if _decisions(pairs) != _decisions(self._planned):
@@ -66,12 +67,14 @@ class Planner:
             why = f"Plan {plan.version}: {explain(self.plan, plan)}."
         elif plan.health.reason != self.plan.health.reason:
             why = plan.health.message if False in (plan.health.ok, self.plan.health.ok) else None
-        elif plan.health != self.plan.health or self._figures_are_stale(pairs, now):
+        elif (plan.health, plan.policy) != (self.plan.health, self.plan.policy) or self._figures_are_stale(pairs, now):
             why = None
         else:
             return None
+        has_turned_bad = plan.health.ok is False and plan.health.reason != self.plan.health.reason
+        is_worse = has_turned_bad or bool(_troubled(pairs) - _troubled(self._planned))
         self.plan, self._planned, self._published_at = plan, pairs, now
-        return Update(plan, why)
+        return Update(plan, why, is_worse)
 
     def _follow(self, members: Sequence[Member]) -> None:
         """Forgets what was known of engines that have left, or moved to another node."""
@@ -80,6 +83,7 @@ class Planner:
             return
         stayed = {name for name, member in now.items() if self._members.get(name, member) == member}
         self._members, self._pools = now, form_pools(members)
+        self._extended_for = {}
         pool_of = {name: pool.name for pool in self._pools for name in pool.places if name in stayed}
         self._history = {(p, d): h for (p, d), h in self._history.items() if pool_of.get(p, 0) == pool_of.get(d)}
         self._peer_slots = {name: used for name, used in self._peer_slots.items() if name in stayed}
@@ -99,8 +103,11 @@ class Planner:
 
     def _extend(self, pool: Pool, policy: PairingPolicy) -> None:
         costs, pairs = self._costs_under(policy, pool), self._pairs_of(pool)
-        layers = np.array([costs.layer(distance) for distance in range(pool.distances.max() + 1)])
         unhealthy = {pair for pair in pairs if pair in costs.links or self._history[pair].is_failing}
+        if self._extended_for.get(pool.name) == unhealthy:
+            return
+        self._extended_for[pool.name] = unhealthy
+        layers = np.array([costs.layer(distance) for distance in range(pool.distances.max() + 1)])
         for pair in sorted(extend_support(pool, pairs, unhealthy, layers[pool.distances])):
             self._history[pair] = PairHistory()
 
@@ -111,21 +118,21 @@ class Planner:
         for (pair, kind), pushes in news.pushes.items():
             if pair in self._history and min(pushes.count, pushes.seconds, pushes.tokens) > 0:
                 sample = pushes.tokens / pushes.count, pushes.seconds / pushes.count
-                self._history[pair].add(sample, kind is PushKind.SMALL, self._usual_fixed, self._noise)
                 if kind is PushKind.LARGE:
+                    self._misses.add(sample, self._history[pair].estimate)
                     self._tokens += 0.05 * (sample[0] - self._tokens)
                     self._bytes_per_token = round(pushes.size / pushes.tokens) or None
-        estimates = [(history, history.estimate) for history in self._history.values() if history.estimate]
-        noises = [estimate.noise for _, estimate in estimates if estimate.samples >= 8]
-        self._noise = max(LEAST_NOISE, median(noises)) if noises else FIRST_GUESS_AT_NOISE
-        self._usual_fixed = median([e.fixed for history, e in estimates if history.knows_its_fixed_cost] or [0.0])
+                self._history[pair].add(sample, kind is PushKind.SMALL, self._usual_fixed, self._noise)
+        fixed = [h.estimate.fixed for h in self._history.values() if h.estimate and h.knows_its_fixed_cost]
+        self._noise, self._usual_fixed = self._misses.level(), median(fixed or [0.0])
 
     def _plan_pool(self, pool: Pool, policy: PairingPolicy) -> dict[Pair, PlannedPair]:
         pairs = self._pairs_of(pool)
         estimates = {pair: estimate for pair in pairs if (estimate := self._history[pair].estimate)}
         measured = self._costs[pool.name]
         measured.revise(pool, estimates, len(pairs), self._tokens, self._noise)
-        planning = self._costs_under(policy, pool)
+        self._extend(pool, policy)  # at once, so that a fault and its spare peers are one change
+        pairs, planning = self._pairs_of(pool), self._costs_under(policy, pool)
         cost = {pair: round(math.exp(planning.of(pair, pool.distance(pair))), 9) for pair in pairs}
 
         working = {pair: cost[pair] for pair in pairs if not self._history[pair].is_failing}
@@ -169,11 +176,12 @@ class Planner:
         published = self._planned.get(pair)
         return (published.fixed_seconds, published.seconds_per_token) if published else (None, None)
 
-    def _draft(self, pairs: dict[Pair, PlannedPair], fabric: Fabric) -> Plan:
+    def _draft(self, pairs: dict[Pair, PlannedPair], policy: PairingPolicy, fabric: Fabric) -> Plan:
         usual = [math.exp(costs.usual) / self._tokens for costs in self._costs.values() if costs.usual is not None]
         plan = plan_of(
             pairs,
             version=self.plan.version,
+            policy=str(policy),
             typical_tokens=round(self._tokens),
             seconds_per_token=_rounded(median(usual)) if usual else self.plan.seconds_per_token,
             bytes_per_token=self._bytes_per_token,
@@ -197,6 +205,10 @@ class Planner:
 
 def _decisions(pairs: Mapping[Pair, PlannedPair]) -> dict[Pair, tuple[float, PairState]]:
     return {pair: (planned.weight, planned.state) for pair, planned in pairs.items()}
+
+
+def _troubled(pairs: Mapping[Pair, PlannedPair]) -> set[tuple[Pair, PairState]]:
+    return {(pair, planned.state) for pair, planned in pairs.items() if planned.state is not PairState.OK}
 
 
 def _seconds(pair: PlannedPair, tokens: float) -> float:

@@ -86,10 +86,8 @@ class Pairing:
         if self._config_map and self._loop.cache.resource(self._key):
             await self._loop.applier.apply(self._key, self._config_map)  # each time, to repair it; mostly a no-op
         if update and update.why:
-            health = update.plan.health
-            is_warning = health.ok is False or health.reason == "SlowPairs"
-            reason = "PairingChanged" if update.why.startswith("Plan ") else health.reason
-            await post_event(self._loop.kube, resource, reason, update.why, is_warning)
+            reason = "PairingChanged" if update.why.startswith("Plan ") else update.plan.health.reason
+            await post_event(self._loop.kube, resource, reason, update.why, update.is_worse)
 
     def _last_valid(self, resource: Manifest) -> Inference | None:
         """An invalid edit leaves the engines running, so they go on being paired."""
