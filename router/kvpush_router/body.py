@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from kvpush_router.endpoints import Endpoint
+from kvpush_router.endpoints import COMPLETIONS, Endpoint
 from kvpush_router.errors import Refusal
 from kvpush_router.prefixes import Prefix, read_prefix
 from kvpush_router.settings import MAX_JSON_DEPTH
@@ -42,6 +42,7 @@ class Body:
             kept = {name: value for name, value in extra.items() if name not in TRANSFER_FIELDS}
             self._fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode(kept))
         self.prompt = b"".join(self._fields.get(name, b"") for name in endpoint.prompt_fields)
+        self._has_parts = endpoint is not COMPLETIONS  # which may be media
 
     def value(self, name: str) -> Any:
         try:
@@ -53,7 +54,9 @@ class Body:
         """The router has no tokenizer; deadlines and load need only the order of magnitude."""
         if _TOKEN_IDS.match(self.prompt):
             return self.prompt.count(b",") + 1
-        media = sum(found.end() - found.start() for found in _INLINE_MEDIA.finditer(self.prompt))
+        media = (
+            sum(found.end() - found.start() for found in _INLINE_MEDIA.finditer(self.prompt)) if self._has_parts else 0
+        )
         return (len(self.prompt) - media) // BYTES_PER_TOKEN + 1
 
     def prefix(self) -> Prefix:
@@ -63,12 +66,12 @@ class Body:
         """Whether this is one sequence, whose prompt both engines are sure to build alike."""
         return not (
             any(self.value(name) not in (None, 1) for name in ("n", "best_of"))
-            or any(self.value(name) for name in ONE_ENGINE_FLAGS)
+            or any(self.value(name) for name in self._fields.keys() & ONE_ENGINE_FLAGS)
             or self.value("prompt_logprobs") is not None
             or (self.value("echo") and (self.value("logprobs") is not None or self.value("max_tokens") == 0))
             or self._has_several_prompts()
             or self._runs_tools_on_the_engine()
-            or _REMOTE_MEDIA.search(self.prompt)  # two fetches may differ
+            or (self._has_parts and _REMOTE_MEDIA.search(self.prompt))  # two fetches may differ
         )
 
     def for_prefill(self, request_id: str, transfer: Mapping[str, object]) -> bytes:
@@ -86,7 +89,7 @@ class Body:
         return msgspec.json.encode(fields)
 
     def _has_several_prompts(self) -> bool:
-        if self.endpoint.prompt_fields != ("prompt",) or not self.prompt.startswith(b"["):
+        if self.endpoint is not COMPLETIONS or not self.prompt.startswith(b"["):
             return False
         if self.prompt[1:].lstrip()[:1].isdigit():
             return False  # one prompt, as token ids

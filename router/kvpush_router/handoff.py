@@ -238,9 +238,18 @@ class Handoff(Try):
         if self._prefill and not delivered and self.engine.connector is Connector.KV_PUSH:
             # Decode releases prefill too, but only if it ever saw the request. Failing both, a lease does.
             in_background(self.legs.release(self.pair.prefill, self.id))
+        if self._prefill and delivered and not self._prefill.done():
+            # Its answer is about to come, and hanging up would cost the connection.
+            patience = asyncio.get_running_loop().call_later(self._settings.handoff_seconds, self._prefill.cancel)
+            self._prefill.add_done_callback(lambda _: patience.cancel())
+        elif self._prefill:
+            self._prefill.cancel()
+        if self._decode:
+            self._decode.cancel()
         for leg in (self._prefill, self._decode):
-            if leg:
-                leg.cancel()
+            if leg and leg.done():
+                _discard(leg)
+            elif leg:
                 leg.add_done_callback(_discard)
         self._end_prefill()
         super().close(client_left=False)

@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from kvpush_connector.contract import PROGRESS_ROUTE, RELEASE_ROUTE, Progress
 from kvpush_router.body import Body
@@ -56,7 +58,7 @@ class Legs:
         async with self.fleet.talking_to(engine):
             response = await self.session.request(
                 endpoint.method,
-                engine.url + call.target,
+                _url(engine.url, call.target),
                 data=body if endpoint.method == "POST" else None,
                 headers=headers,
                 allow_redirects=False,
@@ -82,6 +84,11 @@ class Legs:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with self.session.post(engine.url + RELEASE_ROUTE + handoff, timeout=CONTROL_TIMEOUT) as response:
                 await response.read()
+
+
+@lru_cache(maxsize=4096)
+def _url(engine: str, target: str) -> URL:
+    return URL(engine + target, encoded=True)
 
 
 async def _first_real_event(response: aiohttp.ClientResponse, preamble: tuple[bytes, ...]) -> tuple[bytes, bytes]:

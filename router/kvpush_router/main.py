@@ -1,6 +1,7 @@
 """Runs a router until SIGTERM, then lets its requests finish."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -26,7 +27,6 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
         connector=pool,
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept-Encoding", "User-Agent"),
     ) as session:
         router = Router(settings, session)
         runner = web.AppRunner(
@@ -55,6 +55,9 @@ async def run(settings: Settings, follow_members: Callable[[Router], Awaitable[o
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if most_files != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream takes two or three
+    # Requests make almost no cycles, and each full collection walks every open stream.
+    gc.freeze()
+    gc.set_threshold(20_000)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

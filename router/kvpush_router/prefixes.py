@@ -30,7 +30,7 @@ def read_prefix(prompt: bytes, salt: bytes) -> Prefix:
     for end in range(CHUNK_BYTES, len(prompt), CHUNK_BYTES):
         chain.append(running := zlib.crc32(view[end - CHUNK_BYTES : end], running))
     head = chain[HEAD_BYTES // CHUNK_BYTES - 1] if len(prompt) > HEAD_BYTES else None
-    turns = [(found.start(), found[1] == b"user") for found in _TURN.finditer(prompt)]
+    turns = [(found.start(), found[1] == b"user") for found in _TURN.finditer(prompt)] if prompt[:1] != b'"' else []
     if not turns:
         return Prefix(len(prompt), chain, head, head, 0)
     # Whichever key comes first, a message's end is the last "}" before the next message's role.

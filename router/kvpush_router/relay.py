@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -24,8 +25,9 @@ async def relay(request: web.Request, attempt: Try, reply: Reply, metrics: Metri
 
     response = web.StreamResponse(status=reply.status, headers=headers)
     try:
-        await response.prepare(request)
-        await _stream(response, attempt, reply)
+        writer = await response.prepare(request)
+        assert writer
+        await _stream(writer.write, attempt, reply)
     except EngineUnreachable as error:
         log.warning("stream broken", extra={"request_id": attempt.call.client_id, "error": str(error)})
         metrics.broken_streams.inc()
@@ -35,7 +37,7 @@ async def relay(request: web.Request, attempt: Try, reply: Reply, metrics: Metri
     return response
 
 
-async def _stream(response: web.StreamResponse, attempt: Try, reply: Reply) -> None:
+async def _stream(write: Callable[[bytes], Awaitable[None]], attempt: Try, reply: Reply) -> None:
     """Sends whole events only, so that an error event can follow at any point."""
     assert reply.rest
     read, events, held = reply.rest.content.readany, reply.head, b""
@@ -45,12 +47,12 @@ async def _stream(response: web.StreamResponse, attempt: Try, reply: Reply) -> N
             if held or not events.endswith(EVENT_END):
                 whole, end, held = (held + events).rpartition(EVENT_END)
                 events = whole + end
-            if usage.mentions_cache(events) and (figures := await attempt.prefill_usage()):
+            if usage.HINT in events and usage.mentions_cache(events) and (figures := await attempt.prefill_usage()):
                 events = usage.correct_events(events, figures)
             try:
-                await response.write(events)
+                await write(events)
             except ConnectionError:
                 return  # the client left, which is no fault of the engine
             events = await read()
     if held:
-        await response.write(held)
+        await write(held)

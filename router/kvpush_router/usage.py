@@ -7,6 +7,7 @@ import msgspec
 
 from kvpush_router.legs import EVENT_END
 
+HINT = b'"cache'  # one search that rules out nearly every chunk
 DETAILS = ("prompt_tokens_details", "input_tokens_details")
 # Anthropic's three figures add up to the prompt, so they change together.
 ANTHROPIC_FIGURES = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -14,7 +15,7 @@ ANTHROPIC_FIGURES = ("input_tokens", "cache_read_input_tokens", "cache_creation_
 
 def mentions_cache(data: bytes) -> bool:
     """Generated text cannot match, since its quotation marks are escaped."""
-    return b'"cache' in data and (b'"cached_tokens"' in data or b'"cache_read_input_tokens"' in data)
+    return b'"cached_tokens"' in data or b'"cache_read_input_tokens"' in data
 
 
 def correct_json(data: bytes, prefill_usage: dict[str, Any]) -> bytes:

@@ -11,6 +11,7 @@ import msgspec
 
 from kvpush_connector.contract import Progress
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
+from kvpush_connector.engine.steps import Orders
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Fail
 from kvpush_connector.handoff.messages import Outcome, Peer
@@ -94,6 +95,12 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
                 if leg.progress is Progress.WAITING:
                     self.orders.fail.append(request.request_id)
                 self._stop_asking(leg, now)
+
+    def take_orders(self) -> Orders:
+        orders = super().take_orders()
+        if orders.is_empty and len(self._legs) == len(self.prompt_sizes):
+            orders.may_linger = all(leg.progress is Progress.WAITING for leg in self._legs.values())
+        return orders
 
     def step_ended(self, output: Any) -> None:
         report = output.kv_connector_worker_meta

@@ -1,5 +1,6 @@
 """One decode rank: it gets ready for writes, and counts their notifications. It all runs in vLLM's own thread."""
 
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from kvpush_connector.engine.internals import NixlWorker, read_notification
 from kvpush_connector.engine.scheduler import log
 from kvpush_connector.engine.stats import PushStats
-from kvpush_connector.engine.steps import Orders, Report
+from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, Orders, Report
 from kvpush_connector.handoff.effects import count_blocks
 from kvpush_connector.handoff.messages import Peer
 
@@ -26,6 +27,7 @@ class DecodeWorker(NixlWorker):
         self._failed: set[str] = set()
         self._gone: set[str] = set()
         self._report = Report()
+        self._linger_until = 0.0
 
     def start_load_kv(self, orders: Orders) -> None:
         super().start_load_kv(orders)
@@ -34,6 +36,7 @@ class DecodeWorker(NixlWorker):
             self._incoming[request_id] = Incoming(prefill, blocks * max(1, prefill.ranks // self.world_size))
             self._unarmed[request_id] = None
         self._gone.update(orders.gone)
+        self._linger_until = time.monotonic() + LINGER_SECONDS if orders.may_linger else 0.0
         self._failed.update(orders.refuse)
         for request_id in orders.fail:
             if self._incoming.pop(request_id, None):  # else it has landed here, and was reported already
@@ -43,7 +46,7 @@ class DecodeWorker(NixlWorker):
 
     def get_transfer_results(self) -> Any:
         self._arm()
-        self._read_notifications()
+        self._await_notifications()
         results = super().get_transfer_results()
         results.finished_recving |= self._failed
         results.failed_recving |= self._failed
@@ -73,6 +76,13 @@ class DecodeWorker(NixlWorker):
             else:
                 self._report.armed.append(request_id)
                 del self._unarmed[request_id]
+
+    def _await_notifications(self) -> None:
+        waiting = len(self._incoming)
+        self._read_notifications()
+        while 0 < waiting == len(self._incoming) and not self._report.armed and time.monotonic() < self._linger_until:
+            time.sleep(POLL_SECONDS)
+            self._read_notifications()
 
     def _read_notifications(self) -> None:
         try:

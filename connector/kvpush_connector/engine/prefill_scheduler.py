@@ -75,6 +75,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             with self.event() as now:
                 for running in self._running.values():
                     self._push_finished_blocks(running, now)
+        self.orders.may_linger = not self.prompt_sizes
         return super().take_orders()
 
     def _push_finished_blocks(self, running: Running, now: float) -> None:

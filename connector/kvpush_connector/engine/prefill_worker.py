@@ -1,5 +1,6 @@
 """One prefill rank: it posts writes and watches them end, in a thread beside the model's."""
 
+import contextlib
 import queue
 import time
 from concurrent.futures import Future
@@ -9,11 +10,10 @@ from typing import Any
 from kvpush_connector.engine.internals import NixlWorker
 from kvpush_connector.engine.scheduler import log
 from kvpush_connector.engine.stats import PushStats
-from kvpush_connector.engine.steps import Orders, Report, WriteResult
+from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, Orders, Report, WriteResult
 from kvpush_connector.handoff.effects import Write
 from kvpush_connector.handoff.prefill import STALLED_SECONDS
 
-POLL_SECONDS = 0.0005
 SLOW_POLL_SECONDS = 0.05
 
 
@@ -35,23 +35,27 @@ class PrefillWorker(NixlWorker):
         super().__init__(PushStats(), *args)
         self._orders: queue.SimpleQueue[Orders] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[tuple[WriteResult, list[Any]]] = queue.SimpleQueue()
+        self._may_linger = False
         # The background thread's own:
         self._jobs: list[Job] = []
         self._to_drop: set[str] = set()
         self._written_to: set[str] = set()
 
     def take_orders(self, orders: Orders) -> None:
+        self._may_linger = orders.may_linger
         if not orders.is_empty:
             self._orders.put(orders)
             self.wake.set()
 
     def take_report(self) -> Report | None:
-        report = Report()
-        while not self._ended.empty():
-            result, telemetry = self._ended.get()
-            report.writes.append(result)
-            for part in telemetry:
-                self.xfer_stats.record_transfer(part)
+        report, patience = Report(), LINGER_SECONDS if self._may_linger and self._jobs else 0
+        self._may_linger = False
+        with contextlib.suppress(queue.Empty):
+            while True:
+                result, telemetry = self._ended.get(timeout=0 if report.writes else patience)
+                report.writes.append(result)
+                for part in telemetry:
+                    self.xfer_stats.record_transfer(part)
         return report if report.writes else None
 
     def peers_in_use(self) -> set[str]:

@@ -9,10 +9,16 @@ from kvpush_connector.engine.internals import NixlConnectorMetadata
 from kvpush_connector.handoff.effects import Write
 from kvpush_connector.handoff.messages import Peer
 
+# With nothing to compute, vLLM spins through an empty step every millisecond, and sends statistics for each. A rank
+# that waits within the step instead leaves that CPU to the transfer. A new request waits this long at most.
+LINGER_SECONDS = 0.005
+POLL_SECONDS = 0.0005  # NIXL has nothing to block on
+
 
 class Orders(NixlConnectorMetadata):
     def __init__(self) -> None:
         super().__init__()
+        self.may_linger = False  # the engine has nothing to do but wait for KV to move
         self.gone: list[str] = []  # engine ids
         # For prefill:
         self.connect: set[Peer] = set()

@@ -54,12 +54,12 @@ async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
     routers = {KVPUSH: stack.start_router(), VLLM_ROUTER: start_vllm_router(stack, prefill, decode)}
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        for _ in range(repeats):
+        for _ in range(repeats + 2):  # these are quick, and noisier than the rest
             for name, router in routers.items():
-                request = await _cpu_per_request(session, router, count=2000, clients=8, prompt_bytes=2048, chunks=1)
-                stream = await _cpu_per_request(session, router, count=100, clients=100, prompt_bytes=2048, chunks=301)
+                request = await _cpu_per_request(session, router, count=3000, clients=8, prompt_bytes=2048, chunks=1)
+                stream = await _cpu_per_request(session, router, count=100, clients=100, prompt_bytes=2048, chunks=201)
                 results.add(PER_REQUEST, name, 1e6 * request)
-                results.add(PER_CHUNK, name, 1e6 * (stream - request) / 300)
+                results.add(PER_CHUNK, name, 1e6 * (stream - request) / 200)
                 for kilobytes in PROMPT_KILOBYTES:
                     cost = await _cpu_per_request(session, router, 50_000 // kilobytes, 4, 1000 * kilobytes, chunks=1)
                     results.add(f"Router CPU µs: a {kilobytes:,} KB prompt", name, 1e6 * cost)
