@@ -42,7 +42,8 @@ def urls(stack, tmp_path_factory):
     flags = ["--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     flags += ["--enable-lora", "--lora-dtype=auto", "--lora-modules", f"tuned={adapter}"]
     stack.engine_variables["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
-    prefill, decode = (stack.start_engine(role, Model.REAL, flags=flags) for role in Role)
+    # With the single write, which no other test on real engines uses.
+    prefill, decode = (stack.start_engine(role, Model.REAL, flags=flags, push_while_prefilling=False) for role in Role)
     stack.wait_for_engines()
     router = stack.start_router("--min-remote-prefill-tokens=0")
     yield SimpleNamespace(router=router.url, prefill=prefill.url, decode=decode.url)

@@ -33,6 +33,7 @@ from tests.support.asking import (
 
 LEASE = 6
 TP2, ASYNC = "--tensor-parallel-size=2", "--async-scheduling"
+PREEMPTS = "--no-scheduler-reserve-full-isl"  # admits a prompt that will not fit
 # Between them: each role with one rank and two, and with async scheduling off and on.
 LAYOUTS = {"tp1-tp1": (0, 0), "tp2async-tp1": (1, 0), "tp1-tp2async": (0, 1)}
 
@@ -40,9 +41,9 @@ LAYOUTS = {"tp1-tp1": (0, 0), "tp2async-tp1": (1, 0), "tp1-tp2async": (0, 1)}
 @pytest.fixture(scope="module")
 def pairs(stack):
     for role in Role:
-        stack.start_engine(role, Model.PACED, flags=["--shutdown-timeout=120"], kv_lease_duration=LEASE)
+        stack.start_engine(role, Model.PACED, flags=["--shutdown-timeout=120", PREEMPTS], kv_lease_duration=LEASE)
         stack.start_engine(
-            role, Model.PACED, flags=[TP2, ASYNC, "--kv-cache-memory-bytes=512M"], kv_lease_duration=LEASE
+            role, Model.PACED, flags=[TP2, ASYNC, "--kv-cache-memory-bytes=512M", PREEMPTS], kv_lease_duration=LEASE
         )
     stack.wait_for_engines()
     pairs = {}
@@ -177,6 +178,20 @@ def test_a_prefix_that_prefill_is_still_computing_for_another_request_is_not_pus
         with ThreadPoolExecutor(3) as pool:
             answers = list(pool.map(lambda prompt: complete(any_pair.url, prompt)[0], prompts))
         assert answers == [unsplit(any_pair.prefill.url, prompt) for prompt in prompts]
+
+
+def test_a_prompt_that_prefill_preempts_between_chunks_still_arrives_whole(any_pair):
+    def preemptions():
+        return client.Scrape(any_pair.prefill.url).total("vllm:num_preemptions_total")
+
+    before, prompt = preemptions(), fresh_prompt(3900)
+    hogs = [open_request(any_pair.prefill.url, {"prompt": fresh_prompt(3000), "max_tokens": 50}) for _ in range(2)]
+    wait_until(lambda: kv_use(any_pair.prefill.url) > 0.7, "other requests to fill prefill", interval=0.02)
+    answer = complete(any_pair.url, prompt)
+    for hog in hogs:
+        hog.close()
+    assert preemptions() > before
+    assert answer == (unsplit(any_pair.prefill.url, prompt), "split")
 
 
 def test_a_prefix_that_only_prefill_has_cached_is_pushed_whole(any_pair):

@@ -87,6 +87,11 @@ def test_each_role_gets_its_transfer_config(role, kv_role, connector):
     assert config["kv_connector_extra_config"]["kv_lease_duration"] == 60
 
 
+def test_one_setting_turns_the_chunked_push_off():
+    config = json.loads(flag(engine_pod(kvTransfer={"pushWhilePrefilling": False}), "--kv-transfer-config"))
+    assert config["kv_connector_extra_config"]["push_while_prefilling"] is False
+
+
 def test_weights_from_the_hub():
     token = {"name": "hub", "key": "token"}
     pod = engine_pod(model={"revision": "abc123", "tokenSecretRef": token, "cacheClaimName": "cache"})
