@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,26 @@ import yaml
 
 from kvpush_cli.exits import fail
 from kvpush_common.kinds import INFERENCE, Manifest
+from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 
 
-def read_resources(filename: str) -> list[Manifest]:
+def read_inferences(filename: str) -> list[Inference]:
+    """Exits with every problem of every resource in the file."""
+    resources = _read_resources(filename)
+    inferences: list[Inference] = []
+    problems: list[str] = []
+    for number, resource in enumerate(resources, start=1):
+        try:
+            inferences.append(replace(read_inference(resource), uid=None))  # an owner's uid holds in one cluster only
+        except InvalidResource as error:
+            where = f"resource {number}: " if len(resources) > 1 else ""
+            problems += [where + problem for problem in error.problems]
+    if problems:
+        fail(*problems)
+    return inferences
+
+
+def _read_resources(filename: str) -> list[Manifest]:
     """Documents of other kinds are passed over, so the output of `helm template` or `kustomize` can be checked."""
     try:
         data = sys.stdin.buffer.read() if filename == "-" else Path(filename).read_bytes()

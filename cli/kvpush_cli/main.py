@@ -1,6 +1,7 @@
 """The command's options. The work is done elsewhere."""
 
 import os
+import socket
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +13,7 @@ from typer import Option
 from kvpush_cli.exits import fail
 from kvpush_common.logs import configure_logging
 from kvpush_connector.contract import Connector
+from kvpush_operator.api.profiles import ProfileName
 from kvpush_router.settings import FallbackPolicy, Settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -61,18 +63,37 @@ def render(
 def operator(
     image: Image = LOCAL_IMAGE,
     namespace: Annotated[list[str] | None, Option(help="Watch only this namespace. Repeatable.")] = None,
-    port: Annotated[int | None, Option(min=1, max=65535, help="Serve /health on this port.")] = None,
+    image_pull_secret: Annotated[
+        list[str] | None, Option(help="A Secret in each resource's namespace that can pull the image. Repeatable.")
+    ] = None,
+    own_namespace: Annotated[
+        str | None, Option(help="Where the operator runs, and keeps its Lease. The default is its login's.")
+    ] = None,
+    lease: Annotated[str, Option(help="The Lease that replicas share.")] = "kvpush-operator",
+    identity: Annotated[
+        str | None, Option(help="Its name in the Lease. A restart with the same one leads again at once.")
+    ] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="Serve /health and /metrics on this port.")] = None,
     log_level: LogLevel = LogLevel.INFO,
 ) -> None:
     """Run the operator, in a pod or from a kubeconfig."""
     import asyncio
 
     from kvpush_common.kube import TRANSIENT_ERRORS, KubeError
-    from kvpush_operator.runtime.main import run
+    from kvpush_operator.runtime import main
 
     configure_logging(log_level)
+    settings = main.Settings(
+        image=image,
+        pull_secrets=tuple(image_pull_secret or ()),
+        namespaces=namespace or (),
+        own_namespace=own_namespace,
+        lease_name=lease,
+        identity=identity or f"{socket.gethostname()}.{os.getpid()}",
+        port=port,
+    )
     try:
-        asyncio.run(run(image, namespace or [], port))
+        asyncio.run(main.run(settings))
     except TRANSIENT_ERRORS as error:
         if isinstance(error, KubeError) and error.status == 404:
             fail("the DisaggregatedInference CRD is not installed: install the chart, or apply crds/")
@@ -136,6 +157,21 @@ def status(
     from kvpush_cli.status import show_status
 
     show_status(name, namespace, watch, as_json=output is Output.JSON)
+
+
+@app.command()
+def doctor(
+    filename: Annotated[
+        str | None, Option("--filename", "-f", help="Check the cluster against this resource; - reads standard input.")
+    ] = None,
+    profile: Annotated[ProfileName, Option(help="With no resource, the nodes to look for.")] = ProfileName.P5EN,
+    namespace: Namespace = None,
+    output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
+) -> None:
+    """Say what the cluster lacks, and how to fix each thing. It only reads, and exits 1 on an error."""
+    from kvpush_cli.doctor.report import run_doctor
+
+    run_doctor(filename, profile, namespace, as_json=output is Output.JSON)
 
 
 @app.command(hidden=True)

@@ -1,17 +1,13 @@
 """`kvpush render`."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import yaml
 
-from kvpush_cli.documents import read_resources
-from kvpush_cli.exits import fail
-from kvpush_common.kinds import Manifest
-from kvpush_connector.contract import Role
-from kvpush_operator.api.resource import InvalidResource, read_inference
+from kvpush_cli.documents import read_inferences
 from kvpush_operator.manifests.children import build_children
+from kvpush_operator.manifests.installation import Installation
 
 
 class PlainDumper(yaml.SafeDumper):
@@ -25,17 +21,5 @@ PlainDumper.add_implicit_resolver("tag:yaml.org,2002:float", _LOOKS_TYPED, None)
 
 
 def render_file(filename: str, image: str) -> str:
-    resources = read_resources(filename)
-    children: list[Manifest] = []
-    problems: list[str] = []
-    for number, resource in enumerate(resources, start=1):
-        try:
-            inference = replace(read_inference(resource), uid=None)  # an owner's uid holds in one cluster only
-        except InvalidResource as error:
-            where = f"resource {number}: " if len(resources) > 1 else ""
-            problems += [where + problem for problem in error.problems]
-        else:
-            children += build_children(inference, {role: inference.spec.desired(role) for role in Role}, image, image)
-    if problems:
-        fail(*problems)
+    children = [child for each in read_inferences(filename) for child in build_children(each, Installation(image))]
     return yaml.dump_all(children, Dumper=PlainDumper, sort_keys=False, width=120)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import random
 from collections.abc import AsyncIterator, Callable
@@ -37,26 +38,40 @@ TRANSIENT_ERRORS = (KubeError, aiohttp.ClientError, TimeoutError)
 
 @asynccontextmanager
 async def connect() -> AsyncIterator["Kube"]:
-    """In a pod, as its ServiceAccount; elsewhere, or when KUBECONFIG is set, from the kubeconfig."""
-    configuration, namespace = Configuration(), "default"
-    try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
-            config.load_incluster_config(client_configuration=configuration)
-            namespace = await asyncio.to_thread(OWN_NAMESPACE.read_text)
-        else:
-            loader = await config.load_kube_config(client_configuration=configuration)
-            namespace = loader.current_context["context"].get("namespace", namespace)
-    except config.ConfigException as error:
-        raise KubeError(401, f"cannot log in to Kubernetes: {error}") from error
+    configuration = Configuration()
+    namespace = await _log_in(configuration)
     async with ApiClient(configuration) as client:
         yield Kube(client, namespace)
 
 
+async def _log_in(configuration: Any) -> str:
+    """In a pod, as its ServiceAccount; elsewhere, or when KUBECONFIG is set, from the kubeconfig."""
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+            config.load_incluster_config(client_configuration=configuration)
+            return await asyncio.to_thread(OWN_NAMESPACE.read_text)
+        loader = await config.load_kube_config(client_configuration=configuration)
+        return str(loader.current_context["context"].get("namespace", "default"))
+    except config.ConfigException as error:
+        raise KubeError(401, f"cannot log in to Kubernetes: {error}") from error
+
+
 class Kube:
-    def __init__(self, client: Any, namespace: str) -> None:
+    def __init__(self, client: Any, namespace: str, seconds_to_write: Callable[[], float] = lambda: math.inf) -> None:
         self.namespace = namespace  # the one to use when none is given
-        self._client = client
+        self._client, self._seconds_to_write = client, seconds_to_write
         self.configuration = client.configuration
+
+    def fenced(self, seconds_to_write: Callable[[], float]) -> "Kube":
+        """The same connection, but each write must start and end in the time that is left."""
+        return Kube(self._client, self.namespace, seconds_to_write)
+
+    async def log_in_again(self) -> None:
+        """The client rereads a pod's token each minute, but never renews a kubeconfig's."""
+        await _log_in(self.configuration)
+
+    async def version(self) -> Manifest:
+        return await self._call("GET", "/version")
 
     async def authorization(self) -> str | None:
         header: str | None = await self.configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
@@ -105,7 +120,7 @@ class Kube:
                 raise
 
     async def follow(
-        self, kind: Kind, namespace: str, on_change: Callable[[dict[str, Manifest]], None], **selectors: str
+        self, kind: Kind, namespace: str | None, on_change: Callable[[dict[str, Manifest]], None], **selectors: str
     ) -> NoReturn:
         """Calls back with all matching objects, by name, after each change. It outlasts any API outage."""
         failures = 0
@@ -127,7 +142,7 @@ class Kube:
             await asyncio.sleep(0.1 * 2**failures * random.uniform(0.5, 1))
 
     async def _watch(
-        self, kind: Kind, namespace: str, version: str, selectors: dict[str, str]
+        self, kind: Kind, namespace: str | None, version: str, selectors: dict[str, str]
     ) -> AsyncIterator[dict[str, Any]]:
         # The server ends each watch, and we give up a little later, so that a silent one cannot last.
         query = {**selectors, "watch": "true", "resourceVersion": version, "timeoutSeconds": str(WATCH_SECONDS)}
@@ -146,7 +161,14 @@ class Kube:
         body: Manifest | None = None,
         content_type: str = "application/json",
     ) -> Manifest:
-        async with await self._open(method, path, query, body, content_type) as response:
+        try:
+            response = await self._open(method, path, query, body, content_type)
+        except KubeError as error:
+            if error.status != 401:
+                raise
+            await self.log_in_again()
+            response = await self._open(method, path, query, body, content_type)
+        async with response:
             return msgspec.json.decode(await response.read(), type=Manifest)
 
     async def _open(
@@ -162,6 +184,8 @@ class Kube:
         if authorization := await self.authorization():
             headers["Authorization"] = authorization
         url = f"{self.configuration.host}{path}?{urlencode(query or {})}"
+        if method != "GET" and (seconds := min(seconds, self._seconds_to_write())) <= 0:
+            raise KubeError(409, "this operator is no longer the leader")
         timeout = aiohttp.ClientTimeout(total=seconds)
         reply = await self._client.rest_client.request(method, url, headers, body, _request_timeout=timeout)
         response: aiohttp.ClientResponse = reply.response

@@ -28,4 +28,7 @@ class JsonFormatter(logging.Formatter):
 def configure_logging(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
-    logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    # Libraries get no debug level, at which some of them log bodies and headers.
+    logging.basicConfig(level="INFO" if level == "debug" else level.upper(), handlers=[handler], force=True)
+    for package in ("kvpush_common", "kvpush_operator", "kvpush_router"):
+        logging.getLogger(package).setLevel(level.upper())

@@ -15,6 +15,7 @@ GONE_ROUTE = "/kvpush/gone"  # POST a ContainerEnded
 ENGINE_NAME_VARIABLE = "KVPUSH_ENGINE_NAME"
 POD_UID_VARIABLE = "KVPUSH_POD_UID"
 PAIRING_KEY_VARIABLE = "KVPUSH_PAIRING_KEY"
+EFAS_VARIABLE = "KVPUSH_EFAS"  # how many the pod was promised
 TOPOLOGY_FILE_VARIABLE = "KVPUSH_TOPOLOGY_FILE"
 
 PUSH_SECONDS_METRIC = "kvpush_push_seconds"
@@ -50,6 +51,13 @@ class Connector(StrEnum):
     @property
     def class_name(self) -> str:
         return f"{self}Connector"
+
+
+class LaunchRefusal(StrEnum):
+    """Why the launcher would not start vLLM. It ends with `kvpush: REFUSAL: TEXT`, which reaches the status."""
+
+    UNSUPPORTED_VLLM = "UnsupportedVLLM"
+    FABRIC_UNAVAILABLE = "FabricUnavailable"
 
 
 class PushKind(StrEnum):

@@ -5,29 +5,49 @@ import os
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 from kvpush_connector import contract
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
+from kvpush_connector.contract import LaunchRefusal
+from kvpush_connector.fabric import FabricUnavailable, check_fabric
 
 CONFIG_FLAG = "--kv-transfer-config"
 
 
 def vllm_arguments(arguments: list[str], engine_id: str) -> list[str]:
-    if CONFIG_FLAG not in arguments[:-1]:
-        raise ValueError(f"the launcher needs {CONFIG_FLAG} JSON")
-    at = arguments.index(CONFIG_FLAG) + 1
+    at = _place_of_config(arguments)
     config = json.loads(arguments[at]) | {"engine_id": engine_id}
-    if config.get("kv_connector") == contract.Connector.KV_PUSH.class_name:
-        check_vllm_version()  # now, and not after a long model load
     middleware = ["--middleware", "kvpush_connector.routes.EngineRoutes"]
     return ["serve", *arguments[:at], json.dumps(config), *arguments[at + 1 :], *middleware]
 
 
+def _place_of_config(arguments: list[str]) -> int:
+    if CONFIG_FLAG not in arguments[:-1]:
+        raise ValueError(f"the launcher needs {CONFIG_FLAG} JSON")
+    return arguments.index(CONFIG_FLAG) + 1
+
+
+def _check(config: dict[str, Any]) -> None:
+    """Now, and not after a long model load."""
+    if config.get("kv_connector") == contract.Connector.KV_PUSH.class_name:
+        check_vllm_version()
+    for backend in config.get("kv_connector_extra_config", {}).get("backends", ()):
+        if backend != "UCX":  # which is in NIXL's wheel, and promises no particular fabric
+            check_fabric(backend, int(os.environ.get(contract.EFAS_VARIABLE, "0")))
+
+
 def main() -> None:
     engine_id = contract.mint_engine_id(os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname())
+    given = sys.argv[1:]
     try:
-        arguments = vllm_arguments(sys.argv[1:], engine_id)
-    except (ValueError, UnknownVllm) as error:
+        arguments = vllm_arguments(given, engine_id)
+        _check(json.loads(given[_place_of_config(given)]))
+    except UnknownVllm as error:
+        sys.exit(f"kvpush: {LaunchRefusal.UNSUPPORTED_VLLM}: {error}")
+    except FabricUnavailable as error:
+        sys.exit(f"kvpush: {LaunchRefusal.FABRIC_UNAVAILABLE}: {error}")
+    except ValueError as error:
         sys.exit(f"kvpush: {error}")
     # Set here and not in the pod, where it would replace the image's own PYTHONPATH.
     import_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]

@@ -137,6 +137,27 @@ def slow_link(plot: Annotated[Path | None, Option(help="Write TTFT over time to 
 
 
 @scenario.command()
+def rollout() -> None:
+    """Edit, scale, drain, move and upgrade a deployment, under checked load."""
+    from kvpush_lab.scenarios.rollout import rollout
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = rollout(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def fleet(
+    with_controllers: Annotated[bool, Option(help="Also run Kubernetes' controllers, which make the pods.")] = False,
+) -> None:
+    """Give the operator 50 resources, then 500, on a real API server. Needs no root."""
+    from kvpush_lab.scenarios.fleet import fleet
+
+    fleet(with_controllers).announce()
+
+
+@scenario.command()
 def pairing_at_scale() -> None:
     """Simulate the estimator, the planner and the router's picker at up to 256 by 256 engines. Needs no cluster."""
     from kvpush_lab.scenarios.pairing_at_scale import pairing_at_scale

@@ -1,5 +1,6 @@
 """Installs the chart into the lab's cluster, and writes resources that run there."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,22 +8,22 @@ from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_connector.contract import Role
 from kvpush_lab import paths
-from kvpush_lab.client import try_json
+from kvpush_lab.client import Scrape
 from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.engines import Model
 from kvpush_lab.fetch.models import PACED_FOLDER, REAL_MODEL
 from kvpush_lab.processes import wait_until
+from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 from kvpush_operator.manifests.meta import HTTP_PORT
 
-OPERATOR_NAMESPACE = "kvpush-system"
 MODELS_CLAIM = "models"
 
 
 def install_chart(kubectl: Kubectl, *flags: str) -> None:
     image = [f"--set=image.repository={images.KVPUSH_REPOSITORY}", f"--set=image.tag={images.KVPUSH_TAG}"]
     release = ["kvpush", str(paths.CHART), "--create-namespace"]
-    kubectl.within(OPERATOR_NAMESPACE).helm("upgrade", "--install", *release, *image, *flags)
+    kubectl.within(DEFAULT_NAMESPACE).helm("upgrade", "--install", *release, *image, *flags)
 
 
 def add_models_claim(kubectl: Kubectl) -> None:
@@ -54,27 +55,33 @@ def lab_resource(name: str, model: Model, flags: Sequence[str] = (), **spec: Any
     }
 
 
+def current_conditions(kubectl: Kubectl, name: str) -> dict[str, Manifest]:
+    """By type. There are none until the operator has seen the current spec."""
+    resource = kubectl.get("di", name)
+    status = resource.get("status", {})
+    is_current = status.get("observedGeneration") == resource["metadata"]["generation"]
+    return {condition["type"]: condition for condition in status["conditions"]} if is_current else {}
+
+
 def wait_until_settled(kubectl: Kubectl, name: str, timeout: float = 400) -> None:
     """Until the current spec is fully rolled out and serving."""
 
     def is_settled() -> bool:
-        resource = kubectl.get("di", name)
-        status = resource.get("status", {})
-        conditions = {condition["type"]: condition["status"] for condition in status.get("conditions", ())}
-        current = status.get("observedGeneration") == resource["metadata"]["generation"]
-        return current and (conditions["Ready"], conditions["Progressing"]) == ("True", "False")
+        now = current_conditions(kubectl, name)
+        return bool(now) and (now["Ready"]["status"], now["Progressing"]["status"]) == ("True", "False")
 
     wait_until(is_settled, f"{name} to be ready; see `kubectl describe di {name}`", timeout, interval=1)
 
 
 def wait_for_routers(kubectl: Kubectl, name: str) -> None:
-    """Until every router has found every engine."""
+    """Until every router has warmed every pair, which takes seconds with a real model on the CPU."""
 
     def all_know() -> bool:
-        engines = {role: len(pod_urls(kubectl, name, role)) for role in Role}
-        return all(try_json(f"{url}/health") == engines for url in pod_urls(kubectl, name, labels.ROUTER_ROLE).values())
+        pairs = math.prod(len(pod_urls(kubectl, name, role)) for role in Role)
+        routers = pod_urls(kubectl, name, labels.ROUTER_ROLE).values()
+        return all(Scrape(url).total("kvpush_router_pairs") == pairs for url in routers)
 
-    wait_until(all_know, "the routers to find the engines")
+    wait_until(all_know, "the routers to warm the pairs", timeout=120, interval=0.5)
 
 
 def service_url(kubectl: Kubectl, name: str) -> str:

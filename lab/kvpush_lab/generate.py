@@ -1,4 +1,4 @@
-"""Writes the files that come from the typed model. A test fails when they are stale."""
+"""Writes the files that come from the typed model and from the chart. A test fails when they are stale."""
 
 from pathlib import Path
 
@@ -6,18 +6,35 @@ import yaml
 
 from kvpush_cli.render import PlainDumper
 from kvpush_lab import paths
-from kvpush_operator.api.crd import build_crd
+from kvpush_lab.api_reference import api_reference
+from kvpush_lab.fetch.conda import BIN, fetch_kubernetes
+from kvpush_lab.processes import run
+from kvpush_operator.api.crd import CRD_NAME, build_crd
+from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 
-CRD = paths.CHECKOUT / "crds" / "disaggregatedinferences.kvpush.io.yaml"
 
-
-def generated_files() -> dict[Path, str]:
+def files_from_the_model() -> dict[Path, str]:
     crd = "# Generated from operator/kvpush_operator/api by `make generate`.\n"
     crd += yaml.dump(build_crd(), Dumper=PlainDumper, sort_keys=False, width=120)
-    return {CRD: crd, paths.CHART / "files" / "crd.yaml": crd}  # Helm cannot read outside the chart
+    return {
+        paths.CHECKOUT / "crds" / f"{CRD_NAME}.yaml": crd,
+        paths.CHART / "files" / "crd.yaml": crd,  # Helm cannot read outside the chart
+        paths.CHECKOUT / "docs" / "api.md": api_reference(),
+    }
+
+
+def files_from_the_chart() -> dict[Path, str]:
+    fetch_kubernetes()
+    flags = [f"--namespace={DEFAULT_NAMESPACE}", "--set=crd.install=false"]
+    rendered = run(BIN / "helm", "template", "kvpush", paths.CHART, *flags)
+    without_helm = "".join(line for line in rendered.splitlines(keepends=True) if "managed-by: Helm" not in line)
+    objects = filter(None, yaml.safe_load_all(without_helm))
+    text = "# Generated from charts/kvpush by `make generate`.\n"
+    return {
+        paths.CHECKOUT / "deploy" / "operator.yaml": text + yaml.dump_all(objects, Dumper=PlainDumper, sort_keys=False)
+    }
 
 
 if __name__ == "__main__":
-    for path, text in generated_files().items():
-        path.parent.mkdir(exist_ok=True)
+    for path, text in (files_from_the_model() | files_from_the_chart()).items():
         path.write_text(text)

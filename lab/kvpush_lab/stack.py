@@ -1,6 +1,7 @@
 """Engines and a router as plain processes on loopback."""
 
 import json
+import math
 import os
 import shutil
 import sys
@@ -15,7 +16,7 @@ from kvpush_connector import contract
 from kvpush_connector.contract import Connector, Role
 from kvpush_connector.payload import install_payload
 from kvpush_lab import paths
-from kvpush_lab.client import try_json
+from kvpush_lab.client import Scrape, try_json
 from kvpush_lab.engines import Model, engine_environment
 from kvpush_lab.fetch import engine as engine_env
 from kvpush_lab.fetch.models import fetch_models
@@ -88,13 +89,15 @@ class Stack:
             wait_until(identify, engine.name, ENGINE_START_SECONDS, [engine.daemon])
 
     def start_router(self, *flags: Word, engines: Sequence[Server] | None = None) -> Server:
-        """In front of the given engines, or of all. Returns once it has found them."""
+        """In front of the given engines, or of all. Returns once it has warmed their pairs."""
         chosen = {role: [e for e in self.engines[role] if engines is None or e in engines] for role in Role}
         port = free_port()
         members = [f"--{role}={engine.url}" for role in Role for engine in chosen[role]]
         router = self.start(f"router-{port}", port, [KVPUSH, "router", "--port", port, *members, *flags])
         counts = {role: len(chosen[role]) for role in Role}
         wait_until(lambda: try_json(f"{router.url}/health") == counts, "the router", needs=[router.daemon])
+        pairs = math.prod(counts.values())
+        wait_until(lambda: Scrape(router.url).total("kvpush_router_pairs") == pairs, "the router to warm its pairs")
         return router
 
     def start(self, name: str, port: int, command: Sequence[Word], env: Mapping[str, str] | None = None) -> Server:

@@ -1,7 +1,7 @@
 """Sends a conversation back to its decode engine, and a shared prompt to its prefill engine, as far as load allows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from kvpush_router.engines import Engine
@@ -36,12 +36,21 @@ def wish_for(prefix: Prefix, tokens: int, memory: PrefixMemory) -> Wish:
     return Wish(tokens, prefix.head, prefix.conversation, shared, new, decode if continues else None)
 
 
+def mean_requests(engines: Collection[Engine]) -> float:
+    return sum(engine.requests for engine in engines) / len(engines)
+
+
+def calm_limit(engines: Collection[Engine]) -> float:
+    """With this many requests, an engine is much busier than these."""
+    mean = mean_requests(engines)
+    return mean + max(SPARE_REQUESTS, SPARE_SHARE * mean)
+
+
 def preferred_decode(wish: Wish, shares: Mapping[Engine, float], handoff_tokens: int) -> Engine | None:
     """The first in the conversation's own order that is not much busier than the mean."""
     if not shares or (wish.conversation is None and wish.last_decode is None):
         return None
-    mean = sum(engine.requests for engine in shares) / len(shares)
-    limit = mean + max(SPARE_REQUESTS, SPARE_SHARE * mean)
+    limit = calm_limit(shares)
     calm = [engine for engine in shares if engine.requests < limit and engine.has_room(handoff_tokens)]
     for engine in calm:
         if engine.name == wish.last_decode:

@@ -85,6 +85,9 @@ class Dispatcher:
         fleet = self.legs.fleet
         wants_split = history.reason is None or history.reason.is_fallback
         if wants_split and len(history.pairs) < MAX_HANDOFFS and not history.unreachable:
+            may_fall_back = self.settings.fallback_policy is FallbackPolicy.LOCAL and not history.is_retry
+            if may_fall_back and (spare := self.picker.idle_without_a_pair()):
+                return OneEngine(call, spare, self.legs, self.admission.wake, Reason.NO_PAIR)
             if handoff := self._on_a_pair(call, history):
                 return handoff
             if not fleet.settled and not history.is_retry:
@@ -113,6 +116,8 @@ class Dispatcher:
             if len(history.unreachable) < MAX_LOCAL_TRIES
             else None
         )
+        if engine is None and needs_room and not self.legs.fleet.settled:
+            raise Busy  # the last engine has left, and its successor is being asked who it is
         if engine is None:
             raise Refusal(503, "No engine is ready to serve this request.")
         return OneEngine(call, engine, self.legs, self.admission.wake, reason)

@@ -42,6 +42,7 @@ class Metrics:
         self.unsplit = counter("unsplit_requests", "Requests served on one engine by choice.", "reason")
         self.broken_streams = counter("broken_streams", "Streams that ended with the router's error event.")
         self.engines = gauge("engines", "Engines that can take requests.", "role")
+        self.pairs = gauge("pairs", "Pairs that are warm, and can take requests.")
         self.queued = gauge("queued_requests", "Requests that wait for room on an engine.")
         self.active = gauge("active_requests", "Requests under way, queued ones included.")
         self.first_byte = Histogram(

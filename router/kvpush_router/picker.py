@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Role
-from kvpush_router.affinity import Wish, preferred_decode, preferred_route
+from kvpush_router.affinity import Wish, calm_limit, mean_requests, preferred_decode, preferred_route
 from kvpush_router.engines import Engine
 from kvpush_router.routes import PLAN_GRACE_SECONDS, Route, build_routes
 
@@ -27,9 +27,33 @@ class Picker:
         self._routes_to: dict[Engine, list[Route]] = {}  # those with a weight, by decode engine
         self._shares: dict[Engine, float] = {}
         self._routes_expire = -math.inf
+        # During a rollout there are several pairing keys, and some may have no prefill engine.
+        self._paired: dict[object, list[Engine]] = {}  # decode engines, by pool
+        self._unpaired: list[Engine] = []
 
     def set_engines(self, engines: Sequence[Engine]) -> None:
         self.engines, self._routes_expire = engines, -math.inf
+        with_prefill = {engine.pool for engine in engines if engine.role is Role.PREFILL}
+        self._paired, self._unpaired = {}, []
+        for decode in (engine for engine in engines if engine.role is Role.DECODE):
+            (self._paired.setdefault(decode.pool, []) if decode.pool in with_prefill else self._unpaired).append(decode)
+
+    def idle_without_a_pair(self) -> Engine | None:
+        """A decode engine that has no prefill engine, once those that have one are much busier than it."""
+        if not self._unpaired or not self._paired:
+            return None
+        idlest = min(self._unpaired, key=lambda engine: (engine.requests, self._chance.random()))
+        is_needed = all(
+            mean_requests(pool) >= calm_limit([idlest]) or not any(engine.has_room() for engine in pool)
+            for pool in self._paired.values()
+        )
+        return idlest if is_needed and idlest.has_room() else None
+
+    def _crowded_pools(self) -> set[object]:
+        if len(self._paired) < 2:
+            return set()
+        limit = calm_limit(min(self._paired.values(), key=mean_requests))
+        return {name for name, pool in self._paired.items() if mean_requests(pool) >= limit}
 
     def set_plan(self, plan: Plan | None) -> None:
         self.plan, self._routes_expire = plan, -math.inf
@@ -44,6 +68,9 @@ class Picker:
             graces = (engine.joined_at + PLAN_GRACE_SECONDS for engine in self.engines)
             self._routes_expire = min((end for end in graces if end > now), default=math.inf)
         return self._routes
+
+    def count_working_pairs(self, now: float) -> int:
+        return sum(route.link.works(now, self._probing) for routes in self.routes(now).values() for route in routes)
 
     def pair_by_prefix(self, wish: Wish, now: float, needs_prefill: bool) -> Route | None:
         """None if the caches have no say, or if load or health rules their choice out."""
@@ -61,8 +88,8 @@ class Picker:
         routes = self.routes(now)
         suspects = {engine for route in tried for engine in (route.prefill, route.decode)}
         draw = self._chance.random
-        busy = False
-        for prefill in sorted(routes, key=lambda engine: (engine in suspects, engine.handoff_tokens, draw())):
+        busy, crowded = False, self._crowded_pools()
+        for prefill in sorted(routes, key=lambda e: (e in suspects, e.pool in crowded, e.handoff_tokens, draw())):
             working = [route for route in routes[prefill] if route.link.works(now, self._probing)]
             # A plan may be stale, so a quarantined pair that works for us is better than none.
             working = [route for route in working if not route.is_quarantined] or working

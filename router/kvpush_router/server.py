@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 import re
 import secrets
 import time
@@ -26,6 +27,8 @@ from kvpush_router.picker import Picker
 from kvpush_router.prober import Prober
 from kvpush_router.relay import relay
 from kvpush_router.settings import MAX_BODY_BYTES, Settings
+
+log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
 RETRY_AFTER_SECONDS = 1
@@ -76,6 +79,7 @@ class Router:
     async def _metrics(self, request: web.Request) -> web.Response:
         for role, count in self._engine_counts().items():
             self.metrics.engines.labels(role).set(count)
+        self.metrics.pairs.set(self.picker.count_working_pairs(time.monotonic()))
         self.metrics.queued.set(len(self._admission))
         self.metrics.keep_pairs_of(self.fleet.names())
         return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
@@ -119,6 +123,9 @@ class Router:
                 return _refuse(_UNAUTHORIZED)
             call = await self._read(endpoint, request, client_id)
             async with self._dispatcher.serve(call) as (attempt, reply):
+                if log.isEnabledFor(logging.DEBUG):
+                    ids = {"request_id": client_id, "engine_request_id": attempt.id, "route": endpoint.path}
+                    log.debug("answering", extra=ids | {"status": reply.status, **attempt.headers})
                 if reply.rest:
                     self.metrics.first_byte.observe(time.monotonic() - began)
                 return await relay(request, attempt, reply, self.metrics)

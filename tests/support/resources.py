@@ -1,6 +1,6 @@
-from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.manifests.children import build_children
+from kvpush_operator.manifests.installation import Installation
 
 
 def resource(name="qwen", **spec):
@@ -14,15 +14,14 @@ def resource(name="qwen", **spec):
     }
 
 
-def children(manifest):
-    inference = read_inference(manifest)
-    return build_children(
-        inference, {role: inference.spec.desired(role) for role in Role}, "kvpush:test", "kvpush:test"
-    )
+def children(manifest, **observed):
+    return build_children(read_inference(manifest), Installation("kvpush:test"), **observed)
 
 
 def child(manifest, kind, role):
-    (found,) = (c for c in children(manifest) if (c["kind"], c["metadata"]["labels"]["kvpush.io/role"]) == (kind, role))
+    (found,) = (
+        c for c in children(manifest) if (c["kind"], c["metadata"]["labels"].get("kvpush.io/role")) == (kind, role)
+    )
     return found
 
 

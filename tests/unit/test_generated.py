@@ -1,10 +1,12 @@
+import json
+
 import pytest
 
-from kvpush_lab.generate import generated_files
+from kvpush_lab.generate import files_from_the_model
 from kvpush_operator.api.crd import build_crd
 
 
-@pytest.mark.parametrize(("path", "text"), generated_files().items(), ids=lambda value: getattr(value, "name", ""))
+@pytest.mark.parametrize(("path", "text"), files_from_the_model().items(), ids=lambda value: getattr(value, "name", ""))
 def test_generated_files_are_current(path, text):
     assert path.read_text() == text, "run `make generate`"
 
@@ -17,3 +19,7 @@ def test_every_field_is_described_for_kubectl_explain():
             yield from undescribed(field, f"{path}.{name}")
 
     assert not list(undescribed(build_crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"], ""))
+
+
+def test_the_crd_fits_the_annotation_that_a_client_side_apply_keeps_it_in():
+    assert len(json.dumps(build_crd())) < 262_144 / 2

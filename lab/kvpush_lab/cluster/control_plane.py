@@ -9,15 +9,30 @@ import trustme
 
 from kvpush_lab.cluster import layout
 from kvpush_lab.cluster.kubectl import Kubectl
-from kvpush_lab.fetch.kubernetes import BIN
+from kvpush_lab.fetch.conda import BIN
 from kvpush_lab.processes import Daemon, free_port, wait_until
+from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 
 KUBECONFIG = "kubeconfig"
 CA_FILE = "ca.pem"
+AUDIT_LOG = "operator-writes.jsonl"
+AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived"],
+    "rules": [
+        {"level": "None", "resources": [{"group": "coordination.k8s.io"}]},
+        {
+            "level": "Metadata",
+            "userGroups": [f"system:serviceaccounts:{DEFAULT_NAMESPACE}"],
+            "verbs": ["create", "update", "patch", "delete"],
+        },
+    ],
+}
 
 
 @contextmanager
-def control_plane(folder: Path, address: str = "127.0.0.1") -> Iterator[Kubectl]:
+def control_plane(folder: Path, address: str = "127.0.0.1", with_controllers: bool = True) -> Iterator[Kubectl]:
     folder.mkdir(parents=True, exist_ok=True)
     port, etcd, etcd_peer = free_port(), f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
     ca, server, admin, signing_key = (folder / name for name in (CA_FILE, "server.pem", "admin.pem", "tokens.pem"))
@@ -30,6 +45,8 @@ def control_plane(folder: Path, address: str = "127.0.0.1") -> Iterator[Kubectl]
     authority.issue_cert("tokens").private_key_pem.write_to_path(signing_key)
     user = {"client-certificate": str(admin), "client-key": str(admin)}
     kubectl = Kubectl(write_kubeconfig(folder / KUBECONFIG, f"https://{address}:{port}", ca, user))
+
+    (folder / "audit-policy.json").write_text(json.dumps(AUDIT_POLICY))
 
     with ExitStack() as running:
         daemons: list[Daemon] = []
@@ -60,6 +77,8 @@ def control_plane(folder: Path, address: str = "127.0.0.1") -> Iterator[Kubectl]
                 "tls-cert-file": server,
                 "tls-private-key-file": server,
                 "client-ca-file": ca,
+                "audit-policy-file": folder / "audit-policy.json",
+                "audit-log-path": folder / AUDIT_LOG,
                 "authorization-mode": "RBAC",
                 "enable-admission-plugins": "OwnerReferencesPermissionEnforcement",
                 "service-account-key-file": signing_key,
@@ -73,6 +92,9 @@ def control_plane(folder: Path, address: str = "127.0.0.1") -> Iterator[Kubectl]
             },
         )
         wait_until(lambda: kubectl.succeeds("get", "--raw", "/readyz"), "the API server", needs=daemons, interval=0.3)
+        if not with_controllers:
+            yield kubectl
+            return
         client = {"kubeconfig": kubectl.kubeconfig, "secure-port": 0, "leader-elect": "false"}
         client |= {"kube-api-qps": 200, "kube-api-burst": 400}
         tokens = {"service-account-private-key-file": signing_key, "root-ca-file": ca}

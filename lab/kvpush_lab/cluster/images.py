@@ -20,6 +20,7 @@ from kvpush_lab.processes import run
 
 PAUSE = "localhost/pause:lab"
 KVPUSH_REPOSITORY, KVPUSH_TAG = "localhost/kvpush", "lab"
+NEXT_TAG = "lab-next"  # the same code, for trying an upgrade
 VLLM = f"localhost/vllm:{VLLM_VERSION}-lab"
 
 
@@ -40,7 +41,10 @@ def write_images(archive: Path) -> None:
     layer = _tar({"bin/busybox": busybox.read_bytes()}, links, folders=("tmp",))
     environments = {
         PAUSE: {"PATH": "/bin"},
-        f"{KVPUSH_REPOSITORY}:{KVPUSH_TAG}": {"PATH": f"{sys.prefix}/bin:/bin"},
+        **{
+            f"{KVPUSH_REPOSITORY}:{tag}": {"PATH": f"{sys.prefix}/bin:/bin", "TAG": tag}
+            for tag in (KVPUSH_TAG, NEXT_TAG)
+        },
         VLLM: {"PATH": f"{paths.ENGINE_ENV}/bin:/bin:/usr/bin", "HOME": "/tmp", **engine_environment("eth0")},
     }
     files, manifest = {"layer.tar": layer}, []

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpush_lab.errors import LabError
-from kvpush_lab.fetch.kubernetes import BIN
+from kvpush_lab.fetch.conda import BIN
 from kvpush_lab.processes import Word, run
 
 

@@ -17,9 +17,9 @@ from kvpush_lab.cluster.control_plane import KUBECONFIG
 from kvpush_lab.cluster.hub import NAMESPACES
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.errors import LabError, UnsupportedMachine
+from kvpush_lab.fetch.conda import fetch_kubernetes
 from kvpush_lab.fetch.debian import fetch_node_tools, tool_environment
 from kvpush_lab.fetch.engine import fetch_engine
-from kvpush_lab.fetch.kubernetes import fetch_kubernetes
 from kvpush_lab.fetch.models import fetch_models
 from kvpush_lab.processes import Daemon, libc, wait_until
 from kvpush_lab.progress import step

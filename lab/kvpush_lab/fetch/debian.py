@@ -1,9 +1,11 @@
-"""The container runtime and network tools from the system's archive: unpacked here, and never installed."""
+"""The container runtime, network tools and promtool, from the system's archive: unpacked here, and never installed."""
 
 import os
 import shutil
+from pathlib import Path
 
 from kvpush_lab import paths
+from kvpush_lab.errors import UnsupportedMachine
 from kvpush_lab.fetch.once import build_once
 from kvpush_lab.processes import Word, run
 
@@ -27,23 +29,38 @@ def tool_environment() -> dict[str, str]:
     }
 
 
+def fetch_promtool() -> Path:
+    """conda-forge's Prometheus comes without it."""
+    if not shutil.which("apt-get"):
+        raise UnsupportedMachine("promtool is fetched from Debian's or Ubuntu's archive")
+    folder = paths.LAB / "promtool"
+    build_once(folder, "Fetch promtool", "prometheus", lambda: _unpack(["prometheus"], folder))
+    # Newer releases have it in a package of its own, which is not fetched if the machine has it.
+    return Path(shutil.which("promtool", path=f"{folder}/root/usr/bin:/usr/bin") or "promtool")
+
+
 def _build() -> None:
-    lists, downloads = paths.DEBIAN / "lists", paths.DEBIAN / "downloads"
-    for folder in (lists / "partial", downloads, LINKS):
-        folder.mkdir(parents=True)
+    _unpack(PACKAGES, paths.DEBIAN)
+    LINKS.mkdir()
+    for family in ("iptables", "ip6tables"):
+        for suffix in ("", "-save", "-restore"):
+            (LINKS / f"{family}{suffix}").symlink_to(ROOT / "usr/sbin/xtables-nft-multi")
+
+
+def _unpack(packages: list[str], folder: Path) -> None:
+    lists, downloads = folder / "lists", folder / "downloads"
+    for each in (lists / "partial", downloads):
+        each.mkdir(parents=True)
     # Package lists of our own, so that the machine's stay as they are.
     apt: list[Word] = ["apt-get", "-o", f"Dir::State::Lists={lists}", "-o", "APT::Sandbox::User=root"]
     apt += ["-o", "Dir::Cache::pkgcache=", "-o", "Dir::Cache::srcpkgcache="]
     run(*apt, "update")
-    simulated = run(*apt, "install", "--simulate", "--no-install-recommends", *PACKAGES)
+    simulated = run(*apt, "install", "--simulate", "--no-install-recommends", *packages)
     # "Inst name (new)" is a missing dependency; "Inst name [old] (new)" is an upgrade of one that the machine has.
     installs = (line.split() for line in simulated.splitlines() if line.startswith("Inst "))
     missing = {words[1] for words in installs if words[2].startswith("(")}
-    run(*apt, "download", *sorted(missing.union(PACKAGES)), cwd=downloads)
+    run(*apt, "download", *sorted(missing.union(packages)), cwd=downloads)
     for package in downloads.iterdir():
-        run("dpkg-deb", "--extract", package, ROOT)
-    for family in ("iptables", "ip6tables"):
-        for suffix in ("", "-save", "-restore"):
-            (LINKS / f"{family}{suffix}").symlink_to(ROOT / "usr/sbin/xtables-nft-multi")
+        run("dpkg-deb", "--extract", package, folder / "root")
     shutil.rmtree(lists)
     shutil.rmtree(downloads)

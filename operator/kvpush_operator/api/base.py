@@ -21,6 +21,12 @@ class Part(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
 
 
+class OpenPart(Part):
+    """Takes any field. Those that it names are the ones that a rule has to see."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 DNS_NAME = rf"{DNS_LABEL}(\.{DNS_LABEL})*"
 
@@ -28,5 +34,6 @@ Int = Annotated[int, Field(strict=True)]
 Bool = Annotated[bool, Field(strict=True)]
 ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{DNS_NAME}$")]
 LabelValue = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$")]
-Quantity = Int | str
+Quantity = Int | Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$")]
+Strings = Annotated[dict[str, str], Field(max_length=128)]
 FreeForm = dict[str, Any]

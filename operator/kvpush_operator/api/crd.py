@@ -10,6 +10,7 @@ from kvpush_operator.api.status import Status
 
 Schema = dict[str, Any]
 GROUP, VERSION = INFERENCE.api_version.split("/")
+CRD_NAME = f"{INFERENCE.plural}.{GROUP}"
 
 
 def _condition(field: str) -> str:
@@ -33,9 +34,10 @@ def build_crd() -> Manifest:
     spec: Schema = structural_schema(Spec) | {"description": "What to serve, and on which hardware."}
     for rule in rules.RULES:
         node = spec
-        for name in filter(None, rule.path.split(".")):
-            node = node["properties"][name]
-        node.setdefault("x-kubernetes-validations", []).append({"rule": rule.cel, "message": rule.message})
+        for step in rule.steps:
+            node = node["items"] if step == rules.EACH else node["properties"][step]
+        validation = {"rule": rule.cel, "message": rule.message} | ({"fieldPath": rule.field} if rule.field else {})
+        node.setdefault("x-kubernetes-validations", []).append(validation)
     status: Schema = structural_schema(Status) | {"description": "What is running, and what needs attention."}
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     schema = {
@@ -51,7 +53,7 @@ def build_crd() -> Manifest:
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
-            "name": f"{INFERENCE.plural}.{GROUP}",
+            "name": CRD_NAME,
             # Deleting a CRD deletes every resource of its kind.
             "annotations": {
                 "helm.sh/resource-policy": "keep",
@@ -98,7 +100,8 @@ def _convert(node: Schema, definitions: dict[str, Schema]) -> Schema:
         limits = {name: value for option in options for name, value in option.items() if name != "type"}
         return limits | node | {"x-kubernetes-int-or-string": True}
     if "properties" in node:
-        del node["additionalProperties"]
+        if node.pop("additionalProperties"):
+            node["x-kubernetes-preserve-unknown-fields"] = True
         node["properties"] = {name: _convert(part, definitions) for name, part in node["properties"].items()}
         # A part that is left out gets the defaults of its fields, so that no rule has to ask whether it is there.
         defaults = {name: part["default"] for name, part in node["properties"].items() if "default" in part}

@@ -33,7 +33,7 @@ def read_inference(manifest: Manifest) -> Inference:
     if not isinstance(name, str) or not re.fullmatch(rules.NAME_PATTERN, name):
         problems.append(("metadata.name", rules.NAME_MESSAGE))
     try:
-        spec = Spec.model_validate(_without_nulls(manifest.get("spec")), by_name=False)
+        spec = Spec.model_validate(_as_stored(manifest.get("spec")), by_name=False)
     except ValidationError as error:
         raise InvalidResource(problems + [_describe(details) for details in error.errors()]) from None
     if problems := problems + list(rules.violations(spec)):
@@ -42,11 +42,13 @@ def read_inference(manifest: Manifest) -> Inference:
     return Inference(name, metadata.get("namespace"), metadata.get("uid"), spec)
 
 
-def _without_nulls(value: Any) -> Any:
-    """As the API server does: a field left empty is a field not set."""
+def _as_stored(value: Any) -> Any:
+    """As the API server has it: a field left empty is a field not set, and 2.0 is 2."""
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {name: _as_stored(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_stored(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _describe(error: ErrorDetails) -> tuple[str, str]:
@@ -54,7 +56,12 @@ def _describe(error: ErrorDetails) -> tuple[str, str]:
     path = "".join(
         f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"] if part not in branches
     )
-    plain = {"extra_forbidden": "unknown field", "missing": "required", "model_type": "must be a mapping of fields"}
+    plain = {
+        "extra_forbidden": "unknown field",
+        "missing": "required",
+        "model_type": "must be a mapping of fields",
+        "string_type": "must be a string, so a number needs quotes",
+    }
     if error["type"] == "string_pattern_mismatch" and path == ".model.uri":
         return f"spec{path}", "must be hf://org/name, s3://bucket/path or pvc://claim/path"
     return f"spec{path}", plain.get(error["type"], error["msg"].replace("Input should", "must"))

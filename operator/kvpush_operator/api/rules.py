@@ -1,4 +1,7 @@
-"""Rules that a schema cannot express. Each stands in CEL, for the API server, beside its Python form."""
+"""Rules that a schema cannot express. Each stands in CEL, for the API server, beside its Python form.
+
+The API server refuses a CRD whose rules could cost too much on the largest input, which rules out long patterns.
+"""
 
 import json
 import re
@@ -6,108 +9,152 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from kvpush_operator.api import reserved
 from kvpush_operator.api.spec import Spec
 
 ENGINE_CONTAINER = "vllm"
+INSTALLER_CONTAINER = "kvpush-connector"
 ROUTER_CONTAINER = "router"
 OWN_VOLUME_PREFIX = "kvpush-"
+OWN_FOLDER = "/kvpush"
+EACH = "*"  # in a path, every item of a list
 
 # The resource names a Service, whose name must be one DNS label that starts with a letter.
 NAME_PATTERN = r"^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
 NAME_MESSAGE = "the name must start with a letter and hold at most 63 lower-case letters, digits and dashes"
 
-OWNED_FLAGS = {
-    "tensor-parallel-size": "use parallelism.tensor",
-    "served-model-name": "use model.servedNames",
-    "revision": "use model.revision",
-    "model": "use model.uri",
-    "kv-transfer-config": "use kvTransfer",
-    "shutdown-timeout": "use drainTimeoutSeconds",
-    "host": "engines listen on the pod's address",
-    "port": "engines listen on the pod's port named http",
-}
-
 
 @dataclass(frozen=True)
 class Rule:
-    path: str  # below spec: where the error is reported, and what `self` is in CEL
+    path: str  # below spec: what `self` is in CEL, and what `holds` is given, as JSON
     message: str
     cel: str
     holds: Callable[[Any], bool]
+    field: str = ""  # below the path: where the error is reported
+
+    @property
+    def steps(self) -> list[str]:
+        return [step for step in self.path.split(".") if step]
 
 
-def _no_item_matches(path: str, pattern: str, message: str) -> Rule:
-    return Rule(
-        path,
-        message,
-        f"self.all(item, !item.matches({json.dumps(pattern)}))",
-        lambda items: not any(re.search(pattern, item) for item in items),
-    )
+def _spec_rules() -> Iterator[Rule]:
+    def can_pair(spec: Any) -> bool:
+        fewer, more = sorted(spec[role]["parallelism"]["tensor"] for role in ("prefill", "decode"))
+        return bool(more % fewer == 0)
 
-
-def _is_zero(count: int | str) -> bool:
-    return count in (0, "0%")
-
-
-def _rules() -> Iterator[Rule]:
     yield Rule(
         "",
         "prefill's and decode's parallelism.tensor cannot be paired: one must be a multiple of the other",
         "self.prefill.parallelism.tensor % self.decode.parallelism.tensor == 0"
         " || self.decode.parallelism.tensor % self.prefill.parallelism.tensor == 0",
-        lambda spec: (
-            spec.prefill.parallelism.tensor % spec.decode.parallelism.tensor == 0
-            or spec.decode.parallelism.tensor % spec.prefill.parallelism.tensor == 0
-        ),
+        can_pair,
+        ".decode.parallelism.tensor",
     )
-    yield Rule(
-        "placement",
-        "set zone or zoneID, not both",
-        "!(has(self.zone) && has(self.zoneID))",
-        lambda placement: not (placement.zone and placement.zone_id),
-    )
+    yield _not_both("placement", "zone", "zoneID")
     yield Rule(
         "rollout",
         "maxSurge and maxUnavailable cannot both be 0: no rollout could move",
         "!(string(self.maxSurge) in ['0', '0%'] && string(self.maxUnavailable) in ['0', '0%'])",
-        lambda rollout: not (_is_zero(rollout.max_surge) and _is_zero(rollout.max_unavailable)),
+        lambda rollout: not {rollout["maxSurge"], rollout["maxUnavailable"]} <= {0, "0%"},
     )
     yield Rule(
         "router.service",
         "loadBalancerClass needs type LoadBalancer",
         "!has(self.loadBalancerClass) || self.type == 'LoadBalancer'",
-        lambda service: service.load_balancer_class is None or service.type == "LoadBalancer",
+        lambda service: "loadBalancerClass" not in service or service["type"] == "LoadBalancer",
     )
-    for part in ("engine", "prefill", "decode"):
-        for flag, advice in OWNED_FLAGS.items():
-            pattern = f"^--{flag.replace('-', '[-_]')}([=.]|$)"
-            yield _no_item_matches(f"{part}.args", pattern, f"kvpush sets --{flag}: {advice}")
+    extra = "kvTransfer.extraConfig"
+    yield Rule(f"{extra}.backends", "kvpush sets this: use kvTransfer.backend", "false", lambda _: False)
+    yield Rule(f"{extra}.bidirectional_kv_xfer", "bidirectional transfer is not supported", "!self", lambda on: not on)
 
 
-RULES = tuple(_rules())
+def _not_both(path: str, one: str, other: str) -> Rule:
+    cel = f"!(has(self.{one}) && has(self.{other}))"
+    return Rule(path, f"set {one} or {other}, not both", cel, lambda part: not (one in part and other in part))
+
+
+def _engine_rules(part: str) -> Iterator[Rule]:
+    is_role = part != "engine"
+    unsplit = "^ *-[^= ]* |^--$"
+    yield Rule(
+        f"{part}.args.*",
+        "each item is one flag or one value: write --flag=value, or --flag and the value as two items",
+        f"!self.matches('{unsplit}')",
+        lambda item: not re.search(unsplit, item),
+    )
+    for message, flags in (reserved.OWNED_FLAGS | (reserved.SHARED_FLAGS if is_role else {})).items():
+        yield _none_of_the_flags(f"{part}.args.*", flags, message)
+    pod = f"{part}.podTemplate.spec"
+    yield _not_both(f"{part}.env.*", "value", "valueFrom")
+    for message, names in (reserved.OWNED_VARIABLES | (reserved.SHARED_VARIABLES if is_role else {})).items():
+        yield _none_of(f"{part}.env.*.name", names.split(), message)
+        yield _none_of(f"{pod}.containers.*.env.*.name", names.split(), message)
+    yield from _keeps_its_program(f"{pod}.containers.*", ENGINE_CONTAINER)
+    yield from _keeps_its_program(f"{pod}.initContainers.*", INSTALLER_CONTAINER)
+    yield Rule(
+        f"{pod}.volumes.*.name",
+        f"volumes named {OWN_VOLUME_PREFIX}* are kvpush's own",
+        f"!self.startsWith('{OWN_VOLUME_PREFIX}')",
+        lambda name: not name.startswith(OWN_VOLUME_PREFIX),
+    )
+    yield Rule(
+        f"{pod}.containers.*.volumeMounts.*.mountPath",
+        f"{OWN_FOLDER} holds the weights and the connector, and a template cannot mount over them",
+        f"self != '{OWN_FOLDER}' && !self.startsWith('{OWN_FOLDER}/')",
+        lambda path: not f"{path}/".startswith(f"{OWN_FOLDER}/"),
+    )
+
+
+def _none_of(path: str, names: list[str], message: str) -> Rule:
+    return Rule(path, message, f"!(self in {json.dumps(names)})", lambda name: name not in names)
+
+
+def _none_of_the_flags(path: str, flags: str, message: str) -> Rule:
+    """An item spells one of them if, with a space before it, its name is found in the list."""
+
+    def holds(item: str) -> bool:
+        name = found[0].replace("_", "-") if (found := re.search(reserved.FLAG_NAME, item)) else ""
+        return name in ("", *reserved.NOT_ABBREVIATIONS) or f" {name}" not in f" {flags}"
+
+    name = f"self.find('{reserved.FLAG_NAME}').replace('_', '-')"
+    allowed = " || ".join(f"name == '{flag}'" for flag in ("", *reserved.NOT_ABBREVIATIONS))
+    return Rule(path, message, f"[{name}].all(name, {allowed} || ' {flags}'.indexOf(' ' + name) < 0)", holds)
+
+
+def _keeps_its_program(path: str, own: str) -> Iterator[Rule]:
+    def rule(field: str) -> Rule:
+        return Rule(
+            path,
+            f"a template cannot change {own}'s {field}",
+            f"self.name != '{own}' || !has(self.{field})",
+            lambda container: container["name"] != own or field not in container,
+            f".{field}",
+        )
+
+    return map(rule, ("image", "command", "args"))
+
+
+RULES = (
+    *_spec_rules(),
+    *(rule for part in ("engine", "prefill", "decode") for rule in _engine_rules(part)),
+    *_keeps_its_program("router.podTemplate.spec.containers.*", ROUTER_CONTAINER),
+)
 
 
 def violations(spec: Spec) -> Iterator[tuple[str, str]]:
     """The path and message of each rule that the spec breaks."""
+    document = spec.model_dump(mode="json", exclude_none=True)
     for rule in RULES:
-        value: Any = spec
-        for name in filter(None, rule.path.split(".")):
-            value = getattr(value, re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name))
-        if not rule.holds(value):
-            yield f"spec.{rule.path}".rstrip("."), rule.message
-    for part in ("engine", "prefill", "decode"):
-        yield from _template_violations(f"spec.{part}.podTemplate", getattr(spec, part).pod_template, ENGINE_CONTAINER)
-    yield from _template_violations("spec.router.podTemplate", spec.router.pod_template, ROUTER_CONTAINER)
+        for path, value in _find(document, "spec", rule.steps):
+            if not rule.holds(value):
+                yield path + rule.field, rule.message
 
 
-def _template_violations(path: str, template: dict[str, Any], own_container: str) -> Iterator[tuple[str, str]]:
-    for name in template.keys() - {"metadata", "spec"}:
-        yield f"{path}.{name}", "a pod template has only metadata and spec"
-    pod = template.get("spec") or {}
-    for index, container in enumerate(pod.get("containers") or ()):
-        if container.get("name") == own_container:
-            for name in container.keys() & {"image", "command", "args"}:
-                yield f"{path}.spec.containers[{index}].{name}", f"a template cannot change {own_container}'s {name}"
-    for index, volume in enumerate(pod.get("volumes") or ()):
-        if volume.get("name", "").startswith(OWN_VOLUME_PREFIX):
-            yield f"{path}.spec.volumes[{index}]", f"volumes named {OWN_VOLUME_PREFIX}* are kvpush's own"
+def _find(value: Any, path: str, steps: list[str]) -> Iterator[tuple[str, Any]]:
+    if not steps:
+        yield path, value
+    elif steps[0] == EACH:
+        for index, item in enumerate(value):
+            yield from _find(item, f"{path}[{index}]", steps[1:])
+    elif steps[0] in value:
+        yield from _find(value[steps[0]], f"{path}.{steps[0]}", steps[1:])

@@ -6,7 +6,19 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kvpush_connector.contract import Connector, Role
-from kvpush_operator.api.base import DNS_NAME, Bool, FreeForm, Int, LabelValue, ObjectName, Part, Quantity
+from kvpush_operator.api.base import (
+    DNS_NAME,
+    Bool,
+    FreeForm,
+    Int,
+    LabelValue,
+    ObjectName,
+    OpenPart,
+    Part,
+    Quantity,
+    Strings,
+)
+from kvpush_operator.api.pod_template import PodTemplate
 from kvpush_operator.api.profiles import PROFILES, Backend, Profile, ProfileName
 
 # None of these admits "$(", which Kubernetes would expand, or a leading "-", which vLLM would read as a flag.
@@ -79,8 +91,10 @@ class Engine(Part):
     """The engines' ServiceAccount: for example, one that may read the S3 bucket."""
     image_pull_secrets: Annotated[list[SecretName], Field(max_length=16)] = []
     """Secrets for pulling the images of engine and router pods."""
-    pod_template: FreeForm = {}
+    pod_template: PodTemplate = PodTemplate()
     """Merged into the pods of both roles. The engine's container is named vllm."""
+    restart_token: Annotated[str, Field(max_length=253)] | None = None
+    """Any text, such as a date. Changing it rolls every engine, and gives them the running operator's connector."""
 
 
 class Parallelism(Part):
@@ -106,7 +120,7 @@ class RoleSpec(Part):
     """Environment variables for this role only."""
     resources: Resources = Resources()
     """Each pod's resources, where they should differ from the profile's."""
-    pod_template: FreeForm = {}
+    pod_template: PodTemplate = PodTemplate()
     """Merged into this role's pods, after engine.podTemplate."""
     drain_timeout_seconds: Annotated[Int, Field(ge=0, le=86400)] = 120
     """How long a stopping engine may take to finish its requests."""
@@ -124,6 +138,13 @@ class Placement(Part):
     """The zone's ID, such as usw2-az1, which is the same in every AWS account."""
 
 
+class ExtraConfig(OpenPart):
+    backends: list[str] | None = None
+    """Refused: use kvTransfer.backend."""
+    bidirectional_kv_xfer: Annotated[Bool | None, Field(alias="bidirectional_kv_xfer")] = None
+    """Refused if true: KV travels only from prefill to decode."""
+
+
 class KVTransfer(Part):
     connector: Connector = Connector.KV_PUSH
     """KVPush, or one of vLLM's stock connectors: for comparison, and for vLLM versions that are not qualified."""
@@ -131,7 +152,7 @@ class KVTransfer(Part):
     """NIXL's backend. The default comes from the hardware profile."""
     push_while_prefilling: Bool = True
     """With KVPush, write each chunk's KV while the next is computed. If false, write it all when prefill has ended."""
-    extra_config: FreeForm = {}
+    extra_config: ExtraConfig = ExtraConfig()
     """More settings for the connector: vLLM's kv_connector_extra_config."""
 
 
@@ -153,9 +174,9 @@ class RouterService(Part):
     """The Service's type."""
     port: Annotated[Int, Field(ge=1, le=65535)] = 8000
     """The port that clients use."""
-    labels: dict[str, str] = {}
+    labels: Strings = {}
     """Labels for the Service."""
-    annotations: dict[str, str] = {}
+    annotations: Strings = {}
     """Annotations for the Service: for example, a load balancer's settings."""
     load_balancer_class: Annotated[str, Field(max_length=317)] | None = None
     """The load balancer's implementation, with type LoadBalancer."""
@@ -176,7 +197,9 @@ class Router(Part):
     """How many requests may wait in each router for room on an engine. More get 429."""
     queue_timeout_seconds: Annotated[Int, Field(ge=1, le=3600)] = 120
     """How long a request may wait for room before it gets 429."""
-    pod_template: FreeForm = {}
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """debug adds a line for each request, with its ids and engines. No level logs a prompt or a key."""
+    pod_template: PodTemplate = PodTemplate()
     """Merged into the router's pods. Its container is named router."""
 
 
@@ -185,6 +208,13 @@ class Rollout(Part):
     """Engines above the desired count during a rollout, for each role: a number, or a percentage rounded up."""
     max_unavailable: CountOrPercent = 1
     """Engines that a rollout may take out of service, for each role: a number, or a percentage rounded down."""
+
+
+class NetworkPolicy(Part):
+    enabled: Bool = True
+    """Whether engines accept connections only from their routers, each other, the operator and metricsFrom."""
+    metrics_from: Annotated[list[FreeForm], Field(max_length=16)] = []
+    """NetworkPolicy peers that may scrape the engines. Metrics share vLLM's API port, so these can use that too."""
 
 
 class Spec(Part):
@@ -208,6 +238,8 @@ class Spec(Part):
     """The OpenAI-compatible front door."""
     rollout: Rollout = Rollout()
     """How engines are replaced after an edit."""
+    network_policy: NetworkPolicy = NetworkPolicy()
+    """Who may reach the engines."""
     suspend: Bool = False
     """Drains every engine and frees its GPUs, keeping the counts. The router answers 503."""
 

@@ -1,20 +1,37 @@
 """Everything that one resource becomes."""
 
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.manifests import engines, meta, router
+from kvpush_operator.manifests.budgets import build_budgets
+from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.manifests.network_policy import build_network_policy
 
 
-def build_children(inference: Inference, replicas: dict[Role, int], image: str, connector_image: str) -> list[Manifest]:
-    """In the order to apply them. The engines' connector may come from an older image than the router does."""
+def build_children(
+    inference: Inference,
+    installation: Installation,
+    replicas: Mapping[Role, int] | None = None,
+    connector_image: str | None = None,
+    stuck_roles: Collection[str] = (),
+) -> list[Manifest]:
+    """In the order to apply them. The last three arguments come from what runs; without them, it is a new resource."""
+    spec = inference.spec
+    replicas = replicas or {role: spec.desired(role) for role in Role}
+    for_engines = replace(installation, image=connector_image or installation.image)
     return [
-        *(engines.build_stateful_set(inference, role, replicas[role], connector_image) for role in Role),
+        *([build_network_policy(inference, installation)] if spec.network_policy.enabled else []),
+        *(engines.build_stateful_set(inference, role, replicas[role], for_engines) for role in Role),
         *(engines.build_engine_service(inference, role) for role in Role),
         *router.build_router_access(inference),
         router.build_router_service(inference),
-        router.build_router_deployment(inference, image),
+        router.build_router_deployment(inference, installation),
+        *build_budgets(inference, stuck_roles),
     ]
 
 

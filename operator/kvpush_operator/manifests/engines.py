@@ -7,11 +7,12 @@ from kvpush_common.kinds import Manifest
 from kvpush_connector import contract
 from kvpush_connector.contract import Role
 from kvpush_connector.payload import LAUNCH_SCRIPT
-from kvpush_operator.api.profiles import BACKEND_ENVIRONMENT
+from kvpush_operator.api.profiles import BACKEND_ENVIRONMENT, EFA_RESOURCE, Backend
 from kvpush_operator.api.resource import Inference
-from kvpush_operator.api.rules import ENGINE_CONTAINER
+from kvpush_operator.api.rules import ENGINE_CONTAINER, INSTALLER_CONTAINER
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.manifests import meta, pods
+from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.merge import merge_list, merge_templates
 from kvpush_operator.manifests.placement import build_resources, build_scheduling
 from kvpush_operator.manifests.weights import Weights, build_weights
@@ -30,7 +31,7 @@ def build_engine_service(inference: Inference, role: Role) -> Manifest:
     return meta.child(kinds.SERVICE, inference, meta.child_name(inference, role), selector, spec=spec)
 
 
-def build_stateful_set(inference: Inference, role: Role, replicas: int, connector_image: str) -> Manifest:
+def build_stateful_set(inference: Inference, role: Role, replicas: int, installation: Installation) -> Manifest:
     spec = inference.spec
     selector = meta.selector(inference, role) | {labels.REVISION: revision(spec, role)}
     own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
@@ -39,7 +40,7 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, connecto
         meta.RANKS_ANNOTATION: str(spec.role(role).parallelism.tensor),
     }
     metadata = {"labels": own_labels, "annotations": annotations}
-    ours = {"metadata": metadata, "spec": _pod(inference, role, connector_image)}
+    ours = {"metadata": metadata, "spec": _pod(inference, role, installation)}
     stateful_set = meta.child(
         kinds.STATEFUL_SET,
         inference,
@@ -54,11 +55,11 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, connecto
             "template": merge_templates(ours, spec.engine.pod_template, spec.role(role).pod_template),
         },
     )
-    stateful_set["metadata"]["annotations"] = {meta.IMAGE_ANNOTATION: connector_image}
+    stateful_set["metadata"]["annotations"] = {meta.IMAGE_ANNOTATION: installation.image}
     return stateful_set
 
 
-def _pod(inference: Inference, role: Role, connector_image: str) -> Manifest:
+def _pod(inference: Inference, role: Role, installation: Installation) -> Manifest:
     spec, weights = inference.spec, build_weights(inference.spec.model)
     topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{meta.TOPOLOGY_ANNOTATION}']"}}
     shared_memory = f"{spec.profile.shared_memory_gib * spec.role(role).parallelism.tensor}Gi"
@@ -68,9 +69,9 @@ def _pod(inference: Inference, role: Role, connector_image: str) -> Manifest:
             "serviceAccountName": spec.engine.service_account_name,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
-            "imagePullSecrets": [secret.explicit() for secret in spec.engine.image_pull_secrets],
+            "imagePullSecrets": installation.pull_secrets_for(spec),
             "terminationGracePeriodSeconds": pods.grace_period(spec.role(role).drain_timeout_seconds),
-            "initContainers": [_connector_installer(connector_image)],
+            "initContainers": [_connector_installer(installation.image)],
             "containers": [_engine(spec, role, weights)],
             "volumes": [
                 {"name": "kvpush-connector", "emptyDir": {}},
@@ -84,7 +85,7 @@ def _pod(inference: Inference, role: Role, connector_image: str) -> Manifest:
 
 def _connector_installer(image: str) -> Manifest:
     return {
-        "name": "kvpush-connector",
+        "name": INSTALLER_CONTAINER,
         "image": image,
         "command": ["kvpush", "install-connector", CONNECTOR_PATH],
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "128Mi"}},
@@ -125,7 +126,9 @@ def _engine(spec: Spec, role: Role, weights: Weights) -> Manifest:
 
 def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
     transfer, own = spec.kv_transfer, spec.role(role)
-    extra = transfer.extra_config | ({} if transfer.push_while_prefilling else {contract.CHUNKED_PUSH_SETTING: False})
+    extra = transfer.extra_config.explicit()
+    if not transfer.push_while_prefilling:
+        extra[contract.CHUNKED_PUSH_SETTING] = False
     config = contract.kv_transfer_config(transfer.connector, role, spec.backend, extra)
     return [
         *weights.args,
@@ -140,6 +143,8 @@ def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
 
 
 def _environment(spec: Spec, role: Role, weights: Weights) -> list[Manifest]:
+    limits = build_resources(spec.profile, spec.role(role)).get("limits", {})
+    efas = limits.get(EFA_RESOURCE) if spec.backend is Backend.LIBFABRIC else None
     ours = [
         pods.env_field("VLLM_NIXL_SIDE_CHANNEL_HOST", "status.podIP"),
         pods.env_value("VLLM_NIXL_SIDE_CHANNEL_PORT", str(SIDE_CHANNEL_PORT)),
@@ -148,6 +153,7 @@ def _environment(spec: Spec, role: Role, weights: Weights) -> list[Manifest]:
         pods.env_value(contract.PAIRING_KEY_VARIABLE, pairing_key(spec)),
         pods.env_value(contract.TOPOLOGY_FILE_VARIABLE, f"{POD_INFO_PATH}/topology"),
         *(pods.env_value(name, value) for name, value in BACKEND_ENVIRONMENT[spec.backend].items()),
+        *([pods.env_value(contract.EFAS_VARIABLE, str(efas))] if efas else []),
         *weights.env,
     ]
     return merge_list("env", ours, [variable.explicit() for variable in (*spec.engine.env, *spec.role(role).env)])

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from kvpush_common.kinds import Manifest
+from kvpush_operator.api.pod_template import PodTemplate
 
 MERGE_KEYS = {
     "containers": "name",
@@ -30,10 +31,10 @@ REPLACED_ITEMS = ("env", "volumes")  # each item has one source, so two cannot b
 PROBE_HANDLERS = {"exec", "grpc", "httpGet", "sleep", "tcpSocket"}  # likewise
 
 
-def merge_templates(ours: Manifest, *theirs: Manifest) -> Manifest:
+def merge_templates(ours: Manifest, *theirs: PodTemplate) -> Manifest:
     merged = ours
     for template in theirs:
-        merged = _merge(merged, template, "")
+        merged = _merge(merged, template.explicit(), "")
     merged = copy.deepcopy(merged)
     merged["metadata"]["labels"] |= ours["metadata"]["labels"]  # selectors depend on them
     return merged
@@ -41,10 +42,10 @@ def merge_templates(ours: Manifest, *theirs: Manifest) -> Manifest:
 
 def merge_list(name: str, ours: list[Manifest], theirs: list[Manifest]) -> list[Manifest]:
     key = MERGE_KEYS[name]
-    items = {item.get(key): item for item in ours}
+    items = {str(item.get(key)): item for item in ours}
     for item in theirs:
-        old = None if name in REPLACED_ITEMS else items.get(item.get(key))
-        items[item.get(key)] = _merge(old, item, "")
+        old = None if name in REPLACED_ITEMS else items.get(str(item.get(key)))
+        items[str(item.get(key))] = _merge(old, item, "")
     return list(items.values())
 
 
@@ -54,7 +55,7 @@ def _merge(ours: Any, theirs: Any, name: str) -> Any:
             ours = {field: value for field, value in ours.items() if field not in PROBE_HANDLERS - chosen}
         return ours | {field: _merge(ours.get(field), value, field) for field, value in theirs.items()}
     if isinstance(ours, list) and isinstance(theirs, list):
-        if name in MERGE_KEYS:
+        if name in MERGE_KEYS and all(isinstance(item, dict) for item in (*ours, *theirs)):
             return merge_list(name, ours, theirs)
         if name in APPENDED:
             return ours + [item for item in theirs if item not in ours]

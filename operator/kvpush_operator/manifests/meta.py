@@ -25,6 +25,11 @@ def selector(inference: Inference, role: str) -> dict[str, str]:
     return {labels.INSTANCE: inference.name, labels.ROLE: str(role)}
 
 
+def selector_of_roles(inference: Inference, roles: list[str]) -> Manifest:
+    one_of = {"key": labels.ROLE, "operator": "In", "values": [str(role) for role in roles]}
+    return {"matchLabels": {labels.INSTANCE: inference.name}, "matchExpressions": [one_of]}
+
+
 def child(kind: Kind, inference: Inference, name: str, own_labels: dict[str, str], **body: object) -> Manifest:
     metadata: Manifest = {"name": name, "labels": {"app.kubernetes.io/managed-by": "kvpush", **own_labels}}
     if inference.namespace:

@@ -5,6 +5,7 @@ from kvpush_common.kinds import Manifest
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.rules import ROUTER_CONTAINER
 from kvpush_operator.manifests import meta, pods
+from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.merge import merge_templates
 
 API_KEY_VARIABLE = "KVPUSH_API_KEY"
@@ -49,7 +50,7 @@ def build_router_service(inference: Inference) -> Manifest:
     return service
 
 
-def build_router_deployment(inference: Inference, image: str) -> Manifest:
+def build_router_deployment(inference: Inference, installation: Installation) -> Manifest:
     spec, selector = inference.spec, meta.selector(inference, labels.ROUTER_ROLE)
     drain_seconds = spec.decode.drain_timeout_seconds  # its streams are decode's
     other_routers = {"labelSelector": {"matchLabels": selector}, "topologyKey": "kubernetes.io/hostname"}
@@ -57,10 +58,10 @@ def build_router_deployment(inference: Inference, image: str) -> Manifest:
     pod = {
         "serviceAccountName": router_name(inference),
         "enableServiceLinks": False,
-        "imagePullSecrets": [secret.explicit() for secret in spec.engine.image_pull_secrets],
+        "imagePullSecrets": installation.pull_secrets_for(spec),
         "terminationGracePeriodSeconds": pods.grace_period(drain_seconds),
         "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}},
-        "containers": [_container(inference, image, drain_seconds)],
+        "containers": [_container(inference, installation.image, drain_seconds)],
     }
     ours = {"metadata": {"labels": selector}, "spec": pods.without_empty(pod)}
     return meta.child(
@@ -91,6 +92,7 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "queue-timeout": router.queue_timeout_seconds,
         "probes-per-minute": inference.spec.pairing.probes_per_minute,
         "drain-timeout": drain_seconds,
+        "log-level": router.log_level,
     }
     env = [pods.env_field("POD_NAMESPACE", "metadata.namespace")]
     if router.api_key_secret_ref:
@@ -108,4 +110,5 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "readinessProbe": pods.http_probe("/health", period=2, failures=3),
         "livenessProbe": pods.http_probe("/health", period=10, failures=6),
         "lifecycle": pods.PRE_STOP,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
     }

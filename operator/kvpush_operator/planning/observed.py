@@ -1,7 +1,8 @@
 """Reads what matters out of a resource's live children."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
@@ -19,12 +20,19 @@ from kvpush_operator.planning.revisions import pairing_key, revision
 from kvpush_operator.planning.rollout import Goal, Group, resolve_limits
 
 
+@dataclass(frozen=True, order=True)
+class WarningEvent:
+    seen_at: str
+    message: str
+
+
 @dataclass(frozen=True)
 class Observed:
     stateful_sets: list[Manifest]
     pods: list[Manifest]
     router: Manifest | None = None
     plan: Plan | None = None
+    warnings: Mapping[str, WarningEvent] = field(default_factory=dict)  # by the uid of the object that each is about
 
     @property
     def engine_pods(self) -> list[Manifest]:
@@ -43,6 +51,9 @@ class Observed:
         wanted = (group.role, group.revision)
         return next((each for each in self.stateful_sets if _role_and_revision(each) == wanted), None)
 
+    def pods_of(self, stateful_set: Manifest) -> list[Manifest]:
+        return [pod for pod in self.pods if _role_and_revision(pod) == _role_and_revision(stateful_set)]
+
     def connector_image(self, key: str) -> str | None:
         """A pairing key keeps the connector that it was made with, so both roles always speak one protocol."""
         same_key = (each for each in self.stateful_sets if label(each, labels.PAIRING_KEY) == key)
@@ -51,7 +62,7 @@ class Observed:
 
     def _group(self, stateful_set: Manifest) -> Group:
         role, own_revision = _role_and_revision(stateful_set)
-        pods = {pod["metadata"]["name"]: pod for pod in self.pods if _role_and_revision(pod) == (role, own_revision)}
+        pods = {pod["metadata"]["name"]: pod for pod in self.pods_of(stateful_set)}
         name = stateful_set["metadata"]["name"]
         replicas = [pods.pop(f"{name}-{ordinal}", None) for ordinal in range(stateful_set["spec"]["replicas"])]
         ready = tuple(pod is not None and is_ready(pod) for pod in replicas)

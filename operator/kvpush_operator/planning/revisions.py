@@ -22,6 +22,7 @@ def pairing_key(spec: Spec) -> str:
         spec.kv_transfer.explicit(),
         spec.hardware.explicit(),
         spec.placement.explicit(),
+        *filter(None, [spec.engine.restart_token]),
     )
 
 

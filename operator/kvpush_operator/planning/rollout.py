@@ -2,7 +2,7 @@
 
 Each step shrinks old revisions, then grows the current one:
 
-1. An old engine that is not ready goes at once.
+1. An old engine that is not ready goes at once. So does any beyond `desired`, unless it is the last ready one of all.
 2. A ready one goes if its role keeps `desired - max_unavailable` ready engines, unless it is the last ready engine of
    all, or it completes the last pairing key that has both roles.
 3. That last pair is broken only when a role cannot otherwise start its first new engine, and then as late as possible.
@@ -74,10 +74,13 @@ class _Step:
         self.goals = goals
         self.groups = {(group.role, group.revision): group for group in groups}
         for role, goal in goals.items():
-            current = self.groups.setdefault((role, goal.revision), Group(role, goal.revision, goal.key))
-            self._scale(current, min(current.replicas, goal.desired))
+            self.groups.setdefault((role, goal.revision), Group(role, goal.revision, goal.key))
 
     def shrink_one(self) -> bool:
+        for group in map(self._current, Role):
+            if group.replicas > self.goals[group.role].desired and not (group.ready[-1] and self._must_keep_the_last()):
+                self._scale(group, group.replicas - 1)
+                return True
         old = [group for role in Role for group in self._old(role) if group.replicas]
         # Engines that have no peer serve least, so they go first.
         for group in sorted(old, key=lambda group: (group.ready[-1], group.key in self._paired_keys())):
@@ -96,16 +99,17 @@ class _Step:
         available = sum(self._current(group.role).ready) + sum(old.replicas for old in self._old(group.role))
         if available - 1 < goal.desired - goal.max_unavailable:
             return False
-        if sum(sum(other.ready) for other in self.groups.values()) == 1:
-            return self._nothing_else_can_serve()
+        if self._must_keep_the_last():
+            return False
         splitting = all(goal.desired for goal in self.goals.values())
         if splitting and self._paired_keys() == {group.key} and self._ready(group.role, group.key) == 1:
             return self._may_break_the_last_pair(group.role, group.key)
         return True
 
-    def _nothing_else_can_serve(self) -> bool:
-        """With nothing desired, or a single engine and no surge, there has to be a gap."""
-        return sum(goal.desired + goal.max_surge for goal in self.goals.values() if goal.desired) <= 1
+    def _must_keep_the_last(self) -> bool:
+        """One engine is ready. But with nothing desired, or a single engine and no surge, there has to be a gap."""
+        room = sum(goal.desired + goal.max_surge for goal in self.goals.values() if goal.desired)
+        return room > 1 and sum(sum(group.ready) for group in self.groups.values()) == 1
 
     def _may_break_the_last_pair(self, role: Role, key: str) -> bool:
         other = Role.DECODE if role is Role.PREFILL else Role.PREFILL

@@ -1,6 +1,7 @@
 """Says what is running, and what needs attention. The same facts give the same status, so idling writes nothing."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,16 +12,11 @@ from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.status import Condition, PairingStatus, RoleStatus, Status
 from kvpush_operator.manifests import meta
 from kvpush_operator.planning.observed import Observed, label, pod_topology
+from kvpush_operator.planning.problems import Problem, find_problems
 from kvpush_operator.planning.revisions import pairing_key, revision
 
 MAX_MESSAGE = 2000
 STATUSES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
-
-
-@dataclass(frozen=True)
-class Problem:
-    reason: str
-    message: str
 
 
 @dataclass(frozen=True)
@@ -62,6 +58,7 @@ def build_status(moment: Moment, inference: Inference, observed: Observed, probl
     roles = {role: _role_status(inference, observed, role) for role in Role}
     ready = _ready(moment, inference, observed, roles)
     progressing = _progressing(moment, inference, observed, roles)
+    problem = problem or _worst(find_problems(observed))
     if not problem and ready.reason == "ServingUnsplit" and progressing.reason != "RollingOut":
         problem = Problem("RoleUnavailable", f"{ready.message} {_look_at_pods(inference)}")
     degraded = problem or Problem("AsExpected", "Nothing needs attention.")
@@ -83,6 +80,29 @@ def build_status(moment: Moment, inference: Inference, observed: Observed, probl
         pairing_key=key,
         pairing=_pairing_status(observed.plan) if observed.plan else None,
     )
+
+
+def news(before: Status, after: Status) -> Iterator[Condition]:
+    """The changes that are worth an Event: each new problem, and a rollout's start and end."""
+
+    def reasons(type: str) -> tuple[str, ...]:
+        return tuple(condition.reason if (condition := status.condition(type)) else "" for status in (before, after))
+
+    was, now = reasons("Degraded")
+    if was != now and after.holds("Degraded") and (degraded := after.condition("Degraded")):
+        yield degraded
+    was, now = reasons("Progressing")
+    if was != now and now in ("RollingOut", "UpToDate") and (progressing := after.condition("Progressing")):
+        yield progressing
+
+
+def _worst(problems: list[Problem]) -> Problem | None:
+    """A fault comes before a wait."""
+    if not problems:
+        return None
+    first = min(problems, key=lambda problem: problem.reason == "SchedulingGated")
+    others = f" Other pods with a problem: {len(problems) - 1}." if problems[1:] else ""
+    return Problem(first.reason, first.message + others)
 
 
 def _transfer_healthy(moment: Moment, observed: Observed) -> Condition:

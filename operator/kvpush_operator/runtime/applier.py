@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 
 from kvpush_common.kinds import Kind, Manifest
-from kvpush_common.kube import Kube
+from kvpush_common.kube import Kube, KubeError
 from kvpush_operator.manifests.meta import is_owned_by
 from kvpush_operator.runtime.cache import CHILD_KINDS, Cache, Key
 
@@ -25,14 +25,29 @@ class Applier:
     async def apply(self, key: Key, manifest: Manifest) -> None:
         kind, name = KINDS_BY_NAME[manifest["kind"]], manifest["metadata"]["name"]
         applied = self._applied.setdefault(key, {})
-        live = self._cache.get(key, kind, name) or await self._kube.get(kind, key.namespace, name)
-        if live and not is_owned_by(live, manifest["metadata"]["ownerReferences"][0]["uid"]):
-            raise NameTaken(f"{kind.name} {name} exists and does not belong to this resource")
+        live = self._cache.get(key, kind, name)
         if live and applied.get((kind, name)) == _digest(manifest, live):
             return
-        result = await self._kube.apply(kind, manifest)
+        result = await (self._update(kind, manifest, live) if live else self._create(kind, manifest))
         self._cache.put(kind, result)
         applied[kind, name] = _digest(manifest, result)
+
+    async def _create(self, kind: Kind, manifest: Manifest) -> Manifest:
+        """An apply that names a version no object has can only create. That saves a read, and leaves no race."""
+        metadata = manifest["metadata"]
+        try:
+            return await self._kube.apply(kind, manifest | {"metadata": metadata | {"resourceVersion": "1"}})
+        except KubeError as error:
+            if error.status not in (409, 422):  # a namesake's fields may be refused before its version is
+                raise
+        live = await self._kube.get(kind, metadata["namespace"], metadata["name"])
+        return await (self._update(kind, manifest, live) if live else self._kube.apply(kind, manifest))
+
+    async def _update(self, kind: Kind, manifest: Manifest, live: Manifest) -> Manifest:
+        metadata = manifest["metadata"]
+        if not is_owned_by(live, metadata["ownerReferences"][0]["uid"]):
+            raise NameTaken(f"{kind.name} {metadata['name']} exists and does not belong to this resource")
+        return await self._kube.apply(kind, manifest | {"metadata": metadata | {"uid": live["metadata"]["uid"]}})
 
     async def delete(self, key: Key, kind: Kind, live: Manifest) -> None:
         await self._kube.delete(kind, live)

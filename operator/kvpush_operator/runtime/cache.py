@@ -1,13 +1,14 @@
 """The resources and their children, as last seen. It holds only objects with our label."""
 
 from collections import defaultdict
+from collections.abc import Set
 from typing import NamedTuple
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
 from kvpush_common.plan import read_plan
 from kvpush_operator.manifests.meta import is_owned_by
-from kvpush_operator.planning.observed import Observed, label
+from kvpush_operator.planning.observed import Observed, WarningEvent, label
 
 CHILD_KINDS = (
     kinds.STATEFUL_SET,
@@ -17,6 +18,8 @@ CHILD_KINDS = (
     kinds.ROLE_BINDING,
     kinds.DEPLOYMENT,
     kinds.CONFIG_MAP,
+    kinds.DISRUPTION_BUDGET,
+    kinds.NETWORK_POLICY,
 )
 WATCHED_KINDS = (kinds.INFERENCE, kinds.POD, *CHILD_KINDS)
 
@@ -31,6 +34,7 @@ class Key(NamedTuple):
 class Cache:
     def __init__(self) -> None:
         self._objects: defaultdict[Key, dict[tuple[Kind, str], Manifest]] = defaultdict(dict)
+        self.warnings: dict[str, WarningEvent] = {}
 
     def put(self, kind: Kind, manifest: Manifest) -> Key:
         """Takes watch events and the replies to our own writes alike, and never goes back in time."""
@@ -77,12 +81,18 @@ class Cache:
     def resources(self) -> list[Key]:
         return [key for key in self._objects if self.resource(key)]
 
+    def holding(self, uids: Set[str]) -> list[Key]:
+        """The resources that those objects belong to."""
+        return [key for key, held in self._objects.items() if any(m["metadata"]["uid"] in uids for m in held.values())]
+
     def observe(self, key: Key, uid: str) -> Observed:
         def owned(kind: Kind) -> list[Manifest]:
             return [manifest for manifest in self.all(key, kind) if is_owned_by(manifest, uid)]
 
         router, config_map = (next(iter(owned(kind)), None) for kind in (kinds.DEPLOYMENT, kinds.CONFIG_MAP))
-        return Observed(owned(kinds.STATEFUL_SET), self.all(key, kinds.POD), router, read_plan(config_map))
+        return Observed(
+            owned(kinds.STATEFUL_SET), self.all(key, kinds.POD), router, read_plan(config_map), self.warnings
+        )
 
 
 def _key(kind: Kind, manifest: Manifest) -> Key:

@@ -1,19 +1,27 @@
-"""Wires the operator together, and runs it until SIGTERM or until any part of it ends."""
+"""Wires the operator together, and runs it until SIGTERM or until any part of it ends.
+
+Every replica watches. Only the one that holds the Lease reconciles and plans; one that loses it waits its turn again.
+"""
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import NoReturn
 
 import aiohttp
-from aiohttp import web
 
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
-from kvpush_operator.runtime import watches
+from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.runtime import monitoring, watches
 from kvpush_operator.runtime.applier import Applier
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
+from kvpush_operator.runtime.events import follow_warnings
+from kvpush_operator.runtime.lease import Lease
 from kvpush_operator.runtime.obituaries import Obituaries
 from kvpush_operator.runtime.pairing_loop import PairingLoop
 from kvpush_operator.runtime.reconcile import Reconciler
@@ -23,70 +31,109 @@ log = logging.getLogger(__name__)
 
 WORKERS = 8
 RESYNC_SECONDS = 300
+RETRY_SECONDS = 2
+STALLED_SECONDS = 300
 
 
-async def run(image: str, namespaces: Sequence[str], port: int | None) -> None:
+@dataclass(frozen=True)
+class Settings:
+    image: str
+    pull_secrets: tuple[str, ...]
+    namespaces: Sequence[str]  # none means all
+    own_namespace: str | None
+    lease_name: str
+    identity: str
+    port: int | None
+
+
+async def run(settings: Settings) -> None:
     async with connect() as kube, aiohttp.ClientSession() as session:
-        cache, queue = Cache(), WorkQueue()
-        applier = Applier(kube, cache)
-        reconciler, obituaries = Reconciler(kube, cache, applier, image), Obituaries(cache, session)
+        await Operator(settings, kube, session).run()
 
-        def on_change(key: Key, manifest: Manifest) -> None:
-            queue.add(key)
-            if manifest["kind"] == kinds.POD.name:
-                obituaries.notice(key, manifest)
 
-        await _resync(kube, cache, queue, namespaces)  # no plan may be made from half a picture
-        health = await _serve_health(port) if port else None
-        log.info("operator started", extra={"image": image, "namespaces": ",".join(namespaces) or "all"})
-        loops = [
-            *(queue.work(reconciler.reconcile) for _ in range(WORKERS)),
-            _keep_in_sync(kube, cache, queue, namespaces),
-            PairingLoop(kube, cache, applier, session).run(),
-            obituaries.run(),
-        ]
-        # Made before kopf starts, which cancels every task that is younger than itself as it stops.
-        tasks = [asyncio.create_task(loop) for loop in loops]
-        stop = asyncio.Event()
-        for task in tasks:
-            task.add_done_callback(lambda _: stop.set())
-        try:
-            await watches.watch(kube, cache, on_change, namespaces, stop)
+class Operator:
+    def __init__(self, settings: Settings, kube: Kube, session: aiohttp.ClientSession) -> None:
+        self._settings, self._kube, self._session = settings, kube, session
+        self._cache, self._queue = Cache(), WorkQueue()
+        home = settings.own_namespace or kube.namespace
+        self._installation = Installation(settings.image, home, settings.pull_secrets)
+        self._lease = Lease(kube, home, settings.lease_name, settings.identity)
+        self._obituaries = Obituaries(self._cache, session)
+        self._scopes: Sequence[str | None] = settings.namespaces or (None,)
+
+    async def run(self) -> None:
+        settings = self._settings
+        await self._kube.list(kinds.INFERENCE, self._scopes[0])  # a missing CRD or right ends it here, with the cause
+        log.info("operator started", extra={"image": settings.image, "namespaces": ",".join(settings.namespaces)})
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._lease.release)
+            if settings.port:
+                metrics = monitoring.OperatorMetrics(self._cache, self._queue, self._lease)
+                await stack.enter_async_context(monitoring.serving(settings.port, metrics, self._stalled))
+            loops = [
+                self._lead_when_elected(),
+                self._obituaries.run(),
+                *(follow_warnings(self._kube, self._cache, scope, self._queue.add) for scope in self._scopes),
+            ]
+            # Made before kopf starts, which cancels every task that is younger than itself as it stops.
+            tasks = [asyncio.create_task(loop) for loop in loops]
+            stop = asyncio.Event()
             for task in tasks:
-                if task.done():
-                    task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            if health:
-                await health.cleanup()
+                task.add_done_callback(lambda _: stop.set())
+            try:
+                await watches.watch(self._kube, self._cache, self._on_change, settings.namespaces, stop)
+                for task in tasks:
+                    if task.done() and not task.cancelled():
+                        task.result()
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _on_change(self, key: Key, manifest: Manifest) -> None:
+        self._queue.add(key)
+        if manifest["kind"] == kinds.POD.name:
+            self._obituaries.notice(key, manifest)
 
-async def _resync(kube: Kube, cache: Cache, queue: WorkQueue, namespaces: Sequence[str]) -> None:
-    for namespace in namespaces or (None,):
-        for kind in WATCHED_KINDS:
-            cache.replace(kind, namespace, *await kube.list(kind, namespace, **watches.selectors(kind)))
-    for key in cache.resources():
-        queue.add(key)
+    def _stalled(self) -> str | None:
+        """An API server that is down is no reason for a restart: each call then fails, which is progress."""
+        if time.monotonic() - self._lease.tried_at > STALLED_SECONDS:
+            return "the election has stalled"
+        if self._queue.longest_running_seconds() > STALLED_SECONDS:
+            return "a reconcile has stalled"
+        return None
 
+    async def _lead_when_elected(self) -> NoReturn:
+        while True:
+            await self._lease.acquire()
+            async with asyncio.TaskGroup() as group:
+                term = group.create_task(self._lead())
+                await self._lease.hold()
+                term.cancel()
 
-async def _keep_in_sync(kube: Kube, cache: Cache, queue: WorkQueue, namespaces: Sequence[str]) -> NoReturn:
-    while True:
-        await asyncio.sleep(RESYNC_SECONDS)
-        try:
-            await _resync(kube, cache, queue, namespaces)
-        except TRANSIENT_ERRORS as error:
-            log.warning("resync failed", extra={"error": repr(error)})
+    async def _lead(self) -> NoReturn:
+        await self._resync()  # no plan may be made from half a picture
+        kube = self._kube.fenced(self._lease.seconds_left)
+        applier = Applier(kube, self._cache)
+        reconciler = Reconciler(kube, self._cache, applier, self._installation)
+        async with asyncio.TaskGroup() as group:
+            for _ in range(WORKERS):
+                group.create_task(self._queue.work(reconciler.reconcile))
+            group.create_task(PairingLoop(kube, self._cache, applier, self._session).run())
+            while True:
+                await asyncio.sleep(RESYNC_SECONDS)
+                await self._resync()
 
-
-async def _serve_health(port: int) -> web.AppRunner:
-    async def health(request: web.Request) -> web.Response:
-        return web.Response(text="ok")
-
-    app = web.Application()
-    app.router.add_get("/health", health)
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, port=port).start()
-    return runner
+    async def _resync(self) -> None:
+        """Lists everything, so that nothing stays wrong for long whatever a watch has missed."""
+        while True:
+            try:
+                for scope in self._scopes:
+                    for kind in WATCHED_KINDS:
+                        self._cache.replace(kind, scope, *await self._kube.list(kind, scope, **watches.selectors(kind)))
+                break
+            except TRANSIENT_ERRORS as error:
+                log.warning("resync failed", extra={"error": repr(error)})
+                await asyncio.sleep(RETRY_SECONDS)
+        for key in self._cache.resources():
+            self._queue.add(key)

@@ -10,14 +10,18 @@ from kvpush_common.kube import Kube, KubeError
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.api.status import Status
 from kvpush_operator.manifests.children import build_children
+from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.manifests.meta import is_owned_by
 from kvpush_operator.planning.observed import Observed, pod_topology, rollout_goals, topology_annotation
+from kvpush_operator.planning.problems import Problem, find_problems
 from kvpush_operator.planning.revisions import pairing_key
 from kvpush_operator.planning.rollout import next_step
-from kvpush_operator.planning.status import Moment, Problem, build_status, invalid_status
+from kvpush_operator.planning.status import Moment, build_status, invalid_status, news
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
-from kvpush_operator.runtime.events import timestamp
+from kvpush_operator.runtime.events import post_event, timestamp
 
+OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
 REFUSALS = (400, 403, 422)  # the API server understood, and will say the same until someone acts
 
 
@@ -26,7 +30,7 @@ class Reconciler:
     kube: Kube
     cache: Cache
     applier: Applier
-    image: str
+    installation: Installation
 
     async def reconcile(self, key: Key) -> None:
         resource = self.cache.resource(key)
@@ -53,10 +57,17 @@ class Reconciler:
         goals = rollout_goals(inference.spec)
         groups = next_step(observed.groups, goals)
         current = {group.role: group.replicas for group in groups if group.revision == goals[group.role].revision}
-        connector_image = observed.connector_image(pairing_key(inference.spec)) or self.image
-        # First, so that no old engine is stopped for a revision that the API server refuses.
-        for child in build_children(inference, current, self.image, connector_image):
+        connector_image = observed.connector_image(pairing_key(inference.spec))
+        stuck_roles = {problem.role for problem in find_problems(observed)}
+        children = build_children(inference, self.installation, current, connector_image, stuck_roles)
+        # Before old engines are scaled down, so that none is stopped for a revision that the API server refuses.
+        for child in children:
             await self.applier.apply(key, child)
+        wanted = {(child["kind"], child["metadata"]["name"]) for child in children}
+        for kind in OPTIONAL_KINDS:
+            for child in self.cache.all(key, kind):
+                if (kind.name, child["metadata"]["name"]) not in wanted and is_owned_by(child, inference.uid):
+                    await self.applier.delete(key, kind, child)
         for group in groups:
             if group.revision != goals[group.role].revision and (live := observed.stateful_set(group)):
                 if not group.pods:
@@ -89,6 +100,8 @@ class Reconciler:
             "status": status.model_dump(mode="json", exclude_none=True),
         }
         self.cache.put(kinds.INFERENCE, await self.kube.apply(kinds.INFERENCE, manifest, "/status"))
+        for condition in news(moment.previous, status):
+            await post_event(self.kube, resource, condition.reason, condition.message, condition.type == "Degraded")
 
 
 def _moment(resource: Manifest) -> Moment:

@@ -1,6 +1,7 @@
 """kopf's part: logging in and watching. Its handlers only fill the cache and enqueue, and write nothing."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from kvpush_common.kube import Kube
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
 
 WATCH_SECONDS = 60
+RETRY_SECONDS = 2
 
 
 def selectors(kind: Kind) -> dict[str, str]:
@@ -28,10 +30,12 @@ async def watch(
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = WATCH_SECONDS + 5
     settings.watching.connect_timeout = 10
+    settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)  # by default an outage ends the process
 
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.ConnectionInfo:
-        """kopf calls this again on a 401, and so gets the token that our own client has refreshed."""
+        """kopf calls this again on a 401. If the token is still the same, it ends the process."""
+        await kube.log_in_again()
         scheme, _space, token = (await kube.authorization() or "").partition(" ")
         configuration = kube.configuration
         return kopf.ConnectionInfo(

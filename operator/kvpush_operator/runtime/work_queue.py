@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -18,7 +19,8 @@ class WorkQueue:
     def __init__(self) -> None:
         self._queue: asyncio.Queue[Key] = asyncio.Queue()
         self._wanted: set[Key] = set()
-        self._running: set[Key] = set()
+        self._running: dict[Key, float] = {}  # since when
+        self.outcomes = {"ok": 0, "error": 0}
         self._failures: dict[Key, int] = {}
         self._retries: dict[Key, asyncio.TimerHandle] = {}
 
@@ -32,17 +34,24 @@ class WorkQueue:
         while True:
             key = await self._queue.get()
             self._wanted.discard(key)
-            self._running.add(key)
+            self._running[key] = time.monotonic()
             if retry := self._retries.pop(key, None):
                 retry.cancel()
             try:
                 await handle(key)
                 self._failures.pop(key, None)
+                self.outcomes["ok"] += 1
             except Exception as error:  # one bad resource must not hold up another
                 self._retry_later(key, error)
-            self._running.discard(key)
-            if key in self._wanted:
-                self._queue.put_nowait(key)
+                self.outcomes["error"] += 1
+            finally:
+                del self._running[key]
+                if key in self._wanted:
+                    self._queue.put_nowait(key)
+
+    def longest_running_seconds(self) -> float:
+        now = time.monotonic()
+        return now - min(self._running.values(), default=now)
 
     def _retry_later(self, key: Key, error: Exception) -> None:
         failures = self._failures[key] = self._failures.get(key, 0) + 1

@@ -19,6 +19,8 @@ def test_it_prints_the_children():
     kinds = [child["kind"] for child in yaml.safe_load_all(render(PLAIN).stdout)]
     assert sorted(kinds) == [
         "Deployment",
+        "NetworkPolicy",
+        *["PodDisruptionBudget"] * 2,
         "Role",
         "RoleBinding",
         *["Service"] * 3,

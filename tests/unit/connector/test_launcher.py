@@ -3,6 +3,7 @@ import json
 import pytest
 
 from kvpush_connector.contract import engine_name, mint_engine_id
+from kvpush_connector.fabric import visible_efas
 from kvpush_connector.launcher import vllm_arguments
 
 
@@ -21,3 +22,14 @@ def test_the_id_goes_into_the_transfer_config_and_other_arguments_pass_as_they_a
 def test_a_missing_transfer_config_is_named():
     with pytest.raises(ValueError, match="--kv-transfer-config"):
         vllm_arguments(["model"], "id")
+
+
+def test_only_efa_devices_that_the_container_was_given_are_counted(tmp_path):
+    (tmp_path / "dev/infiniband").mkdir(parents=True)
+    for number, driver in enumerate(["efa", "efa", "mlx5_core", "efa"]):
+        (tmp_path / driver).mkdir(exist_ok=True)
+        (device := tmp_path / f"sys/class/infiniband_verbs/uverbs{number}/device").mkdir(parents=True)
+        (device / "driver").symlink_to(tmp_path / driver)
+        if number:
+            (tmp_path / f"dev/infiniband/uverbs{number}").touch()
+    assert visible_efas(tmp_path) == 2

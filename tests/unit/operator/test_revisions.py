@@ -17,6 +17,8 @@ def hashes(**edit):
         ({"model": {"revision": "abc"}}, {"key", "prefill", "decode"}),
         ({"engine": {"image": "vllm:next"}}, {"key", "prefill", "decode"}),
         ({"engine": {"args": ["--kv-cache-dtype=fp8"]}}, {"key", "prefill", "decode"}),
+        ({"engine": {"restartToken": "today"}}, {"key", "prefill", "decode"}),
+        ({"networkPolicy": {"enabled": False}}, set()),
         ({"kvTransfer": {"connector": "NixlPull"}}, {"key", "prefill", "decode"}),
         ({"placement": {"zone": "us-west-2b"}}, {"key", "prefill", "decode"}),
         ({"engine": {"serviceAccountName": "other"}}, {"prefill", "decode"}),

@@ -46,3 +46,21 @@ async def test_a_key_that_changes_while_it_runs_is_run_again_but_never_twice_at_
     for worker in workers:
         worker.cancel()
     assert log == ["start", "end", "start", "end"]
+
+
+async def test_a_reconcile_that_hangs_shows_and_a_cancelled_one_can_run_again():
+    queue, began = WorkQueue(), asyncio.Event()
+
+    async def hang(key):
+        began.set()
+        await asyncio.Event().wait()
+
+    for _ in range(2):
+        began.clear()
+        worker = asyncio.create_task(queue.work(hang))
+        queue.add(("ns", "a"))
+        await began.wait()
+        assert queue.longest_running_seconds() > 0
+        worker.cancel()
+        await asyncio.wait([worker])
+        assert queue.longest_running_seconds() == 0

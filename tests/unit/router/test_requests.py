@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvpush_common.logs import JsonFormatter
 from kvpush_router import endpoints
 from kvpush_router.body import Body
 from kvpush_router.errors import Refusal
 from kvpush_router.settings import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_JSON_DEPTH
+from tests.support.scripted_engines import status
 
 
 def body(endpoint=endpoints.COMPLETIONS, **fields):
@@ -162,3 +164,14 @@ async def test_cached_tokens_are_prefills_figure(rig, stream):
     rig.decode[0].usage = {"completion_tokens": 9, "prompt_tokens_details": {"cached_tokens": 100}}
     expected = b'{"completion_tokens":9,"prompt_tokens_details":{"cached_tokens":64}}'
     assert expected in (await rig.ask(stream=stream)).content_bytes
+
+
+async def test_logs_have_the_requests_ids_and_neither_its_prompt_nor_its_key(rig, caplog):
+    await rig.start(api_key="sesame")
+    rig.prefill[0].script = status(500, "cannot read: my diary")
+    with caplog.at_level("DEBUG"):
+        await rig.ask(prompt="my diary", headers={"X-Request-Id": "theirs", "Authorization": "Bearer sesame"})
+    lines = [JsonFormatter().format(record) for record in caplog.records if record.name.startswith("kvpush")]
+    about_it = [entry["message"] for entry in map(json.loads, lines) if entry.get("request_id") == "theirs"]
+    assert about_it == ["handoff failed", "answering"]
+    assert not [line for line in lines if "diary" in line or "sesame" in line]

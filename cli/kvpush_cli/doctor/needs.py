@@ -1,0 +1,53 @@
+"""What a resource needs of a cluster, read from the very pods that it would become."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvpush_common import kinds
+from kvpush_common.kinds import Kind, Manifest
+from kvpush_connector.contract import Role
+from kvpush_operator.api.resource import Inference
+from kvpush_operator.manifests.engines import build_stateful_set
+from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.manifests.router import build_router_deployment
+
+
+@dataclass(frozen=True)
+class Reference:
+    kind: Kind
+    name: str
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class Needs:
+    inference: Inference
+    namespace: str
+
+    @cached_property
+    def pods(self) -> dict[Role, Manifest]:
+        """Each role's pod spec."""
+        stateful_sets = {role: build_stateful_set(self.inference, role, 1, Installation("")) for role in Role}
+        return {role: stateful_set["spec"]["template"]["spec"] for role, stateful_set in stateful_sets.items()}
+
+    @cached_property
+    def references(self) -> list[Reference]:
+        router = build_router_deployment(self.inference, Installation(""))["spec"]["template"]["spec"]
+        found = [reference for pod in (*self.pods.values(), router) for reference in _references(pod)]
+        if account := self.inference.spec.engine.service_account_name:
+            found.append(Reference(kinds.SERVICE_ACCOUNT, account))
+        return list(dict.fromkeys(found))
+
+
+def _references(pod: Manifest) -> Iterator[Reference]:
+    for secret in pod.get("imagePullSecrets", ()):
+        yield Reference(kinds.SECRET, secret["name"])
+    for variable in (variable for container in pod["containers"] for variable in container.get("env", ())):
+        if (secret := variable.get("valueFrom", {}).get("secretKeyRef")) and not secret.get("optional"):
+            yield Reference(kinds.SECRET, secret.get("name", ""), secret.get("key"))
+    for volume in pod.get("volumes", ()):
+        if (secret := volume.get("secret")) and not secret.get("optional"):
+            yield Reference(kinds.SECRET, secret.get("secretName", ""))
+        if claim := volume.get("persistentVolumeClaim"):
+            yield Reference(kinds.CLAIM, claim.get("claimName", ""))

@@ -1,0 +1,28 @@
+"""A vLLM plugin that leaves the cause of a crash as the container's termination message.
+
+Kubernetes would otherwise take the end of the log, where vLLM says only "see root cause above".
+"""
+
+import contextlib
+import logging
+from pathlib import Path
+
+TERMINATION_LOG = Path("/dev/termination-log")
+FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
+FATAL_MESSAGES = ("failed to start", "fatal error", "WorkerProc failed", "WorkerProc hit an exception")
+
+
+class FirstFatalError(logging.Handler):
+    """The first, because each process's failure makes the one above it fail too."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info and record.exc_info[1]
+        if error and any(words in str(record.msg) for words in FATAL_MESSAGES):
+            with contextlib.suppress(OSError):  # outside Kubernetes there is no such file
+                if not TERMINATION_LOG.stat().st_size:
+                    TERMINATION_LOG.write_text(f"{type(error).__name__}: {' '.join(str(error).split())}"[:1000])
+
+
+def register() -> None:
+    for name in FATAL_LOGGERS:
+        logging.getLogger(name).addHandler(FirstFatalError())

@@ -1,0 +1,56 @@
+"""The vLLM flags and variables that a user may not set, or may set only for both roles. Each key is the message."""
+
+# vLLM reads "_" as "-", takes `--flag=value` and `--flag.key value`, and accepts any unambiguous start of a flag.
+FLAG_NAME = "^(-[nqr]|--?[a-z][-_a-z0-9]*)"
+# Flags in their own right, though they start like one of those below.
+NOT_ABBREVIATIONS = ("-dc",)
+
+OWNED_FLAGS = {
+    "kvpush sets --tensor-parallel-size: use parallelism.tensor": "--tensor-parallel-size -tp",
+    "kvpush sets this flag: use model.uri, model.revision or model.servedNames": (
+        "--model --revision --served-model-name"
+    ),
+    "kvpush sets the KV connector, which this flag would replace: use kvTransfer": (
+        "--kv-transfer-config --kv-offloading-size"
+    ),
+    "kvpush sets --shutdown-timeout: use drainTimeoutSeconds": "--shutdown-timeout",
+    "engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use router.service and"
+    " router.apiKeySecretRef": (
+        "--host --port --uds --grpc --headless --api-server-count -asc --api-key --ssl-keyfile --ssl-certfile"
+    ),
+    "a --config file could hold flags that kvpush sets: give each flag in args": "--config",
+    "data, pipeline and context parallelism, and engines that span nodes, are not supported: use parallelism.tensor": (
+        "--data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank"
+        " --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb"
+        " --pipeline-parallel-size --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank"
+        " -dp -dpl -dpn -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r"
+    ),
+}
+
+# They shape the prompt's tokens or the KV cache, or set a limit that both legs of a request must pass.
+SHARED_FLAGS = {
+    "prefill and decode must agree on this flag: move it to engine.args": (
+        "--dtype --quantization --quantization-config -q --hf-overrides --hf-config-path --code-revision"
+        " --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend"
+        " --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window"
+        " --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager"
+        " --tokenizer --tokenizer-mode --tokenizer-revision --chat-template --chat-template-content-format"
+        " --default-chat-template-kwargs --mm-processor-kwargs --max-model-len --enable-lora --lora-modules"
+    ),
+}
+
+OWNED_VARIABLES = {
+    "kvpush sets this variable": (
+        "VLLM_NIXL_SIDE_CHANNEL_HOST VLLM_NIXL_SIDE_CHANNEL_PORT"
+        " KVPUSH_ENGINE_NAME KVPUSH_POD_UID KVPUSH_PAIRING_KEY KVPUSH_TOPOLOGY_FILE KVPUSH_EFAS"
+    ),
+    "a key on the engines would lock the router out: use router.apiKeySecretRef": "VLLM_API_KEY",
+    "data parallelism is not supported: use parallelism.tensor": "VLLM_DP_SIZE VLLM_DP_RANK VLLM_DP_RANK_LOCAL",
+    "libfabric aborts when this variable is set": "FI_EFA_MTU_SIZE FI_EFA_TX_IOV_LIMIT FI_EFA_RX_IOV_LIMIT",
+}
+
+SHARED_VARIABLES = {
+    "prefill and decode must agree on this variable: move it to engine.env": (
+        "VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT FI_PROVIDER"
+    ),
+}

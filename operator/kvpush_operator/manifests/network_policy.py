@@ -1,0 +1,26 @@
+"""Who may reach the engines. vLLM's API and the side channel trust whoever connects."""
+
+from kvpush_common import kinds, labels
+from kvpush_common.kinds import Manifest
+from kvpush_connector.contract import Role
+from kvpush_operator.api.resource import Inference
+from kvpush_operator.manifests import meta
+from kvpush_operator.manifests.installation import OPERATOR_LABELS, Installation
+
+
+def build_network_policy(inference: Inference, installation: Installation) -> Manifest:
+    engines = meta.selector_of_roles(inference, list(Role))
+    routers = {"podSelector": {"matchLabels": meta.selector(inference, labels.ROUTER_ROLE)}}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": installation.namespace}},
+        "podSelector": {"matchLabels": OPERATOR_LABELS},
+    }
+    api = [{"protocol": "TCP", "port": meta.HTTP_PORT}]
+    ingress = [
+        # Every port: each role dials the other's side channel, and UCX listens where it likes.
+        {"from": [{"podSelector": engines}]},
+        {"from": [routers, operator, *inference.spec.network_policy.metrics_from], "ports": api},
+    ]
+    spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
+    name, own_labels = meta.child_name(inference, "engines"), {labels.INSTANCE: inference.name}
+    return meta.child(kinds.NETWORK_POLICY, inference, name, own_labels, spec=spec)

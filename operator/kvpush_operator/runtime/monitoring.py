@@ -1,0 +1,73 @@
+"""The operator's /health and /metrics."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvpush_common.plan import PairState
+from kvpush_operator.runtime.cache import Cache
+from kvpush_operator.runtime.lease import Lease
+from kvpush_operator.runtime.work_queue import WorkQueue
+
+RESOURCE = ["namespace", "resource"]
+STATUS_VALUES = {"True": 1, "False": 0, "Unknown": -1}
+
+
+class OperatorMetrics(Collector):
+    def __init__(self, cache: Cache, queue: WorkQueue, lease: Lease) -> None:
+        self._cache, self._queue, self._lease = cache, queue, lease
+
+    def collect(self) -> Iterable[Metric]:
+        is_leader = self._lease.seconds_left() > 0
+        yield GaugeMetricFamily("kvpush_operator_leader", "1 on the replica that holds the Lease.", is_leader)
+        reconciles = CounterMetricFamily("kvpush_operator_reconciles", "Passes over a resource.", labels=["outcome"])
+        for outcome, count in self._queue.outcomes.items():
+            reconciles.add_metric([outcome], count)
+        yield reconciles
+        if is_leader:
+            yield from self._resources()
+
+    def _resources(self) -> Iterable[Metric]:
+        conditions = GaugeMetricFamily(
+            "kvpush_resource_condition",
+            "1 if true, 0 if false, -1 if unknown.",
+            labels=[*RESOURCE, "type", "reason"],
+        )
+        pairs = GaugeMetricFamily("kvpush_resource_pairs", "The plan's pairs, by state.", labels=[*RESOURCE, "state"])
+        for key in self._cache.resources():
+            status = (self._cache.resource(key) or {}).get("status", {})
+            for condition in status.get("conditions", ()):
+                conditions.add_metric(
+                    [*key, condition["type"], condition["reason"]], STATUS_VALUES[condition["status"]]
+                )
+            for state in ("active", PairState.SLOW, PairState.FAILING):
+                pairs.add_metric([*key, state], status.get("pairing", {}).get(state, 0))
+        return conditions, pairs
+
+
+@asynccontextmanager
+async def serving(port: int, metrics: Collector, stalled: Callable[[], str | None]) -> AsyncIterator[None]:
+    registry = CollectorRegistry()
+    registry.register(metrics)
+    ProcessCollector(registry=registry)
+
+    async def health(request: web.Request) -> web.Response:
+        problem = stalled()
+        return web.json_response({"problem": problem}, status=503 if problem else 200)
+
+    async def scrape(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, port=port).start()
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,70 @@
+"""Resources that must be refused, each with the field to blame, and near misses that must not be."""
+
+from tests.support.resources import resource
+
+
+def container(**fields):
+    return {"podTemplate": {"spec": {"containers": [{"name": "vllm", **fields}]}}}
+
+
+def tensor(size):
+    return {"parallelism": {"tensor": size}}
+
+
+OWNED = [
+    *("--tensor-parallel-size", "--tensor_parallel-size=2", "--tensor-par", "-tp", "-tp=2", "--port=1", "--model"),
+    *("--served_model_name", "--kv-transfer-config.kv_role", "--config", "--api-key=k", "-pp", "-dp=2", "-n2"),
+    *("--data-parallel-size=2", "--decode-context-parallel-size", "--max-num-seqs 8", " --enforce-eager ", "--"),
+]
+TEMPLATE = "podTemplate.spec.containers[0]"
+REFUSED = [
+    *((resource(engine={"args": ["--seed=1", flag]}), "spec.engine.args[1]") for flag in OWNED),
+    *((resource(decode={"args": [flag]}), "spec.decode.args[0]") for flag in ("--kv_cache_dtype=fp8", "-qfp8", "-tp")),
+    *((resource(name), "name") for name in ("qwen3.5", "7b", "a" * 64)),
+    (resource(prefill=tensor(16)), "spec.prefill.parallelism.tensor"),
+    (resource(prefill=tensor(2), decode=tensor(3)), "spec.decode.parallelism.tensor"),
+    (resource(prefill={"parallelism": {"pipeline": 2}}), "spec.prefill.parallelism.pipeline"),
+    (resource(decode={"replicas": 257}), "spec.decode.replicas"),
+    (resource(decode={"args": ["--seed", 1]}), "spec.decode.args[1]"),
+    (resource(decode={"args": ["x"] * 129}), "spec.decode.args"),
+    (resource(decode={"resources": {"limits": {"memory": "1GB"}}}), "spec.decode.resources.limits.memory"),
+    (resource(rollout={"maxUnavailable": "0%"}), "spec.rollout"),
+    (resource(rollout={"maxSurge": -1}), "spec.rollout.maxSurge"),
+    (resource(placement={"zone": "a", "zoneID": "b"}), "spec.placement"),
+    (resource(router={"service": {"loadBalancerClass": "nlb"}}), "spec.router.service"),
+    (resource(engine={"env": [{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST"}]}), "spec.engine.env[0].name"),
+    (resource(engine={"env": [{"name": "A", "value": "", "valueFrom": {}}]}), "spec.engine.env[0]"),
+    (resource(prefill={"env": [{"name": "VLLM_KV_CACHE_LAYOUT"}]}), "spec.prefill.env[0].name"),
+    (resource(engine=container(image="other")), f"spec.engine.{TEMPLATE}.image"),
+    (resource(prefill=container(command=[])), f"spec.prefill.{TEMPLATE}.command"),
+    (resource(decode=container(env=[{"name": "KVPUSH_PAIRING_KEY"}])), f"spec.decode.{TEMPLATE}.env[0].name"),
+    (
+        resource(decode=container(volumeMounts=[{"name": "a", "mountPath": "/kvpush/model"}])),
+        f"spec.decode.{TEMPLATE}.volumeMounts[0].mountPath",
+    ),
+    (resource(router=container(name="router", args=["x"])), f"spec.router.{TEMPLATE}.args"),
+    (
+        resource(engine={"podTemplate": {"spec": {"volumes": [{"name": "kvpush-model"}]}}}),
+        "spec.engine.podTemplate.spec.volumes[0].name",
+    ),
+    (resource(engine={"podTemplate": {"spec": {"containers": "vllm"}}}), "spec.engine.podTemplate.spec.containers"),
+    (resource(engine={"podTemplate": {"tolerations": []}}), "spec.engine.podTemplate.tolerations"),
+    (resource(kvTransfer={"extraConfig": {"backends": ["UCX"]}}), "spec.kvTransfer.extraConfig.backends"),
+    (
+        resource(kvTransfer={"extraConfig": {"bidirectional_kv_xfer": True}}),
+        "spec.kvTransfer.extraConfig.bidirectional_kv_xfer",
+    ),
+]
+
+ACCEPTED = [
+    resource("a" * 63),
+    resource(engine={"args": ["--kv-cache-dtype", "fp8", "--model-impl=vllm", "--config-format=hf", "-O3", "-1"]}),
+    resource(engine={"args": ['--hf-overrides={"a": 1}', "--chat-template", "{{ a }} --port 1", "-cc.mode=3"]}),
+    resource(engine={"args": ["x" * 4096] * 128}),
+    resource(decode={"args": ["--max-num-seqs=8", "--max_num_batched_tokens", "512"], "replicas": 2.0}),
+    resource(prefill=tensor(2), decode=tensor(8), rollout={"maxSurge": "25%", "maxUnavailable": 0}),
+    resource(decode={"resources": {"requests": {"cpu": "0.5", "memory": "1.5Gi"}, "limits": {"cpu": 4}}}),
+    resource(engine=container(name="sidecar", image="other", command=["x"], workingDir="/")),
+    resource(engine={"env": [{"name": "FI_PROVIDER", "value": "tcp"}]}),
+    resource(kvTransfer={"extraConfig": {"bidirectional_kv_xfer": False, "kv_lease_duration": 60}}),
+]
