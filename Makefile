@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+BUILDER ?= docker
+TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
 
-.PHONY: demo test test-compat check bench setup generate lock clean
+.PHONY: demo test test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
@@ -25,6 +27,11 @@ check: $(READY)
 bench: $(READY)
 	$(BIN)/kvpush-lab bench
 
+image:  ## REGISTRY=123456789012.dkr.ecr.us-west-2.amazonaws.com; also TAG, BASE, and BUILDER=buildah or podman
+	$(if $(REGISTRY),,$(error Name a registry of your own: make image REGISTRY=...))
+	$(BUILDER) build --platform linux/amd64 $(if $(BASE),--build-arg BASE=$(BASE)) $(BUILD_FLAGS) -t $(REGISTRY)/kvpush:$(TAG) .
+	$(BUILDER) push $(REGISTRY)/kvpush:$(TAG)
+
 setup: $(READY)
 
 $(READY): pyproject.toml requirements/dev.txt
@@ -35,7 +42,7 @@ $(READY): pyproject.toml requirements/dev.txt
 	@$(BIN)/uv pip install -q -p .venv -r requirements/dev.txt -e .
 	@touch $@
 
-generate: $(READY)  ## the CRD, from the typed model
+generate: $(READY)  ## the CRD, the API reference and deploy/operator.yaml
 	$(BIN)/python -m kvpush_lab.generate
 
 LOCK := $(BIN)/uv pip compile -q --python-version 3.11 --no-header --no-annotate

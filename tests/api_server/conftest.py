@@ -1,17 +1,15 @@
 """A real API server, controller manager and scheduler, with the operator under the chart's own ServiceAccount."""
 
 import itertools
-import json
-import os
 
 import pytest
 
 from kvpush_lab import deploy
 from kvpush_lab.cluster import layout
-from kvpush_lab.cluster.control_plane import CA_FILE, control_plane, write_kubeconfig
-from kvpush_lab.fetch.kubernetes import fetch_kubernetes
-from kvpush_lab.processes import Daemon, log_tail, wait_until
-from kvpush_lab.stack import KVPUSH
+from kvpush_lab.cluster.control_plane import control_plane
+from kvpush_lab.fetch.conda import fetch_kubernetes
+from kvpush_lab.operator_process import OperatorProcess
+from kvpush_lab.processes import log_tail, wait_until
 from tests.support.pretend_nodes import PretendKubelet, add_nodes
 from tests.support.tiers import tier
 
@@ -29,26 +27,9 @@ def admin(tmp_path_factory):
         yield kubectl
 
 
-class Operator:
-    def __init__(self, admin):
-        self.folder = admin.kubeconfig.parent
-        token = admin.within(deploy.OPERATOR_NAMESPACE)("create", "token", "kvpush-operator").strip()
-        server = json.loads(admin.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
-        self.kubeconfig = write_kubeconfig(self.folder / "operator", server, self.folder / CA_FILE, {"token": token})
-        self.start()
-
-    def start(self, image="kvpush:test"):
-        env = os.environ | {"KUBECONFIG": str(self.kubeconfig)}
-        self.daemon = Daemon([KVPUSH, "operator", "--image", image], self.folder / "operator.log", env)
-
-    def restart(self, **options):
-        self.daemon.kill()
-        self.start(**options)
-
-
 @pytest.fixture(scope="package")
 def operator(admin):
-    operator = Operator(admin)
+    operator = OperatorProcess(admin).start()
     yield operator
     operator.daemon.kill()
 

@@ -6,7 +6,7 @@ from kvpush_common.plan import PairState, PlannedPair, plan_of, read_plan
 from kvpush_lab.client import Scrape, try_json
 from kvpush_lab.processes import Daemon, free_port, wait_until
 from kvpush_lab.stack import KVPUSH
-from tests.api_server.test_reconcile import settle
+from tests.support.cluster_state import settle
 from tests.support.resources import resource
 
 

@@ -3,25 +3,9 @@ import json
 from kvpush_lab import paths
 from kvpush_lab.processes import run
 from kvpush_lab.stack import KVPUSH
+from tests.support.cluster_state import CHILDREN, ENGINES, engine_uids, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
 from tests.support.resources import conditions, named, resource
-
-CHILDREN = "statefulsets,deployments,services,serviceaccounts,roles,rolebindings,configmaps"
-ENGINES = "kvpush.io/role in (prefill,decode)"
-
-
-def reason(kubectl, type, name="qwen"):
-    live = kubectl.get("di", name)
-    is_current = live.get("status", {}).get("observedGeneration") == live["metadata"]["generation"]
-    return is_current and conditions(live)[type]["reason"]
-
-
-def settle(kubectl, eventually):
-    eventually(lambda: reason(kubectl, "Progressing") == "UpToDate", PretendKubelet(kubectl))
-
-
-def engine_uids(kubectl, selector=ENGINES):
-    return {pod["metadata"]["uid"] for pod in kubectl.items("pods", selector)}
 
 
 def test_the_rendered_example_is_accepted_and_fills_one_p5en_node(kubectl, eventually):

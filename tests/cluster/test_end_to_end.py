@@ -1,13 +1,17 @@
 import json
+import re
+import uuid
 
 import pytest
+import yaml
 
 from kvpush_common.plan import read_plan
-from kvpush_lab import client, deploy
+from kvpush_lab import client, deploy, paths
 from kvpush_lab.engines import Model
 from kvpush_lab.processes import run, wait_until
 from kvpush_lab.stack import KVPUSH
 from tests.support.asking import complete, computed_tokens, pushes, unsplit
+from tests.support.prometheus import prometheus
 from tests.support.resources import conditions
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a green book. " * 8
@@ -21,7 +25,8 @@ def kubectl(cluster):
         "smol", Model.REAL, prefill=whole_node, decode=whole_node, router=router, placement=placement
     )
     cluster.kubectl.apply(resource)
-    deploy.wait_until_settled(cluster.kubectl, "smol")
+    cluster.kubectl("wait", "--for=condition=Ready", "di/smol", "--timeout=400s")
+    assert complete(deploy.service_url(cluster.kubectl, "smol"), "Ready means", 1)[0]
     deploy.wait_for_routers(cluster.kubectl, "smol")
     yield cluster.kubectl
     cluster.kubectl("delete", "di", "smol", "--cascade=foreground", "--timeout=90s")
@@ -80,3 +85,41 @@ def test_kv_over_tcp_on_a_p5en_profile_is_noticed_and_shown(kubectl):
     assert (pair["weight"], pair["state"]) == (1, "active")
     assert 0 < pair["latencySeconds"] < 10
     assert "100% active" in run(KVPUSH, "status", "smol", env=kubectl.environment())
+
+
+def test_every_query_of_the_alerts_and_the_dashboard_has_data_in_a_real_prometheus(
+    kubectl, prometheus_program, tmp_path
+):
+    files = paths.CHART / "files"
+    (group,) = yaml.safe_load((files / "alerts.yaml").read_text())["groups"]
+    queries = {re.sub(r" (<|>|==) [\d.]+$", "", rule["expr"]) for rule in group["rules"]}  # less the threshold
+    dashboard = (files / "dashboard.json").read_text()
+    for name, value in {"$namespace": "default", "$resource": "smol", "$__rate_interval": "1m"}.items():
+        dashboard = dashboard.replace(name, value)
+    queries |= {target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]}
+    queries |= {
+        f"count by ({label}) ({series})"
+        for series, label in re.findall(r"label_values\((.*), (\w+)\)", dashboard.replace("\\", ""))
+    }
+    queries.add("kvpush_operator_leader == 1")  # that alert's query has data by design
+
+    with prometheus(prometheus_program, kubectl, tmp_path) as has_data:
+
+        def all_have_data():
+            complete(deploy.service_url(kubectl, "smol"), f"{uuid.uuid4()} {STORY}", 4, stream=True)
+            queries.difference_update([query for query in queries if has_data(query)])
+            print(queries)
+            return not queries
+
+        wait_until(all_have_data, "data for every query", 90, interval=1)
+
+
+def test_an_engine_has_no_api_token_and_serving_goes_on_with_the_operator_down(kubectl):
+    assert not kubectl.succeeds("exec", only_engine(kubectl, "decode")[0], "--", "ls", "/var/run/secrets/kubernetes.io")
+    home = kubectl.within("kvpush-system")
+    home("scale", "deployment/kvpush-operator", "--replicas=0")
+    try:
+        wait_until(lambda: not home.items("pods"), "the operator to stop")
+        assert complete(deploy.service_url(kubectl, "smol"), f"Alone. {STORY}", 2)[1] == "split"
+    finally:
+        home("scale", "deployment/kvpush-operator", "--replicas=2")

@@ -388,3 +388,16 @@ def status_of_health(engine):
             return response.status
     except HTTPError as error:
         return error.status
+
+
+def test_engines_that_are_told_to_stop_finish_their_push_and_their_stream_and_then_exit(pairs):
+    pair, prompt = pairs["tp1-tp1"], fresh_prompt(3500)
+    expected = unsplit(pair.prefill.url, prompt, 100)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(complete, pair.url, prompt, 100, stream=True)
+        wait_until(lambda: kv_use(pair.decode.url) and kv_use(pair.prefill.url), "the handoff to begin", interval=0.01)
+        for engine in (pair.prefill, pair.decode):
+            engine.daemon.process.terminate()
+        assert answer.result() == (expected, "split")
+    for engine in (pair.prefill, pair.decode):
+        engine.daemon.process.wait(timeout=30)  # far less than its shutdown timeout

@@ -120,25 +120,38 @@ spec:
                     items:
                       maxLength: 4096
                       type: string
+                      x-kubernetes-validations:
+                      - rule: '!self.matches(''^ *-[^= ]* |^--$'')'
+                        message: 'each item is one flag or one value: write --flag=value, or --flag and the value as two items'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
+                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
+                        message: 'engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use
+                          router.service and router.apiKeySecretRef'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
+                        message: 'a --config file could hold flags that kvpush sets: give each flag in args'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
+                          --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
+                          --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
+                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0)'
+                        message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
+                          use parallelism.tensor'
                     maxItems: 128
                     type: array
-                    x-kubernetes-validations:
-                    - rule: self.all(item, !item.matches("^--tensor[-_]parallel[-_]size([=.]|$)"))
-                      message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
-                    - rule: self.all(item, !item.matches("^--served[-_]model[-_]name([=.]|$)"))
-                      message: 'kvpush sets --served-model-name: use model.servedNames'
-                    - rule: self.all(item, !item.matches("^--revision([=.]|$)"))
-                      message: 'kvpush sets --revision: use model.revision'
-                    - rule: self.all(item, !item.matches("^--model([=.]|$)"))
-                      message: 'kvpush sets --model: use model.uri'
-                    - rule: self.all(item, !item.matches("^--kv[-_]transfer[-_]config([=.]|$)"))
-                      message: 'kvpush sets --kv-transfer-config: use kvTransfer'
-                    - rule: self.all(item, !item.matches("^--shutdown[-_]timeout([=.]|$)"))
-                      message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
-                    - rule: self.all(item, !item.matches("^--host([=.]|$)"))
-                      message: 'kvpush sets --host: engines listen on the pod''s address'
-                    - rule: self.all(item, !item.matches("^--port([=.]|$)"))
-                      message: 'kvpush sets --port: engines listen on the pod''s port named http'
                   env:
                     description: Environment variables for both roles.
                     items:
@@ -148,6 +161,16 @@ spec:
                           maxLength: 253
                           pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
                           type: string
+                          x-kubernetes-validations:
+                          - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
+                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS"])'
+                            message: kvpush sets this variable
+                          - rule: '!(self in ["VLLM_API_KEY"])'
+                            message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
+                          - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
+                            message: 'data parallelism is not supported: use parallelism.tensor'
+                          - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
+                            message: libfabric aborts when this variable is set
                         value:
                           type: string
                           description: Its value.
@@ -158,6 +181,9 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: set value or valueFrom, not both
                     maxItems: 128
                     type: array
                   serviceAccountName:
@@ -180,9 +206,197 @@ spec:
                     maxItems: 16
                     type: array
                   podTemplate:
-                    description: Merged into the pods of both roles. The engine's container is named vllm.
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Labels for the pods.
+                            maxProperties: 128
+                            type: object
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Annotations for the pods.
+                            maxProperties: 128
+                            type: object
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        properties:
+                          containers:
+                            description: Changes to kvpush's container, and containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
+                                            "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
+                                            "KVPUSH_EFAS"])'
+                                          message: kvpush sets this variable
+                                        - rule: '!(self in ["VLLM_API_KEY"])'
+                                          message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
+                                        - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
+                                          message: 'data parallelism is not supported: use parallelism.tensor'
+                                        - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
+                                          message: libfabric aborts when this variable is set
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - rule: self != '/kvpush' && !self.startsWith('/kvpush/')
+                                          message: /kvpush holds the weights and the connector, and a template cannot mount
+                                            over them
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: self.name != 'vllm' || !has(self.image)
+                                message: a template cannot change vllm's image
+                                fieldPath: .image
+                              - rule: self.name != 'vllm' || !has(self.command)
+                                message: a template cannot change vllm's command
+                                fieldPath: .command
+                              - rule: self.name != 'vllm' || !has(self.args)
+                                message: a template cannot change vllm's args
+                                fieldPath: .args
+                            maxItems: 16
+                            type: array
+                          initContainers:
+                            description: Init containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: self.name != 'kvpush-connector' || !has(self.image)
+                                message: a template cannot change kvpush-connector's image
+                                fieldPath: .image
+                              - rule: self.name != 'kvpush-connector' || !has(self.command)
+                                message: a template cannot change kvpush-connector's command
+                                fieldPath: .command
+                              - rule: self.name != 'kvpush-connector' || !has(self.args)
+                                message: a template cannot change kvpush-connector's args
+                                fieldPath: .args
+                            maxItems: 16
+                            type: array
+                          volumes:
+                            description: Volumes of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - rule: '!self.startsWith(''kvpush-'')'
+                                    message: volumes named kvpush-* are kvpush's own
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            type: array
+                        type: object
+                        description: Any field of a pod's spec.
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: Merged into the pods of both roles. The engine's container is named vllm.
+                  restartToken:
+                    maxLength: 253
+                    type: string
+                    description: Any text, such as a date. Changing it rolls every engine, and gives them the running operator's
+                      connector.
                 required:
                 - image
                 type: object
@@ -211,25 +425,46 @@ spec:
                     items:
                       maxLength: 4096
                       type: string
+                      x-kubernetes-validations:
+                      - rule: '!self.matches(''^ *-[^= ]* |^--$'')'
+                        message: 'each item is one flag or one value: write --flag=value, or --flag and the value as two items'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
+                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
+                        message: 'engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use
+                          router.service and router.apiKeySecretRef'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
+                        message: 'a --config file could hold flags that kvpush sets: give each flag in args'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
+                          --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
+                          --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
+                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0)'
+                        message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
+                          use parallelism.tensor'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
+                          --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
+                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --disable-hybrid-kv-cache-manager
+                          --no-disable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode --tokenizer-revision --chat-template
+                          --chat-template-content-format --default-chat-template-kwargs --mm-processor-kwargs --max-model-len
+                          --enable-lora --lora-modules''.indexOf('' '' + name) < 0)'
+                        message: 'prefill and decode must agree on this flag: move it to engine.args'
                     maxItems: 128
                     type: array
-                    x-kubernetes-validations:
-                    - rule: self.all(item, !item.matches("^--tensor[-_]parallel[-_]size([=.]|$)"))
-                      message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
-                    - rule: self.all(item, !item.matches("^--served[-_]model[-_]name([=.]|$)"))
-                      message: 'kvpush sets --served-model-name: use model.servedNames'
-                    - rule: self.all(item, !item.matches("^--revision([=.]|$)"))
-                      message: 'kvpush sets --revision: use model.revision'
-                    - rule: self.all(item, !item.matches("^--model([=.]|$)"))
-                      message: 'kvpush sets --model: use model.uri'
-                    - rule: self.all(item, !item.matches("^--kv[-_]transfer[-_]config([=.]|$)"))
-                      message: 'kvpush sets --kv-transfer-config: use kvTransfer'
-                    - rule: self.all(item, !item.matches("^--shutdown[-_]timeout([=.]|$)"))
-                      message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
-                    - rule: self.all(item, !item.matches("^--host([=.]|$)"))
-                      message: 'kvpush sets --host: engines listen on the pod''s address'
-                    - rule: self.all(item, !item.matches("^--port([=.]|$)"))
-                      message: 'kvpush sets --port: engines listen on the pod''s port named http'
                   env:
                     description: Environment variables for this role only.
                     items:
@@ -239,6 +474,18 @@ spec:
                           maxLength: 253
                           pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
                           type: string
+                          x-kubernetes-validations:
+                          - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
+                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS"])'
+                            message: kvpush sets this variable
+                          - rule: '!(self in ["VLLM_API_KEY"])'
+                            message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
+                          - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
+                            message: 'data parallelism is not supported: use parallelism.tensor'
+                          - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
+                            message: libfabric aborts when this variable is set
+                          - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
+                            message: 'prefill and decode must agree on this variable: move it to engine.env'
                         value:
                           type: string
                           description: Its value.
@@ -249,26 +496,218 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: set value or valueFrom, not both
                     maxItems: 128
                     type: array
                   resources:
                     properties:
                       requests:
                         additionalProperties:
+                          maxLength: 32
+                          pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
                         description: Replace the profile's requests, name by name.
                         type: object
                       limits:
                         additionalProperties:
+                          maxLength: 32
+                          pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
                         description: Replace the profile's limits, name by name.
                         type: object
                     type: object
                     description: Each pod's resources, where they should differ from the profile's.
                   podTemplate:
-                    description: Merged into this role's pods, after engine.podTemplate.
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Labels for the pods.
+                            maxProperties: 128
+                            type: object
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Annotations for the pods.
+                            maxProperties: 128
+                            type: object
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        properties:
+                          containers:
+                            description: Changes to kvpush's container, and containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
+                                            "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
+                                            "KVPUSH_EFAS"])'
+                                          message: kvpush sets this variable
+                                        - rule: '!(self in ["VLLM_API_KEY"])'
+                                          message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
+                                        - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
+                                          message: 'data parallelism is not supported: use parallelism.tensor'
+                                        - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
+                                          message: libfabric aborts when this variable is set
+                                        - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
+                                          message: 'prefill and decode must agree on this variable: move it to engine.env'
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - rule: self != '/kvpush' && !self.startsWith('/kvpush/')
+                                          message: /kvpush holds the weights and the connector, and a template cannot mount
+                                            over them
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: self.name != 'vllm' || !has(self.image)
+                                message: a template cannot change vllm's image
+                                fieldPath: .image
+                              - rule: self.name != 'vllm' || !has(self.command)
+                                message: a template cannot change vllm's command
+                                fieldPath: .command
+                              - rule: self.name != 'vllm' || !has(self.args)
+                                message: a template cannot change vllm's args
+                                fieldPath: .args
+                            maxItems: 16
+                            type: array
+                          initContainers:
+                            description: Init containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: self.name != 'kvpush-connector' || !has(self.image)
+                                message: a template cannot change kvpush-connector's image
+                                fieldPath: .image
+                              - rule: self.name != 'kvpush-connector' || !has(self.command)
+                                message: a template cannot change kvpush-connector's command
+                                fieldPath: .command
+                              - rule: self.name != 'kvpush-connector' || !has(self.args)
+                                message: a template cannot change kvpush-connector's args
+                                fieldPath: .args
+                            maxItems: 16
+                            type: array
+                          volumes:
+                            description: Volumes of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - rule: '!self.startsWith(''kvpush-'')'
+                                    message: volumes named kvpush-* are kvpush's own
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            type: array
+                        type: object
+                        description: Any field of a pod's spec.
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: Merged into this role's pods, after engine.podTemplate.
                   drainTimeoutSeconds:
                     default: 120
                     description: How long a stopping engine may take to finish its requests.
@@ -305,25 +744,46 @@ spec:
                     items:
                       maxLength: 4096
                       type: string
+                      x-kubernetes-validations:
+                      - rule: '!self.matches(''^ *-[^= ]* |^--$'')'
+                        message: 'each item is one flag or one value: write --flag=value, or --flag and the value as two items'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0)'
+                        message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
+                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
+                        message: 'engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use
+                          router.service and router.apiKeySecretRef'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
+                        message: 'a --config file could hold flags that kvpush sets: give each flag in args'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
+                          --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
+                          --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
+                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0)'
+                        message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
+                          use parallelism.tensor'
+                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
+                          --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
+                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --disable-hybrid-kv-cache-manager
+                          --no-disable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode --tokenizer-revision --chat-template
+                          --chat-template-content-format --default-chat-template-kwargs --mm-processor-kwargs --max-model-len
+                          --enable-lora --lora-modules''.indexOf('' '' + name) < 0)'
+                        message: 'prefill and decode must agree on this flag: move it to engine.args'
                     maxItems: 128
                     type: array
-                    x-kubernetes-validations:
-                    - rule: self.all(item, !item.matches("^--tensor[-_]parallel[-_]size([=.]|$)"))
-                      message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
-                    - rule: self.all(item, !item.matches("^--served[-_]model[-_]name([=.]|$)"))
-                      message: 'kvpush sets --served-model-name: use model.servedNames'
-                    - rule: self.all(item, !item.matches("^--revision([=.]|$)"))
-                      message: 'kvpush sets --revision: use model.revision'
-                    - rule: self.all(item, !item.matches("^--model([=.]|$)"))
-                      message: 'kvpush sets --model: use model.uri'
-                    - rule: self.all(item, !item.matches("^--kv[-_]transfer[-_]config([=.]|$)"))
-                      message: 'kvpush sets --kv-transfer-config: use kvTransfer'
-                    - rule: self.all(item, !item.matches("^--shutdown[-_]timeout([=.]|$)"))
-                      message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
-                    - rule: self.all(item, !item.matches("^--host([=.]|$)"))
-                      message: 'kvpush sets --host: engines listen on the pod''s address'
-                    - rule: self.all(item, !item.matches("^--port([=.]|$)"))
-                      message: 'kvpush sets --port: engines listen on the pod''s port named http'
                   env:
                     description: Environment variables for this role only.
                     items:
@@ -333,6 +793,18 @@ spec:
                           maxLength: 253
                           pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
                           type: string
+                          x-kubernetes-validations:
+                          - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
+                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS"])'
+                            message: kvpush sets this variable
+                          - rule: '!(self in ["VLLM_API_KEY"])'
+                            message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
+                          - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
+                            message: 'data parallelism is not supported: use parallelism.tensor'
+                          - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
+                            message: libfabric aborts when this variable is set
+                          - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
+                            message: 'prefill and decode must agree on this variable: move it to engine.env'
                         value:
                           type: string
                           description: Its value.
@@ -343,26 +815,218 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - rule: '!(has(self.value) && has(self.valueFrom))'
+                        message: set value or valueFrom, not both
                     maxItems: 128
                     type: array
                   resources:
                     properties:
                       requests:
                         additionalProperties:
+                          maxLength: 32
+                          pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
                         description: Replace the profile's requests, name by name.
                         type: object
                       limits:
                         additionalProperties:
+                          maxLength: 32
+                          pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
                         description: Replace the profile's limits, name by name.
                         type: object
                     type: object
                     description: Each pod's resources, where they should differ from the profile's.
                   podTemplate:
-                    description: Merged into this role's pods, after engine.podTemplate.
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Labels for the pods.
+                            maxProperties: 128
+                            type: object
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Annotations for the pods.
+                            maxProperties: 128
+                            type: object
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        properties:
+                          containers:
+                            description: Changes to kvpush's container, and containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
+                                            "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
+                                            "KVPUSH_EFAS"])'
+                                          message: kvpush sets this variable
+                                        - rule: '!(self in ["VLLM_API_KEY"])'
+                                          message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
+                                        - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
+                                          message: 'data parallelism is not supported: use parallelism.tensor'
+                                        - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
+                                          message: libfabric aborts when this variable is set
+                                        - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
+                                          message: 'prefill and decode must agree on this variable: move it to engine.env'
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - rule: self != '/kvpush' && !self.startsWith('/kvpush/')
+                                          message: /kvpush holds the weights and the connector, and a template cannot mount
+                                            over them
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: self.name != 'vllm' || !has(self.image)
+                                message: a template cannot change vllm's image
+                                fieldPath: .image
+                              - rule: self.name != 'vllm' || !has(self.command)
+                                message: a template cannot change vllm's command
+                                fieldPath: .command
+                              - rule: self.name != 'vllm' || !has(self.args)
+                                message: a template cannot change vllm's args
+                                fieldPath: .args
+                            maxItems: 16
+                            type: array
+                          initContainers:
+                            description: Init containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: self.name != 'kvpush-connector' || !has(self.image)
+                                message: a template cannot change kvpush-connector's image
+                                fieldPath: .image
+                              - rule: self.name != 'kvpush-connector' || !has(self.command)
+                                message: a template cannot change kvpush-connector's command
+                                fieldPath: .command
+                              - rule: self.name != 'kvpush-connector' || !has(self.args)
+                                message: a template cannot change kvpush-connector's args
+                                fieldPath: .args
+                            maxItems: 16
+                            type: array
+                          volumes:
+                            description: Volumes of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - rule: '!self.startsWith(''kvpush-'')'
+                                    message: volumes named kvpush-* are kvpush's own
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            type: array
+                        type: object
+                        description: Any field of a pod's spec.
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: Merged into this role's pods, after engine.podTemplate.
                   drainTimeoutSeconds:
                     default: 120
                     description: How long a stopping engine may take to finish its requests.
@@ -434,8 +1098,23 @@ spec:
                       prefill has ended.
                     type: boolean
                   extraConfig:
-                    description: 'More settings for the connector: vLLM''s kv_connector_extra_config.'
+                    properties:
+                      backends:
+                        items:
+                          type: string
+                        type: array
+                        description: 'Refused: use kvTransfer.backend.'
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'kvpush sets this: use kvTransfer.backend'
+                      bidirectional_kv_xfer:
+                        type: boolean
+                        description: 'Refused if true: KV travels only from prefill to decode.'
+                        x-kubernetes-validations:
+                        - rule: '!self'
+                          message: bidirectional transfer is not supported
                     type: object
+                    description: 'More settings for the connector: vLLM''s kv_connector_extra_config.'
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
                 description: How the KV cache travels.
@@ -493,11 +1172,13 @@ spec:
                         additionalProperties:
                           type: string
                         description: Labels for the Service.
+                        maxProperties: 128
                         type: object
                       annotations:
                         additionalProperties:
                           type: string
                         description: 'Annotations for the Service: for example, a load balancer''s settings.'
+                        maxProperties: 128
                         type: object
                       loadBalancerClass:
                         maxLength: 317
@@ -553,10 +1234,175 @@ spec:
                     maximum: 3600
                     minimum: 1
                     type: integer
+                  logLevel:
+                    default: info
+                    description: debug adds a line for each request, with its ids and engines. No level logs a prompt or a
+                      key.
+                    enum:
+                    - debug
+                    - info
+                    - warning
+                    - error
+                    type: string
                   podTemplate:
-                    description: Merged into the router's pods. Its container is named router.
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Labels for the pods.
+                            maxProperties: 128
+                            type: object
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Annotations for the pods.
+                            maxProperties: 128
+                            type: object
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        properties:
+                          containers:
+                            description: Changes to kvpush's container, and containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: self.name != 'router' || !has(self.image)
+                                message: a template cannot change router's image
+                                fieldPath: .image
+                              - rule: self.name != 'router' || !has(self.command)
+                                message: a template cannot change router's command
+                                fieldPath: .command
+                              - rule: self.name != 'router' || !has(self.args)
+                                message: a template cannot change router's args
+                                fieldPath: .args
+                            maxItems: 16
+                            type: array
+                          initContainers:
+                            description: Init containers of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                                image:
+                                  type: string
+                                  description: For a container of your own.
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                  description: For a container of your own.
+                                env:
+                                  description: Environment variables.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: Its name, by which it is merged.
+                                        maxLength: 253
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 128
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts, anywhere but under /kvpush.
+                                  items:
+                                    properties:
+                                      mountPath:
+                                        description: Where it is mounted.
+                                        maxLength: 1024
+                                        type: string
+                                    required:
+                                    - mountPath
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 16
+                            type: array
+                          volumes:
+                            description: Volumes of your own.
+                            items:
+                              properties:
+                                name:
+                                  description: Its name, by which it is merged.
+                                  maxLength: 253
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            type: array
+                        type: object
+                        description: Any field of a pod's spec.
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: Merged into the router's pods. Its container is named router.
                 type: object
                 description: The OpenAI-compatible front door.
                 default:
@@ -567,6 +1413,7 @@ spec:
                   fallbackPolicy: Local
                   maxQueuedRequests: 4096
                   queueTimeoutSeconds: 120
+                  logLevel: info
               rollout:
                 properties:
                   maxSurge:
@@ -593,6 +1440,25 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(string(self.maxSurge) in [''0'', ''0%''] && string(self.maxUnavailable) in [''0'', ''0%''])'
                   message: 'maxSurge and maxUnavailable cannot both be 0: no rollout could move'
+              networkPolicy:
+                properties:
+                  enabled:
+                    default: true
+                    description: Whether engines accept connections only from their routers, each other, the operator and
+                      metricsFrom.
+                    type: boolean
+                  metricsFrom:
+                    description: NetworkPolicy peers that may scrape the engines. Metrics share vLLM's API port, so these
+                      can use that too.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 16
+                    type: array
+                type: object
+                description: Who may reach the engines.
+                default:
+                  enabled: true
               suspend:
                 default: false
                 description: Drains every engine and frees its GPUs, keeping the counts. The router answers 503.
@@ -606,6 +1472,7 @@ spec:
             - rule: self.prefill.parallelism.tensor % self.decode.parallelism.tensor == 0 || self.decode.parallelism.tensor
                 % self.prefill.parallelism.tensor == 0
               message: 'prefill''s and decode''s parallelism.tensor cannot be paired: one must be a multiple of the other'
+              fieldPath: .decode.parallelism.tensor
           status:
             properties:
               observedGeneration:

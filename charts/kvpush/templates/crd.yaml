@@ -1,2 +1,4 @@
 {{- /* A template, not a file in crds/, because Helm never upgrades those. */ -}}
+{{- if .Values.crd.install }}
 {{ .Files.Get "files/crd.yaml" }}
+{{- end }}

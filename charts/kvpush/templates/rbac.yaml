@@ -1,57 +1,66 @@
+{{- define "kvpush.resourceRules" }}
+- apiGroups: [kvpush.io]
+  resources: [disaggregatedinferences]
+  verbs: [list, watch]
+- apiGroups: [kvpush.io]
+  resources: [disaggregatedinferences/status]
+  verbs: [patch]
+# The children. Changing an owner reference needs delete.
+- apiGroups: [apps]
+  resources: [statefulsets, deployments]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [services, serviceaccounts, configmaps]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [roles, rolebindings]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, patch, delete]
+# Only an Event says why a StatefulSet has no pod.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list, watch, create]
+# To tell each engine its node's topology.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch, patch]
+# For the routers: the operator may grant only what it holds.
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "kvpush.nodeRules" }}
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get]
+{{- end }}
+
+{{- define "kvpush.leaseRules" }}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "kvpush.name" . }}]
+  verbs: [get, patch]
+{{- end -}}
+
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ include "kvpush.name" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "kvpush.labels" . | nindent 4 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ include "kvpush.name" . }}
-  labels: {{- include "kvpush.labels" . | nindent 4 }}
-rules:
-  - apiGroups: [kvpush.io]
-    resources: [disaggregatedinferences]
-    verbs: [list, watch]
-  - apiGroups: [kvpush.io]
-    resources: [disaggregatedinferences/status]
-    verbs: [patch]
-  # The children. Changing an owner reference needs delete.
-  - apiGroups: [apps]
-    resources: [statefulsets, deployments]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [services, serviceaccounts, configmaps]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [roles, rolebindings]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
-  # To tell each engine its node's topology.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch, patch]
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [get]
-  # For the routers: the operator may grant only what it holds.
-  - apiGroups: [discovery.k8s.io]
-    resources: [endpointslices]
-    verbs: [list, watch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ include "kvpush.name" . }}
-  labels: {{- include "kvpush.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "kvpush.name" . }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "kvpush.name" . }}
-    namespace: {{ .Release.Namespace | quote }}
+{{- $name := include "kvpush.clusterName" . }}
+{{- range .Values.watchNamespaces | default (list "") }}
+{{- include "kvpush.grant" (dict "root" $ "name" $name "namespace" . "rules" (include "kvpush.resourceRules" $)) }}
+{{- end }}
+{{- include "kvpush.grant" (dict "root" . "name" (print $name ".nodes") "rules" (include "kvpush.nodeRules" .)) }}
+{{- $lease := include "kvpush.leaseRules" . }}
+{{- include "kvpush.grant" (dict "root" . "name" (print $name ".lease") "namespace" .Release.Namespace "rules" $lease) }}

@@ -1,0 +1,55 @@
+# Each rule is one query that always has data, and a threshold. The labels namespace and resource come from the chart's
+# PodMonitors.
+groups:
+  - name: kvpush
+    rules:
+      - alert: KVPushSlowPair
+        expr: max by (namespace, resource) (kvpush_resource_pairs{state="slow"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} has slow pairs. `kvpush status` shows which."
+      - alert: KVPushFailingPair
+        expr: max by (namespace, resource) (kvpush_resource_pairs{state="failing"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} has failing pairs. `kvpush status` shows which."
+      - alert: KVPushTransferUnhealthy
+        expr: max by (namespace, resource, reason) (kvpush_resource_condition{type="TransferHealthy"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }}: {{ $labels.reason }}. Its status says what to do."
+      - alert: KVPushFallbacks
+        expr: >-
+          sum by (namespace, resource) (rate(kvpush_router_fallbacks_total[5m]))
+          / sum by (namespace, resource) (rate(kvpush_router_requests_total[5m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} serves over 5% of its requests with no working pair."
+      - alert: KVPushQuarantinedKV
+        expr: max by (namespace, resource, pod) (kvpush_quarantined_blocks) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds KV blocks for a silent peer. Restart that peer."
+      - alert: KVPushRolloutStuck
+        expr: max by (namespace, resource) (kvpush_resource_condition{type="Progressing"}) == 1
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} has been changing for two hours."
+      - alert: KVPushDegraded
+        expr: max by (namespace, resource, reason) (kvpush_resource_condition{type="Degraded"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }}: {{ $labels.reason }}. Its status says what to do."
+      - alert: KVPushOperatorDown
+        expr: (sum(kvpush_operator_leader) or vector(0)) < 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No kvpush operator leads. Serving goes on, but edits and rebalancing wait.

@@ -1,0 +1,27 @@
+# eksctl create cluster -f eksctl.yaml. Not run: nothing in kvpush has been tried on EKS.
+apiVersion: eksctl.io/v1alpha5
+kind: ClusterConfig
+metadata: {name: kvpush, region: us-west-2, version: "1.35"}
+availabilityZones: [us-west-2a, us-west-2b]
+addons:
+  - name: eks-pod-identity-agent
+  - name: vpc-cni
+    configurationValues: '{"enableNetworkPolicy": "true"}'  # or the engines' NetworkPolicy does nothing
+managedNodeGroups:
+  - name: system  # the operator and the routers
+    instanceType: m7i.xlarge
+    desiredCapacity: 2
+  - name: p5en
+    instanceType: p5en.48xlarge
+    amiFamily: AmazonLinux2023  # the only AMI on which a pod's GPUs and EFAs are aligned
+    availabilityZones: [us-west-2a]  # your reservation's; EFA does not cross zones
+    desiredCapacity: 2
+    privateNetworking: true
+    volumeSize: 1000  # GiB, for the image and downloaded weights
+    # Attaches every EFA interface, adds a security group that allows all traffic to and from itself, and makes a
+    # cluster placement group.
+    efaEnabled: true
+    taints: [{key: nvidia.com/gpu, value: "true", effect: NoSchedule}]
+    # For a Capacity Block:
+    # instanceMarketOptions: {marketType: capacity-block}
+    # capacityReservation: {capacityReservationTarget: {capacityReservationID: cr-...}}

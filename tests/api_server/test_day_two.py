@@ -1,0 +1,134 @@
+"""Edits, drift, upgrades and evictions."""
+
+import json
+
+import pytest
+
+from kvpush_lab.errors import LabError
+from tests.support.cluster_state import CHILDREN, ENGINES, engine_uids, events, reason, settle
+from tests.support.pretend_nodes import PretendKubelet
+from tests.support.resources import resource
+
+TWO = {"replicas": 2}
+PREFILL, DECODE = "kvpush.io/role=prefill", "kvpush.io/role=decode"
+
+
+def connectors(kubectl):
+    return {pod["spec"]["initContainers"][0]["image"] for pod in kubectl.items("pods", ENGINES)}
+
+
+def evict(kubectl, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["metadata"]["name"]}}
+    path = f"/api/v1/namespaces/{kubectl.namespace}/pods/{pod['metadata']['name']}/eviction"
+    try:
+        return bool(kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction)))
+    except LabError as error:
+        assert "disruption budget" in str(error)
+        return False
+
+
+def test_an_upgrade_restarts_no_engine_and_a_key_keeps_its_connector_until_restarted(kubectl, eventually, operator):
+    kubectl.apply(resource())
+    settle(kubectl, eventually)
+    before = engine_uids(kubectl)
+    operator.restart("--image=kvpush:next", "--image-pull-secret=registry")
+    try:
+        eventually(lambda: "kvpush:next" in json.dumps(kubectl.get("deployment", "qwen-router")))
+        settle(kubectl, eventually)
+        assert engine_uids(kubectl) == before
+
+        prefill = engine_uids(kubectl, PREFILL)
+        kubectl.apply(resource(decode={"args": ["--max-num-seqs=8"]}))
+        settle(kubectl, eventually)
+        assert engine_uids(kubectl) & before == prefill
+        assert connectors(kubectl) == {"kvpush:test"}
+
+        kubectl.apply(resource(engine={"restartToken": "today"}))
+        settle(kubectl, eventually)
+        assert connectors(kubectl) == {"kvpush:next"}
+        assert all(pod["spec"]["imagePullSecrets"] == [{"name": "registry"}] for pod in kubectl.items("pods", ENGINES))
+    finally:
+        operator.restart()
+
+
+def test_a_broken_revision_stops_with_the_old_one_serving_and_a_third_edit_mends_it(kubectl, eventually):
+    kubectl.apply(resource(prefill=TWO, decode=TWO))
+    settle(kubectl, eventually)
+    kubelet = PretendKubelet(kubectl, starts=lambda pod: "broken" not in json.dumps(pod))
+    kubectl.apply(resource(prefill=TWO, decode=TWO, engine={"image": "vllm:broken"}))
+
+    def images():
+        return sorted(pod["spec"]["containers"][0]["image"] for pod in kubectl.items("pods", ENGINES))
+
+    eventually(lambda: images() == ["vllm:broken"] * 2 + ["vllm:test"] * 2, kubelet)
+    assert (reason(kubectl, "Ready"), reason(kubectl, "Progressing")) == ("Serving", "RollingOut")
+    kubectl.apply(resource(prefill=TWO, decode=TWO, engine={"image": "vllm:mended"}))
+    eventually(lambda: images() == ["vllm:mended"] * 4 and len(kubectl.items("statefulsets")) == 2, kubelet)
+    assert len(events(kubectl, "RollingOut")) == 1
+
+
+def test_suspend_frees_every_gpu_and_resumes_to_the_same_revision(kubectl, eventually):
+    def names():
+        return {pod["metadata"]["name"] for pod in kubectl.items("pods", ENGINES)}
+
+    kubectl.apply(resource(decode=TWO))
+    settle(kubectl, eventually)
+    before = names()
+    kubectl.apply(resource(decode=TWO, suspend=True))
+    settle(kubectl, eventually)
+    assert (names(), reason(kubectl, "Ready")) == (set(), "Suspended")
+    kubectl.apply(resource(decode=TWO))
+    settle(kubectl, eventually)
+    assert names() == before
+
+
+def test_drift_is_repaired_and_fields_that_others_own_are_left(kubectl, eventually):
+    kubectl.apply(resource(router={"service": {"labels": {"team": "a"}}}))
+    settle(kubectl, eventually)
+    kubectl.patch("service", "qwen", {"metadata": {"annotations": {"theirs": "kept"}, "labels": {"team": "b"}}})
+    kubectl("label", "service", "qwen-decode", "kvpush.io/instance-")
+    kubectl("scale", "statefulsets", "--all", "--replicas=3")
+    kubectl("delete", "networkpolicy/qwen-engines", "rolebinding/qwen-router")
+    eventually(lambda: len(kubectl.items("networkpolicies,rolebindings,services", "kvpush.io/instance")) == 5)
+    eventually(lambda: [each["spec"]["replicas"] for each in kubectl.items("statefulsets")] == [1, 1])
+    eventually(lambda: kubectl.get("service", "qwen")["metadata"]["labels"]["team"] == "a")
+
+    kubectl.apply(resource(networkPolicy={"enabled": False}))
+    eventually(lambda: not kubectl.items("networkpolicies"))
+    service = kubectl.get("service", "qwen")["metadata"]
+    assert ("team" in service["labels"], service["annotations"]) == (False, {"theirs": "kept"})
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_budget_lets_one_engine_go_and_is_lifted_while_its_replacement_has_no_room(admin, kubectl, eventually, size):
+    kubectl.apply(resource(prefill={"replicas": size}, decode={"replicas": size}))
+    settle(kubectl, eventually)
+    first, second = kubectl.items("pods", DECODE if size == 2 else ENGINES)
+    eventually(lambda: all(budget["status"]["disruptionsAllowed"] for budget in kubectl.items("pdb")))
+    admin("cordon", "--selector=node.kubernetes.io/instance-type=p5en.48xlarge")
+    try:
+        assert evict(kubectl, first)
+        assert not evict(kubectl, second)
+        eventually(lambda: evict(kubectl, second), PretendKubelet(kubectl))
+    finally:
+        admin("uncordon", "--selector=node.kubernetes.io/instance-type=p5en.48xlarge")
+    settle(kubectl, eventually)
+    eventually(
+        lambda: {budget["spec"]["maxUnavailable"] for budget in kubectl.items("pdb")} == {1}, PretendKubelet(kubectl)
+    )
+
+
+@pytest.mark.parametrize("how", ["--server-side=false", "--server-side=true"])
+def test_applying_again_changes_nothing_and_tracking_never_reaches_a_child(kubectl, eventually, operator, how):
+    manifest = resource(decode={"podTemplate": {"spec": {"priorityClassName": ""}}})
+    manifest["metadata"] |= {
+        "labels": {"app.kubernetes.io/instance": "argo-app"},
+        "annotations": {"argocd.argoproj.io/tracking-id": "argo-app:kvpush.io/DisaggregatedInference:ns/qwen"},
+    }
+    kubectl("apply", how, "-f", "-", stdin=json.dumps(manifest))
+    settle(kubectl, eventually)
+    before = engine_uids(kubectl)
+    assert kubectl("diff", how, "-f", "-", stdin=json.dumps(manifest)) == ""
+    kubectl("apply", how, "-f", "-", stdin=json.dumps(manifest))
+    assert (kubectl.get("di", "qwen")["metadata"]["generation"], engine_uids(kubectl)) == (1, before)
+    assert "argo" not in json.dumps(kubectl.items(f"{CHILDREN},pods"))

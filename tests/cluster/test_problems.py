@@ -1,0 +1,45 @@
+"""What the status says when the real kubelet, launcher or vLLM cannot start an engine."""
+
+import pytest
+
+from kvpush_lab import deploy
+from kvpush_lab.cluster import images
+from kvpush_lab.engines import Model
+from kvpush_lab.processes import wait_until
+from tests.support.cluster_state import events, message, reason
+
+SECRET_VOLUME = {
+    "volumes": [{"name": "tls", "secret": {"secretName": "absent"}}],
+    "containers": [{"name": "vllm", "volumeMounts": [{"name": "tls", "mountPath": "/tls"}]}],
+}
+CASES = {
+    "image": ({"engine": {"image": "localhost/absent:1"}}, "ImagePullFailed", "localhost/absent:1"),
+    "token": ({"model": {"tokenSecretRef": {"name": "absent", "key": "k"}}}, "MissingSecret", '"absent" not found'),
+    "volume": ({"engine": {"podTemplate": {"spec": SECRET_VOLUME}}}, "MissingSecret", '"absent" not found'),
+    "version": (
+        {"engine": {"image": f"{images.KVPUSH_REPOSITORY}:{images.KVPUSH_TAG}"}},
+        "UnsupportedVLLM",
+        "NixlPush",
+    ),
+    "fabric": ({"kvTransfer": {"backend": "LIBFABRIC"}}, "FabricUnavailable", "2 EFA devices and sees 0"),
+    "memory": ({"decode": {"resources": {"limits": {"memory": "96Mi"}}}}, "OutOfMemory", "resources.limits.memory"),
+    "crash": ({"decode": {"args": ["--scheduler-cls=absent.Scheduler"]}}, "CrashLoop", "No module named 'absent'"),
+}
+
+
+@pytest.fixture(scope="module")
+def kubectl(cluster):
+    nothing_else = {"prefill": {"replicas": 0}, "router": {"replicas": 0}}
+    for name, (spec, _, _) in CASES.items():
+        cluster.kubectl.apply(deploy.lab_resource(name, Model.PACED, **nothing_else, **spec))
+    yield cluster.kubectl
+    cluster.kubectl("delete", "di", *CASES, "--ignore-not-found")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_cause_reaches_the_status_and_one_event(kubectl, name):
+    _, why, words = CASES[name]
+    wait_until(lambda: reason(kubectl, "Degraded", name) == why and events(kubectl, why, name), why, 200, interval=1)
+    assert words in message(kubectl, "Degraded", name)
+    assert len(events(kubectl, why, name)) == 1
+    kubectl("delete", "di", name)
