@@ -458,7 +458,7 @@ spec:
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
                           --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
-                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --disable-hybrid-kv-cache-manager
+                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window --disable-hybrid-kv-cache-manager
                           --no-disable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode --tokenizer-revision --chat-template
                           --chat-template-content-format --default-chat-template-kwargs --mm-processor-kwargs --max-model-len
                           --enable-lora --lora-modules''.indexOf('' '' + name) < 0)'
@@ -777,7 +777,7 @@ spec:
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
                           --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
-                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --disable-hybrid-kv-cache-manager
+                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window --disable-hybrid-kv-cache-manager
                           --no-disable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode --tokenizer-revision --chat-template
                           --chat-template-content-format --default-chat-template-kwargs --mm-processor-kwargs --max-model-len
                           --enable-lora --lora-modules''.indexOf('' '' + name) < 0)'

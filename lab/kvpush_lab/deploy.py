@@ -38,7 +38,7 @@ def add_models_claim(kubectl: Kubectl) -> None:
     )
 
 
-def lab_resource(name: str, model: Model, flags: Sequence[str] = (), **spec: Any) -> Manifest:
+def lab_resource(name: str, model: Model, flags: Sequence[str] = (), /, **spec: Any) -> Manifest:
     """The default p5en profile, but over UCX: the nodes' EFAs are only numbers."""
     real = {"uri": f"hf://{REAL_MODEL}", "cacheClaimName": MODELS_CLAIM}
     paced = {"uri": f"pvc://{MODELS_CLAIM}/{PACED_FOLDER.name}"}

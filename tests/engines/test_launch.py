@@ -35,9 +35,8 @@ def test_the_reserved_flags_are_refused_in_every_spelling_and_no_other_flag_is(s
     flags = json.loads(run(PYTHON, "-c", LIST_FLAGS, env=engine_environment("lo")).splitlines()[-1])
     listed = " ".join((reserved.OWNED_FLAGS | reserved.SHARED_FLAGS).values()).split()
     settings = {flags[flag] for flag in listed}
-    for flag, setting in flags.items():
-        if not flag.startswith("--no-"):  # which turns a setting off, as it is by default
-            assert is_refused(flag) == (setting in settings), flag
+    wrong = [flag for flag, setting in flags.items() if is_refused(flag) != (setting in settings)]
+    assert [flag for flag in wrong if not flag.startswith("--no-")] == []  # those only restate a default
     for flag in listed:
         starts = [flag[:end] for end in range(3, len(flag)) if sum(f.startswith(flag[:end]) for f in flags) == 1]
         assert all(map(is_refused, [*starts, f"{flag}=1", flag[:2] + flag[2:].replace("-", "_")]))

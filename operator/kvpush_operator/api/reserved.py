@@ -32,7 +32,8 @@ SHARED_FLAGS = {
     "prefill and decode must agree on this flag: move it to engine.args": (
         "--dtype --quantization --quantization-config -q --hf-overrides --hf-config-path --code-revision"
         " --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend"
-        " --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window"
+        " --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size"
+        " --disable-sliding-window --enable-sliding-window"
         " --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager"
         " --tokenizer --tokenizer-mode --tokenizer-revision --chat-template --chat-template-content-format"
         " --default-chat-template-kwargs --mm-processor-kwargs --max-model-len --enable-lora --lora-modules"
