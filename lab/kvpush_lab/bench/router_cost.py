@@ -14,8 +14,9 @@ import aiohttp
 import msgspec
 
 from kvpush_connector.contract import Role
+from kvpush_lab.bench import bare_relay
 from kvpush_lab.bench.mock_engines import HOLD
-from kvpush_lab.bench.results import KVPUSH, VLLM_ROUTER, Results
+from kvpush_lab.bench.results import BARE_RELAY, KVPUSH, VLLM_ROUTER, Results
 from kvpush_lab.bench.systems import start_vllm_router
 from kvpush_lab.client import try_json
 from kvpush_lab.errors import LabError
@@ -52,6 +53,11 @@ async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
         wait_until(partial(try_json, f"{engine.url}/kvpush/identity"), "a mock engine", needs=[engine.daemon])
     prefill, decode = (stack.engines[role][0].url for role in Role)
     routers = {KVPUSH: stack.start_router(), VLLM_ROUTER: start_vllm_router(stack, prefill, decode)}
+    port = free_port()
+    routers[BARE_RELAY] = stack.start(
+        "bare-relay", port, [sys.executable, "-m", bare_relay.__name__, port, prefill, decode]
+    )
+    wait_until(partial(try_json, f"{routers[BARE_RELAY].url}/health"), "the bare relay")
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         for _ in range(repeats + 2):  # these are quick, and noisier than the rest
