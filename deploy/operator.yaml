@@ -272,6 +272,8 @@ spec:
     spec:
       serviceAccountName: kvpush-operator
       enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/arch: amd64
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

@@ -32,7 +32,8 @@ rbac:
 resources:
   requests: {cpu: 100m, memory: 192Mi}
   limits: {memory: 1Gi}
-nodeSelector: {}
+# `make image` builds for amd64, as the GPU nodes need.
+nodeSelector: {kubernetes.io/arch: amd64}
 tolerations: []
 # Empty means that replicas prefer different nodes.
 affinity: {}

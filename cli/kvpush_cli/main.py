@@ -12,6 +12,7 @@ from typer import Option
 
 from kvpush_cli.exits import fail
 from kvpush_common.logs import configure_logging
+from kvpush_common.router_contract import API_KEY_VARIABLE
 from kvpush_connector.contract import Connector
 from kvpush_operator.api.profiles import ProfileName
 from kvpush_router.settings import FallbackPolicy, Settings
@@ -135,7 +136,7 @@ def router(
         connector=connector,
         fallback_policy=fallback_policy,
         min_remote_prefill_tokens=min_remote_prefill_tokens,
-        api_key=os.environ["KVPUSH_API_KEY"].strip() if "KVPUSH_API_KEY" in os.environ else None,
+        api_key=os.environ[API_KEY_VARIABLE].strip() if API_KEY_VARIABLE in os.environ else None,
         max_queued_requests=max_queued_requests,
         queue_seconds=queue_timeout,
         handoff_seconds=handoff_timeout,

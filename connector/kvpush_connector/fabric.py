@@ -21,7 +21,14 @@ class FabricUnavailable(RuntimeError):
 
 
 def check_fabric(backend: str, promised_efas: int) -> None:
-    if promised_efas and (visible := visible_efas()) < promised_efas:
+    visible = visible_efas() if promised_efas else 0
+    if visible > promised_efas:
+        print(
+            f"kvpush: this pod asked for {promised_efas} EFA devices and sees {visible}, so it may use other pods'."
+            " Turn off MOFED in the NVIDIA device plugin, and do not run it privileged",
+            file=sys.stderr,
+        )
+    if visible < promised_efas:
         raise FabricUnavailable(
             f"this pod asked for {promised_efas} EFA devices and sees {visible}. Check the EFA driver and device plugin"
             " on its node, and do not mount /dev/infiniband from the host"

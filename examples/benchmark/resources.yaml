@@ -1,9 +1,10 @@
 # Two deployments that differ only in their connector. Each takes two p5en.48xlarge nodes, so that KV crosses EFA.
-# With two nodes in all, apply one at a time. For vLLM's own push, use NixlPush.
+# With two nodes in all, apply one at a time, with -l benchmark=push. For vLLM's own push, use NixlPush.
 apiVersion: kvpush.io/v1alpha1
 kind: DisaggregatedInference
 metadata:
   name: push
+  labels: {benchmark: push}
 spec:
   kvTransfer: {connector: KVPush}
   model: {uri: hf://Qwen/Qwen3-32B}
@@ -15,6 +16,7 @@ apiVersion: kvpush.io/v1alpha1
 kind: DisaggregatedInference
 metadata:
   name: pull
+  labels: {benchmark: pull}
 spec:
   kvTransfer: {connector: NixlPull}
   model: {uri: hf://Qwen/Qwen3-32B}

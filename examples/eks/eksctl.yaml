@@ -1,4 +1,7 @@
-# eksctl create cluster -f eksctl.yaml. Not run: nothing in kvpush has been tried on EKS.
+# Not run: nothing in kvpush has been tried on EKS. eksctl's own device plugins have the wrong settings for these
+# nodes, so leave them out, and install the charts as docs/install.md does:
+#   eksctl create cluster -f eksctl.yaml --install-nvidia-plugin=false
+#   kubectl delete -n kube-system daemonset aws-efa-k8s-device-plugin-daemonset --ignore-not-found
 apiVersion: eksctl.io/v1alpha5
 kind: ClusterConfig
 metadata: {name: kvpush, region: us-west-2, version: "1.35"}

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from kvpush_common import router_metrics
+from kvpush_common import router_contract
 from kvpush_connector.contract import Connector, Progress, PushKind
 from kvpush_router.engines import Load
 from kvpush_router.errors import EngineUnreachable, HandoffFailed, Reason
@@ -116,7 +116,7 @@ class Handoff(Try):
 
     def _record_success(self, reply: Reply) -> None:
         now, link, kind = time.monotonic(), self.link, PushKind.of(self.call.tokens, self.link.has_met)
-        self._metrics.count_handoff(self.pair, router_metrics.OK, self.call.is_probe)
+        self._metrics.count_handoff(self.pair, router_contract.OK, self.call.is_probe)
         if self.engine.connector is not Connector.KV_PUSH and reply.rest and self._prefilled_at:
             self._metrics.time_transfer(self.pair, kind, self.call.tokens, now - self._prefilled_at)
         link.has_met = True

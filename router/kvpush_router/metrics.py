@@ -10,7 +10,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from kvpush_common import router_metrics as names
+from kvpush_common import router_contract as names
 from kvpush_router.errors import Reason
 from kvpush_router.routes import Route
 

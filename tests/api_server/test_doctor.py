@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 from contextlib import contextmanager
 
@@ -40,6 +41,17 @@ def without_efas(admin, node):
         set_efas("16")
 
 
+@contextmanager
+def plugin(kubectl, name, image="any"):
+    template = {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "a", "image": image}]}}
+    spec = {"selector": {"matchLabels": {"a": "b"}}, "template": template}
+    kubectl.apply({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec})
+    try:
+        yield
+    finally:
+        kubectl("delete", "daemonset", name)
+
+
 def test_a_sound_cluster_lacks_only_a_ready_operator_pod_and_it_works_as_a_kubectl_plugin(kubectl):
     assert list(doctor(kubectl)) == ["Operator"]  # these nodes run nothing
     env = kubectl.environment()
@@ -54,6 +66,8 @@ def test_a_sound_cluster_lacks_only_a_ready_operator_pod_and_it_works_as_a_kubec
         ({"hardware": {"profile": "p5"}}, "Nodes", "error: No node has node.kubernetes.io/instance-type=p5.48xlarge"),
         ({"prefill": WHOLE_NODE | {"replicas": 2}, "decode": WHOLE_NODE}, "Room", "error: Only 2 of 3 engines fit"),
         ({"prefill": WHOLE_NODE, "decode": WHOLE_NODE}, "Room", "Set placement.zone to us-west-2a"),
+        ({"hardware": {"profile": "p5"}}, "EFAs", "A new GPU node may offer none"),
+        ({"kvTransfer": {"backend": "UCX"}}, "Backend", "Remove kvTransfer.backend"),
         ({"engine": {"image": "vllm/vllm-openai:latest"}}, "Image", "no EFA libraries"),
     ],
 )
@@ -72,15 +86,26 @@ def test_missing_secrets_keys_claims_and_pod_security_are_named_but_never_a_secr
     assert "sesame" not in str(found)
 
 
-def test_an_efa_plugin_that_is_missing_or_cannot_tolerate_the_gpu_taint_is_named(admin, kubectl):
-    template = {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}}
-    spec = {"selector": {"matchLabels": {"a": "b"}}, "template": template}
+def test_a_node_without_efas_is_a_warning_and_the_printed_fix_for_the_plugin_works(admin, kubectl):
     with without_efas(admin, "p5en-b1"):
-        assert "p5en-b1. Install the chart aws-efa-k8s-device-plugin" in doctor(kubectl)["EFAs"]
-        name = {"name": "aws-efa-k8s-device-plugin"}
-        kubectl.apply({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": name, "spec": spec})
-        assert "does not tolerate the taint nvidia.com/gpu" in doctor(kubectl)["EFAs"]
-        kubectl("delete", "daemonsets", "--all")
+        assert f"warning: No {EFA} on p5en-b1. Install the chart aws-efa-k8s-device-plugin" in doctor(kubectl)["EFAs"]
+        with plugin(kubectl, "aws-efa-k8s-device-plugin-daemonset"):
+            advice = doctor(kubectl)["EFAs"]
+            assert "does not tolerate the taint nvidia.com/gpu" in advice
+            kubectl(*shlex.split(advice.partition("kubectl")[2]))
+            assert "probably have no EFA interface" in doctor(kubectl)["EFAs"]
+
+
+def test_no_efas_anywhere_is_an_error_that_does_not_ask_for_more_nodes(admin, kubectl):
+    with without_efas(admin, "p5en-a1"), without_efas(admin, "p5en-a2"), without_efas(admin, "p5en-b1"):
+        found = doctor(kubectl)
+    assert found["EFAs"].startswith("error") and "Room" not in found
+
+
+def test_an_nvidia_plugin_that_hands_out_every_efa_is_named_and_the_printed_fix_works(kubectl):
+    with plugin(kubectl, "nvidia-device-plugin-daemonset", "nvcr.io/nvidia/k8s-device-plugin:v0.19.1"):
+        kubectl(*shlex.split(doctor(kubectl)["MOFED"].partition("kubectl")[2]))
+        assert "MOFED" not in doctor(kubectl)
 
 
 def test_what_the_user_may_not_read_is_a_warning(admin, kubectl, operator, tmp_path):

@@ -83,8 +83,11 @@ def references(facts: Facts, needs: Needs) -> Iterator[Finding]:
             yield Finding(check, Level.OK, name)
 
 
-def engine_image(facts: Facts, needs: Needs) -> Iterator[Finding]:
+def fabric(facts: Facts, needs: Needs) -> Iterator[Finding]:
     spec = needs.inference.spec
     if spec.backend is Backend.LIBFABRIC and "vllm/vllm-openai" in spec.engine.image:
         fix = "Use AWS's Deep Learning Container for vLLM, as examples/p5en.yaml does."
         yield Finding("Image", Level.WARNING, "vllm/vllm-openai had no EFA libraries as of September 2026.", fix)
+    if spec.profile.efas and spec.backend is not Backend.LIBFABRIC:
+        message = f"With {spec.backend}, KV does not use EFA's RDMA, and moves many times more slowly."
+        yield Finding("Backend", Level.WARNING, message, "Remove kvTransfer.backend.")

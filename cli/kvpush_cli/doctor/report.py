@@ -50,7 +50,7 @@ async def _examine(inferences: Sequence[Inference], namespace: str | None) -> di
 
 
 def _judge(facts: Facts, needs: Needs) -> list[Finding]:
-    each = (checks.operator, checks.pod_security, checks.references, checks.engine_image, capacity.nodes)
+    each = (checks.operator, checks.pod_security, checks.references, checks.fabric, capacity.nodes)
     return list(_collect(*(check(facts, needs) for check in each)))
 
 

@@ -2,13 +2,12 @@
 
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest
+from kvpush_common.router_contract import API_KEY_VARIABLE
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.rules import ROUTER_CONTAINER
 from kvpush_operator.manifests import meta, pods
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.merge import merge_templates
-
-API_KEY_VARIABLE = "KVPUSH_API_KEY"
 
 
 def router_name(inference: Inference) -> str:
@@ -58,6 +57,7 @@ def build_router_deployment(inference: Inference, installation: Installation) ->
     pod = {
         "serviceAccountName": router_name(inference),
         "enableServiceLinks": False,
+        "nodeSelector": {"kubernetes.io/arch": "amd64"},  # the image is built for the GPU nodes
         "imagePullSecrets": installation.pull_secrets_for(spec),
         "terminationGracePeriodSeconds": pods.grace_period(drain_seconds),
         "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}},

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvpush_common import router_metrics
+from kvpush_common import router_contract
 from kvpush_connector import contract
 from kvpush_connector.contract import PushKind
 from kvpush_operator.pairing.pool import Pair
@@ -18,11 +18,11 @@ PARTS = {
     f"{contract.PUSH_SECONDS_METRIC}_sum": "seconds",
     f"{contract.PUSH_TOKENS_METRIC}_total": "tokens",
     f"{contract.PUSH_BYTES_METRIC}_total": "size",
-    f"{router_metrics.TRANSFER_SECONDS}_count": "count",
-    f"{router_metrics.TRANSFER_SECONDS}_sum": "seconds",
-    f"{router_metrics.TRANSFER_TOKENS}_total": "tokens",
+    f"{router_contract.TRANSFER_SECONDS}_count": "count",
+    f"{router_contract.TRANSFER_SECONDS}_sum": "seconds",
+    f"{router_contract.TRANSFER_TOKENS}_total": "tokens",
 }
-OUTCOMES = (f"{router_metrics.HANDOFFS}_total", f"{router_metrics.PROBES}_total")
+OUTCOMES = (f"{router_contract.HANDOFFS}_total", f"{router_contract.PROBES}_total")
 WANTED = (*PARTS, *OUTCOMES, contract.PEER_SLOTS_METRIC)
 
 
@@ -63,7 +63,7 @@ class Counters:
                 pushes = news.pushes[pair, PushKind(labels["kind"])]
                 setattr(pushes, PARTS[name], getattr(pushes, PARTS[name]) + grown)
             elif name in OUTCOMES and grown and before is not None:  # on a first page, their order is unknown
-                (news.succeeded if labels.get("outcome") == router_metrics.OK else news.failed)[pair] += grown
+                (news.succeeded if labels.get("outcome") == router_contract.OK else news.failed)[pair] += grown
 
     def keep(self, sources: Iterable[str]) -> None:
         self._last = {source: self._last[source] for source in sources if source in self._last}

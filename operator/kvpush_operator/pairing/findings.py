@@ -18,7 +18,7 @@ class Fabric:
     """What the hardware profile promises."""
 
     slowest_bytes_per_second: float = 0.0  # for each rank
-    has_peer_slots: bool = False
+    uses_libfabric: bool = False
 
 
 def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots: Mapping[str, int]) -> Health:
@@ -35,8 +35,10 @@ def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots:
     if slow := _below_the_fabric(plan, members, fabric):
         floor = _bandwidth(fabric.slowest_bytes_per_second)
         message = f"No push of {_some(slow)} reaches {floor} for each GPU, a tenth of what the profile should give."
-        return Health(False, "BandwidthLow", f"{message} KV may be going over TCP: check kvTransfer.backend.")
-    if fabric.has_peer_slots and (worn := [name for name, used in peer_slots.items() if used >= SLOTS_TO_WARN_AT]):
+        misaligned = "A pod's EFAs may be far from its GPUs: run `kvpush doctor`, and see the troubleshooting page."
+        advice = misaligned if fabric.uses_libfabric else "KV is probably going over TCP: remove kvTransfer.backend."
+        return Health(False, "BandwidthLow", f"{message} {advice}")
+    if fabric.uses_libfabric and (worn := [name for name, used in peer_slots.items() if used >= SLOTS_TO_WARN_AT]):
         message = f"{_some(worn)} met over {SLOTS_TO_WARN_AT} peers, of about {PEER_SLOTS} that NIXL allows on EFA."
         return Health(False, "PeerSlotsLow", f"{message} Delete those pods, one at a time, before they run out.")
     if all(planned.seconds_per_token is None for planned in pairs.values()):

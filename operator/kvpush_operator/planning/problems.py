@@ -20,7 +20,11 @@ UNSCHEDULABLE = (
         "NoRoomInZone",
         "Engines that pair must share a zone. Add a node there, or set placement.zone to a zone with room for all.",
     ),
-    (f"insufficient {GPU_RESOURCE}", "InsufficientGPUs", "Add a node, or lower replicas or parallelism.tensor."),
+    (
+        f"insufficient {GPU_RESOURCE}",
+        "InsufficientGPUs",
+        "Add a node, or lower replicas or parallelism.tensor. If GPUs are free, run `kvpush doctor`.",
+    ),
     (
         f"insufficient {EFA_RESOURCE}",
         "InsufficientEFAs",

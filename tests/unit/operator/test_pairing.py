@@ -168,7 +168,7 @@ def test_a_restarted_operator_carries_on_from_the_published_plan():
 
 
 def test_bandwidth_far_below_the_profiles_and_worn_peer_slots_are_reported():
-    over_tcp, worn = Fleet(slowest_bytes_per_second=5e9), Fleet(has_peer_slots=True)
+    over_tcp, worn = Fleet(slowest_bytes_per_second=5e9), Fleet(uses_libfabric=True)
     over_tcp.run(3)
     worn.tick(News(peer_slots={"p0": 230, "p1": 12}))
     assert (over_tcp.planner.plan.health.ok, over_tcp.planner.plan.health.reason) == (False, "BandwidthLow")

@@ -1,4 +1,6 @@
-"""The router's series that the operator reads."""
+"""The names that the operator and the router share: the series that one reads of the other, and its key."""
+
+API_KEY_VARIABLE = "KVPUSH_API_KEY"
 
 HANDOFFS = "kvpush_router_handoffs"
 PROBES = "kvpush_router_probes"
