@@ -12,17 +12,17 @@ FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 FATAL_MESSAGES = ("failed to start", "fatal error", "WorkerProc failed", "WorkerProc hit an exception")
 
 
-class FirstFatalError(logging.Handler):
+def _keep_first_fatal_error(record: logging.LogRecord) -> bool:
     """The first, because each process's failure makes the one above it fail too."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        error = record.exc_info and record.exc_info[1]
-        if error and any(words in str(record.msg) for words in FATAL_MESSAGES):
-            with contextlib.suppress(OSError):  # outside Kubernetes there is no such file
-                if not TERMINATION_LOG.stat().st_size:
-                    TERMINATION_LOG.write_text(f"{type(error).__name__}: {' '.join(str(error).split())}"[:1000])
+    error = record.exc_info and record.exc_info[1]
+    if error and any(words in str(record.msg) for words in FATAL_MESSAGES):
+        with contextlib.suppress(OSError):  # outside Kubernetes there is no such file
+            if not TERMINATION_LOG.stat().st_size:
+                TERMINATION_LOG.write_text(f"{type(error).__name__}: {' '.join(str(error).split())}"[:1000])
+    return True
 
 
 def register() -> None:
+    # A filter, since vLLM configures logging after it loads plugins, and that removes its loggers' handlers.
     for name in FATAL_LOGGERS:
-        logging.getLogger(name).addHandler(FirstFatalError())
+        logging.getLogger(name).addFilter(_keep_first_fatal_error)
