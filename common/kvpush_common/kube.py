@@ -37,20 +37,21 @@ TRANSIENT_ERRORS = (KubeError, aiohttp.ClientError, TimeoutError)
 
 
 @asynccontextmanager
-async def connect(kubeconfig: Path | None = None) -> AsyncIterator["Kube"]:
+async def connect() -> AsyncIterator["Kube"]:
     configuration = Configuration()
-    namespace = await _log_in(configuration, str(kubeconfig) if kubeconfig else os.environ.get("KUBECONFIG"))
+    namespace = await _log_in(configuration)
     async with ApiClient(configuration) as client:
         yield Kube(client, namespace)
 
 
-async def _log_in(configuration: Any, kubeconfig: str | None) -> str:
-    """In a pod, as its ServiceAccount; elsewhere, or when a kubeconfig is named, from the kubeconfig."""
+async def _log_in(configuration: Any) -> str:
+    """In a pod, as its ServiceAccount; elsewhere, or when KUBECONFIG is set, from the kubeconfig."""
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not kubeconfig:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
             config.load_incluster_config(client_configuration=configuration)
             return await asyncio.to_thread(OWN_NAMESPACE.read_text)
-        loader = await config.load_kube_config(kubeconfig or None, client_configuration=configuration)
+        # The library reads this variable only once, when it is imported.
+        loader = await config.load_kube_config(os.environ.get("KUBECONFIG") or None, client_configuration=configuration)
         return str(loader.current_context["context"].get("namespace", "default"))
     except config.ConfigException as error:
         raise KubeError(401, f"cannot log in to Kubernetes: {error}") from error

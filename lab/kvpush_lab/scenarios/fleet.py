@@ -1,6 +1,7 @@
 """How the operator bears many resources, on the real API server. No pod runs."""
 
 import asyncio
+import os
 import statistics
 import tempfile
 import time
@@ -50,15 +51,16 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
     ):
         deploy.install_chart(admin)
         admin("wait", "--for=condition=Established", "crd", "--all")
+        os.environ["KUBECONFIG"] = str(admin.kubeconfig)
         operator = OperatorProcess(admin).start()
         try:
             wait_until(lambda: _leads(operator), "the operator to lead", needs=[operator.daemon])
-            seconds = asyncio.run(_converge(admin.kubeconfig, count))
+            seconds = asyncio.run(_converge(count))
             _wait_until_quiet(operator)
             writes = operator.count_writes()
             time.sleep(IDLE_SECONDS)
             idle_writes = operator.count_writes() - writes
-            milliseconds = asyncio.run(_add_one_at_a_time(admin.kubeconfig))
+            milliseconds = asyncio.run(_add_one_at_a_time())
             peak = Path(f"/proc/{operator.daemon.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
         finally:
             operator.daemon.kill()
@@ -86,19 +88,19 @@ def _wait_until_quiet(operator: OperatorProcess) -> None:
     wait_until(is_quiet, "the operator to fall quiet", PATIENCE_SECONDS, interval=QUIET_SECONDS)
 
 
-async def _converge(kubeconfig: Path, count: int) -> float:
+async def _converge(count: int) -> float:
     """A resource gets its status once all of its children have been applied."""
 
     def all_reported(resources: dict[str, Manifest]) -> bool:
         return sum("endpoint" in resource.get("status", ()) for resource in resources.values()) == count
 
-    async with connect(kubeconfig) as kube:
+    async with connect() as kube:
         return await _time(kube, [f"model-{number}" for number in range(count)], kinds.INFERENCE, all_reported)
 
 
-async def _add_one_at_a_time(kubeconfig: Path) -> list[float]:
+async def _add_one_at_a_time() -> list[float]:
     milliseconds = []
-    async with connect(kubeconfig) as kube:
+    async with connect() as kube:
         for name in (f"single-{number}" for number in range(SINGLES)):
             own = f"kvpush.io/instance={name}"
             seconds = await _time(kube, [name], kinds.STATEFUL_SET, lambda made: len(made) == 2, labelSelector=own)
