@@ -459,9 +459,10 @@ spec:
                           || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
                           --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
                           --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window --disable-hybrid-kv-cache-manager
-                          --no-disable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode --tokenizer-revision --chat-template
-                          --chat-template-content-format --default-chat-template-kwargs --mm-processor-kwargs --max-model-len
-                          --enable-lora --lora-modules''.indexOf('' '' + name) < 0)'
+                          --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode
+                          --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
+                          --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' ''
+                          + name) < 0)'
                         message: 'prefill and decode must agree on this flag: move it to engine.args'
                     maxItems: 128
                     type: array
@@ -778,9 +779,10 @@ spec:
                           || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
                           --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
                           --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window --disable-hybrid-kv-cache-manager
-                          --no-disable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode --tokenizer-revision --chat-template
-                          --chat-template-content-format --default-chat-template-kwargs --mm-processor-kwargs --max-model-len
-                          --enable-lora --lora-modules''.indexOf('' '' + name) < 0)'
+                          --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode
+                          --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
+                          --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' ''
+                          + name) < 0)'
                         message: 'prefill and decode must agree on this flag: move it to engine.args'
                     maxItems: 128
                     type: array

@@ -34,9 +34,10 @@ SHARED_FLAGS = {
         " --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend"
         " --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size"
         " --disable-sliding-window --enable-sliding-window"
-        " --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager"
+        " --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager"
         " --tokenizer --tokenizer-mode --tokenizer-revision --chat-template --chat-template-content-format"
-        " --default-chat-template-kwargs --mm-processor-kwargs --max-model-len --enable-lora --lora-modules"
+        " --default-chat-template-kwargs --mm-processor-kwargs --max-model-len"
+        " --enable-lora --disable-lora --lora-modules"
     ),
 }
 
