@@ -10,4 +10,5 @@ FROM ${BASE}
 COPY --from=build /opt/kvpush /opt/kvpush
 ENV PATH=/opt/kvpush/bin:${PATH}
 USER 65532
+RUN kvpush --version
 ENTRYPOINT ["kvpush"]
