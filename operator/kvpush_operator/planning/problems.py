@@ -133,7 +133,7 @@ def _crashed(container: Manifest, pod: Manifest) -> Problem | None:
         return Problem("OutOfMemory", f"was killed for passing its memory limit. {advice}")
     error = _quote((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
     if GPU_MEMORY.search(error):
-        advice = "Raise parallelism.tensor, or lower --max-model-len or --gpu-memory-utilization."
+        advice = "Raise parallelism.tensor, lower --max-model-len, or adjust --gpu-memory-utilization."
         return Problem("OutOfMemory", f"ran out of GPU memory: {error} {advice}")
     if container.get("restartCount", 0) + ("running" not in state) < 2:
         return None  # one crash heals itself
@@ -144,4 +144,6 @@ def _crashed(container: Manifest, pod: Manifest) -> Problem | None:
 def _quote(text: str) -> str:
     """Another program's words, as one sentence of plain characters."""
     plain = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    return plain[:MOST_QUOTED].rstrip(".,") + "."
+    if len(plain) > MOST_QUOTED:
+        return plain[:MOST_QUOTED].rsplit(" ", 1)[0] + " […]"
+    return plain.rstrip(".,") + "."
