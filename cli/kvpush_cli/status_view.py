@@ -38,7 +38,7 @@ def _figures(pair: PlannedPair, plan: Plan) -> Summary:
         "state": str(pair.state) if pair.state is not PairState.OK else "active" if pair.weight else "spare",
         "latencySeconds": round((fixed or 0) + per_token * plan.typical_tokens, 6) if per_token else None,
         "fixedSeconds": fixed,
-        "bytesPerSecond": round(plan.bytes_per_token / per_token) if per_token and plan.bytes_per_token else None,
+        "bytesPerSecond": round(rate) if (rate := plan.bytes_per_second(pair)) else None,
     }
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+PLAUSIBLE_FIXED_SECONDS = 0.01
 CONFIG_MAP_KEY = "plan.json"
 FULL_MESH = 16  # up to this many engines in each role, every prefill engine may pair with every decode engine
 
@@ -52,6 +53,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not all(0 <= place < len(self.engines) for prefill, row in self.rows.items() for place in (prefill, *row)):
             raise ValueError("a pair names an engine that the plan does not list")
+
+    def bytes_per_second(self, pair: PlannedPair) -> float | None:
+        """A fixed cost is estimated from few pushes. One that no fabric has would hide a slow link, so it counts."""
+        if not (pair.seconds_per_token and self.bytes_per_token):
+            return None
+        excess = max(0.0, (pair.fixed_seconds or 0) - PLAUSIBLE_FIXED_SECONDS)
+        return self.bytes_per_token / (pair.seconds_per_token + excess / max(1, self.typical_tokens))
 
     def pairs(self) -> dict[tuple[str, str], PlannedPair]:
         names = self.engines

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kvpush_common.plan import Health, PairState, Plan, PlannedPair
+from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.pool import Member, Pair
 
 PEER_SLOTS = 255
 SLOTS_TO_WARN_AT = 200
 BROKEN = (PairState.FAILING, PairState.QUARANTINED)
 MOST_NAMED = 3
+TO_RECOVER = 1.5  # times the bandwidth floor, so that noise around it is not news
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Fabric:
 
 
 def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots: Mapping[str, int]) -> Health:
+    """The plan holds the last verdict."""
     pairs = plan.pairs()
     if not pairs:
         return Health(None, "NoPairs", "No ready prefill engine shares a pairing key and a zone with a decode engine.")
@@ -34,7 +37,7 @@ def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots:
         return Health(False, "PairsFailing", f"Handoffs fail on {_some(map(_arrow, broken))}. {advice}")
     if slow := _below_the_fabric(plan, members, fabric):
         floor = _bandwidth(fabric.slowest_bytes_per_second)
-        message = f"No push of {_some(slow)} reaches {floor} for each GPU, a tenth of what the profile should give."
+        message = f"Pushes of {_some(slow)} fell below {floor} for each GPU, a tenth of what the profile should give."
         misaligned = "A pod's EFAs may be far from its GPUs: run `kvpush doctor`, and see the troubleshooting page."
         advice = misaligned if fabric.uses_libfabric else "KV is probably going over TCP: remove kvTransfer.backend."
         return Health(False, "BandwidthLow", f"{message} {advice}")
@@ -44,7 +47,9 @@ def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots:
     if all(planned.seconds_per_token is None for planned in pairs.values()):
         return Health()
     if slow := [*plan.slow_engines, *(_arrow(pair) for pair, planned in pairs.items() if planned.slowdown > 1)]:
-        return Health(True, "SlowPairs", f"Slow, and avoided as far as fair shares allow: {_some(slow)}.")
+        is_avoided = plan.policy == PairingPolicy.LATENCY
+        fate = "avoided as far as fair shares allow" if is_avoided else f"not avoided under the policy {plan.policy}"
+        return Health(True, "SlowPairs", f"Slow, and {fate}: {_some(slow)}.")
     return Health(True, "Healthy", "No pair fails or is slow.")
 
 
@@ -81,10 +86,11 @@ def _describe(pair: Pair, before: PlannedPair, after: PlannedPair, plan: Plan) -
 def _below_the_fabric(plan: Plan, members: Mapping[str, Member], fabric: Fabric) -> list[str]:
     best: dict[str, float] = {}
     for pair, planned in plan.pairs().items():
-        if planned.seconds_per_token and plan.bytes_per_token:
-            rate = plan.bytes_per_token / planned.seconds_per_token / min(members[name].ranks for name in pair)
+        if rate := plan.bytes_per_second(planned):
+            rate /= min(members[name].ranks for name in pair)
             best |= {name: max(rate, best.get(name, 0)) for name in pair}
-    return [name for name, rate in best.items() if rate < fabric.slowest_bytes_per_second]
+    floor = fabric.slowest_bytes_per_second * (TO_RECOVER if plan.health.reason == "BandwidthLow" else 1)
+    return [name for name, rate in best.items() if rate < floor]
 
 
 def _arrow(pair: Pair) -> str:

@@ -182,6 +182,7 @@ class Planner:
             pairs,
             version=self.plan.version,
             policy=str(policy),
+            health=self.plan.health,
             typical_tokens=round(self._tokens),
             seconds_per_token=_rounded(median(usual)) if usual else self.plan.seconds_per_token,
             bytes_per_token=self._bytes_per_token,

@@ -175,6 +175,30 @@ def test_bandwidth_far_below_the_profiles_and_worn_peer_slots_are_reported():
     assert worn.planner.plan.health.message.startswith("p0 met over 200 peers")
 
 
+def push_on_every_pair(fleet, kind, tokens, seconds):
+    news = News()
+    for pair in fleet.planner.plan.pairs():
+        news.pushes[pair, kind] = Pushes(1, seconds, tokens, tokens * 1e5)
+    fleet.tick(news)
+    return fleet.planner.plan.health.reason
+
+
+@pytest.mark.parametrize(("small", "large", "reason"), [(0.2, 0.05, "BandwidthLow"), (0.005, 0.007, "Healthy")])
+def test_only_a_plausible_fixed_cost_excuses_a_slow_push(small, large, reason):
+    fleet = Fleet(slowest_bytes_per_second=9e9)
+    fleet.tick()
+    push_on_every_pair(fleet, PushKind.SMALL, 8, small)  # the warm-up, perhaps beside an engine that is starting
+    assert {push_on_every_pair(fleet, PushKind.LARGE, 500, large) for _ in range(20)} == {reason}
+
+
+def test_bandwidth_that_hovers_at_the_floor_is_one_event_until_it_really_recovers():
+    fleet = Fleet(slowest_bytes_per_second=1e9)
+    fleet.tick()
+    for seconds in ([0.11] * 20 + [0.09] * 20) * 3 + [0.05] * 20:
+        push_on_every_pair(fleet, PushKind.LARGE, 1000, seconds)
+    assert ["fell below" in why for why in fleet.whys[1:]] == [True, False]
+
+
 @pytest.mark.parametrize(("prefills", "decodes"), [(40, 40), (17, 30), (100, 64), (3, 250), (256, 1)])
 def test_fan_out_is_bounded_with_spares_and_every_engine_keeps_its_share(prefills, decodes):
     fleet = Fleet(prefills, decodes)
