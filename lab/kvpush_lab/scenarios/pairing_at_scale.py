@@ -1,5 +1,6 @@
 """The pairing loop on simulated fleets, against a solver that knows the true costs."""
 
+import gc
 from statistics import mean
 
 from kvpush_common.plan import CONFIG_MAP_KEY
@@ -13,6 +14,7 @@ LEARNING_SECONDS, MEASURED_SECONDS = 120, 600
 
 
 def pairing_at_scale() -> Verdict:
+    gc.freeze()  # as the operator does
     figures: dict[str, object] = {"simulated": True}
     targets: dict[str, tuple[str, float]] = {}
     for size, milliseconds in PLAN_MILLISECONDS.items():

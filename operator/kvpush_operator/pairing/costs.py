@@ -53,9 +53,9 @@ class Costs:
                 _hold(self.engines, name, parts.engines[name], error)
         for pair, cost in parts.links.items():
             estimate = estimates[pair]
-            if estimate.samples >= EVIDENCE and (
-                pair in self.links or cost + estimate.lately > _threshold(errors[pair]) * 2 / 3
-            ):
+            # A run of outliers can carry a median, so even the fastest of the newest pushes must bear it out.
+            is_borne_out = cost + estimate.lately > max(_threshold(errors[pair]) * 2 / 3, cost / 2)
+            if estimate.samples >= EVIDENCE and (pair in self.links or is_borne_out):
                 _hold(self.links, pair, cost, errors[pair])
 
     def _revise_layers(self, parts: Parts, errors: Mapping[Pair, float]) -> None:

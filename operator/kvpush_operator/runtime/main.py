@@ -4,6 +4,7 @@ Every replica watches. Only the one that holds the Lease reconciles and plans; o
 """
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ class Settings:
 
 
 async def run(settings: Settings) -> None:
+    gc.freeze()  # or each full collection walks SciPy and the Kubernetes client, and holds up everything
     async with connect() as kube, aiohttp.ClientSession() as session:
         await Operator(settings, kube, session).run()
 
