@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # On EFA, small and large writes take different paths, and each has been seen to fail alone.
 PROBE_TOKENS = (8, 512)
-SUSPECT_SECONDS = 10
+SUSPECT_SECONDS = 15  # a probe of a slow link is long, and shares its engines with users' requests
 IDLE_SECONDS = 60
 PATIENCE_WITH_A_BUSY_ENGINE_SECONDS = 5
 MOST_AT_ONCE = 16

@@ -12,7 +12,7 @@ from kvpush_connector.contract import Role
 from kvpush_lab import deploy
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.engines import Model
-from kvpush_lab.processes import run
+from kvpush_lab.processes import run, wait_until
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import End, Exchange, background_load, random_tokens
@@ -58,6 +58,9 @@ def slow_link(kubectl: Kubectl, plot: Path | None) -> Verdict:
     def request() -> Exchange:
         return Exchange(random_tokens(chance, PROMPT_TOKENS), 4)
 
+    def on_pair(exchange: Exchange) -> bool:
+        return (exchange.prefill, exchange.engine) == (prefill.name, decode.name)
+
     with deployed(kubectl, resource) as url, background_load(url, request, per_second=REQUESTS_PER_SECOND) as exchanges:
         prefill, decode = (Pod.find(kubectl, min(deploy.pod_urls(kubectl, NAME, role))) for role in Role)
         phase("Warm up", "Latency", 15)
@@ -68,14 +71,13 @@ def slow_link(kubectl: Kubectl, plot: Path | None) -> Verdict:
         healed = phase("Healed", "Latency", 70)
         with prefill.slowed(decode, SLOW_MEGABITS):
             slow_uniform = phase("One slow link", "Uniform", 60)
-        phase("Healed", "Latency", 35)
+        phase("Healed", "Latency", 10)
+        seen = len(exchanges)
+        wait_until(lambda: sum(map(on_pair, exchanges[seen:])) >= 5, "the pair to be used again, to cut it in use", 120)
         with prefill.cut_off(decode):
             phase("One link cut", "Latency", 25)
         events = kubectl("events", f"--for=di/{NAME}")
     console.print(events, markup=False)
-
-    def on_pair(exchange: Exchange) -> bool:
-        return (exchange.prefill, exchange.engine) == (prefill.name, decode.name)
 
     def shares(during: Phase) -> list[float]:
         """The pair's share of the requests in the window that starts at each second."""
