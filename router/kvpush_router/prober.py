@@ -41,7 +41,9 @@ def probe_due(route: Route) -> tuple[int, float]:
         return 0, -route.weight
     patience = PATIENCE_WITH_A_BUSY_ENGINE_SECONDS * bool(route.prefill.requests)
     if route.is_suspect:
-        return 2, link.measured_at + SUSPECT_SECONDS + patience
+        # Or routers fall into step, and their probes slow each other. The clock's fraction is as good as a lot.
+        jitter = 0.5 + link.measured_at * 1000 % 1
+        return 2, link.measured_at + SUSPECT_SECONDS * jitter + patience
     return 3, link.measured_at + IDLE_SECONDS + patience
 
 

@@ -80,7 +80,10 @@ def _threshold(error: float) -> float:
 
 def _hold(table: dict[Key, float], key: Key, cost: float, error: float) -> None:
     """It takes the whole threshold to become slow, or to be slow by another amount, and half of it to recover."""
-    if key in table and cost < min(_threshold(error), table[key]) / 2:
-        del table[key]
-    elif cost > 0 and abs(cost - table.get(key, 0)) > _threshold(error):
-        table[key] = round(cost, 3)
+    threshold, held = _threshold(error), table.get(key, 0)
+    if abs(cost - held) > threshold:
+        table.pop(key, None)  # it has really changed, so it is judged afresh
+        if cost > threshold:
+            table[key] = round(cost, 3)
+    elif cost < min(threshold, held) / 2:
+        table.pop(key, None)

@@ -41,7 +41,7 @@ class Fleet:
             self.writes += 1
             self.whys += [update.why] if update.why else []
 
-    def run(self, seconds, slow=(), failing=(), tokens=None):
+    def run(self, seconds, slow=(), failing=(), tokens=None, times=5):
         """`slow` and `failing` hold names of engines, or of pairs such as p0d1."""
         self.tick()
         for _ in range(seconds):
@@ -53,7 +53,7 @@ class Fleet:
                     continue
                 news.succeeded[pair] += 1
                 for kind, size in ((PushKind.SMALL, 16), (PushKind.LARGE, (tokens or {}).get("".join(pair), 1000))):
-                    took = (FIXED + PER_TOKEN * size) * (5 if names & set(slow) else 1)
+                    took = (FIXED + PER_TOKEN * size) * (times if names & set(slow) else 1)
                     news.pushes[pair, kind] = Pushes(1, took, size, size * 1e5)
             self.tick(news)
 
@@ -173,6 +173,15 @@ def test_bandwidth_far_below_the_profiles_and_worn_peer_slots_are_reported():
     worn.tick(News(peer_slots={"p0": 230, "p1": 12}))
     assert (over_tcp.planner.plan.health.ok, over_tcp.planner.plan.health.reason) == (False, "BandwidthLow")
     assert worn.planner.plan.health.message.startswith("p0 met over 200 peers")
+
+
+def test_a_link_that_heals_to_what_would_never_count_as_slow_is_used_again():
+    fleet = Fleet()
+    fleet.run(20)
+    fleet.run(20, slow=["p0d0"], times=20)
+    assert fleet.show("weight") == CROSSED
+    fleet.run(30, slow=["p0d0"], times=1.5)
+    assert fleet.show("weight") == EVEN
 
 
 def push_on_every_pair(fleet, kind, tokens, seconds):
