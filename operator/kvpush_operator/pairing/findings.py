@@ -11,6 +11,7 @@ from kvpush_operator.pairing.pool import Member, Pair
 PEER_SLOTS = 255
 SLOTS_TO_WARN_AT = 200
 BROKEN = (PairState.FAILING, PairState.QUARANTINED)
+FABRIC_FAULTS = ("BandwidthLow", "PeerSlotsLow")
 MOST_NAMED = 3
 TO_RECOVER = 1.5  # times the bandwidth floor, so that noise around it is not news
 

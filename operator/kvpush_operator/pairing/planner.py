@@ -8,13 +8,13 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from kvpush_common.plan import PairState, Plan, PlannedPair, plan_of
+from kvpush_common.plan import Health, PairState, Plan, PlannedPair, plan_of
 from kvpush_connector.contract import PushKind
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.costs import Costs
 from kvpush_operator.pairing.counters import News
 from kvpush_operator.pairing.estimates import FAILURES_IN_A_ROW, Estimate, Noise, PairHistory
-from kvpush_operator.pairing.findings import BROKEN, Fabric, explain, judge
+from kvpush_operator.pairing.findings import BROKEN, FABRIC_FAULTS, Fabric, explain, judge
 from kvpush_operator.pairing.pool import Member, Pair, Pool, form_pools
 from kvpush_operator.pairing.support import extend_support
 from kvpush_operator.pairing.transport import weigh
@@ -29,6 +29,7 @@ class Update:
     plan: Plan
     why: str | None  # none when only its figures are fresher
     is_worse: bool = False
+    alarm: Health | None = None  # a new fault of the fabric, which a change of plan at the same time does not explain
 
 
 class Planner:
@@ -73,8 +74,9 @@ class Planner:
             return None
         has_turned_bad = plan.health.ok is False and plan.health.reason != self.plan.health.reason
         is_worse = has_turned_bad or bool(_troubled(pairs) - _troubled(self._planned))
+        is_untold = has_turned_bad and plan.health.reason in FABRIC_FAULTS and plan.version != self.plan.version
         self.plan, self._planned, self._published_at = plan, pairs, now
-        return Update(plan, why, is_worse)
+        return Update(plan, why, is_worse, plan.health if is_untold else None)
 
     def _follow(self, members: Sequence[Member]) -> None:
         """Forgets what was known of engines that have left, or moved to another node."""

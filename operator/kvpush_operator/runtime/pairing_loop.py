@@ -88,6 +88,8 @@ class Pairing:
         if update and update.why:
             reason = "PairingChanged" if update.why.startswith("Plan ") else update.plan.health.reason
             await post_event(self._loop.kube, resource, reason, update.why, update.is_worse)
+        if update and update.alarm:
+            await post_event(self._loop.kube, resource, update.alarm.reason, update.alarm.message, is_warning=True)
 
     def _last_valid(self, resource: Manifest) -> Inference | None:
         """An invalid edit leaves the engines running, so they go on being paired."""

@@ -184,6 +184,14 @@ def test_a_link_that_heals_to_what_would_never_count_as_slow_is_used_again():
     assert fleet.show("weight") == EVEN
 
 
+def test_a_fabric_fault_that_comes_with_a_change_of_plan_is_still_told():
+    fleet = Fleet(uses_libfabric=True)
+    update = fleet.planner.update(
+        list(fleet.members.values()), News(peer_slots={"p0": 230}), fleet.policy, fleet.fabric, 0
+    )
+    assert update.why.startswith("Plan 1") and update.alarm.reason == "PeerSlotsLow"
+
+
 def push_on_every_pair(fleet, kind, tokens, seconds):
     news = News()
     for pair in fleet.planner.plan.pairs():
