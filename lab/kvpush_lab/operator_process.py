@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from kvpush_lab.client import Scrape, try_json
 from kvpush_lab.cluster.control_plane import AUDIT_LOG, CA_FILE, write_kubeconfig
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.processes import Daemon, free_port
@@ -34,6 +35,9 @@ class OperatorProcess:
     def restart(self, *flags: str, kubeconfig: Path | None = None) -> None:
         self.daemon.kill()
         self.start(*flags, kubeconfig=kubeconfig)
+
+    def leads(self) -> bool:
+        return bool(try_json(f"{self.url}/health") and Scrape(self.url).total("kvpush_operator_leader"))
 
     def count_writes(self) -> int:
         """All that operators have sent, the Lease aside, by the API server's audit log."""

@@ -59,6 +59,10 @@ class Daemon:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
+    def peak_mib(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
         self.process.wait()

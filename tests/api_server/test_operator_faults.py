@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from kvpush_lab.client import Scrape, try_json
+from kvpush_lab.client import try_json
 from kvpush_lab.operator_process import OperatorProcess
 from kvpush_lab.processes import wait_until
 from tests.support.api_proxy import ApiProxy
@@ -17,13 +17,9 @@ from tests.support.resources import resource
 def proxy(operator):
     with ApiProxy(operator.api_server, operator.ca_file).running() as proxy:
         operator.restart(kubeconfig=operator.log_in(proxy.url))
-        wait_until(lambda: leads(operator), "the operator to lead")
+        wait_until(operator.leads, "the operator to lead")
         yield proxy
         operator.restart()
-
-
-def leads(operator):
-    return bool(try_json(f"{operator.url}/health") and Scrape(operator.url).total("kvpush_operator_leader"))
 
 
 def scale_and_see_it_done(kubectl, eventually, replicas, **patience):
@@ -56,7 +52,7 @@ def test_it_outlasts_an_api_server_that_fails_for_longer_than_its_lease(kubectl,
     scale_and_see_it_done(kubectl, eventually, 1)
     proxy.fail(fault)
     kubectl("delete", "service", "qwen")  # which no watch of the operator's sees happen
-    eventually(lambda: proxy.refused > 60 and not leads(operator))
+    eventually(lambda: proxy.refused > 60 and not operator.leads())
     assert try_json(f"{operator.url}/health")
     proxy.fail(None)
     eventually(lambda: kubectl.get("service", "qwen"))
@@ -89,19 +85,19 @@ def test_a_standby_takes_over_and_a_deposed_leader_writes_nothing(admin, kubectl
     standby = OperatorProcess(admin, "standby").start("--image=kvpush:other")  # so the two disagree on the routers
     try:
         eventually(lambda: try_json(f"{standby.url}/health"))
-        assert not leads(standby)
+        assert not standby.leads()
         operator.daemon.signal(signal.SIGSTOP)
-        eventually(lambda: leads(standby))
+        eventually(lambda: standby.leads())
         proxy.writes.clear()
         scale_and_see_it_done(kubectl, eventually, 2)
         operator.daemon.signal(signal.SIGCONT)
         scale_and_see_it_done(kubectl, eventually, 1)
-        assert (leads(operator), proxy.writes) == (False, [])
+        assert (operator.leads(), proxy.writes) == (False, [])
 
         standby.daemon.signal(signal.SIGTERM)
         assert standby.daemon.process.wait(30) == 0
         assert admin.within("kvpush-system").get("lease", "kvpush-operator")["spec"].get("holderIdentity") != "standby"
-        eventually(lambda: leads(operator))
+        eventually(lambda: operator.leads())
     finally:
         standby.daemon.kill()
 

@@ -33,11 +33,6 @@ def cpu_seconds(router: Server) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def peak_mib(router: Server) -> float:
-    status = Path(f"/proc/{router.daemon.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-
 def body(prompt_bytes: int, max_tokens: int) -> bytes:
     prompt = random.randbytes(prompt_bytes // 2).hex()
     return msgspec.json.encode({"model": "paced", "prompt": prompt, "max_tokens": max_tokens, "stream": True})
@@ -75,12 +70,12 @@ async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
             began, dropped = time.monotonic(), await _hold_streams(session, fresh, decode, count)
             results.add(f"Routers that shared {count:,} streams", KVPUSH, len(fresh))
             results.add(f"Seconds to open and end {count:,} streams", KVPUSH, time.monotonic() - began)
-            results.add(f"Router MiB with {count:,} open streams", KVPUSH, max(map(peak_mib, fresh)))
+            results.add(f"Router MiB with {count:,} open streams", KVPUSH, max(r.daemon.peak_mib() for r in fresh))
             results.add(f"Dropped of {count:,} open streams", KVPUSH, dropped)
         for kilobytes in PROMPT_KILOBYTES:
             router = stack.start_router()
             await _cpu_per_request(session, router, 200, 50, 1000 * kilobytes, chunks=5)
-            results.add(f"Router MiB with 50 prompts of {kilobytes:,} KB", KVPUSH, peak_mib(router))
+            results.add(f"Router MiB with 50 prompts of {kilobytes:,} KB", KVPUSH, router.daemon.peak_mib())
 
 
 async def _cpu_per_request(

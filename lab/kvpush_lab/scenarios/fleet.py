@@ -12,7 +12,6 @@ from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, connect
 from kvpush_lab import deploy
-from kvpush_lab.client import Scrape, try_json
 from kvpush_lab.cluster.control_plane import control_plane
 from kvpush_lab.engines import Model
 from kvpush_lab.fetch.conda import fetch_kubernetes
@@ -54,27 +53,23 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
         os.environ["KUBECONFIG"] = str(admin.kubeconfig)
         operator = OperatorProcess(admin).start()
         try:
-            wait_until(lambda: _leads(operator), "the operator to lead", needs=[operator.daemon])
+            wait_until(operator.leads, "the operator to lead", needs=[operator.daemon])
             seconds = asyncio.run(_converge(count))
             _wait_until_quiet(operator)
             writes = operator.count_writes()
             time.sleep(IDLE_SECONDS)
             idle_writes = operator.count_writes() - writes
             milliseconds = asyncio.run(_add_one_at_a_time())
-            peak = Path(f"/proc/{operator.daemon.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+            peak = operator.daemon.peak_mib()
         finally:
             operator.daemon.kill()
     return {
         "resources": count,
         "median_ms_to_statefulsets": round(statistics.median(milliseconds)),
         "seconds_to_converge": round(seconds, 1),
-        "rss_mib": round(int(peak) / 1024),
+        "rss_mib": round(peak),
         "idle_writes_per_minute": idle_writes * 60 / IDLE_SECONDS,
     }
-
-
-def _leads(operator: OperatorProcess) -> bool:
-    return bool(try_json(f"{operator.url}/health") and Scrape(operator.url).total("kvpush_operator_leader"))
 
 
 def _wait_until_quiet(operator: OperatorProcess) -> None:
