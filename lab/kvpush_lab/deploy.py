@@ -11,9 +11,10 @@ from kvpush_lab import paths
 from kvpush_lab.client import Scrape
 from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
-from kvpush_lab.engines import Model
-from kvpush_lab.fetch.models import PACED_FOLDER, REAL_MODEL
+from kvpush_lab.engines import Model, default_backend
+from kvpush_lab.fetch.models import REAL_MODEL
 from kvpush_lab.processes import wait_until
+from kvpush_operator.api.profiles import Backend
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 from kvpush_operator.manifests.meta import HTTP_PORT
 
@@ -27,7 +28,7 @@ def install_chart(kubectl: Kubectl, *flags: str) -> None:
 
 
 def add_models_claim(kubectl: Kubectl) -> None:
-    """A claim on the lab's models folder: a hub cache, with the paced model beside it."""
+    """A claim on the lab's models folder: a hub cache, with the other models beside it."""
     name = f"{MODELS_CLAIM}-{kubectl.namespace}"
     common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     volume = common | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(paths.MODELS)}}
@@ -38,15 +39,20 @@ def add_models_claim(kubectl: Kubectl) -> None:
     )
 
 
-def lab_resource(name: str, model: Model, flags: Sequence[str] = (), /, **spec: Any) -> Manifest:
-    """The default p5en profile, but over UCX: the nodes' EFAs are only numbers."""
+def lab_resource(
+    name: str, model: Model, flags: Sequence[str] = (), backend: Backend | None = None, /, **spec: Any
+) -> Manifest:
+    """The default p5en profile, with one change: libfabric goes over TCP, since the nodes' EFAs carry nothing."""
     real = {"uri": f"hf://{REAL_MODEL}", "cacheClaimName": MODELS_CLAIM}
-    paced = {"uri": f"pvc://{MODELS_CLAIM}/{PACED_FOLDER.name}"}
-    base = {
-        "model": real if model is Model.REAL else paced,
+    on_the_claim = {"uri": f"pvc://{MODELS_CLAIM}{model.source.removeprefix(str(paths.MODELS))}"}
+    base: dict[str, Manifest] = {
+        "model": real if model is Model.REAL else on_the_claim,
         "engine": {"image": images.VLLM, "args": [*model.flags, *flags]},
-        "kvTransfer": {"backend": "UCX"},
     }
+    if (backend or default_backend()) is Backend.LIBFABRIC:
+        base["engine"]["env"] = [{"name": "FI_PROVIDER", "value": "tcp"}]
+    else:
+        base["kvTransfer"] = {"backend": Backend.UCX.value}
     return {
         "apiVersion": kinds.INFERENCE.api_version,
         "kind": kinds.INFERENCE.name,

@@ -1,32 +1,110 @@
 """How the lab runs vLLM, as a process or in a pod."""
 
+import functools
+import json
+import os
 from enum import StrEnum
 
 from kvpush_lab import paths
-from kvpush_lab.fetch.models import PACED_FOLDER, REAL_MODEL
+from kvpush_lab.errors import LabError
+from kvpush_lab.fetch import libfabric
+from kvpush_lab.fetch.models import PACED_CONFIGS, REAL_MODEL
+from kvpush_lab.progress import console
+from kvpush_operator.api.profiles import Backend
 
 PACED_CACHE_BLOCKS = 127  # of 64 tokens; vLLM keeps one more for itself
+ADAPTER = "tuned"  # the name of the LoRA model's adapter
 
 
 class Model(StrEnum):
     REAL = "real"
     PACED = "paced"
+    PACED_LONG = "paced-long"
+    # Tiny, with random weights: one for each cache layout.
+    DENSE = "dense"
+    MOE = "moe"
+    MLA = "mla"
+    WINDOW = "window"
+    MAMBA = "mamba"
+    NGRAM = "ngram"
+    IMAGES = "images"
+    LORA = "lora"
+    # Tiny too. These cannot be split between every two tensor sizes.
+    ONE_KV_HEAD = "one-kv-head"
+    MAMBA_ONE_GROUP = "mamba-one-group"
+
+    @property
+    def is_tiny(self) -> bool:
+        return self is not Model.REAL and self not in PACED_CONFIGS
 
     @property
     def source(self) -> str:
-        return REAL_MODEL if self is Model.REAL else str(PACED_FOLDER)
+        if self is Model.REAL:
+            return REAL_MODEL
+        folder = paths.TINY_MODELS if self.is_tiny else paths.MODELS
+        return str(folder / (Model.DENSE if self is Model.LORA else self))
 
     @property
     def served_name(self) -> str:
-        return REAL_MODEL if self is Model.REAL else "paced"
+        return REAL_MODEL if self is Model.REAL else self.value
 
     @property
     def flags(self) -> list[str]:
-        common = ["--enforce-eager", "--max-model-len=4096", "--no-async-scheduling", "--disable-uvicorn-access-log"]
-        if self is Model.REAL:
-            return [*common, "--dtype=float32", "--kv-cache-memory-bytes=256M"]
-        paced = ["--dtype=bfloat16", "--kv-cache-memory-bytes=1G", "--max-num-batched-tokens=512"]
-        return [*common, *paced, "--load-format=dummy"]
+        """Async scheduling is left to vLLM, which turns it on wherever it can."""
+        return [
+            "--enforce-eager",
+            "--disable-uvicorn-access-log",
+            *(_TINY if self.is_tiny else ()),
+            *_FLAGS.get(self, ()),
+        ]
+
+
+_PACED = ["--dtype=bfloat16", "--load-format=dummy"]
+_TINY = ["--dtype=float32", "--max-model-len=1024", "--block-size=16", "--max-num-batched-tokens=128"]
+_TINY += ["--max-num-seqs=16", "--kv-cache-memory-bytes=16M", "--num-gpu-blocks-override=160"]
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+_FLAGS = {
+    Model.REAL: [
+        "--dtype=float32",
+        "--max-model-len=4096",
+        "--kv-cache-memory-bytes=256M",
+        "--max-num-batched-tokens=256",
+    ],
+    Model.PACED: [*_PACED, "--max-model-len=4096", "--kv-cache-memory-bytes=1G", "--max-num-batched-tokens=512"],
+    Model.PACED_LONG: [
+        *_PACED,
+        "--max-model-len=33000",
+        "--kv-cache-memory-bytes=256M",
+        "--max-num-batched-tokens=2048",
+    ],
+    Model.NGRAM: [f"--speculative-config={json.dumps(_NGRAM)}"],
+    Model.LORA: ["--enable-lora", f"--lora-modules={ADAPTER}={paths.TINY_MODELS / 'adapter'}"],
+}
+
+
+@functools.cache
+def default_backend() -> Backend:
+    """The one that KVPUSH_LAB_BACKEND names; or else LIBFABRIC, as on P5en, if this machine can run it."""
+    if named := os.environ.get("KVPUSH_LAB_BACKEND"):
+        if named not in list(Backend):
+            raise LabError(f"KVPUSH_LAB_BACKEND is {named!r}, and must be {' or '.join(Backend)}")
+        return Backend(named)
+    try:
+        libfabric.fetch_libfabric()
+    except LabError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        console.print(f"NIXL's LIBFABRIC backend cannot run here, so the lab uses UCX: {error}", markup=False)
+        return Backend.UCX
+    return Backend.LIBFABRIC
+
+
+def backend_environment(backend: Backend) -> dict[str, str]:
+    """What an engine's image would bring for this backend. It is fetched if need be."""
+    if backend is Backend.UCX:
+        return {}
+    libfabric.fetch_libfabric()
+    return libfabric.ENVIRONMENT
 
 
 def engine_environment(network_device: str) -> dict[str, str]:

@@ -12,18 +12,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from yarl import URL
+
 from kvpush_connector import contract
 from kvpush_connector.contract import Connector, Role
 from kvpush_connector.payload import install_payload
 from kvpush_lab import paths
 from kvpush_lab.client import Scrape, try_json
-from kvpush_lab.engines import Model, engine_environment
+from kvpush_lab.engines import Model, backend_environment, default_backend, engine_environment
 from kvpush_lab.fetch import engine as engine_env
-from kvpush_lab.fetch.models import fetch_models
+from kvpush_lab.fetch.models import fetch_models, fetch_tiny_models
 from kvpush_lab.processes import Daemon, Word, free_port, wait_until
+from kvpush_operator.api.profiles import Backend
 
 KVPUSH = Path(sys.executable).with_name("kvpush")
 ENGINE_START_SECONDS = 400
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass
@@ -49,13 +53,14 @@ class Server:
 
 
 class Stack:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, backend: Backend) -> None:
+        self.folder, self.backend = folder, backend
+        self.pod_address: str | None = None  # with one, engines choose where to listen, as they do in a pod
         self.engines: dict[Role, list[Server]] = {role: [] for role in Role}
         self.servers: list[Server] = []
         self.engine_variables: dict[str, str] = {}
         self.keep_logs = False
-        self._launcher = install_payload(folder / "connector")
+        self.launcher = install_payload(folder / "connector")
 
     def start_engine(
         self,
@@ -65,23 +70,32 @@ class Stack:
         flags: Sequence[str] = (),
         **extra_config: object,
     ) -> Server:
+        if model.is_tiny:
+            fetch_tiny_models()
         name, port = f"{role}-{len(self.engines[role])}", free_port()
-        config = json.dumps(contract.kv_transfer_config(connector, role, "UCX", extra_config))
-        command: list[Word] = [engine_env.PYTHON, self._launcher, model.source, "--kv-transfer-config", config]
-        command += ["--served-model-name", model.served_name, "--host", "127.0.0.1", "--port", port]
+        config = json.dumps(contract.kv_transfer_config(connector, role, self.backend, extra_config))
+        command: list[Word] = [engine_env.PYTHON, self.launcher, model.source, "--kv-transfer-config", config]
+        command += ["--served-model-name", model.served_name, "--port", port]
+        command += [] if self.pod_address else ["--host", LOOPBACK]
         env = engine_environment("lo") | {
             **engine_env.vllm_overlay(),
-            **self.engine_variables,
+            **backend_environment(self.backend),
             "PATH": f"{engine_env.PYTHON.parent}:{os.defpath}",
             "HOME": str(self.folder),
             "HF_HOME": str(paths.MODELS),
-            "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": self.pod_address or LOOPBACK,
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
             contract.ENGINE_NAME_VARIABLE: name,
+            "KVPUSH_LAB_LINK_DOWN": str(self.link_switch(name)),
+            **self.engine_variables,
         }
-        engine = self.start(name, port, [*command, *model.flags, *flags], env)
+        engine = self.start(name, port, [*command, *model.flags, *flags], env, self.pod_address or LOOPBACK)
         self.engines[role].append(engine)
         return engine
+
+    def link_switch(self, engine_name: str) -> Path:
+        """On LIBFABRIC, all that an engine sends by NIXL fails while this file exists."""
+        return self.folder / f"{engine_name}.link-down"
 
     def wait_for_engines(self) -> None:
         for engine in (engine for engines in self.engines.values() for engine in engines):
@@ -100,18 +114,21 @@ class Stack:
         wait_until(lambda: Scrape(router.url).total("kvpush_router_pairs") == pairs, "the router to warm its pairs")
         return router
 
-    def start(self, name: str, port: int, command: Sequence[Word], env: Mapping[str, str] | None = None) -> Server:
-        self.servers.append(Server(name, f"http://127.0.0.1:{port}", command, self.folder / f"{name}.log", env))
+    def start(
+        self, name: str, port: int, command: Sequence[Word], env: Mapping[str, str] | None = None, host: str = LOOPBACK
+    ) -> Server:
+        url = str(URL.build(scheme="http", host=host, port=port))
+        self.servers.append(Server(name, url, command, self.folder / f"{name}.log", env))
         return self.servers[-1]
 
 
 @contextmanager
-def process_stack() -> Iterator[Stack]:
+def process_stack(backend: Backend | None = None) -> Iterator[Stack]:
     """Its folder, with the logs, is kept after an error."""
     engine_env.fetch_engine()
     fetch_models()
     paths.RUNS.mkdir(exist_ok=True)
-    stack = Stack(Path(tempfile.mkdtemp(prefix="processes-", dir=paths.RUNS)))
+    stack = Stack(Path(tempfile.mkdtemp(prefix="processes-", dir=paths.RUNS)), backend or default_backend())
     try:
         yield stack
     except Exception:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from kvpush_lab.cluster import layout
 from kvpush_lab.cluster.control_plane import control_plane
+from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.cluster.layout import HUB_ADDRESS, Node
 from kvpush_lab.processes import Daemon, run, supervise, wait_until
+from kvpush_operator.api.profiles import GPU_RESOURCE
 
 NAMESPACES = ["--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
 
@@ -28,10 +30,18 @@ def main(cluster: Path) -> None:
         for node in layout.NODES:
             wait_until(partial(kubectl.get, "node", node.name), f"{node.name} to register", needs=daemons, interval=0.3)
             kubectl.patch("node", node.name, {"metadata": {"labels": node.labels}})
-            kubectl.patch("node", node.name, {"status": {"capacity": node.devices}}, "--subresource=status")
+            if node.gpus:  # which are only a number, for the scheduler
+                capacity = {GPU_RESOURCE: str(node.gpus)}
+                kubectl.patch("node", node.name, {"status": {"capacity": capacity}}, "--subresource=status")
+        for node in layout.NODES:
+            wait_until(partial(_offers_devices, kubectl, node), f"{node.name}'s devices", needs=daemons, interval=0.3)
         kubectl("wait", "--for=condition=Ready", "node", "--all", "--timeout=90s")
         (cluster / "ready").touch()
         supervise(daemons)
+
+
+def _offers_devices(kubectl: Kubectl, node: Node) -> bool:
+    return bool(node.devices.items() <= kubectl.get("node", node.name)["status"]["allocatable"].items())
 
 
 def _start_dns(cluster: Path, kubeconfig: Path) -> Daemon:

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvpush_lab import paths
-from kvpush_lab.engines import engine_environment
+from kvpush_lab.engines import backend_environment, default_backend, engine_environment
 from kvpush_lab.fetch import debian
 from kvpush_lab.fetch.engine import VLLM_VERSION
 from kvpush_lab.processes import run
@@ -26,7 +26,7 @@ VLLM = f"localhost/vllm:{VLLM_VERSION}-lab"
 
 def shared_mounts() -> list[dict[str, object]]:
     # The engine's environment is writable so that Python keeps its bytecode, which halves each later start.
-    read_only = {Path("/usr"), Path(sys.base_prefix), Path(sys.prefix), paths.CHECKOUT}
+    read_only = {Path("/usr"), Path(sys.base_prefix), Path(sys.prefix), paths.CHECKOUT, paths.LAB}
     modes = dict.fromkeys(read_only, "ro") | dict.fromkeys((paths.ENGINE_ENV, paths.VLLM_CACHE), "rw")
     return [
         {"source": str(path), "destination": str(path), "type": "bind", "options": ["bind", mode]}
@@ -39,13 +39,14 @@ def write_images(archive: Path) -> None:
     links = {f"bin/{name}": "busybox" for name in run(busybox, "--list").split() if name != "busybox"}
     links |= {"lib": "usr/lib", "lib64": "usr/lib64"}
     layer = _tar({"bin/busybox": busybox.read_bytes()}, links, folders=("tmp",))
+    engine = engine_environment("eth0") | backend_environment(default_backend())
     environments = {
         PAUSE: {"PATH": "/bin"},
         **{
             f"{KVPUSH_REPOSITORY}:{tag}": {"PATH": f"{sys.prefix}/bin:/bin", "TAG": tag}
             for tag in (KVPUSH_TAG, NEXT_TAG)
         },
-        VLLM: {"PATH": f"{paths.ENGINE_ENV}/bin:/bin:/usr/bin", "HOME": "/tmp", **engine_environment("eth0")},
+        VLLM: {"PATH": f"{paths.ENGINE_ENV}/bin:/bin:/usr/bin", "HOME": "/tmp", **engine},
     }
     files, manifest = {"layer.tar": layer}, []
     for number, (name, environment) in enumerate(environments.items()):

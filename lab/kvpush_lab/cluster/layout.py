@@ -48,9 +48,12 @@ class Node:
         return [{"key": profiles.GPU_RESOURCE, "value": "true", "effect": "NoSchedule"}] if self.gpus else []
 
     @property
+    def efas(self) -> int:
+        return 2 * self.gpus
+
+    @property
     def devices(self) -> dict[str, str]:
-        """Only numbers, for the scheduler."""
-        return {profiles.GPU_RESOURCE: str(self.gpus), profiles.EFA_RESOURCE: str(2 * self.gpus)} if self.gpus else {}
+        return {profiles.GPU_RESOURCE: str(self.gpus), profiles.EFA_RESOURCE: str(self.efas)} if self.gpus else {}
 
 
 NODES = (

@@ -20,8 +20,8 @@ from kvpush_lab.errors import LabError, UnsupportedMachine
 from kvpush_lab.fetch.conda import fetch_kubernetes
 from kvpush_lab.fetch.debian import fetch_node_tools, tool_environment
 from kvpush_lab.fetch.engine import fetch_engine
-from kvpush_lab.fetch.models import fetch_models
-from kvpush_lab.processes import Daemon, libc, wait_until
+from kvpush_lab.fetch.models import fetch_models, fetch_tiny_models
+from kvpush_lab.processes import Daemon, libc, run, wait_until
 from kvpush_lab.progress import step
 
 CLONE_NEWNET = 0x40000000
@@ -35,6 +35,22 @@ def check_nodes_can_run() -> None:
     probe = subprocess.run(["unshare", "--net", *NAMESPACES, "true"], capture_output=True, text=True, check=False)
     if probe.returncode:
         raise UnsupportedMachine(f"real nodes need namespaces of their own: {probe.stderr.strip()}")
+
+
+@contextmanager
+def private_network(address: str) -> Iterator[None]:
+    """Moves this thread, and what it starts, to a new network that has only loopback and this address."""
+    check_nodes_can_run()
+    fetch_node_tools()
+    with Path("/proc/thread-self/ns/net").open() as home:
+        if libc.unshare(CLONE_NEWNET):
+            raise UnsupportedMachine("a network namespace cannot be made")
+        try:
+            run("ip", "link", "set", "lo", "up", env=tool_environment())
+            run("ip", "address", "add", address, "dev", "lo", env=tool_environment())
+            yield
+        finally:
+            libc.setns(home.fileno(), CLONE_NEWNET)
 
 
 class Cluster:
@@ -60,6 +76,7 @@ class Cluster:
         fetch_node_tools()
         fetch_engine()
         fetch_models()
+        fetch_tiny_models()
         self.down()  # whatever a crash left behind
         try:
             with step(f"Start Kubernetes with real nodes (cgroup v{2 if cgroups.is_v2() else 1})"):

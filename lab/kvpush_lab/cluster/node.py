@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvpush_lab.cluster import cgroups, images, layout
 from kvpush_lab.cluster.control_plane import CA_FILE, KUBECONFIG
+from kvpush_lab.cluster.efa_plugin import serve_efas
 from kvpush_lab.cluster.layout import Node
 from kvpush_lab.fetch.debian import CNI_PLUGINS
 from kvpush_lab.processes import Daemon, run, supervise, wait_until
@@ -41,7 +42,9 @@ def main(cluster: Path, node: Node) -> None:
     proxy = ["kube-proxy", kubeconfig, f"--cluster-cidr={layout.POD_NETWORK}", "--oom-score-adj=0"]
     # Zero leaves the machine-wide connection tracking settings alone.
     proxy += [f"--conntrack-{name}=0" for name in ("max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait")]
-    supervise([containerd, Daemon(kubelet, folder / "kubelet.log"), Daemon(proxy, folder / "kube-proxy.log")])
+    daemons = [containerd, Daemon(kubelet, folder / "kubelet.log"), Daemon(proxy, folder / "kube-proxy.log")]
+    _plugin = serve_efas(node.efas) if node.efas else None
+    supervise(daemons)
 
 
 def _cover(target: str, source: Path) -> None:

@@ -1,11 +1,11 @@
-"""Kubernetes, Helm and Prometheus from conda-forge, with no conda client on the machine."""
+"""Kubernetes, Helm, Prometheus and other packages from conda-forge, with no conda client on the machine."""
 
 import asyncio
 import sys
 from pathlib import Path
 
 from kvpush_lab import paths
-from kvpush_lab.errors import UnsupportedMachine
+from kvpush_lab.errors import LabError, UnsupportedMachine
 from kvpush_lab.fetch.once import build_once
 
 BIN = paths.KUBERNETES / "bin"
@@ -35,8 +35,15 @@ def fetch_prometheus() -> Path:
 def _fetch(folder: Path, title: str, packages: list[str]) -> Path:
     if sys.platform != "linux":
         raise UnsupportedMachine("the lab runs Kubernetes only on Linux")
-    build_once(folder, title, str(packages), lambda: asyncio.run(_install(folder, packages)))
+    build_once(folder, title, str(packages), lambda: install_packages(folder, packages))
     return folder / "bin"
+
+
+def install_packages(folder: Path, packages: list[str]) -> None:
+    try:
+        asyncio.run(_install(folder, packages))
+    except Exception as error:  # rattler's errors have no common base
+        raise LabError(f"cannot fetch {', '.join(packages)} from conda-forge: {error}") from error
 
 
 async def _install(folder: Path, packages: list[str]) -> None:

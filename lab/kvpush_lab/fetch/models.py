@@ -1,14 +1,15 @@
-"""The real model, in a hub cache, and the paced model, which borrows its tokenizer."""
+"""The real model, in a hub cache; the paced models, which borrow its tokenizer; and the tiny random ones."""
 
 import json
 import shutil
 from pathlib import Path
 
 from kvpush_lab import paths
+from kvpush_lab.fetch.engine import PYTHON
 from kvpush_lab.fetch.once import build_once
+from kvpush_lab.processes import run
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PACED_FOLDER = paths.MODELS / "paced"
 
 # 128 KiB of KV a token, as Llama 3.1 8B has.
 PACED_CONFIG = {
@@ -21,10 +22,23 @@ PACED_CONFIG = {
     "pace_base_ms": 30,
     "pace_token_ms": 0.15,
 }
+# 2 KiB of KV a token, so that long prompts and many engines fit in memory.
+SMALL_KV = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+PACED_CONFIGS = {"paced": PACED_CONFIG, "paced-long": PACED_CONFIG | SMALL_KV | {"max_position_embeddings": 65_536}}
 
 
 def fetch_models() -> None:
-    build_once(paths.MODELS, f"Download {REAL_MODEL}", json.dumps([REAL_MODEL, PACED_CONFIG]), _build)
+    build_once(paths.MODELS, f"Download {REAL_MODEL}", json.dumps([REAL_MODEL, PACED_CONFIGS]), _build)
+
+
+def fetch_tiny_models() -> None:
+    """Needs the engine's environment, and `fetch_models` first: they lie in its folder, which pods mount."""
+    script = paths.CHECKOUT / "lab" / "vllm_plugin" / "kvpush_lab_vllm" / "tiny_models.py"
+
+    def build() -> None:
+        run(PYTHON, "-P", script, paths.TINY_MODELS, env={"HF_HUB_OFFLINE": "1", "USER": "root"})
+
+    build_once(paths.TINY_MODELS, "Make the tiny models", script.read_text(), build)
 
 
 def _build() -> None:
@@ -34,6 +48,7 @@ def _build() -> None:
     disable_progress_bars()
     wanted = ["*.json", "*.safetensors", "*.txt"]
     real = Path(snapshot_download(REAL_MODEL, cache_dir=paths.MODELS / "hub", allow_patterns=wanted))
-    shutil.copytree(real, PACED_FOLDER, ignore=shutil.ignore_patterns("*.safetensors"))
-    config = PACED_FOLDER / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | PACED_CONFIG, indent=2))
+    for name, changes in PACED_CONFIGS.items():
+        shutil.copytree(real, paths.MODELS / name, ignore=shutil.ignore_patterns("*.safetensors"))
+        config = paths.MODELS / name / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes, indent=2))

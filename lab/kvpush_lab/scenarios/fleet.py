@@ -19,6 +19,7 @@ from kvpush_lab.operator_process import OperatorProcess
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios.stage import Verdict
+from kvpush_operator.api.profiles import Backend
 
 FEW, MANY = 50, 500
 SINGLES = 15
@@ -118,7 +119,7 @@ async def _time(
         await watching.wait()
         began = time.monotonic()
         for name in names:
-            resource = deploy.lab_resource(name, Model.PACED)
+            resource = deploy.lab_resource(name, Model.PACED, (), Backend.LIBFABRIC)  # no engine will run
             await kube.create(kinds.INFERENCE, resource | {"metadata": {"name": name, "namespace": NAMESPACE}})
         await done.wait()
         watch.cancel()

@@ -1,5 +1,6 @@
 """Paged causal attention in plain PyTorch. A layer's cache is [block, KV head, slot, key then value]."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -8,13 +9,20 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
+# A GPU's results vary a little with the batch and the kernel. This adds that much relative noise to each output.
+NOISE = float(os.environ.get("KVPUSH_LAB_NOISE", "0"))
+
 
 @dataclass(frozen=True)
 class Sequence:
     new_tokens: slice  # where its tokens sit in the step's flat batch
     length: int
     blocks: torch.Tensor
-    causal_mask: torch.Tensor
+    distances: torch.Tensor  # from each new token back to each token
+
+    def mask(self, window: int | None = None) -> torch.Tensor:
+        """Which tokens each new token may attend to."""
+        return (self.distances >= 0) & (self.distances < (window or self.length))
 
 
 @dataclass
@@ -32,17 +40,19 @@ class Batch:
             start, stop = edges[row], edges[row + 1]
             blocks = self.common.block_table_tensor[row, : -(-length // self.block_size)].long()
             positions = torch.arange(length)
-            mask = positions[length - (stop - start) :, None] >= positions
-            sequences.append(Sequence(slice(start, stop), length, blocks, mask))
+            distances = positions[length - (stop - start) :, None] - positions
+            sequences.append(Sequence(slice(start, stop), length, blocks, distances))
         return sequences
 
 
 class BatchBuilder(AttentionMetadataBuilder):
+    batch_class = Batch
+
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)  # abstract in the base class
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
-        return Batch(common_attn_metadata, self.kv_cache_spec.block_size)
+        return self.batch_class(common_attn_metadata, self.kv_cache_spec.block_size)
 
 
 class TorchAttention(AttentionImpl):
@@ -60,10 +70,10 @@ class TorchAttention(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         **unsupported: Any,
     ) -> None:
-        if alibi_slopes or sliding_window or logits_soft_cap or unsupported or attn_type != "decoder":
-            raise NotImplementedError("the lab has only plain causal attention")
+        if alibi_slopes or logits_soft_cap or unsupported or attn_type != "decoder":
+            raise NotImplementedError("the lab has only causal attention, full or in a sliding window")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
+        self.scale, self.kv_cache_dtype, self.window = scale, kv_cache_dtype, sliding_window
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
@@ -88,13 +98,15 @@ class TorchAttention(AttentionImpl):
             return output.zero_()
         for sequence in attn_metadata.sequences:
             by_head = kv_cache[sequence.blocks].transpose(0, 1).flatten(1, 2)[None, :, : sequence.length]
-            keys, values = by_head.split(self.head_size, dim=-1)
+            mask = sequence.mask(self.window)
+            first = int(mask[0].byte().argmax())  # blocks before the window were given back, and may hold anything
+            keys, values = by_head[:, :, first:].split(self.head_size, dim=-1)
             queries = query[sequence.new_tokens].transpose(0, 1)[None]
             attended = scaled_dot_product_attention(
-                queries, keys, values, sequence.causal_mask, scale=self.scale, enable_gqa=True
+                queries, keys, values, mask[:, first:], scale=self.scale, enable_gqa=True
             )
             output[sequence.new_tokens] = attended[0].transpose(0, 1)
-        return output
+        return output.mul_(1 + NOISE * torch.randn_like(output)) if NOISE else output
 
 
 class TorchAttentionBackend(AttentionBackend):

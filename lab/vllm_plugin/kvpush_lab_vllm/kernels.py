@@ -56,7 +56,7 @@ def compute_slot_mapping_cpu(
 
 def prepare_prefill_inputs_cpu(
     input_ids: Tensor,
-    next_tokens: Tensor,  # read only by speculative decoding, which this runner refuses
+    next_tokens: Tensor,  # read only by speculative decoding, with a draft model
     slots: Tensor,
     starts: Tensor,
     tokens: Tensor,
@@ -88,7 +88,7 @@ def combine_sampled_and_draft_tokens_cpu(
     sampled_per_step: int,
 ) -> Tensor:
     if drafts.shape[1] or sampled_per_step != 1 or logit_count != len(slots):
-        raise NotImplementedError("the lab has no speculative decoding")
+        raise NotImplementedError("the lab has only n-gram speculation")
     last_tokens = starts.numpy()[1 : len(slots) + 1].astype(np.int64) - 1
     decoding = lengths.numpy()[: len(slots)] > prefill_lengths.numpy()[slots.numpy()]
     input_ids.numpy()[last_tokens[decoding]] = last_sampled.numpy()[slots.numpy()[decoding], 0]

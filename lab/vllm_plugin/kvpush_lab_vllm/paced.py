@@ -1,12 +1,13 @@
-"""A model with no weights and a real-sized KV cache, which sleeps where a GPU would compute.
+"""A model with no weights and a real-sized KV cache, which takes as long as a GPU would.
 
 A step lasts `pace_base_ms + pace_token_ms * tokens`. Like real KV, what a token leaves in the cache depends on every
 token before it: a running checksum, stamped into the key and the value of each head of each layer. The next token is
 a hash of the newest stamp in every block, head and layer, so KV that is missing, stale, partial or misplaced changes
 the text. The text does not depend on chunking, batching or tensor parallelism.
+
+With `pace_draft_ms`, the last layer acts as an EAGLE drafter's does: its KV is ready that long after the step's output.
 """
 
-import time
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 
-from kvpush_lab_vllm.worker import LabWorker
+from kvpush_lab_vllm.device import DEVICE
 
 MODULUS = 2**31 - 1
 FIRST_ORDINARY_TOKEN = 1000  # below this lie special tokens and lone bytes
@@ -51,7 +52,8 @@ class PacedForCausalLM(torch.nn.Module):
         intermediate_tensors: Any = None,
         inputs_embeds: Any = None,
     ) -> torch.Tensor:
-        pace = (self.config.pace_base_ms + self.config.pace_token_ms * len(input_ids)) / 1e3
+        DEVICE.finish_late_work()
+        DEVICE.book_step((self.config.pace_base_ms + self.config.pace_token_ms * len(input_ids)) / 1e3)
         next_tokens = np.zeros((len(input_ids), 1), np.int64)
         if batches := get_forward_context().attn_metadata:
             batch = batches[self.layers[0].layer_name].common
@@ -61,7 +63,8 @@ class PacedForCausalLM(torch.nn.Module):
             self._stamp(stamps, batch, input_ids.numpy().astype(np.int64), positions.numpy().astype(np.int64))
             hashed = self._hash_cache(stamps, batch) % (self.config.vocab_size - FIRST_ORDINARY_TOKEN)
             next_tokens[batch.query_start_loc.numpy()[1:] - 1, 0] = FIRST_ORDINARY_TOKEN + hashed
-        time.sleep(max(0.0, LabWorker.step_began + pace - time.perf_counter()))
+            if draft_ms := getattr(self.config, "pace_draft_ms", 0):
+                _hold_back(stamps[-1], batch, draft_ms / 1e3)
         return torch.from_numpy(next_tokens)
 
     def _salts(self, layer: int) -> NDArray[np.int64]:
@@ -109,3 +112,14 @@ class PacedForCausalLM(torch.nn.Module):
 
     def load_weights(self, weights: Any) -> set[str]:
         return set()
+
+
+def _hold_back(layer: NDArray[Any], batch: Any, seconds: float) -> None:
+    """Takes this step's stamps out of one layer, and puts them back that long after the step's output is ready."""
+    block, slot = np.divmod(batch.slot_mapping.numpy(), layer.shape[2])
+    stamps, layer[block, :, slot] = layer[block, :, slot], 0
+
+    def put_back() -> None:
+        layer[block, :, slot] = stamps
+
+    DEVICE.book_late_work(seconds, put_back)

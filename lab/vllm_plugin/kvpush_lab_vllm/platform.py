@@ -4,11 +4,14 @@ import os
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import CpuArchEnum
+from vllm.platforms.interface import CpuArchEnum, Platform
+
+from kvpush_lab_vllm import device
 
 
 class LabPlatform(CpuPlatform):
     simple_compile_backend = "eager"  # inductor needs a C++ compiler
+    Event = device.Event
 
     @classmethod
     def get_cpu_architecture(cls) -> Any:
@@ -23,8 +26,10 @@ class LabPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
-        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
-            raise NotImplementedError("the lab has no MLA or sparse attention")
+        if attn_selector_config.use_sparse:
+            raise NotImplementedError("the lab has no sparse attention")
+        if attn_selector_config.use_mla:
+            return "kvpush_lab_vllm.latent_attention.LatentAttentionBackend"
         return "kvpush_lab_vllm.attention.TorchAttentionBackend"
 
     @classmethod
@@ -33,16 +38,29 @@ class LabPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """Keep the block size that a GPU would get."""
+        """Keeps the block size that a GPU would get, which grows only so that a block can hold a Mamba state."""
+        if vllm_config.model_config.is_hybrid:
+            Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "kvpush_lab_vllm.worker.LabWorker"
-        executor, async_scheduling = parallel.distributed_executor_backend, scheduler.async_scheduling
+        # The CPU platform overrides these for the sake of OpenMP and its own MLA kernel. The lab uses neither.
+        kept = [
+            (part, name, getattr(part, name))
+            for part, names in (
+                (parallel, ["distributed_executor_backend"]),
+                (scheduler, ["async_scheduling", "enable_chunked_prefill", "max_num_batched_tokens"]),
+                (vllm_config.cache_config, ["block_size", "enable_prefix_caching"]),
+            )
+            for name in names
+        ]
         super().check_and_update_config(vllm_config)
-        # The CPU platform overrides these for OpenMP's sake. With one thread, they only cost process starts.
-        parallel.distributed_executor_backend, scheduler.async_scheduling = executor, async_scheduling
+        for part, name, value in kept:
+            setattr(part, name, value)
+        if vllm_config.speculative_config and vllm_config.speculative_config.method == "ngram":
+            type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features = lambda self: []  # see ngram.py
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         vllm_config.compilation_config.custom_ops = ["none"]  # every layer in its plain PyTorch form

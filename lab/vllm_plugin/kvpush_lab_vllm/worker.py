@@ -1,28 +1,32 @@
-"""The CPU worker, with a quiet NIXL and a clock for the paced model."""
+"""The CPU worker, with the lab's model runner and kernels, and a NIXL that sleeps when it is idle."""
 
 import sys
-import time
-from typing import Any, ClassVar
+from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-NIXL_IDLE_WAIT_MICROSECONDS = 10_000
+from kvpush_lab_vllm import experts, mamba
+from kvpush_lab_vllm.ngram import NgramRunner
+from kvpush_lab_vllm.runner import LabRunner
+
+# UCX's progress thread wakes early when data comes. LIBFABRIC's does not, so its wait adds to every push.
+NIXL_IDLE_WAIT_MICROSECONDS = {"UCX": 10_000, "LIBFABRIC": 1_000}
 
 
 class LabWorker(CPUWorker):
-    step_began: ClassVar[float] = 0.0  # lets the paced model count input preparation as part of its step
-
     def init_device(self) -> None:
-        if self.vllm_config.kv_transfer_config is not None:
-            _let_nixl_sleep()
+        if transfer := self.vllm_config.kv_transfer_config:
+            (backend,) = transfer.get_from_extra_config("backends", ["UCX"])
+            _let_nixl_sleep(NIXL_IDLE_WAIT_MICROSECONDS[backend])
+        if self.model_config.is_moe:
+            experts.install()
+        if self.model_config.is_hybrid:
+            mamba.install()
         super().init_device()
-
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        LabWorker.step_began = time.perf_counter()
-        return super().execute_model(*args, **kwargs)
+        self.model_runner.__class__ = NgramRunner if self.vllm_config.speculative_config else LabRunner
 
 
-def _let_nixl_sleep() -> None:
+def _let_nixl_sleep(microseconds: int) -> None:
     """NIXL's Python API gives its progress thread no idle wait, which costs a whole core for each engine."""
     from vllm.distributed.nixl_utils import NixlWrapper
 
@@ -30,7 +34,7 @@ def _let_nixl_sleep() -> None:
     new_agent = bindings.nixlAgent
 
     def new_quiet_agent(name: str, config: Any) -> Any:
-        config.pthrDelay = NIXL_IDLE_WAIT_MICROSECONDS
+        config.pthrDelay = microseconds
         return new_agent(name, config)
 
     bindings.nixlAgent = new_quiet_agent

@@ -1,0 +1,57 @@
+"""Multi-head latent attention (MLA) in plain PyTorch. A layer's cache is [block, slot, latent then rotary key]."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
+
+from kvpush_lab_vllm.attention import Batch, BatchBuilder, TorchAttentionBackend
+
+
+class LatentBatch(Batch):
+    """Tells vLLM's MLA layer that every token is a decode token, so that it sends them all to `forward_mqa`."""
+
+    num_prefills, prefill, decode = 0, None, True
+
+    @property
+    def num_decodes(self) -> int:
+        return self.common.num_reqs
+
+    @property
+    def num_actual_tokens(self) -> int:
+        return self.common.num_actual_tokens
+
+    num_decode_tokens = num_actual_tokens
+
+
+class LatentBatchBuilder(BatchBuilder):
+    batch_class = LatentBatch
+
+
+class LatentAttention(CPUMLAImpl):
+    def forward_mqa(self, q: Any, kv_cache: torch.Tensor, attn_metadata: Batch, layer: Any) -> Any:
+        """Every head attends to the same latent vectors, which are both the keys and the values."""
+        by_head = (torch.cat(q, dim=-1) if isinstance(q, tuple) else q).transpose(0, 1)
+        attended = []
+        for sequence in attn_metadata.sequences:
+            keys = kv_cache[sequence.blocks].flatten(0, -2)[None, : sequence.length]
+            queries, values = by_head[:, sequence.new_tokens], keys[..., : self.kv_lora_rank]
+            attended.append(
+                scaled_dot_product_attention(queries, keys, values, sequence.mask(), scale=self.scale, enable_gqa=True)
+            )
+        return torch.cat(attended, dim=1).transpose(0, 1).contiguous(), None
+
+
+class LatentAttentionBackend(TorchAttentionBackend):
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return LatentAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[BatchBuilder]:
+        return LatentBatchBuilder

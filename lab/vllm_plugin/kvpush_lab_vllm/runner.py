@@ -1,0 +1,50 @@
+"""vLLM's CPU model runner, made to treat the KV connector as the GPU runner does.
+
+It uses the GPU runner's own code to call the connector's hooks, which from vLLM 0.35 also polls between steps. And it
+hands back a step's output before the step has ended, as a promise.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.worker.cpu import standalone_model_runner
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu.kv_connector import get_kv_connector
+
+from kvpush_lab_vllm.device import DEVICE
+
+standalone_model_runner.get_kv_connector = get_kv_connector
+
+
+@dataclass
+class PendingOutput(AsyncModelRunnerOutput):
+    output: Any
+    ready_at: float
+    add_transfer_results: Callable[[Any], None] | None
+
+    def get_output(self) -> Any:
+        time.sleep(max(0.0, self.ready_at - time.monotonic()))
+        if self.add_transfer_results:
+            self.add_transfer_results(self.output)
+        return self.output
+
+    def get_kv_connector_output(self) -> Any:
+        return self.output.kv_connector_output
+
+
+class LabRunner(StandaloneCPUModelRunner):
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        DEVICE.launched_at = time.monotonic()
+        return super().execute_model(*args, **kwargs)
+
+    def sample_tokens(self, grammar_output: Any) -> PendingOutput | None:
+        if self.execute_model_state is None:
+            return None
+        taker = getattr(self.kv_connector, "transfer_results_taker", lambda: None)()  # new in vLLM 0.35
+        return PendingOutput(self.finish_step(grammar_output), DEVICE.output_ready_at, taker)
+
+    def finish_step(self, grammar_output: Any) -> Any:
+        return super().sample_tokens(grammar_output)
