@@ -22,9 +22,11 @@ PUSH_SECONDS_METRIC = "kvpush_push_seconds"
 PUSH_BYTES_METRIC = "kvpush_push_bytes"
 PUSH_TOKENS_METRIC = "kvpush_push_tokens"
 PUSH_FAILURES_METRIC = "kvpush_push_failures"
+EARLY_TOKENS_METRIC = "kvpush_early_push_tokens"
 PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
 
 CHUNKED_PUSH_SETTING = "push_while_prefilling"
+SEND_QUEUE_SETTING = "send_queue_entries"
 
 # Far above the router's idle time, so that a busy engine never closes a connection as the router reuses it.
 KEEP_ALIVE_SECONDS = 120
@@ -73,11 +75,13 @@ class PushKind(StrEnum):
 
 
 class Progress(StrEnum):
-    """How far a decode engine has got with a request."""
+    """How far an engine has got with its leg of a request."""
 
     UNKNOWN = "unknown"  # not there yet, or finished
-    QUEUED = "queued"  # for room in its own cache, which is no fault of the link
+    QUEUED = "queued"  # for room in its own cache or for its own step, which is no fault of the link
+    PREFILLING = "prefilling"  # prefill has the prompt, and its steps advance
     WAITING = "waiting"  # for its KV
+    RECEIVING = "receiving"  # its KV is arriving
     GENERATING = "generating"  # it has its KV, or has chosen to compute it
 
 
@@ -86,6 +90,21 @@ class Topology(msgspec.Struct, frozen=True, omit_defaults=True):
     zone: str | None = None
     zone_id: str | None = None
     network_layers: tuple[str, ...] = ()  # the broadest first
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """How an engine cuts up its KV cache, which decides whom it can pair with. See `pair_rules`."""
+
+    block_tokens: int
+    chunk_tokens: int  # the most that one step computes
+    max_tokens: int  # in a prompt and its answer together
+    dtype: str
+    window_tokens: int | None = None
+    kv_heads: int | None = None  # none with MLA, where every rank holds the same KV
+    has_state: bool = False  # of a Mamba or linear-attention layer
+    mamba_groups: int | None = None
+    indivisible: str | None = None  # names a part of the cache that vLLM cannot push between unequal tensor sizes
+    shared_settings: tuple[tuple[str, str], ...] = ()  # flags and their values, on which a pair must agree
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -100,6 +119,10 @@ class Identity(msgspec.Struct, frozen=True):
     max_requests: int | None = None  # that it runs at once
     topology: Topology = Topology()
     problem: str | None = None  # why it should get no new requests
+    # The first release's engines give none of these, and a stock connector on an unqualified vLLM gives no layout.
+    backend: str | None = None  # NIXL's
+    fabric_provider: str | None = None  # libfabric's, such as efa
+    layout: Layout | None = None
 
     @property
     def name(self) -> str:

@@ -26,6 +26,7 @@ Command = Ask | Release | ContainerEnded
 class Reply(msgspec.Struct):
     choked_seconds: float | None = None  # for how long quarantine has kept the engine from working
     quarantined_blocks: int = 0
+    stuck_seconds: float | None = None  # for how long a rank has been stuck inside NIXL
     progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
 
 

@@ -7,9 +7,9 @@ import contextlib
 import logging
 from pathlib import Path
 
+from kvpush_connector.vllm_adapter.server import FATAL_LOGGERS, FATAL_MESSAGES
+
 TERMINATION_LOG = Path("/dev/termination-log")
-FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
-FATAL_MESSAGES = ("failed to start", "fatal error", "WorkerProc failed", "WorkerProc hit an exception")
 
 
 def _keep_first_fatal_error(record: logging.LogRecord) -> bool:

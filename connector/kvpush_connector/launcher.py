@@ -15,11 +15,14 @@ from kvpush_connector.fabric import FabricUnavailable, check_fabric
 CONFIG_FLAG = "--kv-transfer-config"
 
 
-def vllm_arguments(arguments: list[str], engine_id: str) -> list[str]:
+def vllm_arguments(arguments: list[str], engine_id: str, own_address: str = "") -> list[str]:
     at = _place_of_config(arguments)
     config = json.loads(arguments[at]) | {"engine_id": engine_id}
     middleware = ["--middleware", "kvpush_connector.routes.EngineRoutes"]
-    return ["serve", *arguments[:at], json.dumps(config), *arguments[at + 1 :], *middleware]
+    # vLLM listens on IPv4 alone unless it is told otherwise. "::" is every address of both families.
+    needs_host = ":" in own_address and not any(each.partition("=")[0] == "--host" for each in arguments)
+    host = ["--host", "::"] if needs_host else []
+    return ["serve", *arguments[:at], json.dumps(config), *arguments[at + 1 :], *host, *middleware]
 
 
 def _place_of_config(arguments: list[str]) -> int:
@@ -41,7 +44,7 @@ def main() -> None:
     engine_id = contract.mint_engine_id(os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname())
     given = sys.argv[1:]
     try:
-        arguments = vllm_arguments(given, engine_id)
+        arguments = vllm_arguments(given, engine_id, contract.side_channel()[0])
         _check(json.loads(given[_place_of_config(given)]))
     except UnknownVllm as error:
         sys.exit(f"kvpush: {LaunchRefusal.UNSUPPORTED_VLLM}: {error}")
@@ -53,6 +56,8 @@ def main() -> None:
     import_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, import_path))
     os.environ.setdefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", str(contract.KEEP_ALIVE_SECONDS))
+    os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")  # NIXL can move a Mamba state in no other layout
+    os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # which an image may turn on, and which would not load our middleware
     print(f"kvpush: starting engine {engine_id}", flush=True)
     # -P: the working directory of some images holds a vLLM source tree, which must not shadow the installed one.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments])

@@ -4,8 +4,9 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
+import msgspec
 from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
 
@@ -15,6 +16,9 @@ from kvpush_connector.handoff.messages import Outcome
 
 IDLE_PEER_SECONDS = 600
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+MetricUpdate = tuple[str, object]  # a kind, and its value
+LEASE_EXPIRED: MetricUpdate = ("lease_expired", None)  # for a series of vLLM's own
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class PushMetrics(Collector):
         self.peer_slots = Gauge(contract.PEER_SLOTS_METRIC, "Peers that a rank has met since its start.", registry=None)
         self.handoffs = Counter("kvpush_handoffs", "Handoffs ended, as this engine saw it.", ["outcome"], registry=None)
         self.quarantined = Gauge("kvpush_quarantined_blocks", "KV blocks that a write may still touch.", registry=None)
+        self.early_tokens = Counter(
+            contract.EARLY_TOKENS_METRIC, "Tokens whose push began while prefill still ran.", registry=None
+        )
         for outcome in Outcome:
             self.handoffs.labels(outcome)
         self._clock = clock
@@ -77,6 +84,7 @@ class PushMetrics(Collector):
                 self._bytes,
                 self._tokens,
                 self._failures,
+                self.early_tokens,
                 self.handoffs,
                 self.quarantined,
                 self.peer_slots,
@@ -99,3 +107,51 @@ def _labels(engine_id: str) -> tuple[str, str]:
 
 
 PUSH_METRICS = PushMetrics()  # the API server's own
+
+
+class MetricUpdates:
+    """Changes to the series above. They travel from the engine's other processes to its API server as plain data."""
+
+    def __init__(self) -> None:
+        self.items: list[MetricUpdate] = []
+
+    def take(self) -> list[MetricUpdate]:
+        items, self.items = self.items, []
+        return items
+
+    def record_push(self, push: PushRecord) -> None:
+        self.items.append(("push", asdict(push)))
+
+    def record_early_tokens(self, tokens: int) -> None:
+        self.items.append(("early_tokens", tokens))
+
+    def record_outcome(self, outcome: Outcome) -> None:
+        self.items.append(("outcome", str(outcome)))
+
+    def record_expired_lease(self) -> None:
+        self.items.append(LEASE_EXPIRED)
+
+    def record_gone(self, engine_id: str) -> None:
+        self.items.append(("gone", engine_id))
+
+    def record_peer_slots(self, used: int) -> None:
+        self.items.append(("peer_slots", used))
+
+    def record_quarantined(self, blocks: int) -> None:
+        self.items.append(("quarantined", blocks))
+
+
+def apply_update(update: MetricUpdate) -> None:
+    match update:
+        case "push", fields:
+            PUSH_METRICS.record(msgspec.convert(fields, PushRecord))
+        case "early_tokens", int(tokens):
+            PUSH_METRICS.early_tokens.inc(tokens)
+        case "outcome", str(outcome):
+            PUSH_METRICS.handoffs.labels(outcome).inc()
+        case "gone", str(engine_id):
+            PUSH_METRICS.forget(engine_id)
+        case "peer_slots", int(used):
+            PUSH_METRICS.peer_slots.set(used)
+        case "quarantined", int(blocks):
+            PUSH_METRICS.quarantined.set(blocks)

@@ -9,16 +9,18 @@ import msgspec
 from prometheus_client import generate_latest
 
 from kvpush_connector import contract
-from kvpush_connector.contract import Connector, ContainerEnded, Identity, Progress, Role, Topology
+from kvpush_connector.contract import Connector, ContainerEnded, Identity, Progress, Topology
 from kvpush_connector.control import Ask, Command, Release, Reply, command_core
 from kvpush_connector.metrics import PUSH_METRICS
+from kvpush_connector.vllm_adapter.server import Server
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
-CHOKED_GRACE_SECONDS = 20  # a peer that thaws or is reported gone frees the blocks without a restart
+PROBLEM_GRACE_SECONDS = 20  # a peer that thaws or is reported gone may cure it without a restart
 CHOKED = "quarantined KV blocks leave it no room to work; it needs a restart"
+STUCK = "a rank is stuck inside NIXL, and can push nothing; it needs a restart"
 
 
 class Refusal(Exception):
@@ -37,71 +39,74 @@ class EngineRoutes:
             if path == contract.METRICS_ROUTE:
                 return await _send(send, 200, b"text/plain; version=0.0.4", generate_latest(PUSH_METRICS))
             if path.startswith("/kvpush/"):
-                return await _respond(send, 200, await _answer(scope["app"].state, scope["method"], path, receive))
+                return await _respond(send, 200, await _answer(Server(scope["app"]), scope["method"], path, receive))
             if path == "/health":
-                await _check_health(scope["app"].state)
+                await _check_health(Server(scope["app"]))
         except Refusal as refusal:
             return await _respond(send, refusal.status, {"error": str(refusal)})
         return await self.app(scope, receive, send)
 
 
-async def _answer(state: Any, method: str, path: str, receive: Receive) -> object:
+async def _answer(server: Server, method: str, path: str, receive: Receive) -> object:
     if (method, path) == ("GET", contract.IDENTITY_ROUTE):
-        is_choked = (await _command(state, Ask())).choked_seconds is not None
-        return _identity(state.vllm_config, CHOKED if is_choked else None)
+        return _identity(server, next(iter(await _problems(server)), None))
     if method == "GET" and path.startswith(contract.PROGRESS_ROUTE):
-        return await _progress(state, path.removeprefix(contract.PROGRESS_ROUTE))
+        return await _progress(server, path.removeprefix(contract.PROGRESS_ROUTE))
     if method == "POST" and path.startswith(contract.RELEASE_ROUTE):
-        return await _command(state, Release(path.removeprefix(contract.RELEASE_ROUTE)))
+        return await _command(server, Release(path.removeprefix(contract.RELEASE_ROUTE)))
     if (method, path) == ("POST", contract.GONE_ROUTE):
         try:
-            return await _command(state, msgspec.json.decode(await _read_body(receive), type=ContainerEnded))
+            return await _command(server, msgspec.json.decode(await _read_body(receive), type=ContainerEnded))
         except msgspec.DecodeError as error:
             raise Refusal(400, str(error)) from error
     raise Refusal(404, "no such route")
 
 
-async def _check_health(state: Any) -> None:
+async def _check_health(server: Server) -> None:
     """vLLM's own check passes on an engine that is wedged."""
-    if ((await _command(state, Ask())).choked_seconds or 0) > CHOKED_GRACE_SECONDS:
-        raise Refusal(503, CHOKED)
+    for problem, seconds in (await _problems(server)).items():
+        if seconds > PROBLEM_GRACE_SECONDS:
+            raise Refusal(503, problem)
 
 
-async def _command(state: Any, command: Command) -> Reply:
-    if _connector(state.vllm_config) is not Connector.KV_PUSH:
+async def _problems(server: Server) -> dict[str, float]:
+    """What keeps the engine from working, and for how many seconds it has."""
+    reply = await _command(server, Ask())
+    durations = {CHOKED: reply.choked_seconds, STUCK: reply.stuck_seconds}
+    return {problem: seconds for problem, seconds in durations.items() if seconds is not None}
+
+
+async def _command(server: Server, command: Command) -> Reply:
+    if server.connector is not Connector.KV_PUSH:
         return Reply()  # a stock connector takes no commands
     if reply := await command_core(*contract.side_channel(), command):
         return reply
     raise Refusal(503, "the engine's core does not answer")
 
 
-async def _progress(state: Any, handoff: str) -> Progress:
-    if _connector(state.vllm_config) is Connector.KV_PUSH:
-        return (await _command(state, Ask(handoff))).progress
-    for request_id, request in state.engine_client.output_processor.request_states.items():
-        if handoff in request_id:
-            return Progress.WAITING if request.is_prefilling else Progress.GENERATING
-    return Progress.UNKNOWN
+async def _progress(server: Server, handoff: str) -> Progress:
+    if server.connector is Connector.KV_PUSH:
+        return (await _command(server, Ask(handoff))).progress
+    return server.progress_of(handoff)
 
 
-def _connector(vllm_config: Any) -> Connector:
-    return Connector(vllm_config.kv_transfer_config.kv_connector.removesuffix("Connector"))
-
-
-def _identity(vllm_config: Any, problem: str | None) -> Identity:
-    transfer, (host, port) = vllm_config.kv_transfer_config, contract.side_channel()
+def _identity(server: Server, problem: str | None) -> Identity:
+    host, port = contract.side_channel()
     return Identity(
-        engine_id=transfer.engine_id,
-        role=Role.of(transfer.kv_role),
-        connector=_connector(vllm_config),
+        engine_id=server.engine_id,
+        role=server.role,
+        connector=server.connector,
         side_channel_host=host,
         side_channel_port=port,
-        tensor_parallel_size=vllm_config.parallel_config.tensor_parallel_size,
+        tensor_parallel_size=server.ranks,
         pairing_key=os.environ.get(contract.PAIRING_KEY_VARIABLE, ""),
-        kv_cache_tokens=getattr(vllm_config.cache_config, "kv_cache_size_tokens", None),
-        max_requests=vllm_config.scheduler_config.max_num_seqs,
+        kv_cache_tokens=server.kv_cache_tokens,
+        max_requests=server.max_requests,
         topology=_topology(),
         problem=problem,
+        backend=server.backend,
+        fabric_provider=os.environ.get("FI_PROVIDER") if server.backend == "LIBFABRIC" else None,
+        layout=server.layout,
     )
 
 

@@ -4,6 +4,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from kvpush_connector.contract import Connector, Identity, Role
+from kvpush_connector.pair_rules import why_cannot_pair
 
 REST_SECONDS = (0.25, 1, 2, 4, 8, 10)
 CHECK_SECONDS = 3  # how long a request may wait for a pair's probe, rather than be served on one engine
@@ -78,7 +79,11 @@ class Engine:
     def can_push_to(self, decode: "Engine") -> bool:
         zones = {engine.identity.topology.zone for engine in (self, decode) if engine.identity}
         roles_fit = self.role is Role.PREFILL and decode.role is Role.DECODE
-        return roles_fit and self.pool == decode.pool and len(zones - {None}) <= 1
+        return roles_fit and self.pool == decode.pool and len(zones - {None}) <= 1 and not self.conflict_with(decode)
+
+    def conflict_with(self, decode: "Engine") -> str | None:
+        """Why this prefill engine's KV would not fit that decode engine's cache."""
+        return why_cannot_pair(self.identity, decode.identity) if self.identity and decode.identity else None
 
     def has_room(self, handoff_tokens: int = 0) -> bool:
         """Requests that wait for KV hold blocks and cannot be preempted, so they may take only half the cache."""

@@ -124,8 +124,16 @@ class Fleet:
                     "%s was listed as %s, but is a %s engine, and is used as one", url, engine.role, identity.role
                 )
                 engine.role = identity.role
+            self._report_conflict(engine)
             self._publish()
         return True
+
+    def _report_conflict(self, new: Engine) -> None:
+        for other in self._engines.values():
+            prefill, decode = (new, other) if new.role is Role.PREFILL else (other, new)
+            if other.role is not new.role and other.pool == new.pool and (why := prefill.conflict_with(decode)):
+                log.warning("engines cannot pair", extra={"prefill": prefill.name, "engine": decode.name, "error": why})
+                return
 
     async def _identify(self, url: str) -> Identity | None:
         async with self._session.get(url + IDENTITY_ROUTE, timeout=POLL_TIMEOUT) as response:

@@ -25,6 +25,7 @@ TRANSFER_SECONDS_PER_TOKEN = 0.001
 FIRST_CONTACT_FACTOR = 3  # a new pair must shake hands in both directions
 STOCK_LINGER_SECONDS = 2
 FIRST_QUESTION_SECONDS = 0.015
+LAST_CHANCE_SECONDS = 0.25
 COORDINATES = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "pp_size")
 
 
@@ -140,7 +141,7 @@ class Handoff(Try):
             self._decode = self._send_decode(self._coordinates())
 
         legs: list[asyncio.Task[Any]] = [leg for leg in (self._prefill, self._decode) if leg]
-        await asyncio.wait(legs, timeout=allowance, return_when=asyncio.FIRST_COMPLETED)
+        await self._await_prefill(legs, allowance)
         if self._decode and self._decode.done() and not self._prefill.done():
             return self._decode.result()
         if not self._prefill.done():
@@ -148,6 +149,17 @@ class Handoff(Try):
         params = self._prefill.result().kv_transfer_params
         self._decode = self._decode or self._send_decode(params)
         return await self._await_transfer(self._decode)
+
+    async def _await_prefill(self, legs: list[asyncio.Task[Any]], allowance: float) -> None:
+        """Returns when either leg has ended, or when prefill is overdue and cannot show that it is at work."""
+        give_up_at = self._deadline + self._settings.queue_seconds
+        while not (await asyncio.wait(legs, timeout=allowance, return_when=asyncio.FIRST_COMPLETED))[0]:
+            progress = await self.legs.progress(self.pair.prefill, self.id)
+            if progress not in (Progress.PREFILLING, Progress.QUEUED) or time.monotonic() > give_up_at:
+                # Its answer may be on its way just now.
+                await asyncio.wait(legs, timeout=LAST_CHANCE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                return
+            allowance = self._settings.handoff_seconds
 
     async def _decode_keeps_it(self, decode: asyncio.Task[Reply]) -> bool:
         """Only decode knows its cache. A wrong guess so costs a short delay, and never a long prefill there."""
@@ -214,6 +226,10 @@ class Handoff(Try):
             progress = await self.legs.progress(self.engine, self.id)
             if progress is Progress.GENERATING or decode.done():
                 break
+            if progress is Progress.RECEIVING:  # however long it takes, while it moves
+                queued_until, before = time.monotonic() + self._settings.queue_seconds, None
+                allowance = self._settings.handoff_seconds
+                continue
             # A write gets a whole allowance once decode has found room; an unknown request may have just finished.
             may_wait = Progress.QUEUED in (before, progress) or (progress is Progress.UNKNOWN and before is None)
             if not may_wait or time.monotonic() > queued_until:

@@ -1,68 +1,66 @@
-"""The class that vLLM loads by `kv_connector_module_path`. It only passes vLLM's hooks on."""
-
-from typing import Any
-
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+"""The class that vLLM loads by `kv_connector_module_path`. It only passes the hooks of vLLM's connector API on."""
 
 from kvpush_connector.contract import Role
 from kvpush_connector.engine.decode_scheduler import DecodeScheduler
 from kvpush_connector.engine.decode_worker import DecodeWorker
-from kvpush_connector.engine.internals import NixlBaseConnector, NixlPushConnector
 from kvpush_connector.engine.prefill_scheduler import PrefillScheduler
 from kvpush_connector.engine.prefill_worker import PrefillWorker
-from kvpush_connector.engine.stats import PushPromMetrics, PushStats
 from kvpush_connector.engine.steps import Orders, Report
+from kvpush_connector.vllm_adapter import protocols as vllm
+from kvpush_connector.vllm_adapter.hooks import ConnectorBase, FromRanks, ToRanks, read_step_output, scheduled_requests
+from kvpush_connector.vllm_adapter.request import Request
+from kvpush_connector.vllm_adapter.stats import PushStats
+
+Finished = tuple[bool, dict[str, object] | None]
 
 
-class KVPushConnector(NixlPushConnector):
+class KVPushConnector(ConnectorBase):
     scheduler: PrefillScheduler | DecodeScheduler
+    worker: PrefillWorker | DecodeWorker
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        _check_layout(vllm_config)
-        is_prefill = Role.of(vllm_config.kv_transfer_config.kv_role) is Role.PREFILL
-        if role == KVConnectorRole.WORKER:
-            # The parent would build a stock worker first, and with it a second NIXL agent.
-            NixlBaseConnector.__init__(self, vllm_config, role, kv_cache_config)
-            worker = PrefillWorker if is_prefill else DecodeWorker
-            self.connector_worker = worker(vllm_config, self.engine_id, kv_cache_config)
-            if self.connector_worker.use_host_buffer:
-                raise ValueError("KVPushConnector writes from the cache itself, and not by way of kv_buffer_device=cpu")
-        else:
-            super().__init__(vllm_config, role, kv_cache_config)
-            scheduler = PrefillScheduler if is_prefill else DecodeScheduler
-            self.scheduler = scheduler(self.connector_scheduler, vllm_config)
+    def __init__(self, vllm_config: vllm.VllmConfig, role: object, kv_cache_config: vllm.KVCacheConfig) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        is_prefill = self.own_role is Role.PREFILL
+        if self.core:
+            self.scheduler = PrefillScheduler(self.core) if is_prefill else DecodeScheduler(self.core)
+        if self.rank:
+            self.worker = PrefillWorker(self.rank) if is_prefill else DecodeWorker(self.rank)
 
     # In the engine core.
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: vllm.CacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self.scheduler.bind(kv_cache_manager)
+        self.scheduler.core.bind(kv_cache_manager)
+        self.scheduler.cache_bound()
 
-    def on_new_request(self, request: Any) -> None:
-        self.scheduler.prompt_sizes[request.request_id] = request.num_prompt_tokens
-        params, request.kv_transfer_params = request.kv_transfer_params, None  # vLLM's own code never sees them raw
-        if isinstance(params, dict):
-            self.scheduler.add_request(request, params)
+    def on_new_request(self, request: vllm.VllmRequest) -> None:
+        wrapped = Request(request)
+        self.scheduler.prompt_sizes[wrapped.id] = wrapped.prompt_tokens
+        self.scheduler.add_request(wrapped, wrapped.take_transfer_params())
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        tokens = self.scheduler.tokens_to_receive(request, num_computed_tokens)
+    def get_num_new_matched_tokens(self, request: vllm.VllmRequest, num_computed_tokens: int) -> tuple[int, bool]:
+        tokens = self.scheduler.tokens_to_receive(Request(request), num_computed_tokens)
         return tokens, tokens > 0
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self.scheduler.blocks_allocated(request, blocks, num_external_tokens)
+    def update_state_after_alloc(
+        self, request: vllm.VllmRequest, blocks: vllm.AllocatedBlocks, num_external_tokens: int
+    ) -> None:
+        self.scheduler.blocks_allocated(Request(request), blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self.scheduler.take_orders()
+    def build_connector_meta(self, scheduler_output: vllm.SchedulerOutput) -> ToRanks[Orders]:
+        return ToRanks(self.scheduler.take_orders(scheduled_requests(scheduler_output)))
 
-    def update_connector_output(self, connector_output: Any) -> None:
-        self.scheduler.step_ended(connector_output)
+    def update_connector_output(self, connector_output: vllm.ConnectorOutput) -> None:
+        if isinstance(self.scheduler, DecodeScheduler):
+            self.scheduler.step_ended(*read_step_output(connector_output, Report))
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(self, request: vllm.VllmRequest, block_ids: list[int]) -> Finished:
         return self.request_finished_all_groups(request, (block_ids,))
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        self.scheduler.prompt_sizes.pop(request.request_id, None)
-        return False, self.scheduler.finish_request(request, block_ids)  # we pin blocks, and never hold a request
+    def request_finished_all_groups(self, request: vllm.VllmRequest, block_ids: vllm.BlockIds) -> Finished:
+        wrapped = Request(request)
+        self.scheduler.prompt_sizes.pop(wrapped.id, None)
+        return False, self.scheduler.finish_request(wrapped, block_ids)  # we pin blocks, and never hold a request
 
     def has_pending_push_work(self) -> bool:
         return self.scheduler.has_work()
@@ -72,29 +70,23 @@ class KVPushConnector(NixlPushConnector):
 
     # On each rank.
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: ToRanks[Orders]) -> None:
+        """The first hook of a step, before its forward pass is launched."""
         super().bind_connector_metadata(connector_metadata)
-        if isinstance(self.connector_worker, PrefillWorker):
-            self.connector_worker.take_orders(connector_metadata)  # `start_load_kv` comes only after the forward pass
+        self.worker.begin_step(connector_metadata.orders)
 
-    def build_connector_worker_meta(self) -> Report | None:
-        return self.connector_worker.take_report()
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
+        """`begin_step` has done it all."""
 
-    # In both, and in the API server.
+    def get_transfer_results(self, finished_req_ids: set[str]) -> vllm.TransferResults:
+        """After each forward pass, and from vLLM 0.35 also between steps."""
+        return self.worker.transfer_results()
+
+    def build_connector_worker_meta(self) -> FromRanks[Report] | None:
+        report = self.worker.take_report() if isinstance(self.worker, DecodeWorker) else None
+        return FromRanks(report) if report else None
+
+    # In both.
 
     def get_kv_connector_stats(self) -> PushStats | None:
-        return super().get_kv_connector_stats() if self.connector_scheduler is None else self.scheduler.take_stats()
-
-    @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> PushStats:
-        return PushStats(data=data or {})
-
-    @classmethod
-    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> PushPromMetrics:
-        return PushPromMetrics(*args, **kwargs)
-
-
-def _check_layout(vllm_config: Any) -> None:
-    for kind in ("data", "pipeline", "decode_context", "prefill_context"):
-        if getattr(vllm_config.parallel_config, f"{kind}_parallel_size") > 1:
-            raise ValueError(f"KVPushConnector supports tensor parallelism only, and not {kind} parallelism")
+        return PushStats.of(self.scheduler.take_metric_updates()) if self.core else super().get_kv_connector_stats()

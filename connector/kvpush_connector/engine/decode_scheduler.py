@@ -4,18 +4,28 @@ vLLM parks a request that waits for KV until every rank has reported it, exactly
 reported at once, so that it holds up nothing; our pin alone keeps its blocks out of use while a write may still come.
 """
 
+import time
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from kvpush_connector.contract import Progress
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
-from kvpush_connector.engine.steps import Orders
+from kvpush_connector.engine.steps import Orders, Report
 from kvpush_connector.handoff.decode import DecodeSide
-from kvpush_connector.handoff.effects import Effect, Fail
+from kvpush_connector.handoff.effects import Effect, Fail, Reconnect
 from kvpush_connector.handoff.messages import Outcome, Peer
-from kvpush_connector.handoff.requests import DecodeParams, describe_prompt, handoff_id
+from kvpush_connector.handoff.requests import DecodeParams, handoff_id
+from kvpush_connector.vllm_adapter.core import Core
+from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
+from kvpush_connector.vllm_adapter.request import Request
+
+# A request that may turn out to be cached is kept from prefill, which may never be sent its leg. But the router sends
+# that leg if the request queues for seconds, and its lease must then be renewed.
+QUIET_SECONDS = 2
+STEPS_UNDER_WAY = 4  # more than vLLM has scheduled at once
 
 
 @dataclass
@@ -32,115 +42,122 @@ class Leg:
 
 
 class DecodeScheduler(HandoffScheduler[DecodeSide]):
-    def __init__(self, stock: Any, vllm_config: Any) -> None:
-        timeout = float(vllm_config.kv_transfer_config.get_from_extra_config("push_registration_timeout", 480))
-        super().__init__(DecodeSide(timeout), stock, vllm_config)
+    def __init__(self, core: Core) -> None:
+        super().__init__(DecodeSide(self.seconds_setting(core, "push_registration_timeout", 480)), core)
         self._legs: dict[str, Leg] = {}  # by request id
         self._request_ids: dict[str, str] = {}  # by handoff
+        self._step_times: deque[float] = deque([time.monotonic()], maxlen=STEPS_UNDER_WAY)
 
-    def add_request(self, request: Any, params: dict[str, Any]) -> None:
+    def add_request(self, request: Request, params: dict[str, object]) -> None:
         if not params.get("do_remote_prefill"):
             return
-        request.kv_transfer_params = {"do_remote_prefill": True}  # vLLM reads nothing else of what we checked
+        self.core.prepare_to_receive(request)
         with self.event() as now:
             try:
                 checked = msgspec.convert(params, DecodeParams)
-                handoff = handoff_id(checked, request.request_id)
+                handoff = handoff_id(checked, request.id)
+                if request.is_stand_in:  # which may well follow the request that it stands for
+                    self.side.request_rejected(handoff, checked.prefill)
+                    return
                 if handoff in self._request_ids or handoff in self.side.receives:
                     raise ValueError("its handoff id is in use")
             except ValueError as error:
-                log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.request_id, error)
-                self.stats.record_outcome(Outcome.REFUSED)
-                self._legs[request.request_id] = Leg(has_failed=True)
+                log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
+                self.metrics.record_outcome(Outcome.REFUSED)
+                self._legs[request.id] = Leg(has_failed=True)
                 return
-            leg = self._legs[request.request_id] = Leg(handoff, checked.prefill, checked.local_below)
-            self._request_ids[handoff] = request.request_id
-            if not leg.local_below:  # else prefill has not been sent its leg, and may never be
-                self._ask(leg, request, now)
-            if request.abort_immediately:  # a stand-in for one that the API server rejected, with a made-up prompt
-                self.side.effects.clear()
+            self._legs[request.id] = Leg(handoff, checked.prefill, checked.local_below, is_asking=True)
+            self._request_ids[handoff] = request.id
+            prompt, quiet_seconds = self.core.describe_prompt(request), QUIET_SECONDS if checked.local_below else 0
+            self.side.request_arrived(handoff, checked.prefill, prompt, request.id, now, quiet_seconds)
 
-    def tokens_to_receive(self, request: Any, cached_tokens: int) -> int:
-        leg = self._legs.get(request.request_id)
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
+        leg = self._legs.get(request.id)
         if leg is None or leg.progress is not Progress.QUEUED:  # after a preemption, it recomputes
             return 0
-        tokens = self.stock.get_num_new_matched_tokens(request, cached_tokens)[0]
+        tokens = self.core.tokens_to_receive(request, cached_tokens)
         return 0 if tokens < leg.local_below else tokens
 
-    def blocks_allocated(self, request: Any, blocks: Any, tokens_to_receive: int) -> None:
-        request_id, leg = request.request_id, self._legs.get(request.request_id)
+    def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
+        leg = self._legs.get(request.id)
         if leg is None or leg.progress is not Progress.QUEUED:
             return
-        request.kv_transfer_params["do_remote_prefill"] = False
+        self.core.receive_only_once(request)
         with self.event() as now:
             if not tokens_to_receive:
                 leg.progress = Progress.GENERATING
                 self._stop_asking(leg, now)
             elif leg.has_failed or leg.handoff is None or leg.prefill is None:
                 leg.progress = Progress.UNKNOWN
-                self.orders.refuse.append(request_id)
+                self.orders.refuse.append(request.id)
             else:
                 leg.progress = Progress.WAITING
-                if not leg.is_asking:
-                    self._ask(leg, request, now)
-                block_ids = self.stock.get_exchange_clipped_blocks(blocks.get_unhashed_block_ids_all_groups())
-                self.side.allocated(leg.handoff, self.pin(block_ids))
-                self.orders.receive(request_id, block_ids, leg.prefill)
+                pinned = self.core.pin(self.core.blocks_to_receive(blocks))
+                self.side.allocated(leg.handoff, pinned)
+                self.orders.receive[request.id] = leg.prefill, pinned
 
-    def finish_request(self, request: Any, block_ids: Any) -> None:
-        if request.request_id in self._legs:
+    def finish_request(self, request: Request, block_ids: BlockIds) -> None:
+        if request.id in self._legs:
             with self.event() as now:
-                leg = self._legs.pop(request.request_id)
+                leg = self._legs.pop(request.id)
                 self._request_ids.pop(leg.handoff or "", None)
                 if leg.progress is Progress.WAITING:
-                    self.orders.fail.append(request.request_id)
+                    self.orders.fail.append(request.id)
                 self._stop_asking(leg, now)
 
-    def take_orders(self) -> Orders:
-        orders = super().take_orders()
+    def take_orders(self, scheduled: set[str]) -> Orders:
+        orders = super().take_orders(scheduled)
+        self._step_times.append(time.monotonic())
         if orders.is_empty and len(self._legs) == len(self.prompt_sizes):
             orders.may_linger = all(leg.progress is Progress.WAITING for leg in self._legs.values())
         return orders
 
-    def step_ended(self, output: Any) -> None:
-        report = output.kv_connector_worker_meta
-        if not (report or output.finished_recving):
+    def on_tick(self) -> None:
+        with self.event() as now:
+            self.side.ranks_looked(self._step_times[0], now)  # that step has surely ended
+        super().on_tick()
+
+    def step_ended(self, report: Report | None, received: set[str]) -> None:
+        if not (report or received):
             return
         with self.event() as now:
             for handoff, _ in self._asking(report.unreachable if report else ()):
                 self.side.give_up(handoff, Outcome.UNREACHABLE, now, fail=True)
             for handoff, leg in self._asking(report.armed if report else ()):
                 leg.armed_ranks += 1
-                if leg.armed_ranks == self.ranks:
+                if leg.armed_ranks == self.me.ranks:
                     self.side.armed(handoff)
-            for handoff, leg in self._asking(output.finished_recving or ()):
+            for handoff, leg in self._asking(received):
                 leg.is_asking = False  # it was never told to fail, so every rank has seen the write land
                 self.side.landed(handoff)
-            for request_id in self._legs.keys() & (output.finished_recving or ()):
+            for request_id in self._legs.keys() & received:
                 self._legs[request_id].progress = Progress.GENERATING
 
     def carry_out(self, effect: Effect) -> None:
-        if isinstance(effect, Fail):
+        if isinstance(effect, Reconnect):
+            self.orders.reconnect.append(effect.peer.engine_id)
+        elif isinstance(effect, Fail):
             request_id = self._request_ids[effect.handoff]
             leg = self._legs[request_id]
             leg.is_asking, leg.has_failed = False, True
             if leg.progress is Progress.WAITING:
                 self.orders.fail.append(request_id)
 
+    def forget_peer(self, engine_id: str) -> None:
+        self.orders.gone.append(engine_id)
+
     def release(self, handoff: str, now: float) -> None:
         self.side.give_up(handoff, Outcome.CANCELLED, now, fail=True)
 
-    def progress(self, handoff: str) -> Progress:
-        return self._legs[self._request_ids[handoff]].progress if handoff in self._request_ids else Progress.UNKNOWN
+    def progress(self, handoff: str, now: float) -> Progress:
+        if handoff not in self._request_ids:
+            return Progress.UNKNOWN
+        progress = self._legs[self._request_ids[handoff]].progress
+        return self.side.progress(handoff, now) if progress is Progress.WAITING else progress
 
-    def _asking(self, request_ids: Any) -> list[tuple[str, Leg]]:
+    def _asking(self, request_ids: Iterable[str]) -> list[tuple[str, Leg]]:
         legs = (self._legs.get(request_id) for request_id in request_ids)
         return [(leg.handoff, leg) for leg in legs if leg and leg.handoff and leg.is_asking]
-
-    def _ask(self, leg: Leg, request: Any, now: float) -> None:
-        assert leg.handoff and leg.prefill
-        leg.is_asking = True
-        self.side.request_arrived(leg.handoff, leg.prefill, describe_prompt(request), request.request_id, now)
 
     def _stop_asking(self, leg: Leg, now: float) -> None:
         if leg.handoff and leg.is_asking:

@@ -1,59 +1,62 @@
-"""One decode rank: it gets ready for writes, and counts their notifications. It all runs in vLLM's own thread."""
+"""One decode rank: it gets ready for writes, and counts their notifications. The model's thread owns the NIXL agent."""
 
+import logging
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from kvpush_connector.engine.internals import NixlWorker, read_notification
-from kvpush_connector.engine.scheduler import log
-from kvpush_connector.engine.stats import PushStats
 from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, Orders, Report
 from kvpush_connector.handoff.effects import count_blocks
 from kvpush_connector.handoff.messages import Peer
+from kvpush_connector.transport.connections import Connections, HandshakeFailed
+from kvpush_connector.vllm_adapter.protocols import TransferResults
+
+if TYPE_CHECKING:
+    from kvpush_connector.vllm_adapter.rank import Rank
+
+log = logging.getLogger("vllm.kvpush")
 
 
 @dataclass
 class Incoming:
     prefill: Peer
     blocks_left: int  # each counts once for every prefill rank that holds some of this rank's heads
+    is_armed: bool = False
 
 
-class DecodeWorker(NixlWorker):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(PushStats(), *args)
+class DecodeWorker:
+    def __init__(self, rank: "Rank") -> None:
+        self._rank, self._connections = rank, Connections(rank, to_write=False)
         self._incoming: dict[str, Incoming] = {}  # by request id, until it is reported
-        self._unarmed: dict[str, Future[Any] | None] = {}
+        self._unarmed: dict[Peer, list[str]] = {}  # the requests that wait for a handshake
         self._failed: set[str] = set()
-        self._gone: set[str] = set()
+        self._to_disconnect: set[str] = set()  # engine ids
         self._report = Report()
         self._linger_until = 0.0
 
-    def start_load_kv(self, orders: Orders) -> None:
-        super().start_load_kv(orders)
-        for request_id, prefill in orders.receive_from.items():
-            blocks = count_blocks(orders.reqs_to_recv[request_id].local_block_ids)
-            self._incoming[request_id] = Incoming(prefill, blocks * max(1, prefill.ranks // self.world_size))
-            self._unarmed[request_id] = None
-        self._gone.update(orders.gone)
-        self._linger_until = time.monotonic() + LINGER_SECONDS if orders.may_linger else 0.0
+    def begin_step(self, orders: Orders) -> None:
+        now = time.monotonic()
+        for request_id, (prefill, blocks) in orders.receive.items():
+            self._rank.begin_receive(request_id, blocks, prefill)
+            writers = max(1, prefill.ranks // self._rank.ranks)
+            self._incoming[request_id] = Incoming(prefill, count_blocks(blocks) * writers)
+            self._unarmed.setdefault(prefill, []).append(request_id)
+        self._to_disconnect.update(orders.gone)
+        self._to_disconnect.update(name for name in orders.reconnect if self._connections.may_reconnect(name, now))
+        self._linger_until = now + LINGER_SECONDS if orders.may_linger else 0.0
         self._failed.update(orders.refuse)
-        for request_id in orders.fail:
-            if self._incoming.pop(request_id, None):  # else it has landed here, and was reported already
-                self._unarmed.pop(request_id, None)
-                self.abandon_receive(request_id)
-                self._failed.add(request_id)
+        # One that is not incoming any more has landed here, and was reported already.
+        self._failed.update(request_id for request_id in orders.fail if self._incoming.pop(request_id, None))
 
-    def get_transfer_results(self) -> Any:
+    def transfer_results(self) -> TransferResults:
+        self._disconnect()
         self._arm()
-        self._await_notifications()
-        results = super().get_transfer_results()
-        results.finished_recving |= self._failed
-        results.failed_recving |= self._failed
-        self._failed = set()
-        if self._gone:
-            self._gone = self.disconnect(self._gone)
-        return results
+        landed = self._read_notifications()
+        while self._incoming and not landed and not self._report.armed and time.monotonic() < self._linger_until:
+            time.sleep(POLL_SECONDS)
+            landed = self._read_notifications()
+        failed, self._failed = self._failed, set()
+        return self._rank.report_receives(landed, failed)
 
     def take_report(self) -> Report | None:
         if not (self._report.armed or self._report.unreachable):
@@ -61,39 +64,39 @@ class DecodeWorker(NixlWorker):
         report, self._report = self._report, Report()
         return report
 
-    def peers_in_use(self) -> set[str]:
-        return {incoming.prefill.engine_id for incoming in self._incoming.values()}
+    def _disconnect(self) -> None:
+        """The next request from such a peer shakes hands anew."""
+        if self._to_disconnect:
+            in_use = {incoming.prefill.engine_id for incoming in self._incoming.values() if incoming.is_armed}
+            for name in self._to_disconnect - in_use:
+                if self._connections.disconnect(name, time.monotonic()):
+                    self._to_disconnect.remove(name)
 
     def _arm(self) -> None:
-        for request_id, handshake in list(self._unarmed.items()):
-            if handshake and not handshake.done():
+        for prefill in list(self._unarmed):
+            try:
+                if prefill.engine_id in self._to_disconnect or not self._connections.connect(prefill, time.monotonic()):
+                    continue
+            except HandshakeFailed:
+                self._report.unreachable += self._unarmed.pop(prefill)
                 continue
-            if handshake and handshake.exception():
-                self._report.unreachable.append(request_id)
-                del self._unarmed[request_id]
-            elif handshake := self.connect(self._incoming[request_id].prefill, to_write=False):
-                self._unarmed[request_id] = handshake
-            else:
-                self._report.armed.append(request_id)
-                del self._unarmed[request_id]
+            for request_id in self._unarmed.pop(prefill):
+                if incoming := self._incoming.get(request_id):
+                    incoming.is_armed = True
+                    self._report.armed.append(request_id)
 
-    def _await_notifications(self) -> None:
-        waiting = len(self._incoming)
-        self._read_notifications()
-        while 0 < waiting == len(self._incoming) and not self._report.armed and time.monotonic() < self._linger_until:
-            time.sleep(POLL_SECONDS)
-            self._read_notifications()
-
-    def _read_notifications(self) -> None:
+    def _read_notifications(self) -> set[str]:
+        """Returns the requests whose last blocks have landed."""
+        landed: set[str] = set()
         try:
-            by_sender = self.nixl_wrapper.get_new_notifs()
+            notifications = self._rank.read_notifications()
         except Exception:
             log.exception("kvpush: NIXL's notifications could not be read")
-            return
-        for notification in (each for notifications in by_sender.values() for each in notifications):
-            request_id, blocks = read_notification(notification)
-            if (incoming := self._incoming.get(request_id)) and request_id not in self._unarmed:
-                incoming.blocks_left -= blocks  # writes may land in any order, so each says how much it held
+            return landed
+        for request_id, blocks in notifications:
+            if (incoming := self._incoming.get(request_id)) and incoming.is_armed:
+                incoming.blocks_left -= blocks  # slices may land in any order, so each says how much it held
                 if not incoming.blocks_left:
                     del self._incoming[request_id]
-                    self.complete_receive(request_id)
+                    landed.add(request_id)
+        return landed

@@ -1,139 +1,149 @@
-"""Feeds vLLM's scheduler events to prefill's state machine, and turns its writes into orders."""
+"""Feeds vLLM's scheduler events to prefill's state machine, and sends its writes to the ranks."""
 
+import threading
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
-from vllm.v1.request import RequestStatus
 
-from kvpush_connector.contract import CHUNKED_PUSH_SETTING
-from kvpush_connector.engine.internals import has_plain_layout
+from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
-from kvpush_connector.engine.steps import Orders, WriteResult
-from kvpush_connector.handoff.effects import Effect, Ended, Send, Write
+from kvpush_connector.engine.steps import Orders
+from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, Write
 from kvpush_connector.handoff.messages import Offer, Outcome
 from kvpush_connector.handoff.prefill import PrefillSide
-from kvpush_connector.handoff.requests import PrefillParams, describe_prompt, handoff_id
+from kvpush_connector.handoff.requests import PrefillParams, handoff_id
 from kvpush_connector.metrics import PushRecord
+from kvpush_connector.transport.rank_channel import Connect, CoreEnd, Forget, Heartbeat, Post, Stop, WriteResult
+from kvpush_connector.vllm_adapter.core import Core
+from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
+from kvpush_connector.vllm_adapter.request import Request
 
-COMPLETE = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)  # its one token may be a stop
+SILENT_RANK_SECONDS = 10
 
 
 @dataclass
-class Running:
-    request: Any
+class Leg:
+    """A request whose KV is to be pushed, for as long as it lives."""
+
+    request: Request
+    handoff: str
+    is_admitted: bool = False
     cached_tokens: int | None = None  # its prefix hit, each time that it is admitted
+    last_step: int = 0  # that computed any of it
 
 
 @dataclass
 class Sent:
     """One handoff's writes, which count as one push."""
 
-    peer: str
-    tokens: int = 0
+    peer: str | None = None
+    last_step: int | None = None  # set once the request has ended
     writes: list[WriteResult] = field(default_factory=list)  # each for all ranks together
 
 
 class PrefillScheduler(HandoffScheduler[PrefillSide]):
-    def __init__(self, stock: Any, vllm_config: Any) -> None:
-        setting = vllm_config.kv_transfer_config.get_from_extra_config
-        super().__init__(PrefillSide(float(setting("kv_lease_duration", 30))), stock, vllm_config)
-        self._in_chunks, self._vllm_config = bool(setting(CHUNKED_PUSH_SETTING, True)), vllm_config
-        self._handoffs: dict[str, str] = {}  # by request id
-        self._running: dict[str, Running] = {}  # likewise
+    def __init__(self, core: Core) -> None:
+        super().__init__(PrefillSide(self.seconds_setting(core, "kv_lease_duration", 30)), core)
+        self._early_block_tokens: list[int | None] = []  # for each cache group that is pushed while prefill runs
+        self._legs: dict[str, Leg] = {}  # by request id
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
+        self._ranks = CoreEnd(core.engine_id, core.ranks)
+        self._heard_at: dict[int, float] = {}  # by rank
+        threading.Thread(target=self._hear_ranks, name="kvpush-ranks", daemon=True).start()
 
-    def bind(self, cache_manager: Any) -> None:
-        super().bind(cache_manager)
-        self._in_chunks = self._in_chunks and has_plain_layout(cache_manager, self._vllm_config)
-        log.info("kvpush: KV is pushed %s", "while prefill runs" if self._in_chunks else "when prefill has ended")
+    def cache_bound(self) -> None:
+        if self.core.settings.get(CHUNKED_PUSH_SETTING, True):
+            self._early_block_tokens = self.core.final_block_tokens()
+        when = "when prefill has ended"
+        if any(self._early_block_tokens):
+            when = "while prefill runs" + ("" if all(self._early_block_tokens) else ", for the full-attention layers")
+        log.info("kvpush: KV is pushed %s", when)
 
-    def add_request(self, request: Any, params: dict[str, Any]) -> None:
+    def add_request(self, request: Request, params: dict[str, object]) -> None:
         if not params.get("do_remote_decode"):
             return
         try:
-            handoff = handoff_id(msgspec.convert(params, PrefillParams), request.request_id)
+            handoff = handoff_id(msgspec.convert(params, PrefillParams), request.id)
         except msgspec.ValidationError as error:
-            log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.request_id, error)
+            log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
             return
-        prompt = describe_prompt(request)
-        request.kv_transfer_params = {"do_remote_decode": True}
-        self.stock.on_new_request(request)  # for some models, it leaves the prompt's last tokens to decode
-        in_chunks = self._in_chunks and request.num_prompt_tokens == prompt.tokens
+        prompt = self.core.describe_prompt(request)
+        self.core.prepare_to_send(request)
+        blocks = [tokens and -(-request.prompt_tokens // tokens) for tokens in self._early_block_tokens]
         with self.event() as now:
-            blocks = -(-prompt.tokens // self.stock.block_size) if in_chunks else None
             if self.side.request_arrived(handoff, prompt, blocks, now):
-                self._handoffs[request.request_id] = handoff
+                self._legs[request.id], self._sent[handoff] = Leg(request, handoff), Sent()
 
-    def blocks_allocated(self, request: Any, blocks: Any, tokens_to_receive: int) -> None:
-        if self._in_chunks and request.request_id in self._handoffs:
-            self._running[request.request_id] = Running(request)
+    def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
+        if leg := self._legs.get(request.id):
+            leg.is_admitted, leg.cached_tokens = True, None
 
-    def take_orders(self) -> Orders:
-        if self._running:
+    def take_orders(self, scheduled: set[str]) -> Orders:
+        if any(self._early_block_tokens) and (admitted := [leg for leg in self._legs.values() if leg.is_admitted]):
             with self.event() as now:
-                for running in self._running.values():
-                    self._push_finished_blocks(running, now)
-        self.orders.may_linger = not self.prompt_sizes
-        return super().take_orders()
+                for leg in admitted:
+                    self._push_finished_blocks(leg, now)
+        orders = super().take_orders(scheduled)
+        for request_id in scheduled & self._legs.keys():
+            self._legs[request_id].last_step = orders.step
+        orders.may_linger = not self.prompt_sizes and self.is_writing()
+        return orders
 
-    def _push_finished_blocks(self, running: Running, now: float) -> None:
+    def _push_finished_blocks(self, leg: Leg, now: float) -> None:
         """Only blocks of steps whose output the scheduler has: on a GPU, any later one may still be computing."""
-        request = running.request
-        if running.cached_tokens is None:
-            running.cached_tokens = request.num_computed_tokens
-        computed = request.num_computed_tokens - request.num_in_flight_tokens
+        request = leg.request
+        if leg.cached_tokens is None:
+            leg.cached_tokens = request.scheduled_tokens
         # Blocks are cached when allocated, so a prefix hit is known to be computed only once a step on it has returned.
-        if request.status != RequestStatus.RUNNING or computed <= running.cached_tokens:
+        if not request.is_running or request.finished_tokens <= leg.cached_tokens:
             return
-        handoff = self._handoffs[request.request_id]
-        if places := self.side.chunk_wanted(handoff, computed // self.stock.block_size):
-            (blocks,) = self.cache_manager.get_block_ids(request.request_id)
-            self.side.chunk_computed(handoff, self.pin([blocks[places.start : places.stop]]), now)
+        finished = [request.finished_tokens // tokens if tokens else 0 for tokens in self._early_block_tokens]
+        if any(wanted := self.side.chunk_wanted(leg.handoff, finished)):
+            groups = zip(self.core.blocks_of(request), wanted, strict=True)
+            chunk = self.core.pin([blocks[places.start : places.stop] for blocks, places in groups])
+            self.side.chunk_computed(leg.handoff, chunk, now)
+            self.metrics.record_early_tokens(max(map(len, chunk)) * self.core.block_tokens)
 
-    def finish_request(self, request: Any, block_ids: Any) -> dict[str, Any] | None:
-        self._running.pop(request.request_id, None)
-        handoff = self._handoffs.pop(request.request_id, None)
-        if handoff is None:
+    def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
+        leg = self._legs.pop(request.id, None)
+        if leg is None:
             return None
         # Decode's blocks are the prompt's last ones, so any beyond the prompt would put every one in the wrong place.
-        has_kv = request.status in COMPLETE and request.num_computed_tokens == request.num_prompt_tokens
+        has_kv = request.ended_with_just_its_prompt
         with self.event() as now:
-            blocks = self.pin(self.stock.get_exchange_clipped_blocks(block_ids)) if has_kv else None
-            if not self.side.request_finished(handoff, blocks, now):
+            if sent := self._sent.get(leg.handoff):
+                sent.last_step = leg.last_step
+            blocks = self.core.pin(self.core.blocks_to_send(block_ids)) if has_kv else None
+            if not self.side.request_finished(leg.handoff, blocks, now):
                 return None  # which tells the router that the handoff has failed
         return {
             "do_remote_prefill": True,
-            "handoff_id": handoff,
-            "remote_request_id": request.request_id,
+            "handoff_id": leg.handoff,
+            "remote_request_id": request.id,
             "remote_engine_id": self.me.engine_id,
             "remote_host": self.me.host,
             "remote_port": self.me.port,
-            "tp_size": self.ranks,
+            "tp_size": self.me.ranks,
             "pp_size": 1,
             "transfer_mode": "push",
         }
 
-    def step_ended(self, output: Any) -> None:
-        for result in output.kv_connector_worker_meta.writes if output.kv_connector_worker_meta else ():
-            results = self._results.setdefault(result.number, [])
-            results.append(result)
-            if len(results) == self.ranks:
-                whole = WriteResult.of_all_ranks(self._results.pop(result.number))
-                with self.event() as now:
-                    self._sent[whole.handoff].writes.append(whole)
-                    self.side.write_ended(whole.handoff, whole.number, whole.succeeded, now)
-
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Write):
-            self.orders.writes.append(effect)
-            sent = self._sent.setdefault(effect.handoff, Sent(effect.to.engine_id))
-            sent.tokens += max(map(len, effect.target), default=0) * self.stock.block_size
+            sent = self._sent[effect.handoff]
+            sent.peer = effect.to.engine_id
+            self._ranks.send(Post(effect, sent.last_step))
+            self.step_due = True  # the ranks learn from the next step that the last one has ended
+        elif isinstance(effect, StopWriting):
+            self._ranks.send(Stop(effect.handoff))
         elif isinstance(effect, Send) and isinstance(effect.message, Offer):
-            self.orders.connect.add(effect.to)  # so that a first handshake overlaps the prefill
+            self._ranks.send(Connect(effect.to))
         elif isinstance(effect, Ended):
-            self._record(self._sent.pop(effect.handoff, None), effect.outcome)
+            self._record(self._sent.pop(effect.handoff, Sent()), effect.outcome)
+
+    def forget_peer(self, engine_id: str) -> None:
+        self._ranks.send(Forget(engine_id))
 
     def is_writing(self) -> bool:
         """Then blocks are about to come free, and vLLM had better wait than preempt."""
@@ -143,11 +153,42 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
     def release(self, handoff: str, now: float) -> None:
         self.side.release(handoff, now)
 
-    def _record(self, sent: Sent | None, outcome: Outcome) -> None:
+    def progress(self, handoff: str, now: float) -> Progress:
+        push = self.side.pushes.get(handoff)
+        return Progress.PREFILLING if push and push.computing and self.is_stepping(now) else Progress.UNKNOWN
+
+    def stuck_seconds(self, now: float) -> float | None:
+        silence = now - min(self._heard_at.values(), default=now)
+        return silence - SILENT_RANK_SECONDS if silence > SILENT_RANK_SECONDS else None
+
+    def _hear_ranks(self) -> None:
+        while True:
+            report = self._ranks.receive()
+            try:
+                with self.event(wake=True) as now:
+                    if isinstance(report, Heartbeat):
+                        self._heard_at[report.rank] = now
+                        self.side.writes_advanced(report.advanced, now)
+                    else:
+                        self._write_ended(report, now)
+            except Exception:
+                log.exception("kvpush: a rank's report hit an error")
+
+    def _write_ended(self, result: WriteResult, now: float) -> None:
+        results = self._results.setdefault(result.number, [])
+        results.append(result)
+        if len(results) == self.me.ranks:
+            whole = WriteResult.of_all_ranks(self._results.pop(result.number))
+            self._sent[whole.handoff].writes.append(whole)
+            self.side.write_ended(whole.handoff, whole.number, whole.failure, now)
+
+    def _record(self, sent: Sent, outcome: Outcome) -> None:
         if outcome is Outcome.EXPIRED:
-            self.stats.record_kv_expired_req()
-        if sent and outcome is not Outcome.PEER_GONE:
-            # Only the time spent writing counts: the gaps between chunks are prefill's, not the link's.
-            seconds, size = sum(write.seconds for write in sent.writes), sum(write.size for write in sent.writes)
-            succeeded, is_first = all(w.succeeded for w in sent.writes), any(w.is_first for w in sent.writes)
-            self.stats.record_push(PushRecord(sent.peer, succeeded, seconds, size, sent.tokens, is_first))
+            self.metrics.record_expired_lease()
+        # Only the time spent writing counts: the gaps between chunks are prefill's, not the link's.
+        seconds, size = sum(write.seconds for write in sent.writes), sum(write.size for write in sent.writes)
+        failed, is_first = any(w.failure for w in sent.writes), any(w.is_first for w in sent.writes)
+        if sent.peer and (size or failed) and outcome is not Outcome.PEER_GONE:
+            blocks = max(map(sum, zip(*(write.blocks for write in sent.writes), strict=True)), default=0)
+            tokens = blocks * self.core.block_tokens
+            self.metrics.record_push(PushRecord(sent.peer, not failed, seconds, size, tokens, is_first))

@@ -1,7 +1,8 @@
 """What both roles do in the engine core: run a state machine, and carry out its effects.
 
-Two threads meet here, under one lock: vLLM's, through the connector's hooks, and the side channel's. Messages go out
-at once from either. Whatever touches vLLM's own state waits for the next step, for which an idle engine is woken.
+Several threads meet here, under one lock: vLLM's, through the connector's hooks; the side channel's; and on prefill,
+the one that hears the ranks. Messages go out at once from any of them. Whatever touches vLLM's own state waits for the
+next step, for which an idle engine is woken.
 """
 
 import logging
@@ -12,70 +13,87 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+
+import msgspec
 
 from kvpush_connector import contract
+from kvpush_connector.contract import Progress
 from kvpush_connector.control import Ask, Command, Release, Reply
-from kvpush_connector.engine import internals
-from kvpush_connector.engine.stats import PushStats
 from kvpush_connector.engine.steps import Orders
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin
-from kvpush_connector.handoff.messages import Blocks, Container, Envelope, Outcome, Peer
+from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Blocks, Container, Envelope, Outcome, Peer
 from kvpush_connector.handoff.peers import Peers
 from kvpush_connector.handoff.prefill import PrefillSide
+from kvpush_connector.metrics import MetricUpdate, MetricUpdates
 from kvpush_connector.side_channel import SideChannel
+from kvpush_connector.vllm_adapter.core import Core
+from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
+from kvpush_connector.vllm_adapter.request import Request
 
 log = logging.getLogger("vllm.kvpush")  # below vLLM's logger, to share its handler
+
+# A step that takes longer than the first counts as a long one. One that takes longer than the second counts as a hang.
+SHORT_STEP_SECONDS, LONGEST_STEP_SECONDS = 1, 30
 
 Side = TypeVar("Side", PrefillSide, DecodeSide)
 
 
 class HandoffScheduler(ABC, Generic[Side]):
-    def __init__(self, side: Side, stock: Any, vllm_config: Any) -> None:
+    def __init__(self, side: Side, core: Core) -> None:
         self.side: Side = side
-        self.stock, self.ranks = stock, vllm_config.parallel_config.tensor_parallel_size
-        self.orders, self.stats = Orders(), PushStats()
-        self.cache_manager: Any = None  # vLLM binds it later
+        self.core, self.orders, self.metrics = core, Orders(step=1), MetricUpdates()
         self.prompt_sizes: dict[str, int] = {}  # of every live request, split or not
-        self.me = Peer(vllm_config.kv_transfer_config.engine_id, *contract.side_channel(), self.ranks)
+        self.me = Peer(core.engine_id, *contract.side_channel(), core.ranks)
+        self.step_due = False
         self._container = Container(os.environ.get(contract.POD_UID_VARIABLE, ""), time.time())
         self._peers, self._lock = Peers(self.me), threading.Lock()
         self._unpins: list[Blocks] = []
-        self._quarantined, self._step_due = 0, False
+        self._quarantined, self._scheduled_at = 0, time.monotonic()
         self._choked_since: float | None = None
-        self._wake_engine = internals.find_engine_waker()
         self._channel = SideChannel(self.me.host, self.me.port)
-        internals.replace_listener(stock, partial(self._channel.serve, self))
+        core.serve_side_channel(partial(self._channel.serve, self))
 
-    def bind(self, cache_manager: Any) -> None:
-        self.cache_manager = cache_manager
+    @staticmethod
+    def seconds_setting(core: Core, name: str, default: float) -> float:
+        return msgspec.convert(core.settings.get(name, default), float, strict=False)
 
-    @abstractmethod
-    def add_request(self, request: Any, params: dict[str, Any]) -> None: ...
-
-    def tokens_to_receive(self, request: Any, cached_tokens: int) -> int:
-        return 0
-
-    def blocks_allocated(self, request: Any, blocks: Any, tokens_to_receive: int) -> None:
+    def cache_bound(self) -> None:
         return
 
     @abstractmethod
-    def finish_request(self, request: Any, block_ids: Any) -> dict[str, Any] | None:
-        """Returns the transfer parameters for the response."""
+    def add_request(self, request: Request, params: dict[str, object]) -> None: ...
+
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
+        return 0
 
     @abstractmethod
-    def step_ended(self, output: Any) -> None: ...
+    def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None: ...
+
+    @abstractmethod
+    def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
+        """Returns the transfer parameters for the response."""
 
     @abstractmethod
     def carry_out(self, effect: Effect) -> None:
         """The effects that only one role has."""
 
     @abstractmethod
+    def forget_peer(self, engine_id: str) -> None:
+        """Tells the ranks that a peer is gone."""
+
+    @abstractmethod
     def release(self, handoff: str, now: float) -> None: ...
 
-    def progress(self, handoff: str) -> contract.Progress:
-        return contract.Progress.UNKNOWN
+    @abstractmethod
+    def progress(self, handoff: str, now: float) -> Progress: ...
+
+    def stuck_seconds(self, now: float) -> float | None:
+        return None
+
+    def is_stepping(self, now: float) -> bool:
+        return now - self._scheduled_at < LONGEST_STEP_SECONDS
 
     @contextmanager
     def event(self, wake: bool = False) -> Iterator[float]:
@@ -88,26 +106,20 @@ class HandoffScheduler(ABC, Generic[Side]):
                 for effect in effects:
                     self._carry_out(effect)
             if wake and self._has_chores():
-                self._wake_engine()
+                self.core.wake()
 
-    def pin(self, block_ids: Any) -> Blocks:
-        """Our own reference keeps blocks from being reused, whatever becomes of the request that they belong to."""
-        blocks = tuple(map(tuple, block_ids))
-        self.cache_manager.block_pool.touch(self._pool_blocks(blocks))
-        return blocks
-
-    def take_orders(self) -> Orders:
+    def take_orders(self, scheduled: set[str]) -> Orders:
+        """Called as each step is scheduled, with the requests that it computes."""
         with self._lock:
             for blocks in self._unpins:
-                self.cache_manager.block_pool.free_blocks(
-                    reversed(self._pool_blocks(blocks))
-                )  # a prompt's end is evicted first
-            orders, self.orders, self._unpins, self._step_due = self.orders, Orders(), [], False
+                self.core.unpin(blocks)
+            orders, self.orders = self.orders, Orders(step=self.orders.step + 1)
+            self._unpins, self.step_due, self._scheduled_at = [], False, time.monotonic()
         return orders
 
-    def take_stats(self) -> PushStats | None:
+    def take_metric_updates(self) -> list[MetricUpdate]:
         with self._lock:
-            return None if self.stats.is_empty() else self.stats.clone_and_reset()
+            return self.metrics.take()
 
     def has_work(self) -> bool:
         with self._lock:
@@ -131,7 +143,8 @@ class HandoffScheduler(ABC, Generic[Side]):
                     self._peer_gone(peer, "Kubernetes reports that its container ended", now)
             choked_seconds = None if self._choked_since is None else now - self._choked_since
             handoff = command.handoff if isinstance(command, Ask) else None
-            return Reply(choked_seconds, self._quarantined, self.progress(handoff or ""))
+            progress = self._progress(handoff, now) if handoff else Progress.UNKNOWN
+            return Reply(choked_seconds, self._quarantined, self.stuck_seconds(now), progress)
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:
@@ -139,41 +152,43 @@ class HandoffScheduler(ABC, Generic[Side]):
             quarantined = self.side.quarantined_blocks(now)
             if quarantined != self._quarantined:
                 self._quarantined = quarantined
-                self.stats.record_quarantined(quarantined)
-            # Only a step can bring the news that a stalled write has ended.
-            self._step_due = bool(quarantined) and isinstance(self.side, PrefillSide)
+                self.metrics.record_quarantined(quarantined)
             if not self._is_choked():
                 self._choked_since = None
             elif self._choked_since is None:
                 self._choked_since = now
                 log.error("kvpush: %d KV blocks are quarantined, which leaves no room to work", quarantined)
 
+    def _progress(self, handoff: str, now: float) -> Progress:
+        """vLLM takes in new requests only between steps, so during a long one an unknown request may be waiting."""
+        progress = self.progress(handoff, now)
+        is_in_long_step = self.prompt_sizes and now - self._scheduled_at > SHORT_STEP_SECONDS and self.is_stepping(now)
+        return Progress.QUEUED if progress is Progress.UNKNOWN and is_in_long_step else progress
+
     def _is_choked(self) -> bool:
         if not self._quarantined:
             return False
-        usable = self.cache_manager.block_pool.num_gpu_blocks - self._quarantined
+        usable = self.core.total_blocks - self._quarantined
         largest_prompt = max(list(self.prompt_sizes.values()), default=0)
-        return usable <= self._quarantined or largest_prompt >= (usable - 1) * self.stock.block_size
+        return usable <= self._quarantined or largest_prompt >= (usable - 1) * self.core.block_tokens
 
     def _peer_gone(self, peer: Peer, proof: str, now: float) -> None:
         log.info("kvpush: engine %r is gone: %s", peer.engine_id, proof)
         self.side.peer_gone(peer, now)
-        self.orders.gone.append(peer.engine_id)
-        self.stats.record_gone(peer.engine_id)
+        self.forget_peer(peer.engine_id)
+        self.metrics.record_gone(peer.engine_id)
 
     def _carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Send):
-            self._channel.send(Envelope(self.me, self._container, effect.to, effect.message))
+            if self._peers.understands(effect.to, effect.message):
+                self._channel.send(Envelope(self.me, self._container, effect.to, effect.message, PROTOCOL_VERSION))
         elif isinstance(effect, Unpin):
             self._unpins.append(effect.blocks)
         elif isinstance(effect, Ended):
-            self.stats.record_outcome(effect.outcome)
+            self.metrics.record_outcome(effect.outcome)
             if effect.outcome not in (Outcome.WRITTEN, Outcome.CANCELLED, Outcome.ABORTED):
                 log.warning("kvpush: handoff %r failed: %s", effect.handoff, effect.outcome)
         self.carry_out(effect)
 
     def _has_chores(self) -> bool:
-        return bool(self._unpins) or self._step_due or not self.orders.is_empty or not self.stats.is_empty()
-
-    def _pool_blocks(self, blocks: Blocks) -> list[Any]:
-        return [self.cache_manager.block_pool.blocks[block] for group in blocks for block in group]
+        return bool(self._unpins or self.metrics.items) or self.step_due or not self.orders.is_empty

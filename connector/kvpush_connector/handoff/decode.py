@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from kvpush_connector.handoff.effects import Effect, Ended, Fail, Send, Unpin, count_blocks
+from kvpush_connector.contract import Progress
+from kvpush_connector.handoff.effects import Effect, Ended, Fail, Reconnect, Send, Unpin, count_blocks
 from kvpush_connector.handoff.messages import (
+    Advancing,
     Blocks,
     Cancel,
     Closed,
@@ -16,7 +18,8 @@ from kvpush_connector.handoff.messages import (
     Want,
 )
 
-NOTIFICATION_SECONDS = 5  # how long the news of a write may come before the write's own notification
+NOTIFICATION_SECONDS = 5  # how long the ranks may look for the notification of a write that prefill says has ended
+ADVANCING_SECONDS = 3  # how long prefill's word that the writes advance is good for
 UNREGISTERED_CANCEL_SECONDS = 30  # after that, prefill's lease does the same job
 
 
@@ -30,7 +33,9 @@ class Receive:
     armed: bool = False  # every rank is ready for the write
     ticket: int | None = None
     registered: bool = False  # so a write may come
-    written: bool = False  # says prefill
+    quiet_until: float | None = None  # set while prefill has not been told of it
+    advanced_at: float | None = None  # says prefill
+    written_at: float | None = None  # likewise
     given_up: bool = False  # the request no longer waits
 
 
@@ -40,14 +45,30 @@ class DecodeSide:
         self.receives: dict[str, Receive] = {}
         self._timeout = timeout_seconds
 
-    def request_arrived(self, handoff: str, prefill: Peer, prompt: Prompt, notify: str, now: float) -> None:
-        """The id must not be in `receives`."""
+    def request_arrived(
+        self, handoff: str, prefill: Peer, prompt: Prompt, notify: str, now: float, quiet_seconds: float = 0
+    ) -> None:
+        """The id must not be in `receives`.
+
+        A request that may well need no KV is kept from prefill for `quiet_seconds`, or until it has blocks.
+        """
         receive = self.receives[handoff] = Receive(prefill, prompt, notify, now + self._timeout)
-        self._speak(handoff, receive)
+        if quiet_seconds:
+            receive.quiet_until = now + quiet_seconds
+        else:
+            self._speak(handoff, receive)
+
+    def request_rejected(self, handoff: str, prefill: Peer) -> None:
+        """The API server refused the request, or its client left. Prefill is told, if nothing else will tell it."""
+        if handoff not in self.receives:
+            self.effects.append(Send(prefill, Cancel(handoff, None)))
 
     def allocated(self, handoff: str, blocks: Blocks) -> None:
         """`blocks` have been pinned for us."""
-        self.receives[handoff].blocks = blocks
+        receive = self.receives[handoff]
+        receive.blocks = blocks
+        if receive.quiet_until is not None:
+            self._speak(handoff, receive)
 
     def armed(self, handoff: str) -> None:
         if receive := self.receives.get(handoff):
@@ -64,9 +85,12 @@ class DecodeSide:
         receive = self.receives.get(handoff)
         if receive is None or receive.given_up:
             return
+        if receive.quiet_until is not None and not fail:
+            del self.receives[handoff]  # it never became a handoff
+            return
         receive.given_up, receive.deadline = True, now + UNREGISTERED_CANCEL_SECONDS
         self.effects += [Ended(handoff, outcome), Fail(handoff)] if fail else [Ended(handoff, outcome)]
-        if receive.written:
+        if receive.written_at is not None:
             self._settle(handoff, outcome)
             return
         if not receive.registered:
@@ -78,7 +102,7 @@ class DecodeSide:
             self._settle(handoff, Outcome.PEER_GONE)
 
     def receive(self, sender: Peer, message: Message, now: float) -> None:
-        if not isinstance(message, Offer | Closed):
+        if not isinstance(message, Offer | Advancing | Closed):
             return
         receive = self.receives.get(message.handoff)
         if receive is None or receive.prefill != sender:
@@ -89,13 +113,35 @@ class DecodeSide:
                 self._register(message.handoff, receive)
         elif receive.registered and message.ticket != receive.ticket:
             pass  # about some other ticket, so it proves nothing about ours
+        elif isinstance(message, Advancing):
+            if receive.registered and not receive.given_up:
+                receive.advanced_at, receive.deadline = now, now + self._timeout
         elif receive.registered and message.outcome is Outcome.WRITTEN and not receive.given_up:
-            receive.written, receive.deadline = True, min(receive.deadline, now + NOTIFICATION_SECONDS)
+            receive.written_at = now if receive.written_at is None else receive.written_at
         else:
+            if message.outcome is Outcome.UNREACHABLE:
+                self.effects.append(Reconnect(sender))
             self._settle(message.handoff, Outcome.REFUSED if message.outcome is Outcome.WRITTEN else message.outcome)
+
+    def ranks_looked(self, at: float, now: float) -> None:
+        """Every rank has reported the notifications that it had by `at`. They look only between steps, so a long
+        step must not count against a write."""
+        for handoff, receive in list(self.receives.items()):
+            if receive.written_at is not None and at > receive.written_at + NOTIFICATION_SECONDS:
+                self.give_up(handoff, Outcome.EXPIRED, now, fail=True)
+
+    def progress(self, handoff: str, now: float) -> Progress:
+        """Of a request that has its blocks, and waits for its KV."""
+        receive = self.receives.get(handoff)
+        if receive is None or not receive.armed or receive.written_at is not None:
+            return Progress.QUEUED  # the next move is this engine's
+        is_advancing = receive.advanced_at is not None and now < receive.advanced_at + ADVANCING_SECONDS
+        return Progress.RECEIVING if is_advancing else Progress.WAITING
 
     def tick(self, now: float) -> None:
         for handoff, receive in list(self.receives.items()):
+            if receive.quiet_until is not None and now < receive.quiet_until:
+                continue
             if now < receive.deadline or (receive.given_up and receive.registered):
                 self._speak(handoff, receive)
             elif receive.given_up:
@@ -117,6 +163,7 @@ class DecodeSide:
 
     def _speak(self, handoff: str, receive: Receive) -> None:
         message: Message
+        receive.quiet_until = None
         if receive.given_up:
             message = Cancel(handoff, receive.ticket if receive.registered else None)
         elif receive.registered:

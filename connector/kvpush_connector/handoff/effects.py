@@ -29,6 +29,20 @@ class Write:
 
 
 @dataclass(frozen=True)
+class StopWriting:
+    """Drop the parts of this handoff's writes that have not been posted. Each write is still reported when it ends."""
+
+    handoff: str
+
+
+@dataclass(frozen=True)
+class Reconnect:
+    """Shake hands with this prefill engine anew, because it never got our handshake."""
+
+    peer: Peer
+
+
+@dataclass(frozen=True)
 class Fail:
     """End decode's request with an error."""
 
@@ -43,7 +57,7 @@ class Ended:
     outcome: Outcome
 
 
-Effect = Send | Unpin | Write | Fail | Ended
+Effect = Send | Unpin | Write | StopWriting | Reconnect | Fail | Ended
 
 
 def count_blocks(blocks: Blocks | None) -> int:

@@ -1,10 +1,17 @@
-"""What engines say to each other on the side channel. Decoding checks every field."""
+"""What engines say to each other on the side channel. Decoding checks every field.
+
+Engines outlive upgrades, so each envelope gives its sender's protocol version. A later version may add kinds of message
+and optional fields, and changes nothing else. An engine sends a peer only the kinds that the peer's version has, and
+ignores fields that it does not know.
+"""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta
+
+PROTOCOL_VERSION = 2
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 Host = Annotated[str, Meta(max_length=253, pattern=r"\A[A-Za-z0-9:][-A-Za-z0-9.:]*\Z")]
@@ -36,11 +43,11 @@ class Outcome(StrEnum):
     EXPIRED = "expired"
     PEER_GONE = "peer_gone"
     REFUSED = "refused"  # malformed parameters, an id that is in use, or a ticket that prefill does not know
-    UNREACHABLE = "unreachable"  # decode could not shake hands with prefill
+    UNREACHABLE = "unreachable"  # one engine could not shake hands with the other
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
-    pass
+    since_version: ClassVar[int] = 1
 
 
 class Want(_Message, frozen=True):
@@ -58,6 +65,14 @@ class Register(_Message, frozen=True):
     ticket: int
     blocks: Blocks
     notify: Name  # what the write's notification must carry
+
+
+class Advancing(_Message, frozen=True):
+    """Answers a Register: the writes are making progress, so decode should keep waiting."""
+
+    since_version: ClassVar[int] = 2
+    handoff: Name
+    ticket: int
 
 
 class Cancel(_Message, frozen=True):
@@ -81,7 +96,7 @@ class NotMe(_Message, frozen=True):
     meant_for: Peer
 
 
-Message = Want | Offer | Register | Cancel | Closed | Ping | NotMe
+Message = Want | Offer | Register | Advancing | Cancel | Closed | Ping | NotMe
 
 
 class Container(msgspec.Struct, frozen=True):
@@ -96,3 +111,4 @@ class Envelope(msgspec.Struct, frozen=True):
     container: Container
     to: Peer
     message: Message
+    version: int = 1  # which the first release did not send

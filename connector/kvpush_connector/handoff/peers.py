@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvpush_connector.handoff.effects import Send
-from kvpush_connector.handoff.messages import Container, Envelope, NotMe, Peer, Ping
+from kvpush_connector.handoff.messages import Container, Envelope, Message, NotMe, Peer, Ping
 
 MAX_PEERS = 4096
 
@@ -19,22 +19,26 @@ class Peers:
     def __init__(self, me: Peer) -> None:
         self._me = me
         self._containers: dict[Peer, Container] = {}
+        self._versions: dict[Peer, int] = {}
+
+    def understands(self, peer: Peer, message: Message) -> bool:
+        return message.since_version <= self._versions.get(peer, 1)
 
     def open(self, envelope: Envelope) -> Delivery:
         sender, message = envelope.sender, envelope.message
         if envelope.to != self._me:
             return Delivery(() if isinstance(message, NotMe) else (Send(sender, NotMe(envelope.to)),))
         if isinstance(message, NotMe):
-            self._containers.pop(message.meant_for, None)
+            self._forget(message.meant_for)
             return Delivery(gone=message.meant_for)
         # A new id at a known address only prompts the question, since its message may be the older one, delayed.
         pings: tuple[Send, ...] = ()
         if sender not in self._containers:
             address = (sender.host, sender.port)
             pings = tuple(Send(peer, Ping()) for peer in self._containers if (peer.host, peer.port) == address)
-            self._containers[sender] = envelope.container
+            self._containers[sender], self._versions[sender] = envelope.container, envelope.version
             if len(self._containers) > MAX_PEERS:
-                del self._containers[next(iter(self._containers))]
+                self._forget(next(iter(self._containers)))
         return Delivery(pings, is_ours=True)
 
     def ended_with(self, pod_uid: str, finished_at: float) -> list[Peer]:
@@ -49,5 +53,9 @@ class Peers:
             if container.pod_uid and container.pod_uid == pod_uid and container.running_at < finished_at + 1
         ]
         for peer in ended:
-            del self._containers[peer]
+            self._forget(peer)
         return ended
+
+    def _forget(self, peer: Peer) -> None:
+        self._containers.pop(peer, None)
+        self._versions.pop(peer, None)

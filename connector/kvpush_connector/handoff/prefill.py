@@ -1,10 +1,13 @@
 """Prefill's side of every handoff. Each event appends to `effects`."""
 
 import itertools
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin, Write, count_blocks
+from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, Unpin, Write, count_blocks
 from kvpush_connector.handoff.messages import (
+    Advancing,
     Blocks,
     Cancel,
     Closed,
@@ -19,12 +22,7 @@ from kvpush_connector.handoff.messages import (
 )
 
 STALLED_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Writing:
-    since: float
-    pinned: Blocks
+FIRST_TRIAL_SECONDS = 15  # after a peer's writes have stalled; each later trial waits twice as long
 
 
 @dataclass
@@ -32,30 +30,40 @@ class Push:
     ticket: int
     expires: float
     prompt: Prompt | None = None  # set once the request has arrived
-    prompt_blocks: int | None = None  # set if they may be written while the rest is computed
+    # How many blocks the prompt has in each cache group that may be written while the rest is computed; else None.
+    prompt_blocks: Sequence[int | None] = ()
     computing: bool = False
     blocks: Blocks | None = None  # the whole prompt's, pinned, until the last write takes them
     decode: Peer | None = None  # the first to ask
     wanted: Prompt | None = None
     target: Register | None = None
-    sent: int = 0  # of the target's blocks
-    writes: dict[int, Writing] = field(default_factory=dict)
+    sent: list[int] = field(default_factory=list)  # how many of the target's blocks, in each group
+    writes: dict[int, Blocks] = field(default_factory=dict)  # what each has pinned, by its number
+    advanced_at: float = -math.inf  # when its writes last made progress, or began
+    is_overtaken: bool = False  # it has stalled, and yet the peer has taken a later write
     outcome: Outcome | None = None  # once set, no write will start
 
     @property
     def is_closed(self) -> bool:
         return self.outcome is not None and not self.writes
 
-    @property
-    def next_block(self) -> int | None:
+    def next_block(self, group: int) -> int | None:
         """Its place in the prompt. Decode registers the prompt's end: all that it has not cached."""
-        if self.outcome or self.prompt_blocks is None or self.target is None or len(self.target.blocks) != 1:
+        total = self.prompt_blocks[group]
+        if self.outcome or total is None or self.target is None or len(self.target.blocks) != len(self.prompt_blocks):
             return None
-        first = self.prompt_blocks - len(self.target.blocks[0])
-        return first + self.sent if first >= 0 else None
+        first = total - len(self.target.blocks[group])
+        return first + self.sent[group] if first >= 0 else None
+
+    def unsent_targets(self) -> Blocks:
+        assert self.target
+        return tuple(blocks[sent:] for blocks, sent in zip(self.target.blocks, self.sent, strict=True))
+
+    def is_advancing(self, now: float) -> bool:
+        return now - self.advanced_at <= STALLED_SECONDS
 
     def is_stalled(self, now: float) -> bool:
-        return any(now - write.since > STALLED_SECONDS for write in self.writes.values())
+        return bool(self.writes) and not self.is_advancing(now)
 
     def is_writing(self, now: float) -> bool:
         return bool(self.writes) and not self.is_stalled(now)
@@ -69,7 +77,7 @@ class PrefillSide:
         self._lease = lease_seconds
         self._numbers = itertools.count(1)
 
-    def request_arrived(self, handoff: str, prompt: Prompt, prompt_blocks: int | None, now: float) -> bool:
+    def request_arrived(self, handoff: str, prompt: Prompt, prompt_blocks: Sequence[int | None], now: float) -> bool:
         """False if its KV is not to be pushed: the id is in use, or the handoff was given up before it began."""
         push = self._push(handoff, now)
         if push.prompt or push.outcome:
@@ -78,19 +86,20 @@ class PrefillSide:
         self._offer(handoff, push, now)
         return True
 
-    def chunk_wanted(self, handoff: str, computed_blocks: int) -> range:
-        """The places in the prompt of the blocks to write now. The last is kept for the final write."""
-        push = self.pushes.get(handoff)
-        if push is None or push.prompt_blocks is None or (start := push.next_block) is None:
-            return range(0)
-        return range(start, min(computed_blocks, push.prompt_blocks - 1))
+    def chunk_wanted(self, handoff: str, computed_blocks: Sequence[int]) -> list[range]:
+        """For each group, the places in the prompt of the blocks to write now. The last is kept for the final write."""
+        places = [range(0)] * len(computed_blocks)
+        if push := self.pushes.get(handoff):
+            for group, total in enumerate(push.prompt_blocks):
+                if total is not None and (start := push.next_block(group)) is not None:
+                    places[group] = range(start, min(computed_blocks[group], total - 1))
+        return places
 
     def chunk_computed(self, handoff: str, blocks: Blocks, now: float) -> None:
         """`blocks` are those of `chunk_wanted`, and have been pinned for us."""
         push = self.pushes[handoff]
-        assert push.target
-        target = push.target.blocks[0][push.sent : push.sent + len(blocks[0])]
-        self._write(handoff, push, blocks, blocks, (target,), now)
+        target = tuple(unsent[: len(group)] for unsent, group in zip(push.unsent_targets(), blocks, strict=True))
+        self._write(handoff, push, blocks, target, now)
 
     def request_finished(self, handoff: str, blocks: Blocks | None, now: float) -> bool:
         """`blocks` have been pinned for us; None means that it has no KV. False if the handoff has failed."""
@@ -104,16 +113,28 @@ class PrefillSide:
             self._write_the_rest(handoff, push, now)
         return push.outcome is None
 
-    def write_ended(self, handoff: str, number: int, succeeded: bool, now: float) -> None:
+    def writes_advanced(self, handoffs: Iterable[str], now: float) -> None:
+        """A rank has seen part of a write land for each of these handoffs, or for one that is ahead of it in line."""
+        advanced = [push for handoff in handoffs if (push := self.pushes.get(handoff))]
+        for push in advanced:
+            push.advanced_at, push.is_overtaken = now, False
+        peers = {push.decode for push in advanced}
+        for push in self.pushes.values():
+            push.is_overtaken |= push.decode in peers and push.is_stalled(now)
+
+    def write_ended(self, handoff: str, number: int, failure: Outcome | None, now: float) -> None:
         """On every rank."""
         push = self.pushes[handoff]
-        self.effects.append(Unpin(push.writes.pop(number).pinned))
-        if not succeeded:
-            push.outcome = push.outcome or Outcome.WRITE_FAILED
-        elif push.target and push.sent == count_blocks(push.target.blocks) and not push.writes:
-            push.outcome = push.outcome or Outcome.WRITTEN
-        if push.is_closed:
-            self._confirm(handoff, push, now)
+        self.effects.append(Unpin(push.writes.pop(number)))
+        if not failure and not push.outcome:
+            self.writes_advanced([handoff], now)
+        if push.outcome:
+            if push.is_closed:
+                self._confirm(handoff, push, now)
+        elif failure:
+            self._close(handoff, push, failure, now)
+        elif not push.writes and not count_blocks(push.unsent_targets()):
+            self._close(handoff, push, Outcome.WRITTEN, now)
 
     def release(self, handoff: str, now: float) -> None:
         self._close(handoff, self._push(handoff, now), Outcome.CANCELLED, now)
@@ -145,7 +166,11 @@ class PrefillSide:
             else:
                 self._offer(handoff, push, now)
         elif push.prompt and push.prompt == push.wanted:
-            push.expires, push.target = now + self._lease, push.target or message
+            push.expires = now + self._lease
+            if push.target is None:
+                push.target, push.sent = message, [0] * len(message.blocks)
+            elif push.is_advancing(now):
+                self.effects.append(Send(sender, Advancing(handoff, push.ticket)))
             self._write_the_rest(handoff, push, now)
 
     def tick(self, now: float) -> None:
@@ -165,7 +190,7 @@ class PrefillSide:
 
     def quarantined_blocks(self, now: float) -> int:
         stalled = [write for push in self.pushes.values() if push.is_stalled(now) for write in push.writes.values()]
-        return len({block for write in stalled for group in write.pinned for block in group})
+        return len({block for write in stalled for group in write for block in group})
 
     def _find(self, handoff: str) -> Push | None:
         return self.pushes.get(handoff) or self._closed.get(handoff)
@@ -181,32 +206,45 @@ class PrefillSide:
                 self._close(handoff, push, Outcome.MISMATCH, now)
 
     def _write_the_rest(self, handoff: str, push: Push, now: float) -> None:
-        if push.target is None or (pinned := push.blocks) is None:
-            return
-        push.blocks, start = None, push.next_block
-        if start is None:  # vLLM lines the two lists up, as the layout requires
-            self._write(handoff, push, pinned, pinned, push.target.blocks, now)
-        else:
-            self._write(handoff, push, pinned, (pinned[0][start:],), (push.target.blocks[0][push.sent :],), now)
+        """Each group's source and target both end with the prompt, so the ranks line them up from the end."""
+        if push.target and (pinned := push.blocks) is not None:
+            push.blocks = None
+            self._write(handoff, push, pinned, push.unsent_targets(), now)
 
-    def _write(self, handoff: str, push: Push, pinned: Blocks, source: Blocks, target: Blocks, now: float) -> None:
+    def _write(self, handoff: str, push: Push, source: Blocks, target: Blocks, now: float) -> None:
         assert push.decode and push.target
-        # Each write that hangs quarantines blocks on both engines, so none follows one that already does.
-        if any(other.decode == push.decode and other.is_stalled(now) for other in self.pushes.values()):
-            self.effects.append(Unpin(pinned))
+        if push.is_stalled(now) or not self._may_write_to(push.decode, now):
+            self.effects.append(Unpin(source))
             self._close(handoff, push, Outcome.WRITE_FAILED, now)
             return
         number = next(self._numbers)
-        push.writes[number] = Writing(now, pinned)
-        push.sent += count_blocks(target)
+        if not push.writes:
+            push.advanced_at = now
+        push.writes[number] = source
+        push.sent = [sent + len(group) for sent, group in zip(push.sent, target, strict=True)]
         self.effects.append(Write(handoff, number, push.decode, source, target, push.target.notify))
+
+    def _may_write_to(self, peer: Peer, now: float) -> bool:
+        """Each write that hangs quarantines blocks on both engines, so only a rare trial follows one that already does.
+
+        The trial is needed because NIXL can lose the news that a write failed. That write then never ends, though the
+        link has healed.
+        """
+        to_peer = [push for push in self.pushes.values() if push.decode == peer and not push.is_overtaken]
+        stalled_at = [push.advanced_at for push in to_peer if push.is_stalled(now)]
+        if not stalled_at:
+            return True
+        pause = max(FIRST_TRIAL_SECONDS, max(stalled_at) - min(stalled_at))
+        return now > max(stalled_at) + pause and not any(push.is_writing(now) for push in to_peer)
 
     def _close(self, handoff: str, push: Push, outcome: Outcome, now: float) -> None:
         if push.outcome is None:
             push.outcome = outcome
             self._unpin(push)
-            if push.is_closed:  # else when its writes have ended
+            if push.is_closed:
                 self._confirm(handoff, push, now)
+            else:  # it is confirmed when its writes have ended
+                self.effects.append(StopWriting(handoff))
 
     def _confirm(self, handoff: str, push: Push, now: float) -> None:
         assert push.outcome

@@ -1,13 +1,10 @@
-"""Reads what a handoff needs from a request: its transfer parameters, and a digest of its prompt."""
+"""Reads the transfer parameters that a request came with."""
 
-import hashlib
 import re
-from array import array
-from typing import Any
 
 import msgspec
 
-from kvpush_connector.handoff.messages import Host, Name, Peer, Port, Prompt, Ranks
+from kvpush_connector.handoff.messages import Host, Name, Peer, Port, Ranks
 
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")  # which vLLM adds to the id that a request came with
 
@@ -32,17 +29,3 @@ class DecodeParams(msgspec.Struct):
 def handoff_id(params: PrefillParams | DecodeParams, request_id: str) -> str:
     """With no id of its own, a handoff goes by the request's, as with vLLM's stock connector."""
     return msgspec.convert(params.handoff_id or _RANDOM_SUFFIX.sub("", request_id), Name)
-
-
-def describe_prompt(request: Any) -> Prompt:
-    """Covers all that the KV depends on, beyond what the pairing key covers."""
-    tokens = request.prompt_token_ids or ()
-    adapter = request.lora_request
-    context = (
-        adapter and (adapter.lora_name, adapter.lora_path),
-        [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in request.mm_features or ()],
-        request.cache_salt,
-    )
-    digest = hashlib.sha256(ascii(context).encode() + b"\0")
-    digest.update(array("q", tokens))
-    return Prompt(len(tokens), digest.digest())

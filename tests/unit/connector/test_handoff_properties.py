@@ -97,18 +97,24 @@ class World(RuleBasedStateMachine):
         for step in path[:steps]:
             step()
 
-    @rule(handoff=st.sampled_from("ab"), prompt=st.sampled_from([PROMPT, PROMPT, OTHER_PROMPT]))
-    def decode_leg_arrives(self, handoff, prompt):
+    @rule(handoff=st.sampled_from("ab"), prompt=st.sampled_from([PROMPT, PROMPT, OTHER_PROMPT]), quiet=st.booleans())
+    def decode_leg_arrives(self, handoff, prompt, quiet=False):
         if handoff not in self.decode.receives:
             self.decode_requests.append(Request(handoff, prompt))
-            self.decode.request_arrived(handoff, self.prefill_id, prompt, str(len(self.decode_requests) - 1), self.now)
+            notify = str(len(self.decode_requests) - 1)
+            self.decode.request_arrived(handoff, self.prefill_id, prompt, notify, self.now, quiet_seconds=2 * quiet)
             self.settle_effects()
+
+    @rule(handoff=st.sampled_from("ab"))
+    def decode_rejects_a_leg(self, handoff):
+        self.decode.request_rejected(handoff, self.prefill_id)
+        self.settle_effects()
 
     @rule(
         handoff=st.sampled_from("ab"), prompt=st.sampled_from([PROMPT, PROMPT, OTHER_PROMPT]), in_chunks=st.booleans()
     )
     def prefill_leg_arrives(self, handoff, prompt, in_chunks=True):
-        if self.prefill.request_arrived(handoff, prompt, PROMPT_BLOCKS if in_chunks else None, self.now):
+        if self.prefill.request_arrived(handoff, prompt, [PROMPT_BLOCKS if in_chunks else None], self.now):
             self.prefill_requests.append(Request(handoff, prompt))
         self.settle_effects()
 
@@ -144,7 +150,7 @@ class World(RuleBasedStateMachine):
     @rule(which=choices, computed=st.integers(0, PROMPT_BLOCKS))
     def prefill_steps(self, which, computed):
         request = pick(self.prefill_requests, which)
-        if places := self.prefill.chunk_wanted(request.handoff, computed):
+        if places := self.prefill.chunk_wanted(request.handoff, [computed])[0]:
             assert places.stop <= computed, "pushed a block that is not computed"
             self.prefill.chunk_computed(request.handoff, self.computed_blocks(request.prompt, places), self.now)
         self.settle_effects()
@@ -158,6 +164,12 @@ class World(RuleBasedStateMachine):
         self.settle_effects()
 
     @precondition(lambda self: self.writes)
+    @rule(which=choices)
+    def write_advances(self, which):
+        self.prefill.writes_advanced([pick(self.writes, which).handoff], self.now)
+        self.settle_effects()
+
+    @precondition(lambda self: self.writes)
     @rule(which=choices, succeeded=st.booleans(), notified=st.booleans())
     def write_ends(self, which, succeeded, notified):
         write = self.writes.pop(which % len(self.writes))
@@ -166,7 +178,7 @@ class World(RuleBasedStateMachine):
             for source, target in zip(write.source[0][::-1], write.target[0][::-1], strict=False):  # as vLLM pairs them
                 assert target not in received, "a block counted twice would complete the request early"
                 received[target] = self.prefill_pinned[source]
-        self.prefill.write_ended(write.handoff, write.number, succeeded, self.now)
+        self.prefill.write_ended(write.handoff, write.number, None if succeeded else Outcome.WRITE_FAILED, self.now)
         self.settle_effects()
 
     @precondition(lambda self: any(r.has_landed for r in self.waiting()))
@@ -206,12 +218,14 @@ class World(RuleBasedStateMachine):
         self.network.pop(which % len(self.network))
 
     @rule(seconds=st.sampled_from([0.5, 6, LEASE + 1, TIMEOUT + 1]), who=st.sampled_from(["prefill", "decode", "both"]))
-    def time_passes(self, seconds, who):
+    def time_passes(self, seconds, who, decode_steps=True):
         """An engine that does not tick is frozen."""
         self.now += seconds
         for name in ("prefill", "decode"):
             if who in (name, "both"):
                 getattr(self, name).tick(self.now)
+        if who != "prefill" and decode_steps:
+            self.decode.ranks_looked(self.now, self.now)
         self.settle_effects()
 
     @invariant()

@@ -1,29 +1,41 @@
 """That the protocol also makes progress, and promptly. The property test shows only that it is safe, and ends."""
 
+import msgspec
 import pytest
 
-from kvpush_connector.handoff.effects import Ended
-from kvpush_connector.handoff.messages import Container, Envelope, Outcome, Peer, Ping
+from kvpush_connector.contract import Progress
+from kvpush_connector.handoff.effects import Ended, Reconnect
+from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Advancing, Container, Envelope, Outcome, Peer, Ping
 from kvpush_connector.handoff.peers import Peers
-from tests.unit.connector.test_handoff_properties import DECODE, LEASE, OTHER_PROMPT, PROMPT, PROMPT_BLOCKS, World
+from kvpush_connector.handoff.prefill import FIRST_TRIAL_SECONDS
+from tests.unit.connector.test_handoff_properties import (
+    DECODE,
+    LEASE,
+    OTHER_PROMPT,
+    PROMPT,
+    PROMPT_BLOCKS,
+    TIMEOUT,
+    World,
+)
 
 
 class Story(World):
     def __init__(self):
         super().__init__()
-        self.outcomes = []
+        self.outcomes, self.reconnects = [], []
 
     def settle_effects(self):
         self.outcomes += [effect.outcome for effect in self.decode.effects if isinstance(effect, Ended)]
+        self.reconnects += [effect.peer for effect in self.decode.effects if isinstance(effect, Reconnect)]
         super().settle_effects()
 
     def talk(self):
         while self.network:
             self.deliver(0, repeat=False)
 
-    def both_legs(self, prefill_prompt=PROMPT, registered=True):
-        self.decode_leg_arrives("a", PROMPT)
-        self.prefill_leg_arrives("a", prefill_prompt)
+    def both_legs(self, prefill_prompt=PROMPT, registered=True, handoff="a"):
+        self.decode_leg_arrives(handoff, PROMPT)
+        self.prefill_leg_arrives(handoff, prefill_prompt)
         for _ in range(2 * registered):
             self.decode_advances(0)
         self.talk()
@@ -68,6 +80,91 @@ def test_no_write_follows_one_that_hangs(story):
     story.time_passes(6, "both")
     story.prefill_finishes(0, aborted=False)
     assert (len(story.writes), len(story.prefill_pinned)) == (1, 1)
+
+
+def test_writes_that_advance_may_take_any_time_and_hold_up_no_other_handoff(story):
+    story.both_legs()
+    story.prefill_steps(0, computed=1)
+    for _ in range(TIMEOUT):
+        story.time_passes(2, "both")
+        story.write_advances(0)
+        story.talk()
+    assert story.decode.progress("a", story.now) is Progress.RECEIVING
+    assert story.prefill.quarantined_blocks(story.now) == 0
+    story.prefill_finishes(0, aborted=False)
+    story.both_legs(handoff="b")
+    story.prefill_finishes(0, aborted=False)
+    assert (len(story.writes), story.outcomes) == (3, [])
+
+
+def test_a_peer_whose_write_never_ends_gets_a_trial_and_is_used_again_if_that_lands(story):
+    def is_written_to(handoff):
+        before = len(story.writes)
+        story.both_legs(handoff=handoff)
+        story.prefill_finishes(0, aborted=False)
+        story.talk()
+        return len(story.writes) > before
+
+    assert is_written_to("lost")
+    story.time_passes(6, "both")
+    assert not is_written_to("too soon")
+    story.time_passes(FIRST_TRIAL_SECONDS, "both")
+    assert is_written_to("trial")
+    assert not is_written_to("beside the trial")
+    story.write_ends(1, succeeded=True, notified=True)
+    assert is_written_to("next") and is_written_to("and the next")
+    assert story.prefill.quarantined_blocks(story.now) == PROMPT_BLOCKS  # the lost write may yet land
+
+
+def test_a_long_step_on_decode_does_not_count_against_a_write_that_has_landed(story):
+    story.both_legs()
+    story.prefill_finishes(0, aborted=False)
+    story.write_ends(0, succeeded=True, notified=True)
+    story.talk()
+    story.time_passes(20, "both", decode_steps=False)
+    story.decode_sees_the_notification(0)
+    assert story.outcomes == [Outcome.WRITTEN]
+
+
+def test_decode_shakes_hands_anew_only_if_prefill_never_got_its_handshake(story):
+    for handoff, failure in (("a", Outcome.WRITE_FAILED), ("b", Outcome.UNREACHABLE)):
+        assert not story.reconnects
+        story.both_legs(handoff=handoff)
+        story.prefill_finishes(0, aborted=False)
+        story.prefill.write_ended(handoff, story.writes.pop().number, failure, story.now)
+        story.settle_effects()
+        story.talk()
+    assert story.reconnects == [story.prefill_id]
+
+
+def test_a_request_that_decode_rejects_after_its_client_left_is_counted_once(story):
+    story.both_legs()
+    story.client_leaves_decode(0)
+    story.decode_rejects_a_leg("a")
+    story.talk()
+    assert (story.outcomes, +story.pinned) == ([Outcome.CANCELLED], {})
+
+
+def test_a_follow_up_turn_that_queues_on_decode_renews_its_lease(story):
+    story.decode_leg_arrives("a", PROMPT, quiet=True)
+    assert not story.network
+    story.prefill_leg_arrives("a", PROMPT)
+    story.prefill_finishes(0, aborted=False)
+    for _ in range(4 * LEASE):
+        story.time_passes(1, "both")
+        story.talk()
+    assert len(story.prefill_pinned) == PROMPT_BLOCKS
+
+
+def test_a_peer_of_the_first_release_is_read_and_is_sent_only_what_it_knows():
+    peers, old, new = Peers(DECODE), Peer("old", "old", 1, 1), Peer("new", "new", 1, 1)
+    first_release = msgspec.to_builtins(Envelope(old, Container(), DECODE, Ping()))
+    del first_release["version"]
+    later = msgspec.to_builtins(Envelope(new, Container(), DECODE, Ping(), PROTOCOL_VERSION + 1)) | {"unheard_of": 1}
+    for fields in (first_release, later):
+        assert peers.open(msgspec.convert(fields, Envelope)).is_ours
+    assert [peers.understands(peer, Advancing("a", 1)) for peer in (old, new)] == [False, True]
+    assert peers.understands(old, Ping())
 
 
 def test_a_decode_that_is_full_keeps_its_kv_for_many_leases(story):

@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -33,3 +34,12 @@ def test_only_efa_devices_that_the_container_was_given_are_counted(tmp_path):
         if number:
             (tmp_path / f"dev/infiniband/uverbs{number}").touch()
     assert visible_efas(tmp_path) == 2
+
+
+@pytest.mark.parametrize(
+    ("address", "given", "hosts"),
+    [("10.0.0.7", [], []), ("fd00::7", [], ["::"]), ("fd00::7", ["--host", "::1"], ["::1"])],
+)
+def test_a_pod_with_an_ipv6_address_listens_on_ipv6(address, given, hosts):
+    arguments = vllm_arguments(["model", "--kv-transfer-config", "{}", *given], "id", address)
+    assert [value for flag, value in pairwise(arguments) if flag == "--host"] == hosts

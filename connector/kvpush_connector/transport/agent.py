@@ -1,0 +1,53 @@
+"""What the transport needs of NIXL. `vllm_adapter.rank` provides it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from kvpush_connector.handoff.messages import Blocks, Peer
+
+
+class TransferState(Enum):
+    RUNNING = auto()  # or not known to have stopped
+    DONE = auto()
+    FAILED = auto()
+
+
+class Transfer(Protocol):
+    """One posted NIXL write, to one of the peer's ranks."""
+
+    size: int  # in bytes. This and the next two are known once it is done
+    descriptors: int
+    post_seconds: float
+
+    def poll(self) -> TransferState:
+        """Releases the handle once the write has ended. Do not poll it again after that."""
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    """What it takes to write one block of one cache group."""
+
+    tokens: int
+    size: int
+    descriptors: int  # each takes one entry of the send queue
+    holds_state: bool = False  # a Mamba state, for which vLLM alone knows how to pair the two engines' blocks
+
+
+class Agent(Protocol):
+    keeps_connections: bool  # a connection outlives a failed write, and each one takes a peer slot for good
+    peer_slots_used: int
+
+    def fetch_metadata(self, peer: Peer) -> Callable[[], None]:
+        """Blocks, so call it from any thread but the owner's. Returns the call by which the owner adds the peer."""
+
+    def await_handshake(self, engine_id: str) -> None:
+        """Blocks, so call it from any thread but the owner's. Raises if the peer does not answer within a minute."""
+
+    def remove_peer(self, engine_id: str) -> None: ...
+
+    def block_shapes(self, peer: Peer) -> Sequence[BlockShape]: ...
+
+    def post(self, peer: Peer, source: Blocks, target: Blocks, notify: str) -> tuple[list[Transfer], bool]:
+        """Returns the transfers that may be running, and whether all were posted. It raises only if none may be."""

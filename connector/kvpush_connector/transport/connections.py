@@ -1,0 +1,107 @@
+"""Shakes hands with peers, without ever making the agent's owner wait for one."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kvpush_connector.handoff.messages import Peer
+from kvpush_connector.transport.agent import Agent
+
+log = logging.getLogger("vllm.kvpush")
+
+# NIXL looks a peer up as it begins to wait for that peer's handshake. No peer is added or removed meanwhile.
+LOOKUP_SECONDS = 0.25
+FIRST_RECONNECT_SECONDS = 10  # before a second one; each later one waits twice as long
+SLOTS_FOR_RECONNECTS = 192  # of NIXL's 255. The rest are kept for new peers
+
+T = TypeVar("T")
+
+
+class HandshakeFailed(Exception):
+    pass
+
+
+def in_new_thread(call: Callable[[], T]) -> Future[T]:
+    """A thread pool will not do: peers that hang would fill it, and hold up the process's exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="kvpush-handshake", daemon=True).start()
+    return future
+
+
+@dataclass
+class Connection:
+    metadata: Future[Callable[[], None]]
+    is_added: bool = False
+    answer: Future[None] | None = None
+    asked_at: float = 0.0
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.answer is not None and not self.answer.done()
+
+
+class Connections:
+    def __init__(self, agent: Agent, to_write: bool) -> None:
+        """A writer must also have the peer's handshake, for which its first post would otherwise block."""
+        self._agent, self._needs_answers = agent, to_write and agent.keeps_connections
+        self._connections: dict[str, Connection] = {}  # by engine id
+        self._reconnects: dict[str, tuple[int, float]] = {}  # likewise: how many there were, and when the last was
+
+    def connect(self, peer: Peer, now: float) -> bool:
+        """Takes the handshake one step further, and says whether it is complete. After an error it starts afresh."""
+        name = peer.engine_id
+        if name not in self._connections:
+            self._connections[name] = Connection(in_new_thread(lambda: self._agent.fetch_metadata(peer)))
+        connection = self._connections[name]
+        if not connection.is_added:
+            if not connection.metadata.done() or self._is_looking_up(now):
+                return False
+            try:
+                connection.metadata.result()()
+            except Exception as error:
+                del self._connections[name]
+                log.warning("kvpush: the handshake with %r failed", name, exc_info=error)
+                raise HandshakeFailed from error
+            connection.is_added = True
+        if not self._needs_answers:
+            return True
+        if connection.answer is None or (connection.answer.done() and connection.answer.exception()):
+            connection.answer, connection.asked_at = in_new_thread(lambda: self._agent.await_handshake(name)), now
+        return connection.answer.done() and not connection.answer.exception()
+
+    def is_unanswered(self, engine_id: str) -> bool:
+        """The peer's side channel has answered, but its handshake has not come over the fabric."""
+        return engine_id in self._connections and self._connections[engine_id].is_waiting
+
+    def disconnect(self, engine_id: str, now: float) -> bool:
+        """False if it must be tried again later. No transfer with the peer may be running."""
+        if (connection := self._connections.get(engine_id)) is None:
+            return True
+        if connection.is_waiting or self._is_looking_up(now):
+            return False
+        del self._connections[engine_id]
+        if connection.is_added:
+            self._agent.remove_peer(engine_id)
+        return True
+
+    def may_reconnect(self, engine_id: str, now: float) -> bool:
+        """Counts it, if so. Each takes a peer slot, so a link that stays broken for a day uses only 14."""
+        count, last = self._reconnects.get(engine_id, (0, 0.0))
+        is_due = not count or now >= last + FIRST_RECONNECT_SECONDS * 2 ** (count - 1)
+        if not is_due or self._agent.peer_slots_used >= SLOTS_FOR_RECONNECTS:
+            return False
+        self._reconnects[engine_id] = count + 1, now
+        return True
+
+    def _is_looking_up(self, now: float) -> bool:
+        return any(each.is_waiting and now < each.asked_at + LOOKUP_SECONDS for each in self._connections.values())

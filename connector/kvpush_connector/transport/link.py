@@ -1,0 +1,190 @@
+"""One rank's writes to one peer: which slice goes next, and what has become of those that were posted."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvpush_connector.handoff.effects import Write
+from kvpush_connector.handoff.messages import Outcome, Peer
+from kvpush_connector.handoff.prefill import STALLED_SECONDS
+from kvpush_connector.transport.agent import Agent, Transfer, TransferState
+from kvpush_connector.transport.rank_channel import WriteResult
+from kvpush_connector.transport.slices import Slice, cut_into_slices
+
+log = logging.getLogger("vllm.kvpush")
+
+MAX_SLICES_IN_FLIGHT = 16
+
+
+@dataclass(eq=False)
+class Job:
+    """One write, from its order to its result."""
+
+    write: Write
+    after_step: int | None
+    ordered_at: float
+    unposted: deque[Slice]
+    result: WriteResult
+    in_flight: int = 0
+
+    def fail(self, failure: Outcome) -> None:
+        self.unposted.clear()
+        self.result.failure = self.result.failure or failure
+
+
+@dataclass(eq=False)
+class PostedSlice:
+    job: Job
+    slice: Slice
+    transfers: list[Transfer]  # those that have not ended
+    number: int
+    posted_at: float
+
+
+class Link:
+    def __init__(self, peer: Peer, agent: Agent) -> None:
+        self.peer, self._agent = peer, agent
+        self.jobs: list[Job] = []
+        self.in_flight: list[PostedSlice] = []
+        self.advanced: set[str] = set()  # handoffs that have made progress, until the writer has reported them
+        self.has_failed = False  # since it was connected
+        self.is_gone = False
+        self.moved_at = 0.0  # when a slice last ended, or the link was last found idle
+        self._numbers, self._newest_landed = itertools.count(1), 0
+        self._has_written = False
+
+    def add(self, write: Write, after_step: int | None, now: float) -> None:
+        result = WriteResult(write.handoff, write.number, blocks=(0,) * len(write.target))
+        self.jobs.append(job := Job(write, after_step, now, deque(), result))
+        try:
+            job.unposted += cut_into_slices(write.source, write.target, self._agent.block_shapes(self.peer))
+        except ValueError as error:
+            log.warning("kvpush: cannot write to %r: %s", self.peer.engine_id, error)
+        if self.is_gone or not job.unposted:
+            job.fail(Outcome.WRITE_FAILED)
+
+    def stop(self, handoff: str) -> None:
+        for job in self.jobs:
+            if job.write.handoff == handoff:
+                job.unposted.clear()
+
+    def fail_unposted(self, failure: Outcome, ordered_by: float) -> None:
+        for job in self.jobs:
+            if job.unposted and job.ordered_at <= ordered_by:
+                job.fail(failure)
+
+    def forget_peer(self) -> None:
+        """Every write ends at once, since no memory is left for it to land in. Its handles are still polled."""
+        self.is_gone = True
+        for job in self.jobs:
+            job.fail(Outcome.PEER_GONE)
+
+    def reset(self) -> None:
+        """The connection has been closed."""
+        self.has_failed = self._has_written = False
+
+    def queue_entries(self, now: float) -> int:
+        """How much of the send queue it holds. A lost slice is taken to have left the queue."""
+        return 0 if self.is_gone else sum(p.slice.descriptors for p in self.in_flight if not self._is_lost(p, now))
+
+    def post_next(self, room: int, is_computed: Callable[[int], bool], now: float) -> bool:
+        """Posts one slice, if one is ready and fits. `room` is what the other links leave of the send queue.
+
+        Handoffs take turns, so that a short prompt does not wait behind a long one.
+        """
+        job = self._next_job(is_computed, now)
+        if job is None:
+            return False
+        recent = sum(now - posted.posted_at <= STALLED_SECONDS for posted in self.in_flight)
+        held, needed = self.queue_entries(now), job.unposted[0].descriptors
+        # One slice may go past the half: it may be larger than that, or be the trial of a stalled link.
+        fits = held + needed <= room // 2 or (not recent and held + min(needed, room // 2) < room * 3 // 4)
+        if recent >= MAX_SLICES_IN_FLIGHT or not fits:
+            return False
+        self._post(job, now)
+        handoff = job.write.handoff
+        self.jobs.sort(key=lambda each: each.write.handoff == handoff)
+        return True
+
+    def poll(self, now: float) -> bool:
+        """Returns whether any slice has ended."""
+        ended = []
+        for posted in self.in_flight:
+            if self._has_ended(posted):
+                ended.append(posted)
+            elif now - posted.posted_at < 0.05:
+                break  # later ones are unlikely to have ended, and each call gives up the GIL
+        for posted in ended:
+            self.in_flight.remove(posted)
+            self._account_for(posted, now)
+        if any(not posted.job.result.failure for posted in ended):
+            # A handoff that only waits its turn on a moving link is not stalled. One that has been overtaken is.
+            overtaken = {p.job.write.handoff for p in self.in_flight if p.number < self._newest_landed}
+            self.advanced |= {job.write.handoff for job in self.jobs} - overtaken
+        return bool(ended)
+
+    def take_results(self) -> list[WriteResult]:
+        ended = [job for job in self.jobs if not job.unposted and (self.is_gone or not job.in_flight)]
+        self.jobs = [job for job in self.jobs if job not in ended]
+        return [job.result for job in ended]
+
+    def _next_job(self, is_computed: Callable[[int], bool], now: float) -> Job | None:
+        """A handoff with a slice that is overdue gets no more, so that a frozen peer cannot draw more of the queue."""
+        is_stalled = now - self.moved_at > STALLED_SECONDS and any(not self._is_lost(p, now) for p in self.in_flight)
+        for job in self.jobs:
+            waited_through_it = is_stalled and job.ordered_at <= self.moved_at + STALLED_SECONDS
+            if job.unposted and not waited_through_it and (job.after_step is None or is_computed(job.after_step)):
+                return job
+        return None
+
+    def _post(self, job: Job, now: float) -> None:
+        piece = job.unposted.popleft()
+        if all(self._is_lost(posted, now) for posted in self.in_flight):
+            self.moved_at = now
+        job.result.is_first |= not self._has_written
+        self._has_written = True
+        try:
+            transfers, is_whole = self._agent.post(self.peer, piece.source, piece.target, job.write.notify)
+        except Exception:
+            log.exception("kvpush: cannot write to %r", self.peer.engine_id)
+            transfers, is_whole = [], False
+        if not is_whole:
+            self._fail(job)
+        job.in_flight += 1
+        self.in_flight.append(PostedSlice(job, piece, transfers, next(self._numbers), now))
+
+    def _has_ended(self, posted: PostedSlice) -> bool:
+        result = posted.job.result
+        for transfer in list(posted.transfers):
+            state = transfer.poll()
+            if state is not TransferState.RUNNING:
+                posted.transfers.remove(transfer)
+            if state is TransferState.FAILED:
+                self._fail(posted.job)
+            elif state is TransferState.DONE:
+                result.size += transfer.size
+                result.descriptors += transfer.descriptors
+                result.post_seconds += transfer.post_seconds
+        return not posted.transfers
+
+    def _account_for(self, posted: PostedSlice, now: float) -> None:
+        job, result = posted.job, posted.job.result
+        job.in_flight -= 1
+        result.seconds += now - max(posted.posted_at, self.moved_at)
+        self.moved_at = now
+        if not result.failure:
+            result.blocks = tuple(n + len(group) for n, group in zip(result.blocks, posted.slice.target, strict=True))
+            self._newest_landed = max(self._newest_landed, posted.number)
+            self.advanced.add(job.write.handoff)
+
+    def _fail(self, job: Job) -> None:
+        if not job.result.failure:
+            log.warning("kvpush: a write to %r failed", self.peer.engine_id)
+        self.has_failed = True
+        job.fail(Outcome.WRITE_FAILED)
+
+    def _is_lost(self, posted: PostedSlice, now: float) -> bool:
+        """A later slice has landed, and this one is long overdue. NIXL has most likely dropped its error."""
+        return posted.number < self._newest_landed and now - posted.posted_at > STALLED_SECONDS

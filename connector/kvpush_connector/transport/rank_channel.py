@@ -1,0 +1,116 @@
+"""How prefill's engine core and its ranks' writers talk, beside the engine's steps. They share one pod."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import zmq
+
+from kvpush_connector.handoff.effects import Write
+from kvpush_connector.handoff.messages import Outcome, Peer
+
+
+class Connect(msgspec.Struct, tag=True):
+    """Shake hands now, so that a first handshake overlaps the prefill."""
+
+    peer: Peer
+
+
+class Post(msgspec.Struct, tag=True):
+    write: Write
+    after_step: int | None = None  # wait until all of this step's work on the GPU has ended
+
+
+class Stop(msgspec.Struct, tag=True):
+    """Post no more of this handoff's writes."""
+
+    handoff: str
+
+
+class Forget(msgspec.Struct, tag=True):
+    """This peer's process is gone."""
+
+    engine_id: str
+
+
+class WriteResult(msgspec.Struct, tag=True):
+    """No part of this write is running, and none will start. With no failure, all landed but what `Stop` dropped."""
+
+    handoff: str
+    number: int
+    failure: Outcome | None = None
+    seconds: float = 0.0  # that the link spent on it, and not on writes ahead of it
+    size: int = 0
+    blocks: tuple[int, ...] = ()  # how many landed, in each group
+    is_first: bool = False  # on its connection
+    descriptors: int = 0
+    post_seconds: float = 0.0
+
+    @staticmethod
+    def of_all_ranks(results: Sequence["WriteResult"]) -> "WriteResult":
+        return msgspec.structs.replace(
+            max(results, key=lambda result: result.seconds),
+            failure=next((result.failure for result in results if result.failure), None),
+            size=sum(result.size for result in results),
+        )
+
+
+class Heartbeat(msgspec.Struct, tag=True):
+    """A rank's writer is alive."""
+
+    rank: int
+    advanced: set[str]  # the handoffs that have made progress since the last heartbeat
+
+
+ToRank = Connect | Post | Stop | Forget
+FromRank = WriteResult | Heartbeat
+
+
+class CoreEnd:
+    """One thread may receive while another sends."""
+
+    def __init__(self, engine_id: str, ranks: int) -> None:
+        self._context, self._decoder = zmq.Context(), msgspec.msgpack.Decoder(FromRank)
+        self._inbox = _open(self._context, zmq.PULL, engine_id, "core")
+        self._outboxes = [_open(self._context, zmq.PUSH, engine_id, rank) for rank in range(ranks)]
+
+    def send(self, order: ToRank) -> None:
+        encoded = msgspec.msgpack.encode(order)
+        for outbox in self._outboxes:
+            outbox.send(encoded)
+
+    def receive(self) -> FromRank:
+        report: FromRank = self._decoder.decode(self._inbox.recv())
+        return report
+
+
+class RankEnd:
+    def __init__(self, engine_id: str, rank: int) -> None:
+        self._context, self._decoder = zmq.Context(), msgspec.msgpack.Decoder(ToRank)
+        self._inbox = _open(self._context, zmq.PULL, engine_id, rank)
+        self._outbox = _open(self._context, zmq.PUSH, engine_id, "core")
+
+    def send(self, report: FromRank) -> None:
+        self._outbox.send(msgspec.msgpack.encode(report))
+
+    def receive(self, patience_seconds: float) -> Iterator[ToRank]:
+        """Waits that long for the first order, in whole milliseconds, and then yields all that there are."""
+        milliseconds = int(patience_seconds * 1000)
+        while self._inbox.poll(milliseconds):
+            milliseconds = 0
+            yield self._decoder.decode(self._inbox.recv())
+
+    def close(self) -> None:
+        self._context.destroy()
+
+
+def _open(
+    context: "zmq.Context[zmq.Socket[bytes]]", kind: int, engine_id: str, owner: int | str
+) -> "zmq.Socket[bytes]":
+    """A sender queues without limit until the receiver is there, so neither end blocks and nothing is lost."""
+    socket = context.socket(kind)
+    socket.linger = socket.hwm = 0
+    # An abstract socket's name is short, and leaves no file behind.
+    address = f"ipc://@kvpush-{hashlib.sha256(engine_id.encode()).hexdigest()[:24]}-{owner}"
+    (socket.bind if kind == zmq.PULL else socket.connect)(address)
+    return socket

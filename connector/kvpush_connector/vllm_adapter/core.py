@@ -1,0 +1,123 @@
+"""vLLM's engine core, as the handoff's schedulers see it. It does not import vLLM."""
+
+import inspect
+import threading
+from collections.abc import Callable
+
+from kvpush_connector.compatibility import UnknownVllm
+from kvpush_connector.handoff.messages import Blocks, Prompt
+from kvpush_connector.vllm_adapter import protocols
+from kvpush_connector.vllm_adapter.checks import require
+from kvpush_connector.vllm_adapter.layout import draft_model
+from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds, CacheManager, Handshakes, VllmConfig
+from kvpush_connector.vllm_adapter.request import Request
+
+SPARSE_ATTENTION_FIELDS = ("index_topk", "compress_ratios")
+
+
+class Core:
+    _cache: CacheManager  # vLLM binds it later
+
+    def __init__(self, stock: protocols.StockScheduler, config: VllmConfig, wake_up_message: object) -> None:
+        """Call it while the engine's core is being built."""
+        require(stock, protocols.StockScheduler)
+        require(stock.kv_cache_config, protocols.KVCacheConfig)
+        self._stock, self._config = stock, config
+        self.engine_id, self.ranks = config.kv_transfer_config.engine_id, config.parallel_config.tensor_parallel_size
+        self.settings, self.block_tokens = config.kv_transfer_config.kv_connector_extra_config, stock.block_size
+        self.wake = _find_engine_waker(wake_up_message)
+        self._prompt_variant = ""
+        if any(stock.blocks_per_sw) and not stock._prefill_backoff():
+            # Decode runs the prompt's last token again, and with a sliding window that token may need a block that
+            # vLLM has already left out of the transfer. If prefill stops one token short, the right blocks are sent.
+            stock._prefill_backoff = lambda: 1  # type: ignore[method-assign]
+            self._prompt_variant = "all but the last token"  # so that an engine without this fix never pairs with us
+
+    def bind(self, cache: CacheManager) -> None:
+        require(cache, CacheManager)
+        require(cache.block_pool, protocols.BlockPool)
+        require(cache.coordinator, protocols.Coordinator)
+        self._cache = cache
+
+    def serve_side_channel(self, serve: Callable[[Handshakes, threading.Event], None]) -> None:
+        """vLLM starts `serve` in a thread, in place of its own listener, once every rank's handshake is known."""
+
+        def listen(handshakes: Handshakes, ready: threading.Event, stop: threading.Event, host: str, port: int) -> None:
+            ready.set()
+            serve(handshakes, stop)
+
+        self._stock._nixl_handshake_listener = listen  # type: ignore[method-assign, assignment]
+
+    def describe_prompt(self, request: Request) -> Prompt:
+        return request.describe_prompt(self._prompt_variant)
+
+    # The cache.
+
+    @property
+    def total_blocks(self) -> int:
+        return self._cache.block_pool.num_gpu_blocks
+
+    def pin(self, block_ids: BlockIds) -> Blocks:
+        """Our own reference keeps blocks from being reused, whatever becomes of the request that they belong to."""
+        blocks = tuple(map(tuple, block_ids))
+        self._cache.block_pool.touch(self._pool_blocks(blocks))
+        return blocks
+
+    def unpin(self, blocks: Blocks) -> None:
+        self._cache.block_pool.free_blocks(reversed(self._pool_blocks(blocks)))  # a prompt's end is evicted first
+
+    def _pool_blocks(self, blocks: Blocks) -> list[object]:
+        return [self._cache.block_pool.blocks[block] for group in blocks for block in group]
+
+    # Prefill.
+
+    def prepare_to_send(self, request: Request) -> None:
+        """For some models, this shortens the prompt, and leaves its last tokens to decode."""
+        request.raw.kv_transfer_params = {"do_remote_decode": True}
+        self._stock.on_new_request(request.raw)
+
+    def final_block_tokens(self) -> list[int | None]:
+        """For each cache group, its block size if a full block never changes or moves, and so may be pushed early.
+
+        That holds for full attention and MLA. It is unproven for a drafter's KV, and for sparse attention.
+        """
+        groups = self._stock.kv_cache_config.transfer_group_ids
+        managers = [self._cache.coordinator.single_type_managers[group] for group in groups]
+        model = self._config.model_config.hf_text_config
+        if draft_model(self._config) or any(getattr(model, field, None) for field in SPARSE_ATTENTION_FIELDS):
+            return [None] * len(managers)
+        return [each.block_size if type(each).__name__ == "FullAttentionManager" else None for each in managers]
+
+    def blocks_of(self, request: Request) -> BlockIds:
+        """All that it has so far, in each cache group that is transferred."""
+        blocks = self._cache.get_block_ids(request.id)
+        return [blocks[group] for group in self._stock.kv_cache_config.transfer_group_ids]
+
+    def blocks_to_send(self, all_blocks: BlockIds) -> BlockIds:
+        return self._stock.get_exchange_clipped_blocks(all_blocks)
+
+    # Decode.
+
+    def prepare_to_receive(self, request: Request) -> None:
+        request.raw.kv_transfer_params = {"do_remote_prefill": True}
+
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
+        return self._stock.get_num_new_matched_tokens(request.raw, cached_tokens)[0]
+
+    def receive_only_once(self, request: Request) -> None:
+        """After a preemption, the request computes its own KV."""
+        request.raw.kv_transfer_params = {"do_remote_prefill": False}
+
+    def blocks_to_receive(self, allocated: AllocatedBlocks) -> BlockIds:
+        return self._stock.get_exchange_clipped_blocks(allocated.get_unhashed_block_ids_all_groups())
+
+
+def _find_engine_waker(message: object) -> Callable[[], None]:
+    """An idle engine sleeps on its input queue, and gives a connector no way to wake it."""
+    frame = inspect.currentframe()
+    while frame and not hasattr(frame.f_locals.get("self"), "input_queue"):
+        frame = frame.f_back
+    if frame is None:
+        raise UnknownVllm("the engine's core does not run in a process of its own, as under `vllm serve`")
+    inputs = frame.f_locals["self"].input_queue
+    return lambda: inputs.put_nowait((message, None))

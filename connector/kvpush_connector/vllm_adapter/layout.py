@@ -1,0 +1,54 @@
+"""Reads an engine's cache layout from vLLM's configuration. It does not import vLLM."""
+
+from kvpush_connector.contract import Layout
+from kvpush_connector.vllm_adapter import protocols
+from kvpush_connector.vllm_adapter.checks import require
+from kvpush_connector.vllm_adapter.protocols import ModelConfig, VllmConfig
+
+DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+MAMBA_GROUP_FIELDS = ("n_groups", "mamba_n_groups", "mamba_ngroups")  # as different models' configs name it
+
+
+def check_config(config: VllmConfig) -> None:
+    require(config, VllmConfig)
+    require(config.kv_transfer_config, protocols.TransferConfig)
+    require(config.parallel_config, protocols.ParallelConfig)
+    require(config.model_config, ModelConfig)
+    require(config.cache_config, protocols.CacheConfig)
+    require(config.scheduler_config, protocols.SchedulerConfig)
+    if config.speculative_config:
+        require(config.speculative_config, protocols.SpeculativeConfig)
+
+
+def draft_model(config: VllmConfig) -> ModelConfig | None:
+    """The model that drafts tokens, if there is one with KV of its own, as with EAGLE and MTP."""
+    speculation = config.speculative_config
+    return speculation.draft_model_config if speculation and speculation.method not in DRAFTS_WITHOUT_KV else None
+
+
+def read_layout(config: VllmConfig) -> Layout:
+    model, cache, draft = config.model_config, config.cache_config, draft_model(config)
+    groups = (getattr(model.hf_text_config, field, None) for field in MAMBA_GROUP_FIELDS)
+    indivisible = None
+    if model.use_mla and draft and not draft.use_mla:
+        indivisible = "the KV of a GQA draft model under an MLA model"
+    elif not model.use_mla and cache.cache_dtype.startswith("nvfp4"):
+        indivisible = "an NVFP4 KV cache"
+    dtype = str(model.dtype).removeprefix("torch.")
+    method = config.speculative_config.method if config.speculative_config else None
+    return Layout(
+        block_tokens=cache.block_size,
+        chunk_tokens=config.scheduler_config.max_num_batched_tokens,
+        max_tokens=model.max_model_len,
+        dtype=dtype,
+        window_tokens=model.get_sliding_window() or model.attention_chunk_size or None,
+        kv_heads=None if model.use_mla else model.get_total_num_kv_heads(),
+        has_state=bool(model.is_hybrid),
+        mamba_groups=next(filter(None, groups), None) if model.is_hybrid else None,
+        indivisible=indivisible,
+        shared_settings=(
+            ("--dtype", dtype),
+            ("--kv-cache-dtype", cache.cache_dtype),
+            ("--speculative-config", f"{method} with {draft.model}" if draft else "no draft model"),
+        ),
+    )

@@ -1,0 +1,268 @@
+"""The parts of vLLM and NIXL that the connector uses, and no more. `checks.require` holds the real ones to these."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
+
+BlockIds = Sequence[Sequence[int]]  # for each cache group
+Handshakes = Mapping[tuple[int, int], bytes]  # by pipeline stage and rank
+
+
+# The configuration, which every process has.
+
+
+class TransferConfig(Protocol):
+    engine_id: str
+    kv_role: str
+    kv_connector: str
+    kv_connector_extra_config: Mapping[str, object]
+
+
+class ParallelConfig(Protocol):
+    tensor_parallel_size: int
+    data_parallel_size: int
+    pipeline_parallel_size: int
+    decode_context_parallel_size: int
+    prefill_context_parallel_size: int
+
+
+class ModelConfig(Protocol):
+    model: str
+    dtype: object
+    max_model_len: int
+    use_mla: bool
+    is_hybrid: bool
+    attention_chunk_size: int | None
+    hf_text_config: object
+
+    def get_sliding_window(self) -> int | None: ...
+    def get_total_num_kv_heads(self) -> int: ...
+
+
+class CacheConfig(Protocol):
+    block_size: int
+    cache_dtype: str
+
+
+class SchedulerConfig(Protocol):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class SpeculativeConfig(Protocol):
+    method: str
+    draft_model_config: ModelConfig | None
+
+
+class VllmConfig(Protocol):
+    kv_transfer_config: TransferConfig
+    parallel_config: ParallelConfig
+    model_config: ModelConfig
+    cache_config: CacheConfig
+    scheduler_config: SchedulerConfig
+    speculative_config: SpeculativeConfig | None
+
+
+class CacheGroup(Protocol):
+    layer_names: Sequence[str]
+
+
+class KVCacheConfig(Protocol):
+    transfer_group_ids: Sequence[int]
+    transfer_groups: Sequence[CacheGroup]
+
+
+# The engine core.
+
+
+class Adapter(Protocol):
+    lora_name: str
+    lora_path: str
+
+
+class MediaPosition(Protocol):
+    offset: int
+    length: int
+
+
+class Media(Protocol):
+    identifier: str
+    mm_position: MediaPosition
+
+
+class VllmRequest(Protocol):
+    request_id: str
+    prompt_token_ids: list[int] | None
+    num_prompt_tokens: int
+    num_computed_tokens: int
+    num_in_flight_tokens: int
+    status: object
+    kv_transfer_params: object
+    abort_immediately: bool
+    lora_request: Adapter | None
+    mm_features: Sequence[Media] | None
+    cache_salt: str | None
+
+
+class BlockPool(Protocol):
+    blocks: Sequence[object]
+    num_gpu_blocks: int
+
+    def touch(self, blocks: Sequence[object]) -> None: ...
+    def free_blocks(self, ordered_blocks: Iterable[object]) -> None: ...
+
+
+class GroupManager(Protocol):
+    block_size: int
+
+
+class Coordinator(Protocol):
+    single_type_managers: Sequence[GroupManager]
+
+
+class CacheManager(Protocol):
+    block_pool: BlockPool
+    coordinator: Coordinator
+
+    def get_block_ids(self, request_id: str) -> BlockIds: ...
+
+
+class AllocatedBlocks(Protocol):
+    def get_unhashed_block_ids_all_groups(self) -> BlockIds: ...
+
+
+class SchedulerOutput(Protocol):
+    num_scheduled_tokens: Mapping[str, int]
+
+
+class ConnectorOutput(Protocol):
+    finished_recving: set[str] | None
+    kv_connector_worker_meta: object
+
+
+class StockScheduler(Protocol):
+    block_size: int
+    blocks_per_sw: Sequence[int]
+    kv_cache_config: KVCacheConfig
+
+    def on_new_request(self, request: VllmRequest) -> None: ...
+    def get_num_new_matched_tokens(self, request: VllmRequest, num_computed_tokens: int) -> tuple[int, bool]: ...
+    def get_exchange_clipped_blocks(self, block_ids: BlockIds) -> BlockIds: ...
+    def _prefill_backoff(self) -> int: ...
+    def _nixl_handshake_listener(
+        self, encoded_data: Handshakes, ready_event: threading.Event, stop_event: threading.Event, host: str, port: int
+    ) -> None: ...
+
+
+class ConnectorHooks(Protocol):
+    """The hooks that are newer than the rest of the connector API, and that we could not do without."""
+
+    def bind_kv_cache_manager(self, kv_cache_manager: CacheManager) -> None: ...
+    def on_new_request(self, request: VllmRequest) -> None: ...
+    def has_pending_push_work(self) -> bool: ...
+    def has_pending_block_frees(self) -> bool: ...
+    def get_transfer_results(self, finished_req_ids: set[str]) -> "TransferResults": ...
+    def build_connector_worker_meta(self) -> object: ...
+
+
+# A rank.
+
+
+class Telemetry(Protocol):
+    totalBytes: int
+    descCount: int
+    postDuration: float  # in microseconds
+
+
+class AgentConfig(Protocol):
+    sync_mode: object
+
+
+class NixlAgent(Protocol):
+    def make_connection(self, remote_agent: str) -> None: ...
+    def check_xfer_state(self, handle: object) -> str: ...
+    def get_xfer_telemetry(self, handle: object) -> Telemetry: ...
+    def release_xfer_handle(self, handle: object) -> None: ...
+    def get_new_notifs(self) -> Mapping[str, Sequence[bytes]]: ...
+
+
+class LayerSpec(Protocol):
+    page_size_bytes: int
+
+
+class TransferResults(Protocol):
+    finished_recving: set[str]
+    failed_recving: set[str]
+
+
+class StockWorkerMethods(Protocol):
+    """With those that `rank.ToolboxWorker` overrides, which vLLM must still call by these names."""
+
+    def start_load_kv(self, metadata: object) -> None: ...
+    def get_transfer_results(self) -> TransferResults: ...
+    def add_remote_agent(self, nixl_agent_meta: object, remote_tp_rank: int) -> str: ...
+    def _add_notif_only_remote_agent(self, metadata: object) -> str: ...
+    def _nixl_handshake(
+        self,
+        host: str,
+        port: int,
+        remote_tp_size: int,
+        expected_engine_id: str,
+        remote_dcp_size: int = 1,
+        remote_pp_size: int = 1,
+        notif_agents_only: bool = False,
+    ) -> tuple[Mapping[tuple[int, int], object], float]: ...
+    def _cleanup_remote_engine(self, engine_id: str) -> None: ...
+    def _logical_to_kernel_block_ids(self, block_ids: BlockIds, ratio: int) -> BlockIds: ...
+    def _xfer_blocks_for_req(self, req_id: str, meta: object) -> None: ...
+    def _xfer_blocks(self, read_spec: object) -> object: ...
+    def _try_release_xfer_handle(self, req_id: str, handle: object) -> bool: ...
+    def _get_new_notifs(self) -> set[str]: ...
+    def _push_writer_loop(self) -> None: ...
+
+
+class StockWorker(StockWorkerMethods, Protocol):
+    nixl_wrapper: NixlAgent
+    kv_cache_config: KVCacheConfig
+    block_size: int
+    tp_rank: int
+    world_size: int
+    device_id: int
+    use_host_buffer: bool
+    xfer_stats: object
+    _layer_specs: Mapping[str, LayerSpec]
+    _physical_blocks_per_logical_kv_block: int
+    _push_writer_stop: threading.Event
+    _recving_metadata: dict[str, object]
+    _recving_transfers: dict[str, list[object]]
+    _remote_agents: dict[str, dict[tuple[int, int], str]]
+    _send_failures: set[str]
+
+
+class GpuEvent(Protocol):
+    def record(self) -> None: ...
+    def query(self) -> bool: ...
+
+
+# The API server.
+
+
+class RequestState(Protocol):
+    is_prefilling: bool
+
+
+class OutputProcessor(Protocol):
+    request_states: Mapping[str, RequestState]
+
+
+class EngineClient(Protocol):
+    output_processor: OutputProcessor
+
+
+class AppState(Protocol):
+    vllm_config: VllmConfig
+    engine_client: EngineClient
+
+
+class App(Protocol):
+    state: AppState

@@ -1,0 +1,49 @@
+"""What kvpush's routes read from vLLM's API server. It does not import vLLM.
+
+It also runs beside the stock connectors, on any vLLM, so only `layout` relies on a qualified version.
+"""
+
+from functools import cache
+
+from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
+from kvpush_connector.contract import Connector, Layout, Progress, Role
+from kvpush_connector.vllm_adapter.layout import read_layout
+from kvpush_connector.vllm_adapter.protocols import App
+
+# Where vLLM logs the error that ends an engine, and in what words.
+FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
+FATAL_MESSAGES = ("failed to start", "fatal error", "WorkerProc failed", "WorkerProc hit an exception")
+
+
+class Server:
+    def __init__(self, app: App) -> None:
+        self._state = app.state
+        config = app.state.vllm_config
+        transfer = config.kv_transfer_config
+        self.engine_id, self.role = transfer.engine_id, Role.of(transfer.kv_role)
+        self.connector = Connector(transfer.kv_connector.removesuffix("Connector"))
+        backends = transfer.kv_connector_extra_config.get("backends")
+        self.backend = ",".join(backends) if isinstance(backends, list) else "UCX"
+        self.ranks = config.parallel_config.tensor_parallel_size
+        self.max_requests = config.scheduler_config.max_num_seqs
+        self.kv_cache_tokens: int | None = getattr(config.cache_config, "kv_cache_size_tokens", None)
+
+    @property
+    def layout(self) -> Layout | None:
+        return read_layout(self._state.vllm_config) if _is_qualified() else None
+
+    def progress_of(self, handoff: str) -> Progress:
+        """For a stock connector, whose engine core cannot be asked."""
+        for request_id, request in self._state.engine_client.output_processor.request_states.items():
+            if handoff in request_id:
+                return Progress.WAITING if request.is_prefilling else Progress.GENERATING
+        return Progress.UNKNOWN
+
+
+@cache
+def _is_qualified() -> bool:
+    try:
+        check_vllm_version()
+    except UnknownVllm:
+        return False
+    return True

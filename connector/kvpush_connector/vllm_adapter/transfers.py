@@ -1,0 +1,41 @@
+"""One posted NIXL write, and when its handle may be released. It does not import vLLM."""
+
+import logging
+
+from kvpush_connector.transport.agent import TransferState
+from kvpush_connector.vllm_adapter.protocols import NixlAgent
+
+log = logging.getLogger("vllm.kvpush")
+
+
+class NixlTransfer:
+    """Dropping it would release the handle, so whoever holds it must poll it until it ends."""
+
+    size, descriptors, post_seconds = 0, 0, 0.0
+
+    def __init__(self, agent: NixlAgent, handle: object, is_unknowable: bool) -> None:
+        """A LIBFABRIC post that fails may have started some of its parts, and NIXL then never says when they end."""
+        self._agent, self._handle, self._is_unknowable = agent, handle, is_unknowable
+
+    def poll(self) -> TransferState:
+        if self._is_unknowable:
+            return TransferState.RUNNING
+        try:
+            state = self._agent.check_xfer_state(self._handle)
+            if state == "PROC":
+                return TransferState.RUNNING
+            if state == "DONE":
+                done = self._agent.get_xfer_telemetry(self._handle)
+                self.size, self.descriptors, self.post_seconds = (
+                    done.totalBytes,
+                    done.descCount,
+                    done.postDuration / 1e6,
+                )
+        except Exception as error:  # LIBFABRIC reports an error only once every part has ended
+            log.debug("kvpush: NIXL reports %r", error)
+            state = "ERR"
+        try:
+            self._agent.release_xfer_handle(self._handle)
+        except Exception:  # UCX refuses while it cannot stop the write
+            return TransferState.RUNNING
+        return TransferState.DONE if state == "DONE" else TransferState.FAILED

@@ -1,0 +1,234 @@
+"""A rank's writer, on an agent that is like LIBFABRIC: it has one send queue, and writes that cannot be stopped."""
+
+import itertools
+import threading
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvpush_connector.handoff.effects import Write
+from kvpush_connector.handoff.messages import Outcome, Peer
+from kvpush_connector.transport import connections, slices
+from kvpush_connector.transport.agent import BlockShape, TransferState
+from kvpush_connector.transport.rank_channel import Forget, Post, Stop
+from kvpush_connector.transport.writer import ANSWER_SECONDS, SEND_QUEUE_ENTRIES, Writer
+from kvpush_connector.vllm_adapter.transfers import NixlTransfer
+from kvpush_lab.processes import wait_until
+
+SHAPE = BlockShape(tokens=16, size=2**19, descriptors=32)
+SLICE = 16  # blocks
+
+
+@dataclass(eq=False)
+class FakeTransfer:
+    peer: str
+    handoff: str
+    descriptors: int
+    state: TransferState = TransferState.RUNNING
+    size = post_seconds = 0
+
+    def poll(self):
+        return self.state
+
+
+class Rank:
+    """It is the writer's agent, and drives the writer on a clock of its own."""
+
+    def __init__(self, keeps_connections=True):
+        self.keeps_connections, self.peer_slots_used = keeps_connections, 0
+        self.writer = Writer(self, lambda step: step <= self.computed_steps)
+        self.now, self.computed_steps, self.numbers = 0.0, 0, itertools.count(1)
+        self.posted, self.removed, self.results = [], [], {}
+        self.silent_at, self.thaw = {}, threading.Event()  # by peer, the part of its handshake that hangs
+
+    def fetch_metadata(self, peer):
+        if self.silent_at.get(peer.engine_id) == "metadata":
+            self.thaw.wait()
+
+        def add():
+            self.peer_slots_used += 1
+
+        return add
+
+    def await_handshake(self, engine_id):
+        if self.silent_at.get(engine_id) == "fabric":
+            self.thaw.wait()
+
+    def remove_peer(self, engine_id):
+        assert not self.running(engine_id)
+        self.removed.append(engine_id)
+
+    def block_shapes(self, peer):
+        return [SHAPE]
+
+    def post(self, peer, source, target, notify):
+        self.posted.append(FakeTransfer(peer.engine_id, notify, len(target[0]) * SHAPE.descriptors))
+        assert sum(each.descriptors for each in self.running()) <= SEND_QUEUE_ENTRIES, "NIXL would block here"
+        return [self.posted[-1]], True
+
+    def running(self, peer=None):
+        return [each for each in self.posted if each.state is TransferState.RUNNING and peer in (None, each.peer)]
+
+    def order(self, handoff, peer, blocks=SLICE, after_step=None):
+        places = (tuple(range(blocks)),)
+        write = Write(handoff, next(self.numbers), Peer(peer, "host", 1, 1), places, places, handoff)
+        self.writer.obey(Post(write, after_step), self.now)
+
+    def advance(self, seconds=0.1):
+        self.now += seconds
+        self.results |= {result.handoff: result for result in self.writer.advance(self.now)}
+
+    def advance_until(self, condition):
+        """Handshakes run in real threads."""
+        wait_until(lambda: self.advance(0.01) or condition(), "the writer", 10, interval=0.001)
+
+    def start(self, handoff, peer, blocks=SLICE):
+        self.order(handoff, peer, blocks)
+        self.advance_until(lambda: any(each.handoff == handoff for each in self.posted))
+
+    def push(self, handoff, peer, blocks=SLICE, ending=TransferState.DONE):
+        """Returns the write's failure."""
+        self.start(handoff, peer, blocks)
+        for _ in range(blocks):
+            for transfer in self.running(peer):
+                if transfer.handoff == handoff:
+                    transfer.state = ending
+            self.advance()
+            if handoff in self.results:
+                return self.results[handoff].failure
+        raise AssertionError("the write did not end")
+
+
+@pytest.fixture
+def rank():
+    rank = Rank()
+    yield rank
+    rank.thaw.set()
+
+
+@pytest.mark.parametrize("part", ["metadata", "fabric"])
+def test_peers_that_never_shake_hands_hold_up_no_other(rank, part):
+    for number in range(40):
+        rank.silent_at[f"silent-{number}"] = part
+        rank.order(f"hangs-{number}", f"silent-{number}")
+    assert rank.push("fine", "good") is None
+    assert {transfer.peer for transfer in rank.posted} == {"good"}
+
+
+def test_a_write_whose_peer_never_answers_on_the_fabric_fails_unposted(rank):
+    rank.silent_at["silent"] = "fabric"
+    rank.order("a", "silent")
+    rank.advance_until(lambda: rank.results)
+    assert (rank.results["a"].failure, rank.posted) == (Outcome.UNREACHABLE, [])
+    assert rank.now >= ANSWER_SECONDS
+
+
+def test_frozen_peers_leave_room_in_the_send_queue_for_a_good_one(rank):
+    for number in range(3):
+        rank.start(f"hangs-{number}", f"frozen-{number}", 2000)
+    for seconds in range(60):
+        rank.advance(1)
+        assert rank.push(f"fine-{seconds}", "good", 10 * SLICE) is None
+
+
+@pytest.mark.parametrize(("keeps_connections", "slots"), [(True, 1), (False, 51)], ids=["LIBFABRIC", "UCX"])
+def test_a_pair_works_after_50_failed_writes_and_only_ucx_meets_its_peer_again(keeps_connections, slots):
+    rank = Rank(keeps_connections)
+    for number in range(50):
+        assert rank.push(f"fails-{number}", "peer", ending=TransferState.FAILED) is Outcome.WRITE_FAILED
+    assert rank.push("works", "peer") is None
+    assert rank.peer_slots_used == slots
+
+
+@pytest.mark.parametrize("why", ["stopped", "failed"])
+def test_a_write_is_not_reported_while_any_slice_of_it_may_still_run(rank, why):
+    rank.start("a", "peer", 100 * SLICE)
+    first, *others = rank.running()
+    if why == "stopped":
+        rank.writer.obey(Stop("a"), rank.now)
+    first.state = TransferState.FAILED if why == "failed" else TransferState.DONE
+    rank.advance(3600)
+    assert (rank.results, rank.running()) == ({}, others)
+    for transfer in others:
+        transfer.state = TransferState.DONE
+    rank.advance()
+    assert "a" in rank.results
+
+
+def test_a_peer_that_is_gone_is_removed_only_when_its_handles_have_ended(rank):
+    rank.start("a", "peer")
+    rank.writer.obey(Forget("peer"), rank.now)
+    rank.advance(3600)
+    assert (rank.results["a"].failure, rank.removed) == (Outcome.PEER_GONE, [])
+    rank.posted[0].state = TransferState.FAILED
+    rank.advance()
+    assert (rank.removed, rank.writer.has_work) == (["peer"], False)
+
+
+def test_on_a_slow_link_every_handoff_advances_and_a_short_one_does_not_wait_for_a_long_one(rank):
+    rank.start("long", "peer", 100 * SLICE)
+    rank.order("short", "peer")
+    for landed in range(101):
+        rank.running()[0].state = TransferState.DONE
+        rank.advance(3)
+        assert rank.writer.take_advanced() >= {"long", "short"} - rank.results.keys()
+        assert landed < 10 or "short" in rank.results
+    assert [rank.results[name].failure for name in ("long", "short")] == [None, None]
+    assert rank.results["long"].seconds + rank.results["short"].seconds == pytest.approx(303)
+
+
+def test_a_write_waits_for_the_gpu_to_finish_its_step(rank):
+    assert rank.push("connects", "peer") is None
+    rank.order("a", "peer", after_step=1)
+    rank.advance(1)
+    assert not rank.running()
+    rank.computed_steps = 1
+    rank.advance()
+    assert rank.running()
+
+
+def test_a_link_that_stays_broken_for_a_day_takes_few_peer_slots_and_never_the_last(rank):
+    links = connections.Connections(rank, to_write=False)
+    assert sum(links.may_reconnect("peer", now) for now in range(24 * 3600)) <= 14
+    rank.peer_slots_used = connections.SLOTS_FOR_RECONNECTS
+    assert not links.may_reconnect("other", 0)
+
+
+class Nixl:
+    def __init__(self, state):
+        self.state, self.released = state, []
+
+    def check_xfer_state(self, handle):
+        return self.state
+
+    def release_xfer_handle(self, handle):
+        self.released.append(handle)
+
+
+@pytest.mark.parametrize(
+    ("state", "post_failed", "released"), [("PROC", False, []), ("ERR", True, []), ("ERR", False, ["handle"])]
+)
+def test_a_handle_is_released_only_when_its_write_is_known_to_have_ended(state, post_failed, released):
+    nixl = Nixl(state)
+    has_ended = NixlTransfer(nixl, "handle", is_unknowable=post_failed).poll() is not TransferState.RUNNING
+    assert (nixl.released, has_ended) == (released, bool(released))
+
+
+groups = st.tuples(st.integers(0, 80), st.integers(0, 20), st.sampled_from([16, 64, 512]), st.integers(1, 700))
+
+
+@given(st.lists(groups, min_size=1, max_size=3))
+def test_slices_carry_each_block_once_to_its_place(groups):
+    source = tuple(tuple(range(cached + wanted)) for wanted, cached, _, _ in groups)
+    target = tuple(tuple(range(1000 + cached, 1000 + cached + wanted)) for wanted, cached, _, _ in groups)
+    shapes = [BlockShape(tokens, tokens * 2**15, descriptors) for _, _, tokens, descriptors in groups]
+    carried = Counter()
+    for piece in slices.cut_into_slices(source, target, shapes):
+        for group, (ours, theirs) in enumerate(zip(piece.source, piece.target, strict=True)):
+            assert [block + 1000 for block in ours] == list(theirs)
+            carried.update((group, block) for block in theirs)
+        assert piece.descriptors <= slices.MAX_DESCRIPTORS or sum(map(len, piece.target)) == 1
+    assert carried == Counter((group, block) for group, blocks in enumerate(target) for block in blocks)
