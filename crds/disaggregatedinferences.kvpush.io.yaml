@@ -184,6 +184,9 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!(has(self.value) && has(self.valueFrom))'
                         message: set value or valueFrom, not both
+                      - rule: self.name != 'VLLM_USE_RUST_FRONTEND' || (has(self.value) && self.value == '0')
+                        message: 'vLLM''s Rust front end cannot load the routes that kvpush adds to an engine: remove VLLM_USE_RUST_FRONTEND'
+                        fieldPath: .name
                     maxItems: 128
                     type: array
                   serviceAccountName:
@@ -500,6 +503,9 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!(has(self.value) && has(self.valueFrom))'
                         message: set value or valueFrom, not both
+                      - rule: self.name != 'VLLM_USE_RUST_FRONTEND' || (has(self.value) && self.value == '0')
+                        message: 'vLLM''s Rust front end cannot load the routes that kvpush adds to an engine: remove VLLM_USE_RUST_FRONTEND'
+                        fieldPath: .name
                     maxItems: 128
                     type: array
                   resources:
@@ -820,6 +826,9 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!(has(self.value) && has(self.valueFrom))'
                         message: set value or valueFrom, not both
+                      - rule: self.name != 'VLLM_USE_RUST_FRONTEND' || (has(self.value) && self.value == '0')
+                        message: 'vLLM''s Rust front end cannot load the routes that kvpush adds to an engine: remove VLLM_USE_RUST_FRONTEND'
+                        fieldPath: .name
                     maxItems: 128
                     type: array
                   resources:
@@ -1475,6 +1484,36 @@ spec:
                 % self.prefill.parallelism.tensor == 0
               message: 'prefill''s and decode''s parallelism.tensor cannot be paired: one must be a multiple of the other'
               fieldPath: .decode.parallelism.tensor
+            - rule: (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--attention-c')
+                || name.startsWith('-ac')))) == (has(self.decode.args) && self.decode.args.exists(a, [a.replace('_', '-')].exists(name,
+                name.startsWith('--attention-c') || name.startsWith('-ac'))))
+              message: 'prefill and decode must agree on --attention-config: move it to engine.args'
+              fieldPath: .engine.args
+            - rule: (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--enable-au')
+                || name.startsWith('--tool-c') || name.startsWith('--tool-p') || name.startsWith('--tool-st') || name.startsWith('--exc'))))
+                == (has(self.decode.args) && self.decode.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--enable-au')
+                || name.startsWith('--tool-c') || name.startsWith('--tool-p') || name.startsWith('--tool-st') || name.startsWith('--exc'))))
+              message: 'prefill and decode must agree on --enable-auto-tool-choice, --tool-call-parser and the other tool-choice
+                flags: move it to engine.args'
+              fieldPath: .engine.args
+            - rule: (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--lim')
+                || name.startsWith('--la') || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-m')
+                || name.startsWith('--enable-mm') || name.startsWith('--interl') || name.startsWith('--video-')))) == (has(self.decode.args)
+                && self.decode.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--lim') || name.startsWith('--la')
+                || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-m') || name.startsWith('--enable-mm')
+                || name.startsWith('--interl') || name.startsWith('--video-'))))
+              message: 'prefill and decode must agree on --limit-mm-per-prompt and the other flags for images, audio and video:
+                move it to engine.args'
+              fieldPath: .engine.args
+            - rule: (has(self.engine.args) && self.engine.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--specu')
+                || name.startsWith('--spec-') || name.startsWith('-sc')))) || ((has(self.prefill.args) && self.prefill.args.exists(a,
+                [a.replace('_', '-')].exists(name, name.startsWith('--specu') || name.startsWith('--spec-') || name.startsWith('-sc'))))
+                && !self.prefill.args.exists(a, a.contains('ngram') || a.contains('suffix'))) == ((has(self.decode.args) &&
+                self.decode.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--specu') || name.startsWith('--spec-')
+                || name.startsWith('-sc')))) && !self.decode.args.exists(a, a.contains('ngram') || a.contains('suffix')))
+              message: 'prefill and decode must run the same draft model, as with EAGLE and MTP: move --speculative-config
+                to engine.args. Only n-gram and suffix speculation may be in one role alone'
+              fieldPath: .engine.args
           status:
             properties:
               observedGeneration:

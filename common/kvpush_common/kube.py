@@ -142,6 +142,20 @@ class Kube:
                 failures = min(failures + 1, 6)
             await asyncio.sleep(0.1 * 2**failures * random.uniform(0.5, 1))
 
+    async def open_websocket(self, path: str, query: dict[str, str], protocol: str) -> aiohttp.ClientWebSocketResponse:
+        """The client makes its session at the first request, so call this after one."""
+        headers = {"User-Agent": FIELD_MANAGER}
+        if authorization := await self.authorization():
+            headers["Authorization"] = authorization
+        session: aiohttp.ClientSession = self._client.rest_client.pool_manager
+        return await session.ws_connect(
+            f"{self.configuration.host}{path}?{urlencode(query)}",
+            protocols=[protocol],
+            headers=headers,
+            proxy=self.configuration.proxy,
+            server_hostname=self.configuration.tls_server_name,
+        )
+
     async def _watch(
         self, kind: Kind, namespace: str | None, version: str, selectors: dict[str, str]
     ) -> AsyncIterator[dict[str, Any]]:

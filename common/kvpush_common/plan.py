@@ -20,6 +20,9 @@ class PairState(StrEnum):
     QUARANTINED = "quarantined"
 
 
+BROKEN_STATES = (PairState.FAILING, PairState.QUARANTINED)
+
+
 class PlannedPair(msgspec.Struct, frozen=True, array_like=True):
     weight: Weight  # the share of the prefill engine's requests; with 0 the pair is a spare
     state: PairState = PairState.OK

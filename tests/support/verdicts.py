@@ -16,10 +16,29 @@ OWNED = [
     *("--served_model_name", "--kv-transfer-config.kv_role", "--config", "--api-key=k", "-pp", "-dp=2", "-n2"),
     *("--data-parallel-size=2", "--decode-context-parallel-size", "--max-num-seqs 8", " --enforce-eager ", "--"),
 ]
+EAGLE, NGRAM = '{"method": "eagle3", "model": "org/head"}', '{"method": "ngram", "num_speculative_tokens": 3}'
+# The first release accepted these, so the operator still runs a stored resource that has them.
+IN_ONE_ROLE_ALONE = [
+    resource(**{role: {"args": args}})
+    for role in ("prefill", "decode")
+    for args in (
+        ["--speculative-config", EAGLE],
+        [f"--speculative_config={EAGLE}"],
+        ["-sc.method=mtp"],
+        ["--spec-method", "mtp"],
+        ["--attention-config.backend=FLASHINFER"],
+        ["--enable-auto-tool-choice"],
+        ["--limit_mm_per_prompt.image=1"],
+    )
+]
+IN_ONE_ROLE_ALONE.append(resource(prefill={"args": ["-sc", NGRAM]}, decode={"args": ["-sc", EAGLE]}))
+RUST_FRONTEND = resource(engine={"env": [{"name": "VLLM_USE_RUST_FRONTEND", "value": "1"}]})
 TEMPLATE = "podTemplate.spec.containers[0]"
 REFUSED = [
     *((resource(engine={"args": ["--seed=1", flag]}), "spec.engine.args[1]") for flag in OWNED),
     *((resource(decode={"args": [flag]}), "spec.decode.args[0]") for flag in ("--kv_cache_dtype=fp8", "-qfp8", "-tp")),
+    *((manifest, "spec.engine.args") for manifest in IN_ONE_ROLE_ALONE),
+    (RUST_FRONTEND, "spec.engine.env[0].name"),
     *((resource(name), "name") for name in ("qwen3.5", "7b", "a" * 64)),
     (resource(prefill=tensor(16)), "spec.prefill.parallelism.tensor"),
     (resource(prefill=tensor(2), decode=tensor(3)), "spec.decode.parallelism.tensor"),
@@ -58,6 +77,10 @@ REFUSED = [
 
 ACCEPTED = [
     resource("a" * 63),
+    resource(decode={"args": ["--speculative-config", NGRAM, "--specialize-active-lora"]}),
+    resource(engine={"args": ["-sc", EAGLE]}, decode={"args": ["-sc.num_speculative_tokens=5"]}),
+    resource(**{role: {"args": ["-sc", EAGLE, "--tool-call-parser=hermes"]} for role in ("prefill", "decode")}),
+    resource(engine={"env": [{"name": "VLLM_USE_RUST_FRONTEND", "value": "0"}]}),
     resource(engine={"args": ["--kv-cache-dtype", "fp8", "--model-impl=vllm", "--config-format=hf", "-O3", "-1"]}),
     resource(engine={"args": ['--hf-overrides={"a": 1}', "--chat-template", "{{ a }} --port 1", "-cc.mode=3"]}),
     resource(engine={"args": ["x" * 4096] * 128}),

@@ -56,3 +56,29 @@ SHARED_VARIABLES = {
         "VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT FI_PROVIDER"
     ),
 }
+
+# Both roles may set these, or neither. Each flag is given by its shortest start that vLLM accepts.
+# A decode engine's drafter reads KV that only prefill's drafter can have made, but n-gram and suffix drafts have none.
+DRAFT_FLAG_STARTS = ("--specu", "--spec-", "-sc")
+DRAFTS_WITHOUT_KV = ("ngram", "suffix")
+BOTH_ROLES_FLAG_STARTS = {
+    "--attention-config": ("--attention-c", "-ac"),
+    "--enable-auto-tool-choice, --tool-call-parser and the other tool-choice flags": (
+        "--enable-au",
+        "--tool-c",
+        "--tool-p",
+        "--tool-st",
+        "--exc",
+    ),
+    "--limit-mm-per-prompt and the other flags for images, audio and video": (
+        "--lim",
+        "--la",
+        "--med",
+        "--allowed-l",
+        "--allowed-m",
+        "--enable-mm",
+        "--interl",
+        "--video-",
+    ),
+}
+RUST_FRONTEND_VARIABLE = "VLLM_USE_RUST_FRONTEND"

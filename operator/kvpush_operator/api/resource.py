@@ -26,7 +26,8 @@ class Inference:
     spec: Spec
 
 
-def read_inference(manifest: Manifest) -> Inference:
+def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
+    """A resource that the API server has stored is spared the rules that are newer than it may be."""
     metadata = manifest.get("metadata")
     name = metadata.get("name") if isinstance(metadata, dict) else None
     problems = []
@@ -36,7 +37,7 @@ def read_inference(manifest: Manifest) -> Inference:
         spec = Spec.model_validate(_as_stored(manifest.get("spec")), by_name=False)
     except ValidationError as error:
         raise InvalidResource(problems + [_describe(details) for details in error.errors()]) from None
-    if problems := problems + list(rules.violations(spec)):
+    if problems := problems + list(rules.violations(spec, is_stored)):
         raise InvalidResource(problems)
     assert isinstance(metadata, dict) and isinstance(name, str)
     return Inference(name, metadata.get("namespace"), metadata.get("uid"), spec)

@@ -5,8 +5,9 @@ The API server refuses a CRD whose rules could cost too much on the largest inpu
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvpush_operator.api import reserved
@@ -31,6 +32,7 @@ class Rule:
     cel: str
     holds: Callable[[Any], bool]
     field: str = ""  # below the path: where the error is reported
+    spares_stored: bool = False  # a release accepted what it refuses, so the operator still runs such a resource
 
     @property
     def steps(self) -> list[str]:
@@ -68,6 +70,46 @@ def _spec_rules() -> Iterator[Rule]:
     yield Rule(f"{extra}.bidirectional_kv_xfer", "bidirectional transfer is not supported", "!self", lambda on: not on)
 
 
+def _both_roles_rules() -> Iterator[Rule]:
+    """These flags are refused in one role alone. They use `startsWith`, since a pattern would cost too much."""
+
+    def sets_cel(part: str, starts: Sequence[str]) -> str:
+        tests = " || ".join(f"name.startsWith('{start}')" for start in starts)
+        return f"(has(self.{part}.args) && self.{part}.args.exists(a, [a.replace('_', '-')].exists(name, {tests})))"
+
+    def sets(part: Any, starts: Sequence[str]) -> bool:
+        return any(item.replace("_", "-").startswith(tuple(starts)) for item in part["args"])
+
+    for flags, starts in reserved.BOTH_ROLES_FLAG_STARTS.items():
+        yield Rule(
+            "",
+            f"prefill and decode must agree on {flags}: move it to engine.args",
+            f"{sets_cel('prefill', starts)} == {sets_cel('decode', starts)}",
+            partial(lambda starts, spec: sets(spec["prefill"], starts) == sets(spec["decode"], starts), starts),
+            ".engine.args",
+            spares_stored=True,
+        )
+
+    drafts, without_kv = reserved.DRAFT_FLAG_STARTS, reserved.DRAFTS_WITHOUT_KV
+
+    def has_drafter_cel(role: str) -> str:
+        tests = " || ".join(f"a.contains('{method}')" for method in without_kv)
+        return f"({sets_cel(role, drafts)} && !self.{role}.args.exists(a, {tests}))"
+
+    def has_drafter(role: Any) -> bool:
+        return sets(role, drafts) and not any(method in item for item in role["args"] for method in without_kv)
+
+    yield Rule(
+        "",
+        "prefill and decode must run the same draft model, as with EAGLE and MTP: move --speculative-config to"
+        " engine.args. Only n-gram and suffix speculation may be in one role alone",
+        f"{sets_cel('engine', drafts)} || {has_drafter_cel('prefill')} == {has_drafter_cel('decode')}",
+        lambda spec: sets(spec["engine"], drafts) or has_drafter(spec["prefill"]) == has_drafter(spec["decode"]),
+        ".engine.args",
+        spares_stored=True,
+    )
+
+
 def _not_both(path: str, one: str, other: str) -> Rule:
     cel = f"!(has(self.{one}) && has(self.{other}))"
     return Rule(path, f"set {one} or {other}, not both", cel, lambda part: not (one in part and other in part))
@@ -86,6 +128,15 @@ def _engine_rules(part: str) -> Iterator[Rule]:
         yield _none_of_the_flags(f"{part}.args.*", flags, message)
     pod = f"{part}.podTemplate.spec"
     yield _not_both(f"{part}.env.*", "value", "valueFrom")
+    rust = reserved.RUST_FRONTEND_VARIABLE
+    yield Rule(
+        f"{part}.env.*",
+        f"vLLM's Rust front end cannot load the routes that kvpush adds to an engine: remove {rust}",
+        f"self.name != '{rust}' || (has(self.value) && self.value == '0')",
+        lambda variable: variable["name"] != rust or variable.get("value") == "0",
+        ".name",
+        spares_stored=True,
+    )
     for message, names in (reserved.OWNED_VARIABLES | (reserved.SHARED_VARIABLES if is_role else {})).items():
         yield _none_of(f"{part}.env.*.name", names.split(), message)
         yield _none_of(f"{pod}.containers.*.env.*.name", names.split(), message)
@@ -136,17 +187,18 @@ def _keeps_its_program(path: str, own: str) -> Iterator[Rule]:
 
 RULES = (
     *_spec_rules(),
+    *_both_roles_rules(),
     *(rule for part in ("engine", "prefill", "decode") for rule in _engine_rules(part)),
     *_keeps_its_program("router.podTemplate.spec.containers.*", ROUTER_CONTAINER),
 )
 
 
-def violations(spec: Spec) -> Iterator[tuple[str, str]]:
+def violations(spec: Spec, is_stored: bool = False) -> Iterator[tuple[str, str]]:
     """The path and message of each rule that the spec breaks."""
     document = spec.model_dump(mode="json", exclude_none=True)
     for rule in RULES:
         for path, value in _find(document, "spec", rule.steps):
-            if not rule.holds(value):
+            if not rule.holds(value) and not (is_stored and rule.spares_stored):
                 yield path + rule.field, rule.message
 
 

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from kvpush_common.plan import Health, PairState, Plan, PlannedPair
+from kvpush_common.plan import BROKEN_STATES, Health, PairState, Plan, PlannedPair
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.pool import Member, Pair
 
 PEER_SLOTS = 255
 SLOTS_TO_WARN_AT = 200
-BROKEN = (PairState.FAILING, PairState.QUARANTINED)
 FABRIC_FAULTS = ("BandwidthLow", "PeerSlotsLow")
 MOST_NAMED = 3
 TO_RECOVER = 1.5  # times the bandwidth floor, so that noise around it is not news
@@ -29,7 +28,7 @@ def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots:
     pairs = plan.pairs()
     if not pairs:
         return Health(None, "NoPairs", "No ready prefill engine shares a pairing key and a zone with a decode engine.")
-    if broken := [pair for pair, planned in pairs.items() if planned.state in BROKEN]:
+    if broken := [pair for pair, planned in pairs.items() if planned.state in BROKEN_STATES]:
         all_pairs, its_broken = (Counter(name for pair in each for name in pair) for each in (pairs, broken))
         engines = [name for name, count in its_broken.items() if 2 <= count == all_pairs[name]]
         advice = "Check the engines' logs, and that their security group allows all traffic to and from itself."
@@ -76,7 +75,7 @@ def explain(old: Plan, new: Plan) -> str:
 
 def _describe(pair: Pair, before: PlannedPair, after: PlannedPair, plan: Plan) -> str:
     figures = [f"weight {before.weight:.2f} to {after.weight:.2f}"]
-    if after.state not in BROKEN and after.seconds_per_token:
+    if after.state not in BROKEN_STATES and after.seconds_per_token:
         seconds = (after.fixed_seconds or 0) + after.seconds_per_token * plan.typical_tokens
         usual = (plan.seconds_per_token or 0) * plan.typical_tokens
         figures.insert(0, f"{seconds * 1e3:.0f} ms for {plan.typical_tokens:.0f} tokens, usually {usual * 1e3:.0f} ms")

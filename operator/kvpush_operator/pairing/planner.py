@@ -8,13 +8,13 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from kvpush_common.plan import Health, PairState, Plan, PlannedPair, plan_of
+from kvpush_common.plan import BROKEN_STATES, Health, PairState, Plan, PlannedPair, plan_of
 from kvpush_connector.contract import PushKind
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.costs import Costs
 from kvpush_operator.pairing.counters import News
 from kvpush_operator.pairing.estimates import FAILURES_IN_A_ROW, Estimate, Noise, PairHistory
-from kvpush_operator.pairing.findings import BROKEN, FABRIC_FAULTS, Fabric, explain, judge
+from kvpush_operator.pairing.findings import FABRIC_FAULTS, Fabric, explain, judge
 from kvpush_operator.pairing.pool import Member, Pair, Pool, form_pools
 from kvpush_operator.pairing.support import extend_support
 from kvpush_operator.pairing.transport import weigh
@@ -38,7 +38,8 @@ class Planner:
         self._planned = self.plan.pairs()
         self._published_at = -math.inf
         self._history = {
-            pair: PairHistory(FAILURES_IN_A_ROW * (planned.state in BROKEN)) for pair, planned in self._planned.items()
+            pair: PairHistory(FAILURES_IN_A_ROW * (planned.state in BROKEN_STATES))
+            for pair, planned in self._planned.items()
         }
         self._members: dict[str, Member] = {}
         self._pools: list[Pool] = []

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
@@ -11,11 +11,13 @@ import msgspec
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.plan import Plan
-from kvpush_connector.contract import ContainerEnded, Role, Topology
+from kvpush_connector.contract import ContainerEnded, Identity, Role, Topology
+from kvpush_connector.pair_rules import why_cannot_pair
 from kvpush_operator.api import profiles
 from kvpush_operator.api.rules import ENGINE_CONTAINER
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.manifests.meta import HTTP_PORT, IMAGE_ANNOTATION, RANKS_ANNOTATION, TOPOLOGY_ANNOTATION
+from kvpush_operator.pairing.pool import Member
 from kvpush_operator.planning.revisions import pairing_key, revision
 from kvpush_operator.planning.rollout import Goal, Group, resolve_limits
 
@@ -33,6 +35,7 @@ class Observed:
     router: Manifest | None = None
     plan: Plan | None = None
     warnings: Mapping[str, WarningEvent] = field(default_factory=dict)  # by the uid of the object that each is about
+    identities: Mapping[tuple[Role, str], Identity] = field(default_factory=dict)  # of one engine, by role and revision
 
     @property
     def engine_pods(self) -> list[Manifest]:
@@ -53,6 +56,27 @@ class Observed:
 
     def pods_of(self, stateful_set: Manifest) -> list[Manifest]:
         return [pod for pod in self.pods if _role_and_revision(pod) == _role_and_revision(stateful_set)]
+
+    def pods_in(self, group: Group) -> list[Manifest]:
+        return [pod for pod in self.pods if _role_and_revision(pod) == (group.role, group.revision)]
+
+    def conflict(self, prefill_revision: str, decode_revision: str) -> str | None:
+        """Why the engines of these revisions cannot hand KV to each other, if they have shown that."""
+        prefill = self.identities.get((Role.PREFILL, prefill_revision))
+        decode = self.identities.get((Role.DECODE, decode_revision))
+        return why_cannot_pair(prefill, decode) if prefill and decode else None
+
+    def groups_for_rollout(self, goals: Mapping[Role, Goal]) -> list[Group]:
+        """New engines that cannot pair count as not ready, so that no more old ones are stopped for them."""
+        if not self.conflict(goals[Role.PREFILL].revision, goals[Role.DECODE].revision):
+            return self.groups
+        rolling = {group.role for group in self.groups if group.revision != goals[group.role].revision}
+        return [
+            replace(group, ready=(False,) * group.replicas)
+            if group.role in rolling and group.revision == goals[group.role].revision
+            else group
+            for group in self.groups
+        ]
 
     def connector_image(self, key: str) -> str | None:
         """A pairing key keeps the connector that it was made with, so both roles always speak one protocol."""
@@ -113,6 +137,11 @@ def ended_containers(pod: Manifest) -> list[ContainerEnded]:
         for state in ("state", "lastState")
     ]
     return [ContainerEnded(pod["metadata"]["uid"], datetime.fromisoformat(end).timestamp()) for end in ends if end]
+
+
+def pod_member(pod: Manifest) -> Member:
+    role, key = Role(label(pod, labels.ROLE)), label(pod, labels.PAIRING_KEY)
+    return Member(pod["metadata"]["name"], role, key, pod_topology(pod) or Topology(), pod_ranks(pod))
 
 
 def pod_ranks(pod: Manifest) -> int:

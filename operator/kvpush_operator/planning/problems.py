@@ -72,7 +72,7 @@ def _refused_pods(observed: Observed) -> Iterator[Problem]:
 
 
 def _refusal(message: str, role: str) -> Problem:
-    said = f"A {role} pod cannot be created: {_quote(message.rpartition(' failed error: ')[2])}"
+    said = f"A {role} pod cannot be created: {plain_text(message.rpartition(' failed error: ')[2])}"
     if "quota" in message:
         return Problem("QuotaExceeded", f"{said} Raise the namespace's ResourceQuota, or ask for less.", role)
     return Problem("PodRefused", f"{said} Supply what is missing, or change the pod template or the policy.", role)
@@ -86,7 +86,7 @@ def _unplaced(pod: Manifest) -> Problem | None:
         if condition.get("reason") == "Unschedulable":
             verdict = re.split(r" (?:no new claims|preemption:)", condition.get("message", ""))[0]
             _, reason, advice = next(row for row in UNSCHEDULABLE if row[0] in verdict.lower())
-            return Problem(reason, f"cannot be scheduled: {_quote(verdict)} {advice}")
+            return Problem(reason, f"cannot be scheduled: {plain_text(verdict)} {advice}")
     return None
 
 
@@ -106,7 +106,7 @@ def _unstarted(pod: Manifest, observed: Observed) -> Problem | None:
 def _blocked(container: Manifest) -> Problem | None:
     waiting = container.get("state", {}).get("waiting", {})
     if waiting.get("reason") in PULL_FAILURES:
-        cause = _quote(waiting.get("message", "").rpartition("ErrImagePull: ")[2])
+        cause = plain_text(waiting.get("message", "").rpartition("ErrImagePull: ")[2])
         advice = "Check the image's name, and engine.imagePullSecrets."
         return Problem("ImagePullFailed", f"cannot pull {container['image']}: {cause} {advice}")
     if waiting.get("reason") == "CreateContainerConfigError":
@@ -116,8 +116,10 @@ def _blocked(container: Manifest) -> Problem | None:
 
 def _missing(message: str) -> Problem:
     if "secret" in message.lower():
-        return Problem("MissingSecret", f"cannot start: {_quote(message)} Create the Secret, with that key.")
-    return Problem("ContainerConfigError", f"cannot start: {_quote(message)} Supply it, or correct the pod template.")
+        return Problem("MissingSecret", f"cannot start: {plain_text(message)} Create the Secret, with that key.")
+    return Problem(
+        "ContainerConfigError", f"cannot start: {plain_text(message)} Supply it, or correct the pod template."
+    )
 
 
 def _crashed(container: Manifest, pod: Manifest) -> Problem | None:
@@ -127,11 +129,11 @@ def _crashed(container: Manifest, pod: Manifest) -> Problem | None:
         return None
     output = ended.get("message", "")
     if refusal := REFUSAL.search(output):
-        return Problem(refusal[1], f"refused to start: {_quote(refusal[2])}")
+        return Problem(refusal[1], f"refused to start: {plain_text(refusal[2])}")
     if ended.get("reason") == "OOMKilled":
         advice = "Raise the role's resources.limits.memory; /dev/shm counts towards it."
         return Problem("OutOfMemory", f"was killed for passing its memory limit. {advice}")
-    error = _quote((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
+    error = plain_text((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
     if GPU_MEMORY.search(error):
         advice = "Raise parallelism.tensor, lower --max-model-len, or adjust --gpu-memory-utilization."
         return Problem("OutOfMemory", f"ran out of GPU memory: {error} {advice}")
@@ -141,7 +143,7 @@ def _crashed(container: Manifest, pod: Manifest) -> Problem | None:
     return Problem("CrashLoop", f"keeps exiting, with status {ended.get('exitCode')}. Last error: {error} See: {logs}")
 
 
-def _quote(text: str) -> str:
+def plain_text(text: str) -> str:
     """Another program's words, as one sentence of plain characters."""
     plain = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     if len(plain) > MOST_QUOTED:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvpush_common import labels
-from kvpush_common.plan import PairState, Plan
+from kvpush_common.plan import BROKEN_STATES, PairState, Plan
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.status import Condition, PairingStatus, RoleStatus, Status
 from kvpush_operator.manifests import meta
 from kvpush_operator.planning.observed import Observed, label, pod_topology
-from kvpush_operator.planning.problems import Problem, find_problems
+from kvpush_operator.planning.problems import Problem, find_problems, plain_text
 from kvpush_operator.planning.revisions import pairing_key, revision
+from kvpush_operator.planning.rollout import Group
 
 MAX_MESSAGE = 2000
 STATUSES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
@@ -56,9 +57,11 @@ def invalid_status(moment: Moment, observed: Observed, message: str) -> Status:
 
 def build_status(moment: Moment, inference: Inference, observed: Observed, problem: Problem | None) -> Status:
     roles = {role: _role_status(inference, observed, role) for role in Role}
-    ready = _ready(moment, inference, observed, roles)
+    conflict = observed.conflict(*(revision(inference.spec, role) for role in (Role.PREFILL, Role.DECODE)))
+    refusal = Problem("IncompatibleEngines", plain_text(conflict)) if conflict else _never_worked(observed.plan)
+    ready = _ready(moment, inference, observed, roles, refusal)
     progressing = _progressing(moment, inference, observed, roles)
-    problem = problem or _worst(find_problems(observed))
+    problem = problem or (refusal if conflict else _worst(find_problems(observed)) or refusal)
     if not problem and ready.reason == "ServingUnsplit" and progressing.reason != "RollingOut":
         problem = Problem("RoleUnavailable", f"{ready.message} {_look_at_pods(inference)}")
     degraded = problem or Problem("AsExpected", "Nothing needs attention.")
@@ -71,7 +74,7 @@ def build_status(moment: Moment, inference: Inference, observed: Observed, probl
             ready,
             progressing,
             moment.condition("Degraded", bool(problem), degraded.reason, degraded.message),
-            _transfer_healthy(moment, observed),
+            _transfer_healthy(moment, observed, refusal if conflict and ready.status != "True" else None),
         ],
         prefill=roles[Role.PREFILL],
         decode=roles[Role.DECODE],
@@ -105,7 +108,21 @@ def _worst(problems: list[Problem]) -> Problem | None:
     return Problem(first.reason, first.message + others)
 
 
-def _transfer_healthy(moment: Moment, observed: Observed) -> Condition:
+def _never_worked(plan: Plan | None) -> Problem | None:
+    """Catches what the engines' identities do not show, such as a blocked fabric or a layout that we do not know."""
+    pairs = list(plan.pairs().values()) if plan else []
+    if not pairs or any(pair.state not in BROKEN_STATES or pair.seconds_per_token is not None for pair in pairs):
+        return None
+    advice = (
+        "Look in a prefill engine's log for the cause. Check that the nodes' security group allows all traffic to and"
+        " from itself, and that prefill.args and decode.args do not shape the KV cache differently."
+    )
+    return Problem("NoWorkingPair", f"No handoff has ever succeeded between these engines. {advice}")
+
+
+def _transfer_healthy(moment: Moment, observed: Observed, conflict: Problem | None = None) -> Condition:
+    if conflict:
+        return moment.condition("TransferHealthy", False, conflict.reason, conflict.message)
     health = (observed.plan or Plan()).health
     return moment.condition("TransferHealthy", health.ok, health.reason, health.message)
 
@@ -118,7 +135,7 @@ def _pairing_status(plan: Plan) -> PairingStatus:
         pairs=len(pairs),
         active=sum(pair.weight > 0 for pair in pairs),
         slow=states[PairState.SLOW],
-        failing=states[PairState.FAILING] + states[PairState.QUARANTINED],
+        failing=sum(states[state] for state in BROKEN_STATES),
     )
 
 
@@ -136,14 +153,19 @@ def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleSt
     )
 
 
-def _ready(moment: Moment, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus]) -> Condition:
+def _ready(
+    moment: Moment, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus], refusal: Problem | None
+) -> Condition:
     wanted = {role for role, status in roles.items() if status.desired}
     if inference.spec.suspend:
         return moment.condition("Ready", False, "Suspended", "Set spec.suspend to false to resume.")
     if not wanted or not inference.spec.router.replicas:
         return moment.condition("Ready", False, "ScaledToZero", "Serving needs a router and at least one engine.")
     serving = [group for group in observed.groups if any(group.ready)]
-    complete = any(wanted <= {other.role for other in serving if other.key == group.key} for group in serving)
+    has_pair = _has_pair(observed, serving)
+    if refusal and wanted == set(Role) and (refusal.reason == "NoWorkingPair" or not has_pair):
+        return moment.condition("Ready", False, refusal.reason, refusal.message)
+    complete = has_pair if wanted == set(Role) else any(group.role in wanted for group in serving)
     # One role alone keeps a resource Ready, but does not make it so: who waits for Ready expects a working pair.
     if not complete and not (serving and moment.previous.holds("Ready")):
         return moment.condition("Ready", False, "WaitingForEngines", f"{_counts(roles)} {_look_at_pods(inference)}")
@@ -152,6 +174,11 @@ def _ready(moment: Moment, inference: Inference, observed: Observed, roles: dict
     if not complete:
         return moment.condition("Ready", True, "ServingUnsplit", f"Engines serve alone, with no pair. {_counts(roles)}")
     return moment.condition("Ready", True, "Serving", _counts(roles))
+
+
+def _has_pair(observed: Observed, serving: list[Group]) -> bool:
+    prefills, decodes = ([group for group in serving if group.role is role] for role in (Role.PREFILL, Role.DECODE))
+    return any(p.key == d.key and not observed.conflict(p.revision, d.revision) for p in prefills for d in decodes)
 
 
 def _progressing(moment: Moment, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus]) -> Condition:

@@ -22,6 +22,7 @@ from kvpush_operator.runtime import monitoring, watches
 from kvpush_operator.runtime.applier import Applier
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
 from kvpush_operator.runtime.events import follow_warnings
+from kvpush_operator.runtime.identities import Identities
 from kvpush_operator.runtime.lease import Lease
 from kvpush_operator.runtime.obituaries import Obituaries
 from kvpush_operator.runtime.pairing_loop import PairingLoop
@@ -117,7 +118,8 @@ class Operator:
         await self._resync()  # no plan may be made from half a picture
         kube = self._kube.fenced(self._lease.seconds_left)
         applier = Applier(kube, self._cache)
-        reconciler = Reconciler(kube, self._cache, applier, self._installation)
+        identities = Identities(self._session, self._queue.add)
+        reconciler = Reconciler(kube, self._cache, applier, self._installation, identities)
         async with asyncio.TaskGroup() as group:
             for _ in range(WORKERS):
                 group.create_task(self._queue.work(reconciler.reconcile))

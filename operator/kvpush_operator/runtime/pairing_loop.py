@@ -11,7 +11,7 @@ import aiohttp
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube
-from kvpush_connector.contract import METRICS_ROUTE, Role, Topology
+from kvpush_connector.contract import METRICS_ROUTE, Role
 from kvpush_operator.api.profiles import Backend
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.manifests.children import build_plan_config_map
@@ -19,7 +19,7 @@ from kvpush_operator.pairing.counters import Counters, News
 from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner, Update
 from kvpush_operator.pairing.pool import Member
-from kvpush_operator.planning.observed import is_ready, label, pod_ranks, pod_topology, pod_url
+from kvpush_operator.planning.observed import is_ready, label, pod_member, pod_url
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event
@@ -77,7 +77,7 @@ class Pairing:
         pages = dict(
             zip((pod["metadata"]["name"] for pod in pods), await asyncio.gather(*map(self._scrape, pods)), strict=True)
         )
-        members = [_member(pod) for pod in pods if label(pod, labels.ROLE) in tuple(Role)]
+        members = [pod_member(pod) for pod in pods if label(pod, labels.ROLE) in tuple(Role)]
         update = await asyncio.get_running_loop().run_in_executor(
             self._loop.thread, self._plan, inference, members, pages
         )
@@ -96,7 +96,7 @@ class Pairing:
         if self._generation != resource["metadata"]["generation"]:
             self._generation = resource["metadata"]["generation"]
             try:
-                self._inference = read_inference(resource)
+                self._inference = read_inference(resource, is_stored=True)
             except InvalidResource:
                 return self._inference
         return self._inference
@@ -119,8 +119,3 @@ class Pairing:
                 self._counters.read(source, page, news)
         fabric = Fabric(spec.profile.gigabits * 1e9 / 8 / 10, spec.backend is Backend.LIBFABRIC)
         return self._planner.update(members, news, spec.pairing.policy, fabric, time.monotonic())
-
-
-def _member(pod: Manifest) -> Member:
-    role, key = Role(label(pod, labels.ROLE)), label(pod, labels.PAIRING_KEY)
-    return Member(pod["metadata"]["name"], role, key, pod_topology(pod) or Topology(), pod_ranks(pod))

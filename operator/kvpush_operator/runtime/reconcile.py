@@ -1,6 +1,6 @@
 """One pass over one resource: observe, plan, apply, report. Every event, restart and drift takes this path."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
@@ -20,6 +20,7 @@ from kvpush_operator.planning.status import Moment, build_status, invalid_status
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event, timestamp
+from kvpush_operator.runtime.identities import Identities
 
 OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
 REFUSALS = (400, 403, 422)  # the API server understood, and will say the same until someone acts
@@ -31,31 +32,36 @@ class Reconciler:
     cache: Cache
     applier: Applier
     installation: Installation
+    identities: Identities
 
     async def reconcile(self, key: Key) -> None:
         resource = self.cache.resource(key)
         if resource is None:
             self.applier.forget(key)
+            self.identities.forget(key)
             return
         uid, moment = resource["metadata"]["uid"], _moment(resource)
         try:
-            inference = read_inference(resource)
+            inference = read_inference(resource, is_stored=True)
         except InvalidResource as error:
             await self._report(resource, moment, invalid_status(moment, self.cache.observe(key, uid), str(error)))
             return
         try:
-            await self._apply(key, inference, self.cache.observe(key, uid))
+            await self._apply(key, inference, await self._observe(key, uid))
         except (NameTaken, KubeError) as error:
             if problem := _explain(error):
-                await self._report(
-                    resource, moment, build_status(moment, inference, self.cache.observe(key, uid), problem)
-                )
+                observed = await self._observe(key, uid)
+                await self._report(resource, moment, build_status(moment, inference, observed, problem))
             raise
-        await self._report(resource, moment, build_status(moment, inference, self.cache.observe(key, uid), None))
+        await self._report(resource, moment, build_status(moment, inference, await self._observe(key, uid), None))
+
+    async def _observe(self, key: Key, uid: str) -> Observed:
+        observed = self.cache.observe(key, uid)
+        return replace(observed, identities=await self.identities.read(key, observed))
 
     async def _apply(self, key: Key, inference: Inference, observed: Observed) -> None:
         goals = rollout_goals(inference.spec)
-        groups = next_step(observed.groups, goals)
+        groups = next_step(observed.groups_for_rollout(goals), goals)
         current = {group.role: group.replicas for group in groups if group.revision == goals[group.role].revision}
         connector_image = observed.connector_image(pairing_key(inference.spec))
         stuck_roles = {problem.role for problem in find_problems(observed)}

@@ -3,7 +3,7 @@ import pytest
 from kvpush_operator.api import reserved
 from kvpush_operator.api.resource import InvalidResource, read_inference
 from tests.support.resources import children, engine_pod, resource
-from tests.support.verdicts import ACCEPTED, REFUSED
+from tests.support.verdicts import ACCEPTED, IN_ONE_ROLE_ALONE, REFUSED, RUST_FRONTEND
 
 
 @pytest.mark.parametrize(("manifest", "path"), REFUSED)
@@ -16,6 +16,10 @@ def test_a_bad_resource_is_refused_with_its_fields_path(manifest, path):
 @pytest.mark.parametrize("manifest", ACCEPTED)
 def test_a_near_miss_is_rendered(manifest):
     assert children(manifest)
+
+
+def test_a_stored_resource_that_the_first_release_accepted_is_still_run():
+    assert all(read_inference(manifest, is_stored=True) for manifest in [*IN_ONE_ROLE_ALONE, RUST_FRONTEND])
 
 
 def test_every_variable_that_tells_an_engine_who_it_is_is_reserved():
