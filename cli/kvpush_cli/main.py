@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from kvpush_cli.exits import fail
 from kvpush_common.logs import configure_logging
@@ -158,6 +158,30 @@ def status(
     from kvpush_cli.status import show_status
 
     show_status(name, namespace, watch, as_json=output is Output.JSON)
+
+
+@app.command()
+def verify(
+    name: Annotated[str | None, Argument(help="A running DisaggregatedInference.")] = None,
+    namespace: Namespace = None,
+    prefill: Annotated[list[str] | None, Option(metavar="URL", help="In place of a name. Repeatable.")] = None,
+    decode: Annotated[list[str] | None, Option(metavar="URL", help="In place of a name. Repeatable.")] = None,
+    max_pairs: Annotated[int, Option(min=1, help="With more pairs, a sample of this many is checked.")] = 16,
+    max_prompt_tokens: Annotated[int, Option(min=8, help="Edges beyond this length are left out.")] = 20_000,
+    timeout: Annotated[float, Option(min=1, help="Seconds for each request.")] = 120,
+    output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
+) -> None:
+    """Check that split answers match unsplit ones, and time each pair. Safe while serving; exits 1 on a fault."""
+    from kvpush_cli.engine_urls import engine_urls
+    from kvpush_cli.verify.run import Limits, verify_engines, verify_resource
+
+    limits, as_json = Limits(max_pairs, max_prompt_tokens, timeout), output is Output.JSON
+    if name and not (prefill or decode):
+        verify_resource(name, namespace, limits, as_json)
+    elif prefill and decode and not name:
+        verify_engines(engine_urls(prefill, decode), limits, as_json)
+    else:
+        fail("give either a resource's name, or both --prefill and --decode")
 
 
 @app.command()

@@ -1,0 +1,136 @@
+"""Checks one pair after another against unsplit answers, which pairs of the same kind share."""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+
+from kvpush_cli.verify import comparison
+from kvpush_cli.verify.choices import choose_lengths
+from kvpush_cli.verify.comparison import Answer
+from kvpush_cli.verify.engines import ANSWER_TOKENS, Engine, EngineFailed, new_id, split_answer
+from kvpush_cli.verify.speed import Speed, Totals, read_totals, speed_between, transfers_between
+from kvpush_connector.contract import METRICS_ROUTE, Connector, Layout
+from kvpush_connector.pair_rules import why_cannot_pair
+
+TOKEN_IDS = range(100, 1000)  # which every vocabulary has
+TRIES = 3  # prompts, at a length whose first answer was off
+CACHE_SHARE = 0.5  # the most of an engine's cache that one prompt may take
+COUNTERS_SECONDS = 2  # that an engine may take to count a transfer
+# For an engine that does not give its layout. Past this window, the edges are also those of the smaller common ones.
+ASSUMED_LAYOUT = Layout(block_tokens=16, chunk_tokens=2048, max_tokens=4096, dtype="bfloat16", window_tokens=1024)
+
+
+@dataclass
+class PairResult:
+    prefill: str
+    decode: str
+    fault: str | None = None
+    backend: str | None = None
+    provider: str | None = None
+    lengths: list[int] = field(default_factory=list)  # that were checked
+    wrong_lengths: list[int] = field(default_factory=list)
+    skipped_lengths: list[int] = field(default_factory=list)
+    is_layout_assumed: bool = False
+    difference: float | None = None  # the largest between a split answer and an unsplit one
+    noise: float | None = None  # the largest between two unsplit ones
+    limit: float | None = None
+    speed: Speed = field(default_factory=Speed)
+
+
+@dataclass(frozen=True)
+class Reference:
+    prompt: list[int]
+    answer: Answer
+    noise: float
+
+
+class Checker:
+    def __init__(self, longest_prompt: int) -> None:
+        self._longest = longest_prompt
+        self._references: dict[object, dict[tuple[int, int], Reference]] = {}  # by kind of pair, then length and try
+
+    async def check(self, prefill: Engine, decode: Engine) -> PairResult:
+        source = prefill.identity
+        result = PairResult(prefill.client.name, decode.client.name, None, source.backend, source.fabric_provider)
+        try:
+            result.fault = why_cannot_pair(source, decode.identity) or await self._find_fault(prefill, decode, result)
+        except EngineFailed as failure:
+            result.fault = str(failure)
+        if result.fault:  # one of these engines may have spoilt the references, so the next pair makes its own
+            self._references.pop((_kind(prefill), _kind(decode)), None)
+        return result
+
+    async def _find_fault(self, prefill: Engine, decode: Engine, result: PairResult) -> str | None:
+        layout, result.is_layout_assumed = prefill.identity.layout or ASSUMED_LAYOUT, not prefill.identity.layout
+        lengths, result.skipped_lengths = choose_lengths(layout, self._longest_for(prefill, decode))
+        references = self._references.setdefault((_kind(prefill), _kind(decode)), {})
+        distances: dict[int, list[float]] = {}
+
+        async def compare(length: int) -> None:
+            key = length, len(distances.setdefault(length, []))
+            if key not in references:
+                references[key] = await _make_reference(prefill, decode, length)
+            try:
+                answer = await split_answer(prefill, decode, references[key].prompt)
+            except EngineFailed as failure:
+                raise EngineFailed(f"The handoff of {length} tokens failed. {failure}") from failure
+            distances[length].append(comparison.distance(answer, references[key].answer))
+
+        def noise() -> float:
+            return max(reference.noise for reference in references.values())
+
+        before = await _totals(prefill, decode)
+        for length in lengths:
+            await compare(length)
+            result.lengths.append(length)
+        for length in lengths:
+            if distances[length][0] > comparison.limit_for(noise(), layout.dtype):
+                for _ in range(TRIES - 1):
+                    await compare(length)
+
+        result.noise, result.difference = noise(), max(map(max, distances.values()))
+        limit = result.limit = comparison.limit_for(result.noise, layout.dtype)
+        result.wrong_lengths = [length for length in lengths if comparison.is_wrong(distances[length], limit)]
+        after = await _totals_once_counted(prefill, decode, before, sum(map(len, distances.values())))
+        result.speed = speed_between(before, after)
+        if result.wrong_lengths:
+            return f"Split answers are wrong for prompts of {', '.join(map(str, result.wrong_lengths))} tokens."
+        if result.noise > comparison.MOST_NOISE:
+            return f"These engines' own unsplit answers differ by {result.noise:.2g}. Check their weights and GPUs."
+        if transfers_between(before, after) <= 0 and prefill.identity.connector is Connector.KV_PUSH:
+            return "The answers are right, but prefill counted no push to this engine."
+        return None
+
+    def _longest_for(self, *engines: Engine) -> int:
+        contexts = [engine.max_tokens - ANSWER_TOKENS for engine in engines if engine.max_tokens]
+        caches = [int(e.identity.kv_cache_tokens * CACHE_SHARE) for e in engines if e.identity.kv_cache_tokens]
+        return min([self._longest, *contexts, *caches])
+
+
+def _kind(engine: Engine) -> object:
+    return engine.identity.pairing_key, engine.identity.tensor_parallel_size, engine.identity.layout
+
+
+async def _make_reference(prefill: Engine, decode: Engine, length: int) -> Reference:
+    """Two unsplit runs that differ as a split one may: in the GPU, and in how much of the prompt is already there."""
+    prompt, salt = random.choices(TOKEN_IDS, k=length), new_id()
+    cold = await prefill.answer(prompt, salt)
+    await decode.answer(prompt, salt, max_tokens=1)
+    return Reference(prompt, cold, comparison.distance(cold, await decode.answer(prompt, salt)))
+
+
+async def _totals(prefill: Engine, decode: Engine) -> Totals:
+    is_ours = prefill.identity.connector is Connector.KV_PUSH
+    counter = decode if prefill.identity.connector is Connector.NIXL_PULL else prefill
+    page = await counter.client.call(METRICS_ROUTE if is_ours else "/metrics")
+    peer = decode.identity.engine_id if is_ours else None
+    return read_totals(page.decode(errors="replace"), peer, counter.identity.tensor_parallel_size)
+
+
+async def _totals_once_counted(prefill: Engine, decode: Engine, before: Totals, handoffs: int) -> Totals:
+    for _ in range(10):
+        after = await _totals(prefill, decode)
+        if transfers_between(before, after) >= handoffs:
+            break
+        await asyncio.sleep(COUNTERS_SECONDS / 10)
+    return after

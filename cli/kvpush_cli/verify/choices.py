@@ -1,0 +1,51 @@
+"""What to check: which pairs, and at which prompt lengths."""
+
+import random
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from kvpush_connector.contract import Layout
+from kvpush_operator.pairing.pool import Member, Pair, form_pools
+
+SMALL_PUSH_TOKENS, LARGE_PUSH_TOKENS = 8, 500  # so that there is something to time, whatever the layout
+
+
+def possible_pairs(members: Iterable[Member]) -> list[Pair]:
+    return [(p.name, d.name) for pool in form_pools(members) for p in pool.prefills for d in pool.decodes]
+
+
+def sample_pairs(pairs: list[Pair], in_use: Collection[Pair], most: int, chance: random.Random) -> list[Pair]:
+    """All of them, or else a sample that touches as many engines as it can.
+
+    The sample keeps to the pairs that routers use, if there are any, since each new pair takes a peer slot for good.
+    """
+    if len(pairs) <= most:
+        return sorted(pairs)
+    left = [pair for pair in pairs if pair in in_use] or list(pairs)
+    chance.shuffle(left)
+    chosen: list[Pair] = []
+    uses = Counter[str]()
+    while left and len(chosen) < most:
+        chosen.append(min(left, key=lambda pair: uses[pair[0]] + uses[pair[1]]))
+        left.remove(chosen[-1])
+        uses.update(chosen[-1])
+    return sorted(chosen)
+
+
+def edge_lengths(layout: Layout) -> list[int]:
+    """Prompt lengths at which a transfer gains or loses a block, so that a miscount would show."""
+    block, window = layout.block_tokens, layout.window_tokens
+    edges = [block, 2 * block]
+    if window:
+        # Past the window, the first block that is sent moves on at one kind of edge, and the last at another.
+        edges += [window, window + 2 * block, (window // block + 3) * block]
+    lengths = {edge + step for edge in edges for step in (-1, 0, 1)}
+    lengths |= {layout.chunk_tokens, layout.chunk_tokens + 1, SMALL_PUSH_TOKENS}
+    return sorted(length for length in lengths if length > 1)
+
+
+def choose_lengths(layout: Layout, longest: int) -> tuple[list[int], list[int]]:
+    """The lengths to check, and the edges that are left out because they are over `longest`."""
+    edges = edge_lengths(layout)
+    chosen = {length for length in edges if length <= longest} | {min(LARGE_PUSH_TOKENS, longest)}
+    return sorted(chosen), [length for length in edges if length > longest]

@@ -1,0 +1,139 @@
+"""Asks an engine for an answer, alone or as one of a pair."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self, TypeVar
+
+import aiohttp
+import msgspec
+
+from kvpush_cli.verify.comparison import Answer
+from kvpush_connector.contract import IDENTITY_ROUTE, RELEASE_ROUTE, Connector, Identity
+from kvpush_operator.planning.problems import plain_text
+
+ANSWER_TOKENS = 4
+LIKELIEST = 5
+CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=10)
+
+T = TypeVar("T")
+NOT_EMPTY = msgspec.Meta(min_length=1)
+
+
+class EngineFailed(Exception):
+    pass
+
+
+class Logprobs(msgspec.Struct):
+    tokens: Annotated[list[str], NOT_EMPTY]
+    top_logprobs: Annotated[list[Annotated[dict[str, float], NOT_EMPTY]], NOT_EMPTY]
+
+
+class Choice(msgspec.Struct):
+    logprobs: Logprobs
+
+
+class Completion(msgspec.Struct):
+    choices: Annotated[list[Choice], NOT_EMPTY]
+
+
+class Prefilled(msgspec.Struct):
+    kv_transfer_params: dict[str, object] | None = None
+
+
+class Model(msgspec.Struct):
+    max_model_len: int | None = None
+
+
+class Models(msgspec.Struct):
+    data: Annotated[list[Model], NOT_EMPTY]
+
+
+@dataclass(frozen=True)
+class Client:
+    name: str
+    url: str
+    session: aiohttp.ClientSession
+
+    async def call(self, path: str, body: object = None, request_id: str = "") -> bytes:
+        """A GET, or a POST if there is a body. Only a completion, which has an id, gets the session's long timeout."""
+        method, headers = "GET" if body is None else "POST", {"X-Request-Id": request_id} if request_id else {}
+        timeout, url = self.session.timeout if request_id else CONTROL_TIMEOUT, self.url + path
+        try:
+            async with self.session.request(method, url, json=body, headers=headers, timeout=timeout) as response:
+                content = await response.read()
+        except TimeoutError:
+            raise EngineFailed(f"{self.name} gave no answer to {path} in {timeout.total:g} s.") from None
+        except aiohttp.ClientError as error:
+            raise EngineFailed(f"{self.name} cannot be reached: {plain_text(str(error))}") from error
+        if response.status != 200:
+            said = plain_text(content.decode(errors="replace"))
+            raise EngineFailed(f"{self.name} answered {path} with {response.status}: {said}")
+        return content
+
+    async def read(self, kind: type[T], path: str, body: object = None, request_id: str = "") -> T:
+        try:
+            return msgspec.json.decode(await self.call(path, body, request_id), type=kind)
+        except msgspec.DecodeError as error:
+            raise EngineFailed(f"{self.name} answered {path} with something unexpected: {error}.") from error
+
+
+@dataclass(frozen=True)
+class Engine:
+    client: Client
+    identity: Identity
+    max_tokens: int | None  # in a prompt and its answer together
+
+    @classmethod
+    async def identify(cls, client: Client) -> Self:
+        identity = await client.read(Identity, IDENTITY_ROUTE)
+        return cls(client, identity, (await client.read(Models, "/v1/models")).data[0].max_model_len)
+
+    async def answer(self, prompt: Sequence[int], salt: str, request_id: str = "", **more: object) -> Answer:
+        asked = {"max_tokens": ANSWER_TOKENS, "logprobs": LIKELIEST, "return_tokens_as_token_ids": True}
+        body = _body(prompt, salt) | asked | more
+        completion = await self.client.read(Completion, "/v1/completions", body, request_id or new_id())
+        return Answer(completion.choices[0].logprobs.tokens, completion.choices[0].logprobs.top_logprobs)
+
+    async def prefill(self, prompt: Sequence[int], handoff: str) -> dict[str, object]:
+        params = {"do_remote_decode": True, "handoff_id": handoff}
+        body = _body(prompt, handoff) | {"max_tokens": 1, "kv_transfer_params": params}
+        prefilled = await self.client.read(Prefilled, "/v1/completions", body, handoff)
+        if not prefilled.kv_transfer_params:
+            raise EngineFailed(f"{self.client.name} gave up the handoff. Its log has the cause.")
+        return prefilled.kv_transfer_params
+
+
+def new_id() -> str:
+    return f"verify-{secrets.token_hex(12)}"
+
+
+async def split_answer(prefill: Engine, decode: Engine, prompt: Sequence[int]) -> Answer:
+    """With KVPush both legs leave together, as a router sends them, so that KV is pushed while prefill runs."""
+    handoff, source = new_id(), prefill.identity
+    if source.connector is not Connector.KV_PUSH:
+        params = await prefill.prefill(prompt, handoff)
+        return await decode.answer(prompt, handoff, handoff, kv_transfer_params=params)
+    params = {
+        "do_remote_prefill": True,
+        "handoff_id": handoff,
+        "remote_engine_id": source.engine_id,
+        "remote_host": source.side_channel_host,
+        "remote_port": source.side_channel_port,
+        "tp_size": source.tensor_parallel_size,
+    }
+    try:
+        async with asyncio.TaskGroup() as legs:
+            legs.create_task(prefill.prefill(prompt, handoff))
+            answer = legs.create_task(decode.answer(prompt, handoff, handoff, kv_transfer_params=params))
+    except ExceptionGroup as failures:
+        with contextlib.suppress(EngineFailed):  # its lease then frees the blocks
+            await prefill.client.call(RELEASE_ROUTE + handoff, {})
+        raise failures.exceptions[0] from None
+    return answer.result()
+
+
+def _body(prompt: Sequence[int], salt: str) -> dict[str, object]:
+    return {"prompt": prompt, "cache_salt": salt, "temperature": 0, "ignore_eos": True}
