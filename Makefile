@@ -3,8 +3,10 @@ BIN := .venv/bin
 READY := .venv/ready
 BUILDER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
+VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)')
+SCENARIOS := bad-peer long-prompt chaos slow-link rollout fleet pairing-at-scale
 
-.PHONY: demo test test-compat check bench image setup generate lock clean
+.PHONY: demo test qualify test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
@@ -13,9 +15,19 @@ test: check
 	$(BIN)/pytest tests --ignore tests/unit
 
 test-compat: $(READY)  ## the connector's tests, on each vLLM that it is qualified for
-	for version in $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)'); do \
+	for version in $(VLLM_VERSIONS); do \
 		echo "vLLM $$version"; KVPUSH_LAB_VLLM=$$version $(BIN)/pytest tests/engines/test_handoff.py || exit; \
 	done
+
+qualify: $(READY)  ## every layout, backend and vLLM version, then the scenarios. It takes hours, and goes on after a failure
+	@failed=; \
+	for version in $(VLLM_VERSIONS); do for backend in LIBFABRIC UCX; do \
+		echo "vLLM $$version on $$backend"; \
+		KVPUSH_LAB_VLLM=$$version KVPUSH_LAB_BACKEND=$$backend $(BIN)/pytest -m '' tests/engines \
+			|| failed="$$failed $$version/$$backend"; \
+	done; done; \
+	for scenario in $(SCENARIOS); do $(BIN)/kvpush-lab scenario $$scenario || failed="$$failed $$scenario"; done; \
+	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 check: $(READY)
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from kvpush_lab import paths
 from kvpush_lab.bench import Part
 from kvpush_lab.engines import Model
 from kvpush_lab.errors import LabError
+from kvpush_operator.api.profiles import Backend
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -70,6 +71,7 @@ def serve(
     prefill: Annotated[int, Option(min=0, max=8, help="How many prefill engines.")] = 1,
     decode: Annotated[int, Option(min=0, max=8, help="How many decode engines.")] = 1,
     connector: Connector = Connector.KV_PUSH,
+    backend: Annotated[Backend | None, Option(help="NIXL's. The default is LIBFABRIC, where it can run.")] = None,
     min_remote_prefill_tokens: Annotated[int | None, Option(min=0, help="The router's setting.")] = None,
     engine_arg: Annotated[list[str] | None, Option(help="One more flag for every engine. Repeatable.")] = None,
     router_arg: Annotated[list[str] | None, Option(help="One more flag for the router. Repeatable.")] = None,
@@ -83,7 +85,7 @@ def serve(
     flags = router_arg or []
     if min_remote_prefill_tokens is not None:
         flags.append(f"--min-remote-prefill-tokens={min_remote_prefill_tokens}")
-    with process_stack() as stack:
+    with process_stack(backend) as stack:
         with step(f"Start {prefill} prefill and {decode} decode engines; logs are in {stack.folder}"):
             for role in [Role.PREFILL] * prefill + [Role.DECODE] * decode:
                 stack.start_engine(role, model, connector, engine_arg or ())
@@ -133,6 +135,28 @@ def slow_link(plot: Annotated[Path | None, Option(help="Write TTFT over time to 
 
     with lab_cluster() as kubectl:
         verdict = slow_link(kubectl, plot)
+    verdict.announce()
+
+
+@scenario.command()
+def bad_peer() -> None:
+    """Time pushes to one decode engine while the other is frozen, cut off or killed; then fail 50 writes."""
+    from kvpush_lab.scenarios.bad_peer import bad_peer
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = bad_peer(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def long_prompt() -> None:
+    """Send 32k tokens over a link that needs 30 s, and a prompt whose prefill steps take 10 s each."""
+    from kvpush_lab.scenarios.long_prompt import long_prompt
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = long_prompt(kubectl)
     verdict.announce()
 
 

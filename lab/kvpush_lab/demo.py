@@ -1,5 +1,6 @@
 """`make demo`: one resource becomes a cluster that pushes KV and answers."""
 
+import subprocess
 from collections.abc import Mapping
 from functools import partial
 
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvpush_cli.render import PlainDumper
-from kvpush_connector.contract import PUSH_BYTES_METRIC, PUSH_SECONDS_METRIC, Role
+from kvpush_connector.contract import IDENTITY_ROUTE, PUSH_BYTES_METRIC, PUSH_SECONDS_METRIC, Role
 from kvpush_lab import client, deploy
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.cluster.lifecycle import Cluster
@@ -16,7 +17,7 @@ from kvpush_lab.engines import Model
 from kvpush_lab.errors import LabError
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import console, step
-from kvpush_lab.stack import process_stack
+from kvpush_lab.stack import KVPUSH, process_stack
 
 NAME = "demo"
 QUESTION = "In two sentences, why is the sky blue?"
@@ -64,16 +65,18 @@ def _on_kubernetes(kubectl: Kubectl) -> None:
     columns = "custom-columns=NAME:.metadata.name,STATUS:.status.phase,NODE:.spec.nodeName"
     print(f"$ kubectl get pods\n{kubectl('get', 'pods', '-o', columns)}")
     _ask_and_report(deploy.service_url(kubectl, NAME), deploy.pod_urls(kubectl, NAME, Role.PREFILL))
+    _verify(NAME, env=kubectl.environment())
 
 
 def _as_processes() -> None:
     with process_stack() as stack:
         with step("Start a prefill engine, a decode engine and a router"):
             prefill = stack.start_engine(Role.PREFILL, Model.REAL)
-            stack.start_engine(Role.DECODE, Model.REAL)
+            decode = stack.start_engine(Role.DECODE, Model.REAL)
             stack.wait_for_engines()
             router = stack.start_router("--min-remote-prefill-tokens=0")
         _ask_and_report(router.url, {prefill.name: prefill.url})
+        _verify(f"--prefill={prefill.url}", f"--decode={decode.url}")
 
 
 def _ask_and_report(router_url: str, prefill_urls: Mapping[str, str]) -> None:
@@ -89,15 +92,24 @@ def _ask_and_report(router_url: str, prefill_urls: Mapping[str, str]) -> None:
     if (served := response.headers["X-KVPush-Served"]) != "split":
         raise LabError(f"the answer's KV cache was not pushed: {served}")
 
-    table = Table("prefill", "decode", "pushes", "mean latency", "KV pushed", box=None, pad_edge=False)
+    table = Table("prefill", "decode", "backend", "pushes", "mean latency", "KV pushed", box=None, pad_edge=False)
     for name, url in prefill_urls.items():
         scrape = wait_until(partial(_with_pushes, url), f"{name} to count its push")
+        backend = client.request_json(url + IDENTITY_ROUTE)["backend"]
         for peer in sorted(scrape.values_of(f"{PUSH_SECONDS_METRIC}_count", "peer")):
             count, seconds = (scrape.total(f"{PUSH_SECONDS_METRIC}_{part}", peer=peer) for part in ("count", "sum"))
             size = scrape.total(f"{PUSH_BYTES_METRIC}_total", peer=peer)
-            table.add_row(name, peer, f"{count:.0f}", f"{seconds / count * 1e3:.1f} ms", f"{size / 2**20:.1f} MiB")
+            table.add_row(
+                name, peer, backend, f"{count:.0f}", f"{seconds / count * 1e3:.1f} ms", f"{size / 2**20:.1f} MiB"
+            )
     Console(width=120).print(table)
     print("(NIXL over TCP, on this machine's CPU. The counts include each router's two warm-up pushes.)", flush=True)
+
+
+def _verify(*arguments: str, env: Mapping[str, str] | None = None) -> None:
+    print(f"\n$ kvpush verify {' '.join(arguments)}", flush=True)
+    if subprocess.run([KVPUSH, "verify", *arguments], env=env, check=False).returncode:
+        raise LabError("kvpush verify did not pass")
 
 
 def _with_pushes(prefill_url: str) -> client.Scrape | None:

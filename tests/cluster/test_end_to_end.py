@@ -7,7 +7,7 @@ import yaml
 
 from kvpush_common.plan import read_plan
 from kvpush_lab import client, deploy, paths
-from kvpush_lab.engines import Model
+from kvpush_lab.engines import Model, default_backend
 from kvpush_lab.processes import run, wait_until
 from kvpush_lab.stack import KVPUSH
 from tests.support.asking import complete, computed_tokens, pushes, unsplit
@@ -85,6 +85,20 @@ def test_kv_over_tcp_on_a_p5en_profile_is_noticed_and_shown(kubectl):
     assert (pair["weight"], pair["state"]) == (1, "active")
     assert 0 < pair["latencySeconds"] < 10
     assert "100% active" in run(KVPUSH, "status", "smol", env=kubectl.environment())
+
+
+def test_each_engine_sees_the_efas_that_it_asked_for_and_uses_the_labs_backend(kubectl):
+    for role in ("prefill", "decode"):
+        name, url = only_engine(kubectl, role)
+        assert len(kubectl("exec", name, "--", "ls", "/dev/infiniband").split()) == 2
+        assert client.request_json(f"{url}/kvpush/identity")["backend"] == default_backend()
+
+
+def test_verify_passes_by_way_of_the_api_server(kubectl):
+    command = [KVPUSH, "verify", "smol", "--max-prompt-tokens=130", "-o", "json"]
+    (pair,) = json.loads(run(*command, env=kubectl.environment()))["pairs"]
+    assert (pair["passed"], pair["backend"]) == (True, default_backend())
+    assert (pair["prefill"], pair["decode"]) == tuple(only_engine(kubectl, role)[0] for role in ("prefill", "decode"))
 
 
 def test_every_query_of_the_alerts_and_the_dashboard_has_data_in_a_real_prometheus(

@@ -2,16 +2,10 @@
 
 import pytest
 
-from kvpush_lab.fetch.engine import fetch_engine
-from kvpush_lab.stack import process_stack
-from tests.support.tiers import tier
+from tests.support.stacks import stack_for
 
 
 @pytest.fixture(scope="module")
 def stack(request):
-    with tier():
-        fetch_engine()
-    failed_before = request.session.testsfailed
-    with process_stack() as stack:
+    with stack_for(request) as stack:
         yield stack
-        stack.keep_logs = request.session.testsfailed > failed_before

@@ -3,11 +3,9 @@
 import json
 import random
 import select
-import signal
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from types import SimpleNamespace
 from urllib.error import HTTPError
 
@@ -18,24 +16,28 @@ import zmq
 from kvpush_connector.contract import Role
 from kvpush_lab import client
 from kvpush_lab.engines import Model
+from kvpush_lab.legs import leg_bodies, open_request
 from kvpush_lab.processes import wait_until
 from tests.support.asking import (
     complete,
     computed_tokens,
+    early_tokens,
     fresh_prompt,
+    identity,
     kv_use,
-    open_request,
     outcomes,
+    preemptions,
     pushes,
     quarantined,
     unsplit,
 )
+from tests.support.stacks import frozen
 
 LEASE = 6
-TP2, ASYNC = "--tensor-parallel-size=2", "--async-scheduling"
+TP2, SYNC = "--tensor-parallel-size=2", "--no-async-scheduling"
 PREEMPTS = "--no-scheduler-reserve-full-isl"  # admits a prompt that will not fit
-# Between them: each role with one rank and two, and with async scheduling off and on.
-LAYOUTS = {"tp1-tp1": (0, 0), "tp2async-tp1": (1, 0), "tp1-tp2async": (0, 1)}
+# Between them: each role with one rank and two, and with async scheduling on, as it is by default, and off.
+LAYOUTS = {"tp1-tp1": (0, 0), "tp2sync-tp1": (1, 0), "tp1-tp2sync": (0, 1)}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +45,7 @@ def pairs(stack):
     for role in Role:
         stack.start_engine(role, Model.PACED, flags=["--shutdown-timeout=120", PREEMPTS], kv_lease_duration=LEASE)
         stack.start_engine(
-            role, Model.PACED, flags=[TP2, ASYNC, "--kv-cache-memory-bytes=512M", PREEMPTS], kv_lease_duration=LEASE
+            role, Model.PACED, flags=[TP2, SYNC, "--kv-cache-memory-bytes=512M", PREEMPTS], kv_lease_duration=LEASE
         )
     stack.wait_for_engines()
     pairs = {}
@@ -78,37 +80,14 @@ def assert_serves(pair):
     assert complete(pair.url, prompt) == (expected, "split")
 
 
-def identity(engine):
-    return client.request_json(f"{engine.url}/kvpush/identity")
-
-
 def legs(pair, prompt, /, **decode_fields):
-    """The bodies that a router would send."""
-    handoff, source = uuid.uuid4().hex, identity(pair.prefill)
-    remote = {
-        "do_remote_prefill": True,
-        "remote_engine_id": source["engine_id"],
-        "remote_host": source["side_channel_host"],
-        "remote_port": source["side_channel_port"],
-        "tp_size": source["tensor_parallel_size"],
-    }
-    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
-    prefill = body | {"kv_transfer_params": {"do_remote_decode": True, "handoff_id": handoff}}
-    return prefill, body | {"kv_transfer_params": remote | {"handoff_id": handoff}} | decode_fields
+    prefill_leg, decode_leg = leg_bodies(pair.prefill.url, prompt)
+    return prefill_leg, decode_leg | decode_fields
 
 
 def status_of(url, body):
     with closing(open_request(url, body)) as connection:
         return connection.getresponse().status
-
-
-@contextmanager
-def frozen(engine):
-    engine.daemon.signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        engine.daemon.signal(signal.SIGCONT)
 
 
 def register(pair, tokens):
@@ -132,7 +111,7 @@ def test_cold_partly_cached_and_fully_cached_prompts_get_an_unsplit_engines_answ
 
 
 def test_clients_that_leave_at_random_moments_leak_nothing(any_pair, request):
-    chance = random.Random(7)
+    chance, refused = random.Random(7), outcomes(any_pair.decode.url, "refused")
     count = 200 if "tp1-tp1" in request.node.name else 50
     clients = [
         (fresh_prompt(chance.randint(1, 1200)), chance.random() < 0.5, chance.uniform(0, 0.7)) for _ in range(count)
@@ -145,6 +124,7 @@ def test_clients_that_leave_at_random_moments_leak_nothing(any_pair, request):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda each: leave(*each), clients))
     assert_empty(any_pair, seconds=5)
+    assert outcomes(any_pair.decode.url, "refused") == refused
     prompt = fresh_prompt(2048)
     assert complete(any_pair.url, prompt) == (unsplit(any_pair.prefill.url, prompt), "split")
 
@@ -158,17 +138,11 @@ def test_more_prompts_than_either_cache_holds_are_all_answered(any_pair):
         ]
 
 
-def writes(engine):
-    return (
-        client.Scrape(engine.url).total("vllm:nixl_bytes_transferred_count") / identity(engine)["tensor_parallel_size"]
-    )
-
-
-def test_a_long_prompt_is_written_chunk_by_chunk_and_counts_as_one_push(pair):
-    prompt, written, pushed = fresh_prompt(2048), writes(pair.prefill), pushes(pair.prefill.url)
-    assert complete(pair.url, prompt) == (unsplit(pair.prefill.url, prompt), "split")
-    assert writes(pair.prefill) - written > 1
-    assert pushes(pair.prefill.url) - pushed == 1
+def test_a_long_prompt_is_written_chunk_by_chunk_and_counts_as_one_push(any_pair):
+    prompt, early, pushed = fresh_prompt(3000), early_tokens(any_pair.prefill.url), pushes(any_pair.prefill.url)
+    assert complete(any_pair.url, prompt) == (unsplit(any_pair.prefill.url, prompt), "split")
+    assert early_tokens(any_pair.prefill.url) - early >= 1024
+    assert pushes(any_pair.prefill.url) - pushed == 1
 
 
 def test_a_prefix_that_prefill_is_still_computing_for_another_request_is_not_pushed_early(any_pair):
@@ -181,16 +155,13 @@ def test_a_prefix_that_prefill_is_still_computing_for_another_request_is_not_pus
 
 
 def test_a_prompt_that_prefill_preempts_between_chunks_still_arrives_whole(any_pair):
-    def preemptions():
-        return client.Scrape(any_pair.prefill.url).total("vllm:num_preemptions_total")
-
-    before, prompt = preemptions(), fresh_prompt(3900)
+    before, prompt = preemptions(any_pair.prefill.url), fresh_prompt(3900)
     hogs = [open_request(any_pair.prefill.url, {"prompt": fresh_prompt(3000), "max_tokens": 50}) for _ in range(2)]
     wait_until(lambda: kv_use(any_pair.prefill.url) > 0.7, "other requests to fill prefill", interval=0.02)
     answer = complete(any_pair.url, prompt)
     for hog in hogs:
         hog.close()
-    assert preemptions() > before
+    assert preemptions(any_pair.prefill.url) > before
     assert answer == (unsplit(any_pair.prefill.url, prompt), "split")
 
 
@@ -297,12 +268,20 @@ def test_prefill_is_released_when_decode_needs_nothing(pair):
     assert_empty(pair, seconds=LEASE / 2)
 
 
-def test_a_lease_lasts_while_decode_asks_and_ends_when_nobody_does(pair):
+def test_prefill_reports_no_failure_when_decode_has_already_said_that_it_needs_nothing(pair):
+    prefill_leg, decode_leg = legs(pair, fresh_prompt(100), prompt_logprobs=0)
+    assert status_of(pair.decode.url, decode_leg) == 200
+    assert client.request_json(f"{pair.prefill.url}/v1/completions", prefill_leg)["kv_transfer_params"]
+
+
+@pytest.mark.parametrize("local_below", [0, 64], ids=["new", "follow-up"])
+def test_a_lease_lasts_while_decode_asks_and_ends_when_nobody_does(pair, local_below):
     """Decode is filled by handoffs whose prefill legs never come."""
     fillers = [open_request(pair.decode.url, legs(pair, fresh_prompt(3500))[1]) for _ in range(2)]
     wait_until(lambda: kv_use(pair.decode.url) > 0.8, "decode to fill")
     prompt = fresh_prompt(2000)
     prefill_leg, decode_leg = legs(pair, prompt)
+    decode_leg["kv_transfer_params"]["local_below"] = local_below
     queued = open_request(pair.decode.url, decode_leg)
     assert status_of(pair.prefill.url, prefill_leg) == 200
     handoff = decode_leg["kv_transfer_params"]["handoff_id"]

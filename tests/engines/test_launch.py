@@ -14,6 +14,7 @@ from kvpush_operator.api import reserved
 from kvpush_operator.api.resource import InvalidResource, read_inference
 from tests.support.resources import resource
 
+RESTATE_A_DEFAULT = ("--no-", "--disable-auto-tool-choice", "--disable-mm-embeds")
 LIST_FLAGS = """
 import json
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -21,6 +22,14 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
 print(json.dumps({flag: action.dest for flag, action in parser._option_string_actions.items()}))
 """
+
+
+BOTH_ROLES = """
+    --speculative-config --spec-method --spec-model --spec-tokens --attention-config --enable-auto-tool-choice
+    --tool-call-parser --tool-parser-plugin --tool-strict-level --exclude-tools-when-tool-choice-none
+    --limit-mm-per-prompt --language-model-only --media-io-kwargs --allowed-local-media-path --allowed-media-domains
+    --enable-mm-embeds --interleave-mm-strings --video-pruning-rate --video-pruning-method
+""".split()  # noqa: SIM905
 
 
 def is_refused(flag):
@@ -33,10 +42,10 @@ def is_refused(flag):
 
 def test_the_reserved_flags_are_refused_in_every_spelling_and_no_other_flag_is(stack):
     flags = json.loads(run(PYTHON, "-c", LIST_FLAGS, env=engine_environment("lo")).splitlines()[-1])
-    listed = " ".join((reserved.OWNED_FLAGS | reserved.SHARED_FLAGS).values()).split()
+    listed = " ".join((reserved.OWNED_FLAGS | reserved.SHARED_FLAGS).values()).split() + BOTH_ROLES
     settings = {flags[flag] for flag in listed}
     wrong = [flag for flag, setting in flags.items() if is_refused(flag) != (setting in settings)]
-    assert [flag for flag in wrong if not flag.startswith("--no-")] == []  # those only restate a default
+    assert [flag for flag in wrong if not flag.startswith(RESTATE_A_DEFAULT)] == []
     for flag in listed:
         starts = [flag[:end] for end in range(3, len(flag)) if sum(f.startswith(flag[:end]) for f in flags) == 1]
         assert all(map(is_refused, [*starts, f"{flag}=1", flag[:2] + flag[2:].replace("-", "_")]))

@@ -9,7 +9,7 @@ import pytest
 
 from kvpush_lab import client
 from kvpush_lab.fetch.engine import fetch_engine
-from kvpush_lab.processes import wait_until
+from kvpush_lab.processes import run, wait_until
 from kvpush_lab.stack import KVPUSH
 from tests.support.asking import complete, computed_tokens, fresh_prompt, kv_use, unsplit
 from tests.support.tiers import tier
@@ -42,6 +42,12 @@ def test_a_split_answer_equals_an_unsplit_one(served, stream):
     before = computed_tokens(decode)
     assert complete(served["router"], prompt, stream=stream) == (unsplit(prefill, prompt), "split")
     assert computed_tokens(decode) - before <= 1
+
+
+def test_verify_checks_them_too(served):
+    engines = (f"--{role}={served[role][0]['url']}" for role in ("prefill", "decode"))
+    (pair,) = json.loads(run(KVPUSH, "verify", *engines, "--output=json"))["pairs"]
+    assert pair["passed"] and pair["bytesPerSecond"] > 0
 
 
 def test_clients_that_leave_during_prefill_leak_nothing(served):

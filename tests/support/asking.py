@@ -1,4 +1,3 @@
-import http.client
 import json
 import random
 
@@ -33,6 +32,18 @@ def pushes(prefill_url, **labels):
     return client.Scrape(prefill_url).total("kvpush_push_seconds_count", **labels)
 
 
+def early_tokens(prefill_url):
+    return client.Scrape(prefill_url).total("kvpush_early_push_tokens_total")
+
+
+def preemptions(engine_url):
+    return client.Scrape(engine_url).total("vllm:num_preemptions_total")
+
+
+def identity(engine):
+    return client.request_json(f"{engine.url}/kvpush/identity")
+
+
 def kv_use(engine_url):
     return client.Scrape(engine_url).total("vllm:kv_cache_usage_perc")
 
@@ -43,10 +54,3 @@ def quarantined(engine_url):
 
 def outcomes(engine_url, outcome):
     return client.Scrape(engine_url).total("kvpush_handoffs_total", outcome=outcome)
-
-
-def open_request(url, body):
-    """Sent, but not waited for. Close it to leave, or call `getresponse`."""
-    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
-    connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-    return connection

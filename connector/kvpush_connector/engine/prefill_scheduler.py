@@ -46,6 +46,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         super().__init__(PrefillSide(self.seconds_setting(core, "kv_lease_duration", 30)), core)
         self._early_block_tokens: list[int | None] = []  # for each cache group that is pushed while prefill runs
         self._legs: dict[str, Leg] = {}  # by request id
+        self._unwanted: dict[str, str] = {}  # likewise, the handoffs that were cancelled before their request came
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
         self._ranks = CoreEnd(core.engine_id, core.ranks)
@@ -74,6 +75,8 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         with self.event() as now:
             if self.side.request_arrived(handoff, prompt, blocks, now):
                 self._legs[request.id], self._sent[handoff] = Leg(request, handoff), Sent()
+            elif self.side.is_cancelled(handoff):
+                self._unwanted[request.id] = handoff
 
     def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         if leg := self._legs.get(request.id):
@@ -108,7 +111,9 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
     def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
         leg = self._legs.pop(request.id, None)
         if leg is None:
-            return None
+            return (
+                self._response_params(request, self._unwanted.pop(request.id)) if request.id in self._unwanted else None
+            )
         # Decode's blocks are the prompt's last ones, so any beyond the prompt would put every one in the wrong place.
         has_kv = request.ended_with_just_its_prompt
         with self.event() as now:
@@ -117,9 +122,12 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             blocks = self.core.pin(self.core.blocks_to_send(block_ids)) if has_kv else None
             if not self.side.request_finished(leg.handoff, blocks, now):
                 return None  # which tells the router that the handoff has failed
+        return self._response_params(request, leg.handoff)
+
+    def _response_params(self, request: Request, handoff: str) -> dict[str, object]:
         return {
             "do_remote_prefill": True,
-            "handoff_id": leg.handoff,
+            "handoff_id": handoff,
             "remote_request_id": request.id,
             "remote_engine_id": self.me.engine_id,
             "remote_host": self.me.host,

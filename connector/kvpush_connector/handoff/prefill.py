@@ -86,6 +86,11 @@ class PrefillSide:
         self._offer(handoff, push, now)
         return True
 
+    def is_cancelled(self, handoff: str) -> bool:
+        """Nobody wants its KV. That is no failure: decode may have the whole prompt cached."""
+        push = self._find(handoff)
+        return push is not None and push.outcome is Outcome.CANCELLED
+
     def chunk_wanted(self, handoff: str, computed_blocks: Sequence[int]) -> list[range]:
         """For each group, the places in the prompt of the blocks to write now. The last is kept for the final write."""
         places = [range(0)] * len(computed_blocks)
@@ -111,7 +116,7 @@ class PrefillSide:
             self._close(handoff, push, Outcome.ABORTED, now)
         else:
             self._write_the_rest(handoff, push, now)
-        return push.outcome is None
+        return push.outcome in (None, Outcome.CANCELLED)
 
     def writes_advanced(self, handoffs: Iterable[str], now: float) -> None:
         """A rank has seen part of a write land for each of these handoffs, or for one that is ahead of it in line."""

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 class Part(StrEnum):
     ENGINES = "engines"
-    ASYNC_ENGINES = "async-engines"
+    ASYNC_ENGINES = "async-engines"  # the same, since async scheduling is the default
+    SYNC_ENGINES = "sync-engines"
     FRAGMENTED = "fragmented"
     ROUTER = "router"

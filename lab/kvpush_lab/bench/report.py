@@ -12,7 +12,7 @@ from kvpush_lab.bench.router_cost import PER_CHUNK, PER_REQUEST
 from kvpush_lab.bench.workloads import CACHED, FOLLOW_UP, LONG, MAIN_SYSTEMS, STEADY_TPOT, STEADY_TTFT
 from kvpush_lab.scenarios.stage import COMPARISONS
 
-ASYNC, FRAGMENTED = " (async scheduling)", " (fragmented KV)"
+SYNC, FRAGMENTED = " (async scheduling off)", " (fragmented KV)"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def write_report(results: Results, folder: Path) -> str:
     lines += [f"| {c.name} | {c.figure:g} | {c.target} | {'yes' if c.is_met else 'no'} |" for c in checks]
     table = "\n".join(lines) + "\n"
     (folder / "results.md").write_text(table)
-    for name, suffix in (("engines", ""), ("async-engines", ASYNC)):
+    for name, suffix in (("engines", ""), ("sync-engines", SYNC)):
         if LONG + suffix in results.rows:
             _plot(results, suffix, folder / f"{name}.png")
     return table

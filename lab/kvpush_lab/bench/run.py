@@ -9,7 +9,7 @@ import aiohttp
 
 from kvpush_connector.contract import Role
 from kvpush_lab.bench import Part
-from kvpush_lab.bench.report import ASYNC, FRAGMENTED, write_report
+from kvpush_lab.bench.report import FRAGMENTED, SYNC, write_report
 from kvpush_lab.bench.results import Results
 from kvpush_lab.bench.router_cost import measure_routers
 from kvpush_lab.bench.systems import start_systems
@@ -19,14 +19,14 @@ from kvpush_lab.stack import Stack, process_stack
 
 ENGINE_PARTS = {
     Part.ENGINES: ("", []),
-    Part.ASYNC_ENGINES: (ASYNC, ["--async-scheduling"]),
+    Part.SYNC_ENGINES: (SYNC, ["--no-async-scheduling"]),
     Part.FRAGMENTED: (FRAGMENTED, ["--block-size=16"]),
 }
 
 
 def run_bench(parts: Sequence[Part], repeats: int, output: Path) -> None:
     results = Results()
-    for part in parts:
+    for part in dict.fromkeys(Part.ENGINES if part is Part.ASYNC_ENGINES else part for part in parts):
         with process_stack() as stack:
             if part is Part.ROUTER:
                 with step("Measure the routers, in front of mock engines"):

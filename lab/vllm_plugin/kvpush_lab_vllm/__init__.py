@@ -4,6 +4,9 @@ It is installed only into the lab's engine environment. The API server, the sche
 the real ones; the plugin supplies a platform, an attention backend and the few kernels that the wheel lacks.
 """
 
+import sys
+from unittest.mock import Mock
+
 
 def platform_class() -> str:
     return "kvpush_lab_vllm.platform.LabPlatform"
@@ -13,3 +16,5 @@ def register_models() -> None:
     from vllm import ModelRegistry
 
     ModelRegistry.register_model("PacedForCausalLM", "kvpush_lab_vllm.paced:PacedForCausalLM")
+    # vLLM's LLaVA imports this for Pixtral's sake. It needs torchvision, whose wheel does not load on a CPU's PyTorch.
+    sys.modules["transformers.models.pixtral.image_processing_pixtral"] = Mock(spec=["_num_image_tokens"])

@@ -13,17 +13,26 @@ from vllm.v1.worker.cpu.logprob import compute_topk_scores
 
 from kvpush_lab_vllm.runner import LabRunner
 
+NO_DRAFT = -1
 TOP_LOGPROBS = 20  # the most that a request may ask for; the API server keeps as many as it did
 
 
 class NgramRunner(LabRunner):
     def prepare_inputs(self, scheduler_output: Any, batch_req_state: Any) -> Any:
-        """A request with drafts runs its newest token, followed by them."""
+        """A request with drafts runs its newest token, followed by them.
+
+        With async scheduling, the scheduler only leaves room for drafts, and takes the last ones to have been accepted.
+        """
+        states, self._to_check = self.req_states, []
+        for name, slot in zip(batch_req_state.req_ids, batch_req_state.idx_mapping_np, strict=True):
+            room = len(scheduler_output.scheduled_spec_decode_tokens.get(name, ()))
+            self._to_check.append((self._draft(self._history(slot)) + [NO_DRAFT] * room)[:room])
+            if states.total_len[slot] > states.prefill_len[slot]:
+                states.num_computed_tokens[slot] = states.total_len[slot] - 1
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
-        self._to_check = [scheduler_output.scheduled_spec_decode_tokens.get(name, []) for name in batch.req_ids]
         for slot, end, drafts in zip(batch.idx_mapping_np, batch.query_start_loc_np[1:], self._to_check, strict=True):
             if drafts:
-                inputs = torch.tensor([self._history(slot)[-1], *drafts]).clamp(min=0)  # padding is negative
+                inputs = torch.tensor([self._history(slot)[-1], *drafts]).clamp(min=0)
                 batch.input_ids[end - len(inputs) : end] = inputs
         return batch
 

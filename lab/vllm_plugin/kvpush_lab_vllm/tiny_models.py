@@ -78,7 +78,9 @@ def write_model(folder: Path, config: Any) -> None:
         if name.endswith("A_log"):
             weights.fill_(-4)  # so that a Mamba state remembers the whole prompt
     if folder.name == "ngram":
-        model.lm_head.weight[12:] = 0  # it then repeats a few words, so that some drafts are right
+        model.lm_head.weight[:4] = model.lm_head.weight[12:] = (
+            0  # it then repeats a few words, so that some drafts are right
+        )
     model.save_pretrained(folder)
     _preprocessor(has_images).save_pretrained(folder)
 

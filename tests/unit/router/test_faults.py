@@ -5,7 +5,7 @@ import msgspec
 import pytest
 from aiohttp import web
 
-from kvpush_connector.contract import Connector, Progress
+from kvpush_connector.contract import Connector, Layout, Progress, Role
 from kvpush_router.settings import FallbackPolicy
 from tests.support.scripted_engines import event, hang, open_stream, status
 
@@ -121,6 +121,29 @@ async def test_a_long_answer_or_a_full_decode_is_not_a_failed_handoff(rig, progr
 
     decode.script = once_asked
     assert (await rig.ask()).headers["X-KVPush-Served"] == "split"
+
+
+@pytest.mark.parametrize(("role", "progress"), [("prefill", Progress.PREFILLING), ("decode", Progress.RECEIVING)])
+async def test_a_slow_step_or_a_slow_link_is_waited_for_while_it_makes_progress(rig, role, progress):
+    await rig.start(**QUICK)
+    (engine,) = getattr(rig, role)
+    engine.progress = progress
+
+    async def after_three_deadlines(request, seen):
+        await rig.until(lambda: engine.asked >= 3)
+        return await engine.answer(request, seen)
+
+    engine.script = after_three_deadlines
+    assert (await rig.ask(stream=True)).headers["X-KVPush-Served"] == "split"
+
+
+async def test_engines_whose_caches_do_not_fit_each_other_are_never_paired(rig):
+    await rig.start(prefill=0, decode=0)
+    for role, block_tokens in ((Role.PREFILL, 16), (Role.DECODE, 32)):
+        await rig.add(role, layout=Layout(block_tokens, 2048, 4096, "bfloat16"))
+    await rig.announce(*rig.prefill, *rig.decode)
+    assert (await rig.ask()).headers["X-KVPush-Served"] == "fallback; reason=no_pair"
+    assert not any(seen.transfer for engine in rig.prefill + rig.decode for seen in engine.seen)
 
 
 @pytest.mark.parametrize(("path", "name"), [("/v1/completions", b""), ("/v1/messages", b"event: error\n")])

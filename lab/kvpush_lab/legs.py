@@ -1,0 +1,49 @@
+"""Sends a handoff straight to two engines, with no router to choose the pair or to hide a failure."""
+
+import http.client
+import json
+import time
+import uuid
+from contextlib import closing
+
+from kvpush_connector.contract import IDENTITY_ROUTE
+from kvpush_lab import client
+
+Body = dict[str, object]
+
+
+def leg_bodies(prefill_url: str, prompt: list[int]) -> tuple[Body, Body]:
+    """What a router would send to prefill, and to decode."""
+    handoff, source = uuid.uuid4().hex, client.request_json(prefill_url + IDENTITY_ROUTE)
+    remote = {
+        "do_remote_prefill": True,
+        "remote_engine_id": source["engine_id"],
+        "remote_host": source["side_channel_host"],
+        "remote_port": source["side_channel_port"],
+        "tp_size": source["tensor_parallel_size"],
+    }
+    body: Body = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
+    prefill = body | {"kv_transfer_params": {"do_remote_decode": True, "handoff_id": handoff}}
+    return prefill, body | {"kv_transfer_params": remote | {"handoff_id": handoff}}
+
+
+def open_request(url: str, body: Body, timeout: float = 60) -> http.client.HTTPConnection:
+    """Sent, but not waited for. Close it to leave, or call `getresponse`."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=timeout)
+    connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+    return connection
+
+
+def time_handoff(prefill_url: str, decode_url: str, prompt: list[int], timeout: float = 20) -> float | None:
+    """The seconds from prefill's answer to decode's, which hold every wait of the last write. None if it failed."""
+    prefill_leg, decode_leg = leg_bodies(prefill_url, prompt)
+    with (
+        closing(open_request(decode_url, decode_leg, timeout)) as decode,
+        closing(open_request(prefill_url, prefill_leg, timeout)) as prefill,
+    ):
+        try:
+            prefill.getresponse()
+            prefilled_at = time.monotonic()
+            return time.monotonic() - prefilled_at if decode.getresponse().status == 200 else None
+        except TimeoutError:
+            return None

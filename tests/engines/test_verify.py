@@ -1,0 +1,84 @@
+"""`kvpush verify` on a sliding-window model whose arithmetic is noisy, as a GPU's is. These engines use UCX."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from kvpush_connector.contract import Role
+from kvpush_connector.payload import install_payload
+from kvpush_lab.engines import Model
+from kvpush_lab.processes import wait_until
+from kvpush_lab.stack import KVPUSH
+from kvpush_operator.api.profiles import Backend
+from tests.support.asking import kv_use
+from tests.support.logprobs import ask, tiny_prompt
+from tests.support.stacks import stack_for
+
+WINDOW, BLOCK = 32, 16
+THE_FIX = "if any(stock.blocks_per_sw) and not stock._prefill_backoff():"
+
+
+@pytest.fixture(scope="module")
+def engines(request):
+    with stack_for(request, Backend.UCX) as stack:
+        stack.engine_variables["KVPUSH_LAB_NOISE"] = "0.004"  # the rounding of bfloat16
+        fixed = [stack.start_engine(role, Model.WINDOW) for role in Role]
+        stack.launcher = install_payload(stack.folder / "without-the-fix")
+        (core,) = stack.launcher.parent.rglob("vllm_adapter/core.py")
+        assert THE_FIX in core.read_text()
+        core.write_text(core.read_text().replace(THE_FIX, "if False:"))
+        unfixed = [stack.start_engine(role, Model.WINDOW) for role in Role]
+        stack.wait_for_engines()
+        yield SimpleNamespace(stack=stack, fixed=fixed, unfixed=unfixed)
+        wait_until(lambda: not any(kv_use(engine.url) for engine in fixed + unfixed), "every cache to empty", 5)
+
+
+def verify(prefill, *decodes):
+    command = [KVPUSH, "verify", f"--prefill={prefill.url}", *(f"--decode={each.url}" for each in decodes)]
+    done = subprocess.run([*command, "-o", "json"], capture_output=True)
+    return done.returncode, {pair["decode"]: pair for pair in json.loads(done.stdout)["pairs"]}
+
+
+def test_it_passes_under_noise_beside_other_requests_and_reports_the_link(engines):
+    url = engines.stack.start_router("--min-remote-prefill-tokens=0", engines=engines.fixed).url
+    with ThreadPoolExecutor(1) as pool:
+        verifying, served = pool.submit(verify, *engines.fixed), set()
+        while not verifying.done():
+            served.add(ask(url, tiny_prompt(150)).served)
+    engines.stack.servers[-1].daemon.kill()
+    status, pairs = verifying.result()
+    (pair,) = pairs.values()
+    assert (status, pair["fault"], pair["backend"], served) == (0, None, "UCX", {"split"})
+    assert min(pair["noise"], pair["difference"]) > 0.005
+    assert pair["bytesPerSecond"] > 0 and pair["fixedSeconds"] >= 0
+    assert {BLOCK, WINDOW + 1, 128, 129} <= set(pair["lengths"])
+
+
+def test_it_catches_the_sliding_window_fault_when_the_fix_is_taken_out(engines):
+    status, pairs = verify(*engines.unfixed)
+    (pair,) = pairs.values()
+    assert status == 1 and "wrong for prompts of" in pair["fault"]
+    assert len({length % BLOCK for length in pair["wrongLengths"]}) == 1
+    assert min(pair["wrongLengths"]) > WINDOW
+
+
+def test_a_pair_whose_handoffs_fail_is_named_and_the_others_are_still_checked(engines):
+    status, pairs = verify(*engines.fixed, engines.unfixed[1])
+    assert (status, pairs[engines.fixed[1].url]["passed"]) == (1, True)
+    assert "The handoff of 8 tokens failed" in pairs[engines.unfixed[1].url]["fault"]
+
+
+@pytest.mark.qualify
+@pytest.mark.parametrize(
+    ("model", "words"), [(Model.MAMBA_ONE_GROUP, "Mamba groups (1)"), (Model.ONE_KV_HEAD, "heads")]
+)
+def test_engines_that_cannot_pair_are_refused_before_any_handoff(request, model, words):
+    with stack_for(request) as stack:
+        prefill = stack.start_engine(Role.PREFILL, model)
+        decode = stack.start_engine(Role.DECODE, model, flags=["--tensor-parallel-size=2"])
+        stack.wait_for_engines()
+        status, pairs = verify(prefill, decode)
+    assert (status, words in pairs[decode.url]["fault"], pairs[decode.url]["lengths"]) == (1, True, [])

@@ -1,0 +1,72 @@
+import random
+
+import pytest
+from typer.testing import CliRunner
+
+from kvpush_cli.main import app
+from kvpush_cli.verify.choices import choose_lengths, sample_pairs
+from kvpush_cli.verify.comparison import Answer, distance, is_wrong, limit_for
+from kvpush_cli.verify.speed import speed_between
+from kvpush_connector.contract import Layout
+from kvpush_lab.processes import free_port
+
+
+def answer(*places):
+    return Answer([max(place, key=place.get) for place in places], places)
+
+
+def test_answers_that_part_at_a_near_tie_are_close_and_ones_with_other_tokens_are_far():
+    one = answer({"a": -0.69, "b": -0.70}, {"x": -0.1, "y": -3})
+    assert distance(one, answer({"a": -0.70, "b": -0.69}, {"p": -0.1, "q": -3})) == pytest.approx(0.01)
+    assert distance(one, answer({"a": -0.69, "b": -0.70}, {"p": -0.1, "q": -3})) == pytest.approx(2.9)
+
+
+def test_one_outlier_is_forgiven_unless_it_is_gross():
+    limit = limit_for(0.1, "bfloat16")
+    assert [is_wrong(each, limit) for each in ([0.3], [0.6, 0.1, 0.1], [0.6, 0.1, 0.6], [5, 0.1, 0.1])] == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("window", [128, 1000])
+def test_lengths_surround_each_edge_and_those_that_do_not_fit_are_named(window):
+    lengths, skipped = choose_lengths(Layout(16, 8192, 131_072, "bfloat16", window), longest=4000)
+    assert {15, 16, 17, window - 1, window, window + 1} <= set(lengths)
+    past_the_window = {length % 16 for length in lengths if length > window + 16}
+    assert {15, 0, 1, (window - 1) % 16, window % 16, (window + 1) % 16} <= past_the_window
+    assert (max(lengths) <= 4000, skipped) == (True, [8192, 8193])
+
+
+def test_a_sample_keeps_to_pairs_in_use_and_repeats_no_engine_before_it_must():
+    pairs = [(f"p{p}", f"d{d}") for p in range(64) for d in range(64)]
+    in_use = {(f"p{p}", f"d{(p + step) % 64}") for p in range(64) for step in range(4)}
+    sample = sample_pairs(pairs, in_use, 16, random.Random(1))
+    assert set(sample) <= in_use
+    assert len({name for pair in sample for name in pair}) == 32
+
+
+def test_fixed_cost_and_bandwidth_come_from_the_pushes_of_this_run():
+    def totals(small, large):
+        sizes = {"small": (small, 1e6), "large": (large, 1e8)}
+        each = {kind: (count, count * size, count * (0.002 + size / 1e10)) for kind, (count, size) in sizes.items()}
+        return {(kind, part): each[kind][at] for kind in each for at, part in enumerate(("count", "bytes", "seconds"))}
+
+    before, after = totals(5, 5), totals(12, 8)
+    for earlier in (before, after):
+        earlier["large", "seconds"] += 60  # a slow push of long ago
+    speed = speed_between(before, after)
+    assert (speed.fixed_seconds, speed.bytes_per_second) == pytest.approx((0.002, 1e10))
+    assert speed_between(before, before).bytes_per_second is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "either a resource's name"),
+        (["qwen", "--prefill=http://127.0.0.1:1"], "either a resource's name"),
+        (["--prefill=nonsense", "--decode=http://127.0.0.1:1"], "not an engine's address"),
+        ([f"--{role}=http://127.0.0.1:{free_port()}" for role in ("prefill", "decode")], "cannot be reached"),
+    ],
+    ids=["nothing", "both", "no address", "no engine"],
+)
+def test_bad_input_is_named(arguments, words):
+    result = CliRunner().invoke(app, ["verify", *arguments])
+    assert (result.exit_code, words in result.stderr) == (1, True)

@@ -1,0 +1,74 @@
+"""What the status says of engines that run, and yet cannot hand KV to each other."""
+
+from dataclasses import replace
+
+import pytest
+
+from kvpush_common.plan import PairState, PlannedPair, plan_of
+from kvpush_connector.contract import Connector, Identity, Layout, Role
+from kvpush_operator.api.resource import read_inference
+from kvpush_operator.api.status import Status
+from kvpush_operator.planning.observed import Observed, rollout_goals
+from kvpush_operator.planning.revisions import revision
+from kvpush_operator.planning.rollout import next_step
+from kvpush_operator.planning.status import Moment, build_status
+from tests.support.resources import children, resource
+
+READY = {"conditions": [{"type": "Ready", "status": "True"}]}
+
+
+def tensors(prefill, decode, replicas=1):
+    sizes = {"prefill": prefill, "decode": decode}
+    return resource(**{role: {"replicas": replicas, "parallelism": {"tensor": n}} for role, n in sizes.items()})
+
+
+def running(*manifests):
+    """Every pod of these specs is ready, and the model has four KV heads."""
+    owners = {
+        each["metadata"]["name"]: each
+        for manifest in manifests
+        for each in children(manifest)
+        if "replicas" in each.get("spec", {})
+    }
+    pods = [
+        {"metadata": owner["spec"]["template"]["metadata"] | {"name": f"{name}-{n}"}, "status": READY}
+        for name, owner in owners.items()
+        for n in range(owner["spec"]["replicas"])
+    ]
+    identities, layout = {}, Layout(16, 2048, 4096, "bfloat16", kv_heads=4)
+    for manifest in manifests:
+        for role in Role:
+            ranks = manifest["spec"][role]["parallelism"]["tensor"]
+            identity = Identity("id", role, Connector.KV_PUSH, "host", 5600, ranks, layout=layout)
+            identities[role, revision(read_inference(manifest).spec, role)] = identity
+    stateful_sets = [each for each in owners.values() if each["kind"] == "StatefulSet"]
+    for stateful_set in stateful_sets:
+        stateful_set["metadata"]["uid"] = stateful_set["metadata"]["name"]
+    return Observed(stateful_sets, pods, identities=identities)
+
+
+def verdicts(manifest, observed):
+    status = build_status(Moment(Status(), 1, "2026-01-01T00:00:00Z"), read_inference(manifest), observed, None)
+    return [(status.condition(type).status, status.condition(type).reason) for type in ("Ready", "Degraded")]
+
+
+def test_engines_that_cannot_pair_are_not_ready():
+    assert verdicts(tensors(4, 4), running(tensors(4, 4))) == [("True", "Serving"), ("False", "AsExpected")]
+    refused = [("False", "IncompatibleEngines"), ("True", "IncompatibleEngines")]
+    assert verdicts(tensors(4, 8), running(tensors(4, 8))) == refused
+
+
+def test_a_rollout_to_engines_that_cannot_pair_stops_and_the_old_ones_serve_on():
+    old, new = tensors(4, 4, replicas=2), tensors(4, 8, replicas=2)
+    observed, goals = running(old, new), rollout_goals(read_inference(new).spec)
+    assert verdicts(new, observed) == [("True", "Serving"), ("True", "IncompatibleEngines")]
+    (kept,) = (g for g in next_step(observed.groups_for_rollout(goals), goals) if g.revision != goals[g.role].revision)
+    assert kept.replicas >= 1
+
+
+@pytest.mark.parametrize(
+    ("seconds_per_token", "ready"), [(None, ("False", "NoWorkingPair")), (1e-4, ("True", "Serving"))]
+)
+def test_pairs_that_have_failed_from_the_start_are_not_ready(seconds_per_token, ready):
+    plan = plan_of({("p", "d"): PlannedPair(1, PairState.FAILING, seconds_per_token=seconds_per_token)})
+    assert verdicts(tensors(1, 1), replace(running(tensors(1, 1)), plan=plan))[0] == ready
