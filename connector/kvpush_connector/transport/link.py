@@ -131,7 +131,10 @@ class Link:
         return [job.result for job in ended]
 
     def _next_job(self, is_computed: Callable[[int], bool], now: float) -> Job | None:
-        """A handoff with a slice that is overdue gets no more, so that a frozen peer cannot draw more of the queue."""
+        """On a stalled link only a trial is posted, which is a write that was ordered after the stall began.
+
+        Otherwise a frozen peer would draw more and more of the send queue.
+        """
         is_stalled = now - self.moved_at > STALLED_SECONDS and any(not self._is_lost(p, now) for p in self.in_flight)
         for job in self.jobs:
             waited_through_it = is_stalled and job.ordered_at <= self.moved_at + STALLED_SECONDS
