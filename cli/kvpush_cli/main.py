@@ -168,7 +168,7 @@ def verify(
     decode: Annotated[list[str] | None, Option(metavar="URL", help="In place of a name. Repeatable.")] = None,
     max_pairs: Annotated[int, Option(min=1, help="With more pairs, a sample of this many is checked.")] = 16,
     max_prompt_tokens: Annotated[int, Option(min=8, help="Edges beyond this length are left out.")] = 20_000,
-    timeout: Annotated[float, Option(min=1, help="Seconds for each request.")] = 120,
+    timeout: Annotated[float, Option(min=1, max=3600, help="Seconds for each request.")] = 120,
     output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
 ) -> None:
     """Check that split answers match unsplit ones, and time each pair. Safe while serving; exits 1 on a fault."""

@@ -103,7 +103,8 @@ class Layout(msgspec.Struct, frozen=True):
     kv_heads: int | None = None  # none with MLA, where every rank holds the same KV
     has_state: bool = False  # of a Mamba or linear-attention layer
     mamba_groups: int | None = None
-    indivisible: str | None = None  # names a part of the cache that vLLM cannot push between unequal tensor sizes
+    has_gqa_draft: bool = False  # under an MLA model
+    is_nvfp4: bool = False
     shared_settings: tuple[tuple[str, str], ...] = ()  # flags and their values, on which a pair must agree
 
 

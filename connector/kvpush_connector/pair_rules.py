@@ -46,8 +46,10 @@ def _uneven_split(layout: Layout, prefill: int, decode: int, pushes: bool) -> st
             f"{sizes}, vLLM would cut up the Mamba state wrongly and answer with wrong tokens, because the model's"
             f" Mamba groups ({layout.mamba_groups}) do not divide among the ranks. {EQUAL_SIZES}."
         )
-    if pushes and layout.indivisible:
-        return f"{sizes}, vLLM cannot push {layout.indivisible}. {EQUAL_SIZES}."
+    if layout.has_gqa_draft and (pushes or prefill > decode):
+        return f"{sizes}, vLLM cannot transfer the KV of a GQA draft model under an MLA model. {EQUAL_SIZES}."
+    if layout.is_nvfp4 and layout.kv_heads and min(prefill, decode) < layout.kv_heads:
+        return f"{sizes}, ranks hold different heads, and vLLM cannot cut an NVFP4 KV cache by head. {EQUAL_SIZES}."
     # The engine that starts a transfer serves only one of the other's ranks for each KV head.
     role, starter, other = ("decode", prefill, decode) if pushes else ("prefill", decode, prefill)
     if layout.kv_heads and other > max(starter, layout.kv_heads) and (pushes or not layout.has_state):

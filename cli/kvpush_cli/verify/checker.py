@@ -32,7 +32,7 @@ class PairResult:
     skipped_lengths: list[int] = field(default_factory=list)
     is_layout_assumed: bool = False
     difference: float | None = None  # the largest between a split answer and an unsplit one
-    noise: float | None = None  # the largest between two unsplit ones
+    noise: float | None = None  # between two unsplit ones
     limit: float | None = None
     speed: Speed = field(default_factory=Speed)
 
@@ -77,7 +77,7 @@ class Checker:
             distances[length].append(comparison.distance(answer, references[key].answer))
 
         def noise() -> float:
-            return max(reference.noise for reference in references.values())
+            return comparison.noise_of(reference.noise for reference in references.values())
 
         before = await _totals(prefill, decode)
         for length in lengths:
@@ -124,7 +124,10 @@ async def _totals(prefill: Engine, decode: Engine) -> Totals:
     counter = decode if prefill.identity.connector is Connector.NIXL_PULL else prefill
     page = await counter.client.call(METRICS_ROUTE if is_ours else "/metrics")
     peer = decode.identity.engine_id if is_ours else None
-    return read_totals(page.decode(errors="replace"), peer, counter.identity.tensor_parallel_size)
+    try:
+        return read_totals(page.decode(errors="replace"), peer, counter.identity.tensor_parallel_size)
+    except ValueError as error:
+        raise EngineFailed(f"{counter.client.name}'s metrics cannot be read.") from error
 
 
 async def _totals_once_counted(prefill: Engine, decode: Engine, before: Totals, handoffs: int) -> Totals:

@@ -34,13 +34,13 @@ def sample_pairs(pairs: list[Pair], in_use: Collection[Pair], most: int, chance:
 
 def edge_lengths(layout: Layout) -> list[int]:
     """Prompt lengths at which a transfer gains or loses a block, so that a miscount would show."""
-    block, window = layout.block_tokens, layout.window_tokens
-    edges = [block, 2 * block]
+    block, chunk, window = layout.block_tokens, layout.chunk_tokens, layout.window_tokens
+    edges = [block, 2 * block, chunk]
     if window:
         # Past the window, the first block that is sent moves on at one kind of edge, and the last at another.
         edges += [window, window + 2 * block, (window // block + 3) * block]
     lengths = {edge + step for edge in edges for step in (-1, 0, 1)}
-    lengths |= {layout.chunk_tokens, layout.chunk_tokens + 1, SMALL_PUSH_TOKENS}
+    lengths |= {SMALL_PUSH_TOKENS, chunk + 2 * block}  # the second has a chunk to push while the next is computed
     return sorted(length for length in lengths if length > 1)
 
 

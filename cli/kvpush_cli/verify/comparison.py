@@ -1,12 +1,13 @@
 """Judges whether two greedy answers differ by more than arithmetic would explain. A GPU is not bit-exact."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 NOISE_FACTOR = 4
 # These are differences of log probabilities.
 FLOAT32_FLOOR, HALF_PRECISION_FLOOR = 0.002, 0.25  # two runs can agree exactly, and a third still round otherwise
-MOST_NOISE = 1.0  # with more, a wrong answer could hide in it
+HIGHEST_LIMIT = 2.0
+MOST_NOISE = 1.0  # with more, noise could not be told from a wrong answer
 GROSS = 3.0  # above the limit by this much, one answer is proof enough
 
 
@@ -22,9 +23,9 @@ def distance(one: Answer, other: Answer) -> float:
     They may part at a near tie with nothing wrong, and after that they answer different prompts.
     """
     worst = 0.0
-    for place, (ours, theirs) in enumerate(zip(one.likeliest, other.likeliest, strict=False)):
+    for ours, theirs, *tokens in zip(one.likeliest, other.likeliest, one.tokens, other.tokens, strict=False):
         worst = max(worst, _gap(ours, theirs), _gap(theirs, ours))
-        if one.tokens[place] != other.tokens[place]:
+        if tokens[0] != tokens[1]:
             break
     return worst
 
@@ -35,9 +36,15 @@ def _gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
     return max(abs(value - theirs[token]) if token in theirs else value - last for token, value in ours.items())
 
 
+def noise_of(distances: Iterable[float]) -> float:
+    """From the distances between two unsplit runs of each prompt. The largest tenth are left out as outliers."""
+    ordered = sorted(distances, reverse=True)
+    return ordered[len(ordered) // 10]
+
+
 def limit_for(noise: float, dtype: str) -> float:
-    """`noise` is the largest distance between two unsplit runs of one prompt."""
-    return max(NOISE_FACTOR * noise, FLOAT32_FLOOR if dtype == "float32" else HALF_PRECISION_FLOOR)
+    floor = FLOAT32_FLOOR if dtype == "float32" else HALF_PRECISION_FLOOR
+    return min(max(NOISE_FACTOR * noise, floor), HIGHEST_LIMIT)
 
 
 def is_wrong(distances: Sequence[float], limit: float) -> bool:

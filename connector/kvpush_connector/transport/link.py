@@ -3,19 +3,21 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvpush_connector.handoff.effects import Write
 from kvpush_connector.handoff.messages import Outcome, Peer
 from kvpush_connector.handoff.prefill import STALLED_SECONDS
-from kvpush_connector.transport.agent import Agent, Transfer, TransferState
+from kvpush_connector.transport.agent import Agent, BlockShape, Transfer, TransferState
 from kvpush_connector.transport.rank_channel import WriteResult
-from kvpush_connector.transport.slices import Slice, cut_into_slices
+from kvpush_connector.transport.slices import MAX_DESCRIPTORS, Piece, Slice, cut_into_pieces, first_slice
 
 log = logging.getLogger("vllm.kvpush")
 
 MAX_SLICES_IN_FLIGHT = 16
+SHARE_OF_ROOM = 4  # a link takes a quarter of what the others leave, so a dozen that hang still leave room for one more
+LONGEST_QUEUED_SECONDS = 120  # by then the fabric has given a write up, whether or not NIXL has told us
 
 
 @dataclass(eq=False)
@@ -25,7 +27,8 @@ class Job:
     write: Write
     after_step: int | None
     ordered_at: float
-    unposted: deque[Slice]
+    shapes: Sequence[BlockShape]
+    unposted: deque[Piece]
     result: WriteResult
     in_flight: int = 0
 
@@ -57,9 +60,9 @@ class Link:
 
     def add(self, write: Write, after_step: int | None, now: float) -> None:
         result = WriteResult(write.handoff, write.number, blocks=(0,) * len(write.target))
-        self.jobs.append(job := Job(write, after_step, now, deque(), result))
+        self.jobs.append(job := Job(write, after_step, now, self._agent.block_shapes(self.peer), deque(), result))
         try:
-            job.unposted += cut_into_slices(write.source, write.target, self._agent.block_shapes(self.peer))
+            job.unposted += cut_into_pieces(write.source, write.target, job.shapes)
         except ValueError as error:
             log.warning("kvpush: cannot write to %r: %s", self.peer.engine_id, error)
         if self.is_gone or not job.unposted:
@@ -86,24 +89,32 @@ class Link:
         self.has_failed = self._has_written = False
 
     def queue_entries(self, now: float) -> int:
-        """How much of the send queue it holds. A lost slice is taken to have left the queue."""
-        return 0 if self.is_gone else sum(p.slice.descriptors for p in self.in_flight if not self._is_lost(p, now))
+        """How much of the send queue it holds. A slice that is lost, or very old, is taken to have left the queue."""
+        young = (posted for posted in self.in_flight if now - posted.posted_at < LONGEST_QUEUED_SECONDS)
+        return 0 if self.is_gone else sum(p.slice.descriptors for p in young if not self._is_lost(p, now))
 
-    def post_next(self, room: int, is_computed: Callable[[int], bool], now: float) -> bool:
+    def post_next(self, room: int, queue_size: int, is_computed: Callable[[int], bool], now: float) -> bool:
         """Posts one slice, if one is ready and fits. `room` is what the other links leave of the send queue.
 
         Handoffs take turns, so that a short prompt does not wait behind a long one.
         """
-        job = self._next_job(is_computed, now)
-        if job is None:
-            return False
+        is_stalled = now - self.moved_at > STALLED_SECONDS and any(not self._is_lost(p, now) for p in self.in_flight)
+        job = self._next_job(is_computed, is_stalled)
         recent = sum(now - posted.posted_at <= STALLED_SECONDS for posted in self.in_flight)
-        held, needed = self.queue_entries(now), job.unposted[0].descriptors
-        # One slice may go past the half: it may be larger than that, or be the trial of a stalled link.
-        fits = held + needed <= room // 2 or (not recent and held + min(needed, room // 2) < room * 3 // 4)
-        if recent >= MAX_SLICES_IN_FLIGHT or not fits:
+        if job is None or recent >= (1 if is_stalled else MAX_SLICES_IN_FLIGHT):
             return False
-        self._post(job, now)
+        held, share = self.queue_entries(now), room // SHARE_OF_ROOM
+        most = 0 if is_stalled else min(MAX_DESCRIPTORS, share // 2)  # a trial is one piece
+        if recent and held + most > share:
+            return False
+        next_slice = first_slice(job.unposted, job.shapes, most)
+        # With nothing else under way, one piece may go past the share. One that fills half of the queue by itself
+        # would never find room, so it is let in, and NIXL posts it as the queue drains.
+        needed = next_slice.descriptors
+        fits = held + needed <= share if recent else held + min(needed, queue_size // 2) <= room
+        if not fits:
+            return False
+        self._post(job, next_slice, now)
         handoff = job.write.handoff
         self.jobs.sort(key=lambda each: each.write.handoff == handoff)
         return True
@@ -130,33 +141,33 @@ class Link:
         self.jobs = [job for job in self.jobs if job not in ended]
         return [job.result for job in ended]
 
-    def _next_job(self, is_computed: Callable[[int], bool], now: float) -> Job | None:
+    def _next_job(self, is_computed: Callable[[int], bool], is_stalled: bool) -> Job | None:
         """On a stalled link only a trial is posted, which is a write that was ordered after the stall began.
 
         Otherwise a frozen peer would draw more and more of the send queue.
         """
-        is_stalled = now - self.moved_at > STALLED_SECONDS and any(not self._is_lost(p, now) for p in self.in_flight)
         for job in self.jobs:
             waited_through_it = is_stalled and job.ordered_at <= self.moved_at + STALLED_SECONDS
             if job.unposted and not waited_through_it and (job.after_step is None or is_computed(job.after_step)):
                 return job
         return None
 
-    def _post(self, job: Job, now: float) -> None:
-        piece = job.unposted.popleft()
+    def _post(self, job: Job, next_slice: Slice, now: float) -> None:
+        for _ in range(next_slice.pieces):
+            job.unposted.popleft()
         if all(self._is_lost(posted, now) for posted in self.in_flight):
             self.moved_at = now
         job.result.is_first |= not self._has_written
         self._has_written = True
         try:
-            transfers, is_whole = self._agent.post(self.peer, piece.source, piece.target, job.write.notify)
+            transfers, is_whole = self._agent.post(self.peer, next_slice.source, next_slice.target, job.write.notify)
         except Exception:
             log.exception("kvpush: cannot write to %r", self.peer.engine_id)
             transfers, is_whole = [], False
         if not is_whole:
             self._fail(job)
         job.in_flight += 1
-        self.in_flight.append(PostedSlice(job, piece, transfers, next(self._numbers), now))
+        self.in_flight.append(PostedSlice(job, next_slice, transfers, next(self._numbers), now))
 
     def _has_ended(self, posted: PostedSlice) -> bool:
         result = posted.job.result

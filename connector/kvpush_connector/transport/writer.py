@@ -89,6 +89,6 @@ class Writer:
         while ready:
             link = ready.pop(0)
             room = self._queue_entries - sum(held.values()) + held[link]
-            if link.post_next(room, self._is_computed, now):
+            if link.post_next(room, self._queue_entries, self._is_computed, now):
                 self.moved_at, held[link] = now, link.queue_entries(now)
                 ready.append(link)

@@ -29,13 +29,9 @@ def draft_model(config: VllmConfig) -> ModelConfig | None:
 def read_layout(config: VllmConfig) -> Layout:
     model, cache, draft = config.model_config, config.cache_config, draft_model(config)
     groups = (getattr(model.hf_text_config, field, None) for field in MAMBA_GROUP_FIELDS)
-    indivisible = None
-    if model.use_mla and draft and not draft.use_mla:
-        indivisible = "the KV of a GQA draft model under an MLA model"
-    elif not model.use_mla and cache.cache_dtype.startswith("nvfp4"):
-        indivisible = "an NVFP4 KV cache"
     dtype = str(model.dtype).removeprefix("torch.")
     method = config.speculative_config.method if config.speculative_config else None
+    draft_tokens = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     return Layout(
         block_tokens=cache.block_size,
         chunk_tokens=config.scheduler_config.max_num_batched_tokens,
@@ -45,10 +41,13 @@ def read_layout(config: VllmConfig) -> Layout:
         kv_heads=None if model.use_mla else model.get_total_num_kv_heads(),
         has_state=bool(model.is_hybrid),
         mamba_groups=next(filter(None, groups), None) if model.is_hybrid else None,
-        indivisible=indivisible,
+        has_gqa_draft=bool(model.use_mla and draft and not draft.use_mla),
+        is_nvfp4=cache.cache_dtype.startswith("nvfp4"),
         shared_settings=(
             ("--dtype", dtype),
             ("--kv-cache-dtype", cache.cache_dtype),
             ("--speculative-config", f"{method} with {draft.model}" if draft else "no draft model"),
+            # A Mamba state has room for the drafts, whatever makes them.
+            ("num_speculative_tokens", str(draft_tokens if model.is_hybrid else "free")),
         ),
     )

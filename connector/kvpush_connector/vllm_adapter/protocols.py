@@ -51,6 +51,7 @@ class SchedulerConfig(Protocol):
 
 class SpeculativeConfig(Protocol):
     method: str
+    num_speculative_tokens: int
     draft_model_config: ModelConfig | None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers as hf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 WORDS = ["<pad>", "<s>", "</s>", "<image>", *(f"w{number}" for number in range(4, 1024))]
@@ -62,7 +62,7 @@ def configs() -> dict[str, Any]:
         "mamba-one-group": mamba(groups=1),
         "images": hf.LlavaConfig(
             text_config=hf.LlamaConfig(**COMMON, architectures=["LlamaForCausalLM"]),
-            vision_config=hf.CLIPVisionConfig(**vision),
+            vision_config=hf.CLIPVisionConfig(**vision, hidden_act="gelu"),
             image_token_index=WORDS.index("<image>"),
             tie_word_embeddings=False,
         ),
@@ -82,6 +82,12 @@ def write_model(folder: Path, config: Any) -> None:
             0  # it then repeats a few words, so that some drafts are right
         )
     model.save_pretrained(folder)
+    if has_images:  # vLLM knows the vision tower's weights by the names that published checkpoints have
+        file = folder / "model.safetensors"
+        renamed = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): w for name, w in load_file(file).items()
+        }
+        save_file(renamed, file)
     _preprocessor(has_images).save_pretrained(folder)
 
     prompt, answer, logprobs = torch.randint(100, 1000, (150,)).tolist(), list[int](), []

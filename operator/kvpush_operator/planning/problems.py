@@ -128,11 +128,11 @@ def _crashed(container: Manifest, pod: Manifest) -> Problem | None:
     if not ended:
         return None
     output = ended.get("message", "")
-    if refusal := REFUSAL.search(output):
-        return Problem(refusal[1], f"refused to start: {plain_text(refusal[2])}")
-    if ended.get("reason") == "OOMKilled":
+    if ended.get("reason") == "OOMKilled":  # first, since the fabric check fails too if it is the one that is killed
         advice = "Raise the role's resources.limits.memory; /dev/shm counts towards it."
         return Problem("OutOfMemory", f"was killed for passing its memory limit. {advice}")
+    if refusal := REFUSAL.search(output):
+        return Problem(refusal[1], f"refused to start: {plain_text(refusal[2])}")
     error = plain_text((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
     if GPU_MEMORY.search(error):
         advice = "Raise parallelism.tensor, lower --max-model-len, or adjust --gpu-memory-utilization."

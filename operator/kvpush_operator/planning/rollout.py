@@ -4,7 +4,7 @@ Each step shrinks old revisions, then grows the current one:
 
 1. An old engine that is not ready goes at once. So does any beyond `desired`, unless it is the last ready one of all.
 2. A ready one goes if its role keeps `desired - max_unavailable` ready engines, unless it is the last ready engine of
-   all, or it completes the last pairing key that has both roles.
+   all, or it completes the last pair: two engines with one pairing key, whose caches fit each other.
 3. That last pair is broken only when a role cannot otherwise start its first new engine, and then as late as possible.
    With one engine a role and no surge, prefill goes first, while decode serves alone.
 4. The current revision grows into the room that is left: `desired + max_surge`, less every old pod that still exists.
@@ -14,7 +14,7 @@ A StatefulSet can drop only its last pod. An unready old engine below a ready on
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kvpush_connector.contract import Role
@@ -59,9 +59,18 @@ def resolve_limits(desired: int, max_surge: int | str, max_unavailable: int | st
     return surge, unavailable if surge or unavailable else 1
 
 
-def next_step(groups: Sequence[Group], goals: Mapping[Role, Goal]) -> list[Group]:
+Conflict = Callable[[str, str], object]  # whether a prefill revision's engines cannot pair with a decode revision's
+
+
+def has_pair(groups: Iterable[Group], conflict: Conflict) -> bool:
+    serving = [group for group in groups if any(group.ready)]
+    prefills, decodes = ([group for group in serving if group.role is role] for role in (Role.PREFILL, Role.DECODE))
+    return any(p.key == d.key and not conflict(p.revision, d.revision) for p in prefills for d in decodes)
+
+
+def next_step(groups: Sequence[Group], goals: Mapping[Role, Goal], conflict: Conflict = lambda *_: None) -> list[Group]:
     """The groups as they should be now. `groups` comes oldest first; a missing current group is added."""
-    step = _Step(groups, goals)
+    step = _Step(groups, goals, conflict)
     while step.shrink_one():
         pass
     for role in Role:
@@ -70,8 +79,8 @@ def next_step(groups: Sequence[Group], goals: Mapping[Role, Goal]) -> list[Group
 
 
 class _Step:
-    def __init__(self, groups: Sequence[Group], goals: Mapping[Role, Goal]) -> None:
-        self.goals = goals
+    def __init__(self, groups: Sequence[Group], goals: Mapping[Role, Goal], conflict: Conflict) -> None:
+        self.goals, self.conflict = goals, conflict
         self.groups = {(group.role, group.revision): group for group in groups}
         for role, goal in goals.items():
             self.groups.setdefault((role, goal.revision), Group(role, goal.revision, goal.key))
@@ -102,7 +111,8 @@ class _Step:
         if self._must_keep_the_last():
             return False
         splitting = all(goal.desired for goal in self.goals.values())
-        if splitting and self._paired_keys() == {group.key} and self._ready(group.role, group.key) == 1:
+        without_it = (each.scaled(each.replicas - 1) if each is group else each for each in self.groups.values())
+        if splitting and has_pair(self.groups.values(), self.conflict) and not has_pair(without_it, self.conflict):
             return self._may_break_the_last_pair(group.role, group.key)
         return True
 

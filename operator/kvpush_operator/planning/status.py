@@ -14,7 +14,7 @@ from kvpush_operator.manifests import meta
 from kvpush_operator.planning.observed import Observed, label, pod_topology
 from kvpush_operator.planning.problems import Problem, find_problems, plain_text
 from kvpush_operator.planning.revisions import pairing_key, revision
-from kvpush_operator.planning.rollout import Group
+from kvpush_operator.planning.rollout import has_pair
 
 MAX_MESSAGE = 2000
 STATUSES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
@@ -162,10 +162,10 @@ def _ready(
     if not wanted or not inference.spec.router.replicas:
         return moment.condition("Ready", False, "ScaledToZero", "Serving needs a router and at least one engine.")
     serving = [group for group in observed.groups if any(group.ready)]
-    has_pair = _has_pair(observed, serving)
-    if refusal and wanted == set(Role) and (refusal.reason == "NoWorkingPair" or not has_pair):
+    is_paired = has_pair(serving, observed.conflict)
+    if refusal and wanted == set(Role) and (refusal.reason == "NoWorkingPair" or not is_paired):
         return moment.condition("Ready", False, refusal.reason, refusal.message)
-    complete = has_pair if wanted == set(Role) else any(group.role in wanted for group in serving)
+    complete = is_paired if wanted == set(Role) else any(group.role in wanted for group in serving)
     # One role alone keeps a resource Ready, but does not make it so: who waits for Ready expects a working pair.
     if not complete and not (serving and moment.previous.holds("Ready")):
         return moment.condition("Ready", False, "WaitingForEngines", f"{_counts(roles)} {_look_at_pods(inference)}")
@@ -174,11 +174,6 @@ def _ready(
     if not complete:
         return moment.condition("Ready", True, "ServingUnsplit", f"Engines serve alone, with no pair. {_counts(roles)}")
     return moment.condition("Ready", True, "Serving", _counts(roles))
-
-
-def _has_pair(observed: Observed, serving: list[Group]) -> bool:
-    prefills, decodes = ([group for group in serving if group.role is role] for role in (Role.PREFILL, Role.DECODE))
-    return any(p.key == d.key and not observed.conflict(p.revision, d.revision) for p in prefills for d in decodes)
 
 
 def _progressing(moment: Moment, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus]) -> Condition:

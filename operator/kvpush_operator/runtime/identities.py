@@ -50,8 +50,9 @@ class Identities:
         try:
             url = pod_url(pod) + IDENTITY_ROUTE
             async with self._session.get(url, timeout=TIMEOUT, allow_redirects=False, auto_decompress=False) as reply:
-                if reply.status != 200 or not 0 < (reply.content_length or 0) <= MOST_BYTES:
-                    return None
-                return msgspec.json.decode(await reply.read(), type=Identity)
+                body = b""
+                while len(body) < MOST_BYTES and (more := await reply.content.read(MOST_BYTES)):
+                    body += more
+                return msgspec.json.decode(body, type=Identity)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
             return None

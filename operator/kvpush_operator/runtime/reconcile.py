@@ -61,7 +61,7 @@ class Reconciler:
 
     async def _apply(self, key: Key, inference: Inference, observed: Observed) -> None:
         goals = rollout_goals(inference.spec)
-        groups = next_step(observed.groups_for_rollout(goals), goals)
+        groups = next_step(observed.groups_for_rollout(goals), goals, observed.conflict)
         current = {group.role: group.replicas for group in groups if group.revision == goals[group.role].revision}
         connector_image = observed.connector_image(pairing_key(inference.spec))
         stuck_roles = {problem.role for problem in find_problems(observed)}

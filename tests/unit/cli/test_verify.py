@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from kvpush_cli.main import app
 from kvpush_cli.verify.choices import choose_lengths, sample_pairs
-from kvpush_cli.verify.comparison import Answer, distance, is_wrong, limit_for
+from kvpush_cli.verify.comparison import Answer, distance, is_wrong, limit_for, noise_of
 from kvpush_cli.verify.speed import speed_between
 from kvpush_connector.contract import Layout
 from kvpush_lab.processes import free_port
@@ -26,13 +26,18 @@ def test_one_outlier_is_forgiven_unless_it_is_gross():
     assert [is_wrong(each, limit) for each in ([0.3], [0.6, 0.1, 0.1], [0.6, 0.1, 0.6], [5, 0.1, 0.1])] == [0, 0, 1, 1]
 
 
+def test_an_outlier_among_the_unsplit_runs_neither_raises_the_limit_nor_is_a_fault():
+    assert noise_of([0.05] * 12 + [1.5]) == 0.05
+    assert is_wrong([2.5] * 3, limit_for(0.9, "bfloat16"))
+
+
 @pytest.mark.parametrize("window", [128, 1000])
 def test_lengths_surround_each_edge_and_those_that_do_not_fit_are_named(window):
     lengths, skipped = choose_lengths(Layout(16, 8192, 131_072, "bfloat16", window), longest=4000)
     assert {15, 16, 17, window - 1, window, window + 1} <= set(lengths)
     past_the_window = {length % 16 for length in lengths if length > window + 16}
     assert {15, 0, 1, (window - 1) % 16, window % 16, (window + 1) % 16} <= past_the_window
-    assert (max(lengths) <= 4000, skipped) == (True, [8192, 8193])
+    assert (max(lengths) <= 4000, skipped) == (True, [8191, 8192, 8193, 8224])
 
 
 def test_a_sample_keeps_to_pairs_in_use_and_repeats_no_engine_before_it_must():

@@ -21,7 +21,8 @@ def why(prefill, decode, **both):
         ((8, 4), {"kv_heads": 4, "connector": Connector.NIXL_PULL}, "lower prefill's to 4"),
         ((1, 2), {"has_state": True, "mamba_groups": 1}, "wrong tokens"),
         ((2, 1), {"has_state": True, "mamba_groups": 1, "connector": Connector.NIXL_PULL}, "wrong tokens"),
-        ((1, 2), {"indivisible": "an NVFP4 KV cache"}, "NVFP4"),
+        ((1, 2), {"is_nvfp4": True, "connector": Connector.NIXL_PULL}, "NVFP4"),
+        ((1, 2), {"kv_heads": None, "has_gqa_draft": True}, "GQA draft"),
         ((2, 3), {}, "neither is a multiple"),
     ],
 )
@@ -33,7 +34,12 @@ def test_tensor_sizes_that_cannot_work_are_refused_with_the_fix(sizes, layout, w
 
 @pytest.mark.parametrize(
     ("sizes", "layout"),
-    [((1, 8), {}), ((8, 4), {"kv_heads": 4}), ((1, 8), {"kv_heads": None}), ((1, 2), {"mamba_groups": 2})],
+    [
+        ((1, 8), {}),
+        ((8, 4), {"kv_heads": 4, "is_nvfp4": True}),
+        ((1, 8), {"kv_heads": None}),
+        ((1, 2), {"mamba_groups": 2}),
+    ],
 )
 def test_near_misses_pair(sizes, layout):
     assert why(*sizes, **layout) is None

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import given
@@ -41,6 +41,7 @@ class Rank:
         self.keeps_connections, self.peer_slots_used = keeps_connections, 0
         self.writer = Writer(self, lambda step: step <= self.computed_steps)
         self.now, self.computed_steps, self.numbers = 0.0, 0, itertools.count(1)
+        self.shape, self.queue_entries, self.left_the_queue, self.has_blocked = SHAPE, SEND_QUEUE_ENTRIES, set(), False
         self.posted, self.removed, self.results = [], [], {}
         self.silent_at, self.thaw = {}, threading.Event()  # by peer, the part of its handshake that hangs
 
@@ -62,11 +63,12 @@ class Rank:
         self.removed.append(engine_id)
 
     def block_shapes(self, peer):
-        return [SHAPE]
+        return [self.shape]
 
     def post(self, peer, source, target, notify):
-        self.posted.append(FakeTransfer(peer.engine_id, notify, len(target[0]) * SHAPE.descriptors))
-        assert sum(each.descriptors for each in self.running()) <= SEND_QUEUE_ENTRIES, "NIXL would block here"
+        self.posted.append(FakeTransfer(peer.engine_id, notify, len(target[0]) * self.shape.descriptors))
+        queued = (each for each in self.running() if each not in self.left_the_queue)
+        self.has_blocked |= sum(each.descriptors for each in queued) > self.queue_entries
         return [self.posted[-1]], True
 
     def running(self, peer=None):
@@ -107,6 +109,7 @@ def rank():
     rank = Rank()
     yield rank
     rank.thaw.set()
+    assert not rank.has_blocked, "NIXL would have blocked on a full send queue"
 
 
 @pytest.mark.parametrize("part", ["metadata", "fabric"])
@@ -126,12 +129,35 @@ def test_a_write_whose_peer_never_answers_on_the_fabric_fails_unposted(rank):
     assert rank.now >= ANSWER_SECONDS
 
 
-def test_frozen_peers_leave_room_in_the_send_queue_for_a_good_one(rank):
-    for number in range(3):
+@pytest.mark.parametrize("layers", [32, 80])
+def test_a_dozen_frozen_peers_leave_room_in_the_send_queue_for_a_good_one(rank, layers):
+    rank.shape = replace(SHAPE, descriptors=layers)
+    for number in range(12):
         rank.start(f"hangs-{number}", f"frozen-{number}", 2000)
-    for seconds in range(60):
+    for seconds in range(30):
         rank.advance(1)
-        assert rank.push(f"fine-{seconds}", "good", 10 * SLICE) is None
+        assert rank.push(f"fine-{seconds}", "good", SLICE) is None
+
+
+def test_peers_whose_errors_nixl_lost_get_trials_for_ever_and_work_once_one_lands(rank):
+    peers = ["a", "b", "c"]
+    for peer in peers:
+        rank.start(f"hangs-{peer}", peer, 2000)
+        rank.writer.obey(Stop(f"hangs-{peer}"), rank.now)
+    for number in range(100):
+        rank.left_the_queue.update(rank.running())
+        rank.advance(60)
+        for peer in peers:
+            rank.start(f"trial-{peer}-{number}", peer)
+            assert rank.posted[-1].descriptors == SHAPE.descriptors
+            rank.writer.obey(Stop(f"trial-{peer}-{number}"), rank.now)
+    rank.advance(60)
+    assert rank.push("healed", "a", 10 * SLICE) is None
+
+
+def test_a_block_that_is_larger_than_the_send_queue_is_still_written(rank):
+    rank.shape, rank.queue_entries = replace(SHAPE, descriptors=5000), 5000
+    assert rank.push("a", "peer", 3) is None
 
 
 @pytest.mark.parametrize(("keeps_connections", "slots"), [(True, 1), (False, 51)], ids=["LIBFABRIC", "UCX"])
@@ -226,7 +252,10 @@ def test_slices_carry_each_block_once_to_its_place(groups):
     target = tuple(tuple(range(1000 + cached, 1000 + cached + wanted)) for wanted, cached, _, _ in groups)
     shapes = [BlockShape(tokens, tokens * 2**15, descriptors) for _, _, tokens, descriptors in groups]
     carried = Counter()
-    for piece in slices.cut_into_slices(source, target, shapes):
+    pieces = list(slices.cut_into_pieces(source, target, shapes))
+    while pieces:
+        piece = slices.first_slice(pieces, shapes, slices.MAX_DESCRIPTORS)
+        del pieces[: piece.pieces]
         for group, (ours, theirs) in enumerate(zip(piece.source, piece.target, strict=True)):
             assert [block + 1000 for block in ours] == list(theirs)
             carried.update((group, block) for block in theirs)

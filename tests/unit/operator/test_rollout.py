@@ -53,3 +53,12 @@ def test_a_revision_that_never_gets_ready_leaves_the_old_one_serving(size, last)
 @pytest.mark.parametrize(("given", "limits"), [((1, 0), (1, 0)), (("25%", "25%"), (2, 1)), ((0, "10%"), (0, 1))])
 def test_percentages_round_so_that_a_rollout_can_move(given, limits):
     assert resolve_limits(5, *given) == limits
+
+
+def test_the_last_old_engine_waits_for_a_new_pair_if_old_and_new_cannot_pair():
+    """Both tensor sizes change, which keeps the pairing key. The new decode engine is ready first."""
+    ready = {"P": True, "D": True, "p": False, "d": True}
+    groups = [Group(Role.PREFILL if name in "Pp" else Role.DECODE, name, "key", (ready[name],)) for name in ready]
+    goals = {role: Goal(role[0], "key", 1, max_surge=1, max_unavailable=0) for role in Role}
+    assert counts(next_step(groups, goals)) == "D:0 P:1 d:1 p:1"
+    assert counts(next_step(groups, goals, lambda *pair: pair == ("P", "d"))) == "D:1 P:1 d:1 p:1"
