@@ -13,6 +13,7 @@
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
@@ -136,6 +137,19 @@ static ssize_t read_completions(struct fid_cq *cq, void *entries, size_t most) {
     return count;
 }
 
+/* NIXL's progress thread reads one failure each time round its loop. In production that loop spins, but the lab has
+ * it sleep when it is idle. So the sleep after a failure is skipped, or 500 failures would stop all peers for 0.5 s. */
+static __thread int has_just_read_failure;
+
+int nanosleep(const struct timespec *duration, struct timespec *left) {
+    if (has_just_read_failure) {
+        has_just_read_failure = 0;
+        return 0;
+    }
+    int error = clock_nanosleep(CLOCK_REALTIME, 0, duration, left);
+    return error ? (errno = error, -1) : 0;
+}
+
 static ssize_t read_failure(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint64_t flags) {
     ssize_t count = 1;
     pthread_mutex_lock(&lock);
@@ -146,6 +160,7 @@ static ssize_t read_failure(struct fid_cq *cq, struct fi_cq_err_entry *entry, ui
     } else {
         count = tcp_cq.readerr(cq, entry, flags);
     }
+    has_just_read_failure = count > 0;
     entries_in_use -= count > 0 && was_posted_here(entry->flags);
     pthread_mutex_unlock(&lock);
     return count;

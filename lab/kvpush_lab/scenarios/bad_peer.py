@@ -75,7 +75,7 @@ class Run:
         """The fault comes when the first chunks of a long prompt have been written, and the rest have not."""
         pod, written = Pod.find(self._kubectl, self._victim_name), self._count("vllm:nixl_bytes_transferred_count")
         prefill_leg, decode_leg = leg_bodies(self._prefill, random_tokens(self._chance, VICTIMS_TOKENS))
-        failures = self._count(f"{PUSH_FAILURES_METRIC}_total", peer=self._victim_name)
+        failures = self._failed_handoffs()
         with ExitStack() as stack:
             stack.enter_context(closing(open_request(self._victim, decode_leg)))
             prefilling = stack.enter_context(closing(open_request(self._prefill, prefill_leg)))
@@ -86,8 +86,8 @@ class Run:
                 stack.enter_context(pod.frozen() if fault == "frozen" else pod.cut_off())
             prefilling.getresponse()
             yield
-            has_failed = self._count(f"{PUSH_FAILURES_METRIC}_total", peer=self._victim_name) > failures
-            self.writes_hit += has_failed or self._count("kvpush_quarantined_blocks") > 0
+            has_died = fault != "frozen" and self._failed_handoffs() > failures
+            self.writes_hit += has_died or self._count("kvpush_quarantined_blocks") > 0
         wait_until(lambda: try_json(f"{self._victim}/v1/models"), "the engine to be back", 300, interval=1)
         wait_until(lambda: self._push(self._victim) is not None, "its pair to work again", 120, interval=1)
 
@@ -108,6 +108,9 @@ class Run:
             "seconds_to_work_again": round(seconds, 1),
             "new_peer_slots": round(self._count(PEER_SLOTS_METRIC) - slots),
         }
+
+    def _failed_handoffs(self) -> float:
+        return sum(self._count("kvpush_handoffs_total", outcome=each) for each in ("write_failed", "peer_gone"))
 
     def _push(self, decode_url: str, tokens: int = TIMED_TOKENS) -> float | None:
         return time_handoff(self._prefill, decode_url, random_tokens(self._chance, tokens), FAULT_SECONDS)
