@@ -49,11 +49,10 @@ def run_demo(keep: bool) -> None:
 def _on_kubernetes(kubectl: Kubectl) -> None:
     with step("Install the Helm chart"):
         deploy.install_chart(kubectl, "--wait", "--timeout=90s")
-    # Each engine takes a whole node, so that the KV cache has to cross between two.
+    # Each engine takes a whole node, so that the KV cache has to cross between two. Only one zone has two.
     whole_node = {"resources": {"limits": {"nvidia.com/gpu": 8}}}
-    resource = deploy.lab_resource(
-        NAME, Model.REAL, prefill=whole_node, decode=whole_node, router={"minRemotePrefillTokens": 0}
-    )
+    settings = {"placement": {"zone": "us-west-2a"}, "router": {"minRemotePrefillTokens": 0}}
+    resource = deploy.lab_resource(NAME, Model.REAL, prefill=whole_node, decode=whole_node, **settings)
     with step("Apply a DisaggregatedInference"):
         deploy.add_models_claim(kubectl)
         kubectl.apply(resource)

@@ -12,6 +12,7 @@ from kvpush_lab.client import Scrape
 from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.engines import Model, default_backend
+from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.models import REAL_MODEL
 from kvpush_lab.processes import wait_until
 from kvpush_operator.api.profiles import Backend
@@ -76,7 +77,13 @@ def wait_until_settled(kubectl: Kubectl, name: str, timeout: float = 400) -> Non
         now = current_conditions(kubectl, name)
         return bool(now) and (now["Ready"]["status"], now["Progressing"]["status"]) == ("True", "False")
 
-    wait_until(is_settled, f"{name} to be ready; see `kubectl describe di {name}`", timeout, interval=1)
+    try:
+        wait_until(is_settled, f"{name} to be ready", timeout, interval=1)
+    except LabError as error:
+        # The cluster is usually removed next, so this is the last chance to show the cause.
+        conditions = current_conditions(kubectl, name).values()
+        lines = (f"\n  {one['type']}={one['status']} {one['reason']}: {one['message']}" for one in conditions)
+        raise LabError(f"{error}{''.join(lines)}") from error
 
 
 def wait_for_routers(kubectl: Kubectl, name: str) -> None:
