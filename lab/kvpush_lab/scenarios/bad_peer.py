@@ -4,7 +4,6 @@ Then, with the first one frozen under a write again, 50 writes to the other are 
 """
 
 import random
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -19,7 +18,7 @@ from kvpush_lab.errors import LabError
 from kvpush_lab.legs import leg_bodies, open_request, time_handoff
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
-from kvpush_lab.scenarios.faults import Pod
+from kvpush_lab.scenarios.faults import Pod, kept_dead
 from kvpush_lab.scenarios.load import random_tokens
 from kvpush_lab.scenarios.stage import Verdict, deployed
 from kvpush_operator.api.profiles import Backend
@@ -75,15 +74,13 @@ class Run:
         """The fault comes when the first chunks of a long prompt have been written, and the rest have not."""
         pod, written = Pod.find(self._kubectl, self._victim_name), self._count("vllm:nixl_bytes_transferred_count")
         prefill_leg, decode_leg = leg_bodies(self._prefill, random_tokens(self._chance, VICTIMS_TOKENS))
+        strikes = {"frozen": pod.frozen(), "cut_off": pod.cut_off(), "killed": kept_dead(self._kubectl, pod)}
         failures = self._failed_handoffs()
         with ExitStack() as stack:
             stack.enter_context(closing(open_request(self._victim, decode_leg)))
             prefilling = stack.enter_context(closing(open_request(self._prefill, prefill_leg)))
             wait_until(lambda: self._count("vllm:nixl_bytes_transferred_count") > written, "a write", interval=0.01)
-            if fault == "killed":
-                pod.signal(signal.SIGKILL)
-            else:
-                stack.enter_context(pod.frozen() if fault == "frozen" else pod.cut_off())
+            stack.enter_context(strikes[fault])
             prefilling.getresponse()
             yield
             has_died = fault != "frozen" and self._failed_handoffs() > failures

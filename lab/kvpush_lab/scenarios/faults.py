@@ -81,3 +81,28 @@ class Pod:
         """Held open, so that the fault can be undone even if the container has died."""
         with Path(f"/proc/{self.processes()[0]}/ns/net").open() as namespace:
             yield ["nsenter", f"--net=/proc/{os.getpid()}/fd/{namespace.fileno()}"]
+
+
+@contextmanager
+def kept_dead(kubectl: Kubectl, pod: Pod) -> Iterator[None]:
+    """Kills a pod's container, and pauses its node's kubelet so that it is not restarted yet.
+
+    A starting vLLM takes a whole core. Real engines have cores of their own, but the lab's share the machine's, so the
+    restart would slow down whatever is being timed. Keep this under 40 s, or the node is marked as not ready.
+    """
+    node_address = kubectl.get("pod", pod.name)["status"]["hostIP"]
+    kubelet = _process_with("kubelet", f"--kubeconfig={kubectl.kubeconfig}", f"--node-ip={node_address}")
+    os.kill(kubelet, signal.SIGSTOP)
+    try:
+        pod.signal(signal.SIGKILL)
+        yield
+    finally:
+        os.kill(kubelet, signal.SIGCONT)
+
+
+def _process_with(*arguments: str) -> int:
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if set(map(os.fsencode, arguments)) <= set(command.read_bytes().split(b"\0")):
+                return int(command.parent.name)
+    raise LabError(f"no process has the arguments {' '.join(arguments)}")
