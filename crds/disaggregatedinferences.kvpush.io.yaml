@@ -138,8 +138,8 @@ spec:
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
                           --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
-                        message: 'engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use
-                          router.service and router.apiKeySecretRef'
+                        message: 'engines serve plain HTTP to the router, from one process, at an address that kvpush sets:
+                          remove the flag, and see router.service and router.apiKeySecretRef'
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
                         message: 'a --config file could hold flags that kvpush sets: give each flag in args'
@@ -446,8 +446,8 @@ spec:
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
                           --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
-                        message: 'engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use
-                          router.service and router.apiKeySecretRef'
+                        message: 'engines serve plain HTTP to the router, from one process, at an address that kvpush sets:
+                          remove the flag, and see router.service and router.apiKeySecretRef'
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
                         message: 'a --config file could hold flags that kvpush sets: give each flag in args'
@@ -769,8 +769,8 @@ spec:
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
                           --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
-                        message: 'engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use
-                          router.service and router.apiKeySecretRef'
+                        message: 'engines serve plain HTTP to the router, from one process, at an address that kvpush sets:
+                          remove the flag, and see router.service and router.apiKeySecretRef'
                       - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
                         message: 'a --config file could hold flags that kvpush sets: give each flag in args'

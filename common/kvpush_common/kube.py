@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
+import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
@@ -55,6 +56,8 @@ async def _log_in(configuration: Any) -> str:
         return str(loader.current_context["context"].get("namespace", "default"))
     except config.ConfigException as error:
         raise KubeError(401, f"cannot log in to Kubernetes: {error}") from error
+    except (yaml.YAMLError, TypeError) as error:  # the library raises the second for a file that is not a mapping
+        raise KubeError(401, f"cannot log in to Kubernetes: the kubeconfig is malformed: {error}") from error
 
 
 class Kube:
@@ -184,7 +187,10 @@ class Kube:
             await self.log_in_again()
             response = await self._open(method, path, query, body, content_type)
         async with response:
-            return msgspec.json.decode(await response.read(), type=Manifest)
+            try:
+                return msgspec.json.decode(await response.read(), type=Manifest)
+            except msgspec.DecodeError as error:
+                raise KubeError(502, f"{self.configuration.host} did not answer as an API server: {error}") from error
 
     async def _open(
         self,
@@ -211,5 +217,5 @@ class Kube:
         try:
             message = msgspec.json.decode(text)["message"]
         except (msgspec.DecodeError, KeyError, TypeError):
-            message = text
+            message = text or f"the API server answered {response.status}"
         raise KubeError(response.status, message)

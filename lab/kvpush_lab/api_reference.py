@@ -12,10 +12,11 @@ INTRODUCTION = f"""<!-- Generated from operator/kvpush_operator/api by `make gen
 `kvpush.io/v1alpha1`, kind `DisaggregatedInference`, short name `di`. [The resource](resource.md) explains how the
 fields work together. For `metadata.name`, {rules.NAME_MESSAGE}.
 """
-SPARED = """These are refused too. A flag is refused only if one role has it and the other does not. The operator
-goes on running a resource that was stored with one of them, but its next edit must correct it."""
-SPELLINGS = """`kubectl apply` and `kvpush render` refuse these with the field's path. A flag is refused in every
-spelling that vLLM accepts: with `_` for `-`, with `=value` or `.key`, or cut short."""
+SPARED = """These are refused too. A flag is refused only if one role has it and the other does not; its values are
+[compared later](limits.md#model-families). The operator goes on running a resource that was stored with one of them,
+but its next edit must correct it."""
+SPELLINGS = """`kubectl apply` and `kvpush render` refuse these with the field's path. A flag is also refused
+with `_` for `-`, with `=value` or `.key`, or cut short."""
 BOUNDS = {"minimum": "from {}", "maximum": "to {}", "maxItems": "at most {}", "maxProperties": "at most {}"}
 
 

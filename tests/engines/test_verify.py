@@ -82,8 +82,10 @@ NGRAM = f"--speculative-config={json.dumps({'method': 'ngram', 'num_speculative_
         (Model.MAMBA_ONE_GROUP, TP2, "Mamba groups (1)"),
         (Model.ONE_KV_HEAD, TP2, "heads"),
         (Model.MAMBA, NGRAM, "num_speculative_tokens is 0"),
+        (Model.DENSE, "--enable-lora", "--enable-lora is off, and decode's is on"),
+        (Model.WINDOW, "--disable-sliding-window", "sliding window is 32 tokens, and decode's is off"),
     ],
-    ids=["one Mamba group", "one KV head", "Mamba with drafts on decode"],
+    ids=["one Mamba group", "one KV head", "Mamba with drafts on decode", "LoRA on decode", "no window on decode"],
 )
 def test_engines_that_cannot_pair_are_refused_before_any_handoff(request, model, flag, words):
     with stack_for(request) as stack:

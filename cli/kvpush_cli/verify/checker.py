@@ -11,11 +11,13 @@ from kvpush_cli.verify.engines import ANSWER_TOKENS, Engine, EngineFailed, new_i
 from kvpush_cli.verify.speed import Speed, Totals, read_totals, speed_between, transfers_between
 from kvpush_connector.contract import METRICS_ROUTE, Connector, Layout
 from kvpush_connector.pair_rules import why_cannot_pair
+from kvpush_operator.planning.problems import plain_text
 
 TOKEN_IDS = range(100, 1000)  # which every vocabulary has
 TRIES = 3  # prompts, at a length whose first answer was off
 CACHE_SHARE = 0.5  # the most of an engine's cache that one prompt may take
-COUNTERS_SECONDS = 2  # that an engine may take to count a transfer
+COUNTERS_SECONDS = 10  # that an engine may take to count a transfer
+POLLS = 25
 # For an engine that does not give its layout. Past this window, the edges are also those of the smaller common ones.
 ASSUMED_LAYOUT = Layout(block_tokens=16, chunk_tokens=2048, max_tokens=4096, dtype="bfloat16", window_tokens=1024)
 
@@ -41,7 +43,8 @@ class PairResult:
 class Reference:
     prompt: list[int]
     answer: Answer
-    noise: float
+    noise: float  # between the prefill engine's run and the decode engine's
+    own_noise: float  # between two runs on the decode engine
 
 
 class Checker:
@@ -53,7 +56,8 @@ class Checker:
         source = prefill.identity
         result = PairResult(prefill.client.name, decode.client.name, None, source.backend, source.fabric_provider)
         try:
-            result.fault = why_cannot_pair(source, decode.identity) or await self._find_fault(prefill, decode, result)
+            unfit = _own_problem(prefill) or _own_problem(decode) or why_cannot_pair(source, decode.identity)
+            result.fault = unfit or await self._find_fault(prefill, decode, result)
         except EngineFailed as failure:
             result.fault = str(failure)
         if result.fault:  # one of these engines may have spoilt the references, so the next pair makes its own
@@ -91,20 +95,28 @@ class Checker:
         result.noise, result.difference = noise(), max(map(max, distances.values()))
         limit = result.limit = comparison.limit_for(result.noise, layout.dtype)
         result.wrong_lengths = [length for length in lengths if comparison.is_wrong(distances[length], limit)]
-        after = await _totals_once_counted(prefill, decode, before, sum(map(len, distances.values())))
-        result.speed = speed_between(before, after)
+        handoffs = sum(map(len, distances.values()))
+        after = await _totals_once_counted(prefill, decode, before, handoffs)
+        result.speed, pushes = speed_between(before, after), transfers_between(before, after)
+        own_noise = comparison.noise_of(reference.own_noise for reference in references.values())
+        are_alike = prefill.identity.tensor_parallel_size == decode.identity.tensor_parallel_size
+        if result.noise > comparison.most_noise(own_noise, layout.dtype, are_alike):
+            return f"These engines' own unsplit answers differ by {result.noise:.2g}. Check their weights and GPUs."
         if result.wrong_lengths:
             return f"Split answers are wrong for prompts of {', '.join(map(str, result.wrong_lengths))} tokens."
-        if result.noise > comparison.MOST_NOISE:
-            return f"These engines' own unsplit answers differ by {result.noise:.2g}. Check their weights and GPUs."
-        if transfers_between(before, after) <= 0 and prefill.identity.connector is Connector.KV_PUSH:
-            return "The answers are right, but prefill counted no push to this engine."
+        if pushes < handoffs and prefill.identity.connector is Connector.KV_PUSH:
+            return f"The answers are right, but prefill counted only {pushes:.0f} pushes for {handoffs} handoffs."
         return None
 
     def _longest_for(self, *engines: Engine) -> int:
         contexts = [engine.max_tokens - ANSWER_TOKENS for engine in engines if engine.max_tokens]
         caches = [int(e.identity.kv_cache_tokens * CACHE_SHARE) for e in engines if e.identity.kv_cache_tokens]
         return min([self._longest, *contexts, *caches])
+
+
+def _own_problem(engine: Engine) -> str | None:
+    problem = engine.identity.problem
+    return problem and f"{engine.client.name} reports a problem: {plain_text(problem)}"
 
 
 def _kind(engine: Engine) -> object:
@@ -115,8 +127,9 @@ async def _make_reference(prefill: Engine, decode: Engine, length: int) -> Refer
     """Two unsplit runs that differ as a split one may: in the GPU, and in how much of the prompt is already there."""
     prompt, salt = random.choices(TOKEN_IDS, k=length), new_id()
     cold = await prefill.answer(prompt, salt)
-    await decode.answer(prompt, salt, max_tokens=1)
-    return Reference(prompt, cold, comparison.distance(cold, await decode.answer(prompt, salt)))
+    cold_on_decode = await decode.answer(prompt, salt)
+    cached = await decode.answer(prompt, salt)
+    return Reference(prompt, cold, comparison.distance(cold, cached), comparison.distance(cold_on_decode, cached))
 
 
 async def _totals(prefill: Engine, decode: Engine) -> Totals:
@@ -131,9 +144,9 @@ async def _totals(prefill: Engine, decode: Engine) -> Totals:
 
 
 async def _totals_once_counted(prefill: Engine, decode: Engine, before: Totals, handoffs: int) -> Totals:
-    for _ in range(10):
+    for _ in range(POLLS):
         after = await _totals(prefill, decode)
         if transfers_between(before, after) >= handoffs:
             break
-        await asyncio.sleep(COUNTERS_SECONDS / 10)
+        await asyncio.sleep(COUNTERS_SECONDS / POLLS)
     return after

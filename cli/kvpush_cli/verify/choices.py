@@ -14,6 +14,10 @@ def possible_pairs(members: Iterable[Member]) -> list[Pair]:
     return [(p.name, d.name) for pool in form_pools(members) for p in pool.prefills for d in pool.decodes]
 
 
+def unpaired(engines: Iterable[str], pairs: Iterable[Pair]) -> list[str]:
+    return sorted(set(engines).difference(*pairs))
+
+
 def sample_pairs(pairs: list[Pair], in_use: Collection[Pair], most: int, chance: random.Random) -> list[Pair]:
     """All of them, or else a sample that touches as many engines as it can.
 

@@ -47,6 +47,15 @@ def limit_for(noise: float, dtype: str) -> float:
     return min(max(NOISE_FACTOR * noise, floor), HIGHEST_LIMIT)
 
 
+def most_noise(own_noise: float, dtype: str, have_equal_ranks: bool) -> float:
+    """How far two engines' unsplit answers may differ, given how far one engine differs from itself.
+
+    Without this bound, an engine with wrong weights would pass as a noisy one. Engines with unequal tensor sizes add
+    up their sums in another order, which one engine's own noise does not show.
+    """
+    return min(limit_for(own_noise, dtype), MOST_NOISE) if have_equal_ranks else MOST_NOISE
+
+
 def is_wrong(distances: Sequence[float], limit: float) -> bool:
     """For several prompts of one length. Noise has rare outliers, as when a mixture picks another expert."""
     return 2 * sum(each > limit for each in distances) > len(distances) or max(distances) > limit + GROSS

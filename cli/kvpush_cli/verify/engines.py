@@ -68,6 +68,8 @@ class Client:
             raise EngineFailed(f"{self.name} gave no answer to {path} in {timeout.total:g} s.") from None
         except aiohttp.ClientError as error:
             raise EngineFailed(f"{self.name} cannot be reached: {plain_text(str(error))}") from error
+        if (response.status, path) == (404, IDENTITY_ROUTE):
+            raise EngineFailed(f"{self.name} has no {path}, so it is not an engine that kvpush's launcher started.")
         if response.status != 200:
             said = plain_text(content.decode(errors="replace"))
             raise EngineFailed(f"{self.name} answered {path} with {response.status}: {said}")
@@ -95,7 +97,10 @@ class Engine:
         asked = {"max_tokens": ANSWER_TOKENS, "logprobs": LIKELIEST, "return_tokens_as_token_ids": True}
         body = _body(prompt, salt) | asked | more
         completion = await self.client.read(Completion, "/v1/completions", body, request_id or new_id())
-        return Answer(completion.choices[0].logprobs.tokens, completion.choices[0].logprobs.top_logprobs)
+        tokens, likeliest = completion.choices[0].logprobs.tokens, completion.choices[0].logprobs.top_logprobs
+        if not len(tokens) == len(likeliest) == ANSWER_TOKENS:
+            raise EngineFailed(f"{self.client.name} gave {len(tokens)} of the {ANSWER_TOKENS} tokens asked for.")
+        return Answer(tokens, likeliest)
 
     async def prefill(self, prompt: Sequence[int], handoff: str) -> dict[str, object]:
         params = {"do_remote_decode": True, "handoff_id": handoff}

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvpush_cli.verify.checker import PairResult
+from kvpush_cli.verify.comparison import HIGHEST_LIMIT
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Report:
     results: list[PairResult]
     possible_pairs: int
     seconds: float
+    left_out: list[str]  # engines that are not ready, or that have no engine to pair with
 
     @property
     def passed(self) -> bool:
@@ -25,6 +27,7 @@ def summarise(report: Report) -> dict[str, object]:
         "passed": report.passed,
         "pairsChecked": len(report.results),
         "pairsPossible": report.possible_pairs,
+        "enginesLeftOut": report.left_out,
         "seconds": round(report.seconds, 1),
         "pairs": [
             {
@@ -51,7 +54,7 @@ def summarise(report: Report) -> dict[str, object]:
 
 def draw(report: Report) -> RenderableType:
     table = Table(box=None, pad_edge=False)
-    for heading in ("PAIR", "BACKEND", "FIXED COST", "BANDWIDTH", "DIFFERENCE", "LIMIT", "RESULT"):
+    for heading in ("PAIR", "BACKEND", "FIXED COST", "BANDWIDTH", "NOISE", "DIFFERENCE", "LIMIT", "RESULT"):
         table.add_column(heading, overflow="fold")
     for result in report.results:
         fixed, rate = result.speed.fixed_seconds, result.speed.bytes_per_second
@@ -60,7 +63,7 @@ def draw(report: Report) -> RenderableType:
             (result.backend or "-") + (f" over {result.provider}" if result.provider else ""),
             "-" if fixed is None else f"{fixed * 1e3:.1f} ms",
             "-" if rate is None else f"{rate / 1e9:.3g} GB/s",
-            *("-" if value is None else f"{value:.2g}" for value in (result.difference, result.limit)),
+            *("-" if value is None else f"{value:.2g}" for value in (result.noise, result.difference, result.limit)),
         )
         table.add_row(*map(Text, cells), Text("FAULT", "bold red") if result.fault else Text("ok", "green"))
     return Group(table, Text(), *map(Text, _notes(report)))
@@ -76,6 +79,12 @@ def _notes(report: Report) -> list[str]:
         notes.append(f"Left out, as {why}: {', '.join(map(str, skipped))}.")
     if any(result.is_layout_assumed for result in results):
         notes.append("Some engines do not say where their block and window edges are, so common ones were tried.")
+    if any(result.limit == HIGHEST_LIMIT and not result.fault for result in results):
+        notes.append("The noise is high, so only gross faults could be seen.")
+    if report.left_out:
+        notes.append(
+            f"Not checked, as they are not ready or have no engine to pair with: {', '.join(report.left_out)}."
+        )
     if len(results) < report.possible_pairs:
         notes.append(f"This is a sample of {len(results)} of {report.possible_pairs} pairs. See --max-pairs.")
     faults, pairs = sum(bool(result.fault) for result in results), f"{len(results)} pair{'s' * (len(results) != 1)}"

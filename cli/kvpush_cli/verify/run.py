@@ -14,7 +14,7 @@ from rich.text import Text
 
 from kvpush_cli.exits import fail
 from kvpush_cli.verify.checker import Checker, PairResult
-from kvpush_cli.verify.choices import possible_pairs, sample_pairs
+from kvpush_cli.verify.choices import possible_pairs, sample_pairs, unpaired
 from kvpush_cli.verify.engines import Client, Engine, EngineFailed
 from kvpush_cli.verify.port_forward import forwarded
 from kvpush_cli.verify.report import Report, draw, summarise
@@ -71,7 +71,8 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
     if await kube.get(kinds.INFERENCE, namespace, name) is None:
         raise CannotVerify(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
     pods, _ = await kube.list(kinds.POD, namespace, labelSelector=f"{labels.INSTANCE}={name}")
-    pairs = possible_pairs(pod_member(pod) for pod in pods if is_ready(pod) and label(pod, labels.ROLE) in tuple(Role))
+    pods = [pod for pod in pods if label(pod, labels.ROLE) in tuple(Role)]
+    pairs = possible_pairs(pod_member(pod) for pod in pods if is_ready(pod))
     if not pairs:
         raise CannotVerify(f"{name} has no ready prefill and decode engines that can pair. See: kvpush status {name}")
     plan = read_plan(await kube.get(kinds.CONFIG_MAP, namespace, config_map_name(name))) or Plan()
@@ -88,7 +89,8 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
             engines[pod] = await Engine.identify(Client(pod, "http://engine", await _session(stack, limits, connector)))
         return engines[pod]
 
-    return await _check(pairs, {pair for pair, planned in plan.pairs().items() if planned.weight}, reach, limits)
+    in_use = {pair for pair, planned in plan.pairs().items() if planned.weight}
+    return await _check(pairs, in_use, reach, limits, unpaired((pod["metadata"]["name"] for pod in pods), pairs))
 
 
 async def _verify_engines(stack: AsyncExitStack, urls: Mapping[str, Role], limits: Limits) -> Report:
@@ -100,17 +102,23 @@ async def _verify_engines(stack: AsyncExitStack, urls: Mapping[str, Role], limit
         if identity.role is not urls[url]:
             raise CannotVerify(f"{url} is a {identity.role} engine, and was given as --{urls[url]}")
         members.append(Member(url, identity.role, f"{identity.connector}/{identity.pairing_key}", identity.topology))
-    if not (pairs := possible_pairs(members)):
-        raise CannotVerify("no prefill engine shares a connector, a pairing key and a zone with a decode engine")
+    pairs = possible_pairs(members)
+    if alone := unpaired(urls, pairs):
+        why = "no engine of the other role has the same connector, pairing key and zone"
+        raise CannotVerify(f"{', '.join(alone)} cannot be checked: {why}")
 
     async def reach(url: str) -> Engine:
         return engines[url]
 
-    return await _check(pairs, (), reach, limits)
+    return await _check(pairs, (), reach, limits, [])
 
 
 async def _check(
-    pairs: list[Pair], in_use: Collection[Pair], reach: Callable[[str], Awaitable[Engine]], limits: Limits
+    pairs: list[Pair],
+    in_use: Collection[Pair],
+    reach: Callable[[str], Awaitable[Engine]],
+    limits: Limits,
+    left_out: list[str],
 ) -> Report:
     began, checker, results = time.monotonic(), Checker(limits.prompt_tokens), []
     chosen = sample_pairs(pairs, in_use, limits.pairs, random.Random())
@@ -120,7 +128,7 @@ async def _check(
                 results.append(await checker.check(await reach(prefill), await reach(decode)))
             except EngineFailed as failure:
                 results.append(PairResult(prefill, decode, str(failure)))
-    return Report(results, len(pairs), time.monotonic() - began)
+    return Report(results, len(pairs), time.monotonic() - began, left_out)
 
 
 async def _session(

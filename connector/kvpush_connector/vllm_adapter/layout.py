@@ -16,6 +16,7 @@ def check_config(config: VllmConfig) -> None:
     require(config.model_config, ModelConfig)
     require(config.cache_config, protocols.CacheConfig)
     require(config.scheduler_config, protocols.SchedulerConfig)
+    require(config.attention_config, protocols.AttentionConfig)
     if config.speculative_config:
         require(config.speculative_config, protocols.SpeculativeConfig)
 
@@ -32,12 +33,14 @@ def read_layout(config: VllmConfig) -> Layout:
     dtype = str(model.dtype).removeprefix("torch.")
     method = config.speculative_config.method if config.speculative_config else None
     draft_tokens = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    window = model.get_sliding_window() or model.attention_chunk_size or None
+    attention = config.attention_config.backend
     return Layout(
         block_tokens=cache.block_size,
         chunk_tokens=config.scheduler_config.max_num_batched_tokens,
         max_tokens=model.max_model_len,
         dtype=dtype,
-        window_tokens=model.get_sliding_window() or model.attention_chunk_size or None,
+        window_tokens=window,
         kv_heads=None if model.use_mla else model.get_total_num_kv_heads(),
         has_state=bool(model.is_hybrid),
         mamba_groups=next(filter(None, groups), None) if model.is_hybrid else None,
@@ -47,6 +50,10 @@ def read_layout(config: VllmConfig) -> Layout:
             ("--dtype", dtype),
             ("--kv-cache-dtype", cache.cache_dtype),
             ("--speculative-config", f"{method} with {draft.model}" if draft else "no draft model"),
+            ("sliding window", f"{window} tokens" if window else "off"),
+            ("--enable-lora", "on" if config.lora_config else "off"),
+            # vLLM's own choice of backend is known only to the ranks, so only a named one is compared.
+            *([("attention backend", attention.name)] if attention else []),
             # A Mamba state has room for the drafts, whatever makes them.
             ("num_speculative_tokens", str(draft_tokens if model.is_hybrid else "free")),
         ),

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from typing import Protocol
 
 BlockIds = Sequence[Sequence[int]]  # for each cache group
@@ -55,13 +56,19 @@ class SpeculativeConfig(Protocol):
     draft_model_config: ModelConfig | None
 
 
+class AttentionConfig(Protocol):
+    backend: Enum | None  # none when vLLM chooses
+
+
 class VllmConfig(Protocol):
     kv_transfer_config: TransferConfig
     parallel_config: ParallelConfig
     model_config: ModelConfig
     cache_config: CacheConfig
     scheduler_config: SchedulerConfig
+    attention_config: AttentionConfig
     speculative_config: SpeculativeConfig | None
+    lora_config: object | None
 
 
 class CacheGroup(Protocol):

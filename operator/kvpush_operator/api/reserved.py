@@ -14,8 +14,8 @@ OWNED_FLAGS = {
         "--kv-transfer-config --kv-offloading-size"
     ),
     "kvpush sets --shutdown-timeout: use drainTimeoutSeconds": "--shutdown-timeout",
-    "engines serve plain HTTP to the router, from one process, on a port that kvpush sets: use router.service and"
-    " router.apiKeySecretRef": (
+    "engines serve plain HTTP to the router, from one process, at an address that kvpush sets: remove the flag,"
+    " and see router.service and router.apiKeySecretRef": (
         "--host --port --uds --grpc --headless --api-server-count -asc --api-key --ssl-keyfile --ssl-certfile"
     ),
     "a --config file could hold flags that kvpush sets: give each flag in args": "--config",

@@ -1,13 +1,19 @@
+import asyncio
 import random
+from contextlib import AsyncExitStack
 
+import msgspec
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as LocalServer
 from typer.testing import CliRunner
 
 from kvpush_cli.main import app
+from kvpush_cli.verify import checker
 from kvpush_cli.verify.choices import choose_lengths, sample_pairs
 from kvpush_cli.verify.comparison import Answer, distance, is_wrong, limit_for, noise_of
 from kvpush_cli.verify.speed import speed_between
-from kvpush_connector.contract import Layout
+from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_lab.processes import free_port
 
 
@@ -75,3 +81,67 @@ def test_fixed_cost_and_bandwidth_come_from_the_pushes_of_this_run():
 def test_bad_input_is_named(arguments, words):
     result = CliRunner().invoke(app, ["verify", *arguments])
     assert (result.exit_code, words in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("content", ["", "hello", "a: [b"])
+def test_a_malformed_kubeconfig_is_named(tmp_path, content):
+    (tmp_path / "config").write_text(content)
+    result = CliRunner().invoke(app, ["verify", "qwen"], env={"KUBECONFIG": str(tmp_path / "config")})
+    assert (result.exit_code, "cannot log in to Kubernetes" in result.stderr) == (1, True)
+
+
+@pytest.fixture
+async def engines():
+    """Starts engines that give one answer to every prompt, with the given faults."""
+    async with AsyncExitStack() as stack:
+        pushes = []
+
+        async def start(role, off_by=0.0, tokens=4, counts_pushes=True, **identity):
+            async def complete(request):
+                params = (await request.json()).get("kv_transfer_params", {})
+                if params.get("do_remote_decode"):
+                    return web.json_response({"kv_transfer_params": params})
+                pushes.extend([params] if params and counts_pushes else [])
+                logprobs = {"tokens": ["a"] * tokens, "top_logprobs": [{"a": -0.1 - off_by, "b": -3 - off_by}] * tokens}
+                return web.json_response({"choices": [{"logprobs": logprobs}]})
+
+            async def read(request):
+                pages = {
+                    "/kvpush/identity": msgspec.json.encode(
+                        Identity(role, role, Connector.KV_PUSH, "127.0.0.1", 1, 1, **identity)
+                    ),
+                    "/v1/models": b'{"data": [{"max_model_len": 64}]}',
+                    "/kvpush/metrics": b'kvpush_push_seconds_count{peer_engine_id="decode",kind="small"} %d\n'
+                    % len(pushes),
+                }
+                return web.Response(body=pages[request.path])
+
+            server = web.Application()
+            server.add_routes([web.post("/v1/completions", complete), web.get("/{path:.*}", read)])
+            return f"--{role}={(await stack.enter_async_context(LocalServer(server))).make_url('')}"
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("faults", "status", "words"),
+    [
+        ({}, 0, "Passed"),
+        ({"off_by": 0.8}, 1, "own unsplit answers differ by 0.8"),
+        ({"tokens": 1}, 1, "gave 1 of the 4 tokens"),
+        ({"counts_pushes": False}, 1, "counted only 0 pushes"),
+        ({"problem": "it needs a restart"}, 1, "it needs a restart"),
+    ],
+    ids=["sound", "other weights", "cut short", "not pushed", "choked"],
+)
+async def test_a_decode_engine_passes_only_if_it_is_sound(engines, monkeypatch, faults, status, words):
+    monkeypatch.setattr(checker, "COUNTERS_SECONDS", 0)
+    flags = [await engines(Role.PREFILL), await engines(Role.DECODE, **faults)]
+    result = await asyncio.to_thread(CliRunner().invoke, app, ["verify", *flags])
+    assert (result.exit_code, words in result.stdout) == (status, True)
+
+
+async def test_a_named_engine_that_nothing_pairs_with_is_not_passed_over(engines):
+    flags = [await engines(Role.PREFILL), await engines(Role.DECODE), await engines(Role.DECODE, pairing_key="other")]
+    result = await asyncio.to_thread(CliRunner().invoke, app, ["verify", *flags])
+    assert (result.exit_code, f"{flags[2].partition('=')[2]} cannot be checked" in result.stderr) == (1, True)
