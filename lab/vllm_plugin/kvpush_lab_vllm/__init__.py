@@ -5,7 +5,8 @@ the real ones; the plugin supplies a platform, an attention backend and the few 
 """
 
 import sys
-from functools import partialmethod
+import time
+from functools import partial, partialmethod
 from unittest.mock import Mock
 
 
@@ -15,10 +16,11 @@ def platform_class() -> str:
 
 def register_models() -> None:
     from vllm import ModelRegistry
-    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.distributed.device_communicators import shm_broadcast
 
     ModelRegistry.register_model("PacedForCausalLM", "kvpush_lab_vllm.paced:PacedForCausalLM")
-    # With several ranks, each process spins for a second after a message. That starves the others on a small machine.
-    SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0)
+    # With several ranks, each process spins while it waits for a message. That starves the others on a small machine.
+    shm_broadcast.SpinCondition.__init__ = partialmethod(shm_broadcast.SpinCondition.__init__, busy_loop_s=0)
+    shm_broadcast.sched_yield = partial(time.sleep, 0.001)
     # vLLM's LLaVA imports this for Pixtral's sake. It needs torchvision, whose wheel does not load on a CPU's PyTorch.
     sys.modules["transformers.models.pixtral.image_processing_pixtral"] = Mock(spec=["_num_image_tokens"])
