@@ -6,13 +6,22 @@ TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
 VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)')
 SCENARIOS := bad-peer long-prompt chaos slow-link rollout fleet pairing-at-scale
 
-.PHONY: demo test qualify test-compat check bench image setup generate lock clean
+.PHONY: demo test test-api-server test-install qualify test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
 
+# The API server's tests mostly wait, so the downloads and the small tiers run beside them. Engines need every core.
 test: check
-	$(BIN)/pytest tests --ignore tests/unit
+	$(MAKE) --jobs=2 --output-sync test-api-server test-install
+	$(BIN)/pytest tests $(addprefix --ignore=tests/,unit api_server install packaging)
+
+test-api-server: $(READY)
+	$(BIN)/pytest tests/api_server
+
+test-install: $(READY)  # if the fetch fails, the tests that need it try again, and say why
+	-$(BIN)/kvpush-lab fetch
+	$(BIN)/pytest tests/install tests/packaging
 
 test-compat: $(READY)  ## the connector's tests, on each vLLM that it is qualified for
 	for version in $(VLLM_VERSIONS); do \

@@ -35,6 +35,14 @@ def demo(keep: Annotated[bool, Option("--keep", help="Leave the cluster up, to e
 
 
 @app.command()
+def fetch() -> None:
+    """Download and build now what the other commands would on first use."""
+    from kvpush_lab.cluster.lifecycle import fetch_cluster
+
+    fetch_cluster()
+
+
+@app.command()
 def up() -> None:
     """Start the local cluster. Needs root."""
     from kvpush_lab.cluster.lifecycle import Cluster

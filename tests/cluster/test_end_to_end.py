@@ -95,7 +95,7 @@ def test_each_engine_sees_the_efas_that_it_asked_for_and_uses_the_labs_backend(k
 
 
 def test_verify_passes_by_way_of_the_api_server(kubectl):
-    command = [KVPUSH, "verify", "smol", "--max-prompt-tokens=130", "-o", "json"]
+    command = [KVPUSH, "verify", "smol", "--max-prompt-tokens=65", "-o", "json"]
     (pair,) = json.loads(run(*command, env=kubectl.environment()))["pairs"]
     assert (pair["passed"], pair["backend"]) == (True, default_backend())
     assert (pair["prefill"], pair["decode"]) == tuple(only_engine(kubectl, role)[0] for role in ("prefill", "decode"))

@@ -1,6 +1,7 @@
 """Split answers equal unsplit ones, for every cache layout, on tiny random models in which one wrong key shows.
 
-`make test` runs the layouts in which faults were found, on one rank. `make qualify` runs all, at each tensor size.
+`make test` runs the layouts in which faults were found, on one rank. `make qualify` runs all, at each tensor size,
+and with preemption.
 """
 
 import base64
@@ -103,12 +104,14 @@ def test_full_attention_is_pushed_while_prefill_runs(pair):
     assert early_tokens(pair.prefill) > before
 
 
+@pytest.mark.qualify
 def test_preemption_on_decode(pair):
     before, prompts = preemptions(pair.decode), [tiny_prompt(300 + 7 * number) for number in range(12)]
     assert wrong_answers(pair, prompts, max_tokens=160, at_once=12) == []
     assert preemptions(pair.decode) > before
 
 
+@pytest.mark.qualify
 def test_preemption_on_prefill(pair):
     """Other requests keep prefill's cache nearly full, so vLLM preempts the newest: a prompt that is half pushed."""
     before = preemptions(pair.prefill)

@@ -1497,10 +1497,10 @@ spec:
                 flags: move it to engine.args'
               fieldPath: .engine.args
             - rule: (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--lim')
-                || name.startsWith('--la') || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-m')
+                || name.startsWith('--la') || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-med')
                 || name.startsWith('--enable-mm') || name.startsWith('--interl') || name.startsWith('--video-')))) == (has(self.decode.args)
                 && self.decode.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--lim') || name.startsWith('--la')
-                || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-m') || name.startsWith('--enable-mm')
+                || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-med') || name.startsWith('--enable-mm')
                 || name.startsWith('--interl') || name.startsWith('--video-'))))
               message: 'prefill and decode must agree on --limit-mm-per-prompt and the other flags for images, audio and video:
                 move it to engine.args'

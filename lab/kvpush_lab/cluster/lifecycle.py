@@ -16,6 +16,7 @@ from kvpush_lab.cluster import cgroups, images
 from kvpush_lab.cluster.control_plane import KUBECONFIG
 from kvpush_lab.cluster.hub import NAMESPACES
 from kvpush_lab.cluster.kubectl import Kubectl
+from kvpush_lab.engines import default_backend
 from kvpush_lab.errors import LabError, UnsupportedMachine
 from kvpush_lab.fetch.conda import fetch_kubernetes
 from kvpush_lab.fetch.debian import fetch_node_tools, tool_environment
@@ -35,6 +36,15 @@ def check_nodes_can_run() -> None:
     probe = subprocess.run(["unshare", "--net", *NAMESPACES, "true"], capture_output=True, text=True, check=False)
     if probe.returncode:
         raise UnsupportedMachine(f"real nodes need namespaces of their own: {probe.stderr.strip()}")
+
+
+def fetch_cluster() -> None:
+    fetch_kubernetes()
+    fetch_engine()
+    fetch_models()
+    fetch_tiny_models()
+    default_backend()  # which fetches libfabric, if it can run here
+    fetch_node_tools()
 
 
 @contextmanager
@@ -72,11 +82,7 @@ class Cluster:
         check_nodes_can_run()
         if self.hub_pid:
             raise LabError("the lab's cluster is already up; `kvpush-lab down` removes it")
-        fetch_kubernetes()
-        fetch_node_tools()
-        fetch_engine()
-        fetch_models()
-        fetch_tiny_models()
+        fetch_cluster()
         self.down()  # whatever a crash left behind
         try:
             with step(f"Start Kubernetes with real nodes (cgroup v{2 if cgroups.is_v2() else 1})"):

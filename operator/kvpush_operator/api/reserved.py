@@ -75,7 +75,7 @@ BOTH_ROLES_FLAG_STARTS = {
         "--la",
         "--med",
         "--allowed-l",
-        "--allowed-m",
+        "--allowed-med",
         "--enable-mm",
         "--interl",
         "--video-",
