@@ -18,7 +18,7 @@ from kvpush_lab.errors import LabError
 from kvpush_lab.legs import leg_bodies, open_request, time_handoff
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
-from kvpush_lab.scenarios.faults import Pod, kept_dead
+from kvpush_lab.scenarios.faults import Pod, kept_dead, kubelet_of
 from kvpush_lab.scenarios.load import random_tokens
 from kvpush_lab.scenarios.stage import Verdict, deployed
 from kvpush_operator.api.profiles import Backend
@@ -49,7 +49,9 @@ def bad_peer(kubectl: Kubectl) -> Verdict:
         targets = dict.fromkeys(figures, ("<=", 2.0))
         with step(f"Fail {FAILURES} writes, with the other decode engine frozen"), run.struck("frozen"):
             figures |= run.fail_writes()
-    figures |= {"usual_push_ms": round(median(usual) * 1e3), "failed_pushes": run.failed, "writes_hit": run.writes_hit}
+    figures |= {"usual_push_ms": round(median(usual) * 1e3), "failed_pushes": run.failed}
+    figures |= {"writes_hit": sum(run.writes_hit)}
+    figures |= {"missed": [fault for fault, hit in zip((*FAULTS, "frozen"), run.writes_hit, strict=True) if not hit]}
     targets |= {"failed_pushes": ("==", 0), "writes_hit": ("==", len(FAULTS) + 1), "new_peer_slots": ("==", 0)}
     return Verdict(figures, targets | {"induced_failures": (">=", FAILURES), "seconds_to_work_again": ("<=", 60)})
 
@@ -60,7 +62,8 @@ class Run:
         ((self._prefill_name, self._prefill),) = deploy.pod_urls(kubectl, NAME, Role.PREFILL).items()
         decodes = sorted(deploy.pod_urls(kubectl, NAME, Role.DECODE).items())
         (self._victim_name, self._victim), (self._good_name, self._good) = decodes
-        self.failed = self.writes_hit = 0
+        self.failed = 0
+        self.writes_hit: list[bool] = []  # for each fault, whether it met a write in flight
 
     def time_pushes(self, seconds: float) -> list[float]:
         times, until = list[float | None](), time.monotonic() + seconds
@@ -74,7 +77,8 @@ class Run:
         """The fault comes when the first chunks of a long prompt have been written, and the rest have not."""
         pod, written = Pod.find(self._kubectl, self._victim_name), self._count("vllm:nixl_bytes_transferred_count")
         prefill_leg, decode_leg = leg_bodies(self._prefill, random_tokens(self._chance, VICTIMS_TOKENS))
-        strikes = {"frozen": pod.frozen(), "cut_off": pod.cut_off(), "killed": kept_dead(self._kubectl, pod)}
+        kubelet = kubelet_of(self._kubectl, pod)  # looked up now, because the push is over in about half a second
+        strikes = {"frozen": pod.frozen(), "cut_off": pod.cut_off(), "killed": kept_dead(pod, kubelet)}
         failures = self._failed_handoffs()
         with ExitStack() as stack:
             stack.enter_context(closing(open_request(self._victim, decode_leg)))
@@ -84,7 +88,7 @@ class Run:
             prefilling.getresponse()
             yield
             has_died = fault != "frozen" and self._failed_handoffs() > failures
-            self.writes_hit += has_died or self._count("kvpush_quarantined_blocks") > 0
+            self.writes_hit.append(has_died or self._count("kvpush_quarantined_blocks") > 0)
         wait_until(lambda: try_json(f"{self._victim}/v1/models"), "the engine to be back", 300, interval=1)
         wait_until(lambda: self._push(self._victim) is not None, "its pair to work again", 120, interval=1)
 

@@ -83,15 +83,19 @@ class Pod:
             yield ["nsenter", f"--net=/proc/{os.getpid()}/fd/{namespace.fileno()}"]
 
 
+def kubelet_of(kubectl: Kubectl, pod: Pod) -> int:
+    """Returns the process id of the kubelet that runs a pod."""
+    node_address = kubectl.get("pod", pod.name)["status"]["hostIP"]
+    return _process_with("kubelet", f"--kubeconfig={kubectl.kubeconfig}", f"--node-ip={node_address}")
+
+
 @contextmanager
-def kept_dead(kubectl: Kubectl, pod: Pod) -> Iterator[None]:
+def kept_dead(pod: Pod, kubelet: int) -> Iterator[None]:
     """Kills a pod's container, and pauses its node's kubelet so that it is not restarted yet.
 
     A starting vLLM takes a whole core. Real engines have cores of their own, but the lab's share the machine's, so the
     restart would slow down whatever is being timed. Keep this under 40 s, or the node is marked as not ready.
     """
-    node_address = kubectl.get("pod", pod.name)["status"]["hostIP"]
-    kubelet = _process_with("kubelet", f"--kubeconfig={kubectl.kubeconfig}", f"--node-ip={node_address}")
     os.kill(kubelet, signal.SIGSTOP)
     try:
         pod.signal(signal.SIGKILL)
