@@ -126,6 +126,9 @@ def _note_leaks(kubectl: Kubectl, leaks: Counter[str]) -> None:
     try:
         wait_until(lambda: not in_use() - leaks, "the caches to empty", timeout=40, interval=0.5)
     except LabError:
+        for engine, blocks in (in_use() - leaks).items():
+            quarantined = client.Scrape(engines[engine]).total("kvpush_quarantined_blocks")
+            console.print(f"{engine} holds {blocks} more blocks, and has {quarantined:.0f} in quarantine", markup=False)
         leaks |= in_use()
 
 
