@@ -4,7 +4,8 @@
  * 1. An endpoint needs no source address. This gives it the engine's side-channel address.
  * 2. There are no connections. EFA accepts an operation for a peer that is dead, and fails it later. tcp answers
  *    "try again" until it has connected, which NIXL does for ever, in the one thread that serves every peer. So an
- *    operation that tcp will not take yet waits here, and fails if the peer stays out of reach.
+ *    operation that tcp will not take yet waits here, and fails if the peer stays out of reach. A link that heals
+ *    works again, for which both ends must notice that their connection was lost.
  * 3. A write completes when it has landed, and not when the kernel has taken it.
  * 4. All peers share one send queue of 4,096 entries, which a peer that does not answer can fill.
  *
@@ -14,11 +15,14 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -164,6 +168,20 @@ static ssize_t read_failure(struct fid_cq *cq, struct fi_cq_err_entry *entry, ui
     entries_in_use -= count > 0 && was_posted_here(entry->flags);
     pthread_mutex_unlock(&lock);
     return count;
+}
+
+/* tcp keeps keepalives on at the end that accepted a connection, and turns them off at the other. After a long cut
+ * only the first has dropped it, and the second then refuses every new connection from that peer as a duplicate. So
+ * where tcp turns keepalives off, they are turned on, with the times that it uses itself. */
+int setsockopt(int socket, int level, int name, const void *value, socklen_t size) {
+    static const int on = 1, idle_seconds = 5, interval_seconds = 2, probes = 2;
+    if (endpoint && level == SOL_SOCKET && name == SO_KEEPALIVE && !*(const int *)value) {
+        syscall(SYS_setsockopt, socket, IPPROTO_TCP, TCP_KEEPIDLE, &idle_seconds, sizeof(int));
+        syscall(SYS_setsockopt, socket, IPPROTO_TCP, TCP_KEEPINTVL, &interval_seconds, sizeof(int));
+        syscall(SYS_setsockopt, socket, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof(int));
+        value = &on;
+    }
+    return syscall(SYS_setsockopt, socket, level, name, value, size);
 }
 
 /* Replaces one function in a table of the provider's, once. The provider knows its tables by address, so a copy will

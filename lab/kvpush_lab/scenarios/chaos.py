@@ -24,7 +24,9 @@ NAME = "chaos"
 REQUESTS = 1000
 FAULT_SECONDS = 15  # longer than the router's patience with a silent engine
 FAULTS = ("freeze", "cut off", "cut one link", "kill", "restart")
-PROMISES = ("wrong_answers", "hung_requests", "leaked_blocks", "failed_before_first_byte")
+PROMISES = ("wrong_answers", "hung_requests", "leaked_blocks", "unhealed_pairs", "failed_before_first_byte")
+PAIRS = 4
+HEALING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,15 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
     settings = {"kvTransfer": {"connector": connector}, "router": {"minRemotePrefillTokens": 0}}
     with deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, (), prefill=two, decode=two, **settings)) as url:
         next_request, exchanges, hits, leaks = _requests(), list[Exchange](), [], Counter[str]()
+        unhealed = 0
         for turn, fault in enumerate(FAULTS):
             for role in Role:
                 with background_load(url, next_request, clients=6) as ended:
                     hits.append(_strike(kubectl, fault, role, turn, ended))
                 exchanges += ended
-                _note_leaks(kubectl, leaks)  # now, since a later restart would hide them
+                # Both are checked now, since a later restart would hide them.
+                unhealed = max(unhealed, _count_unhealed_pairs(kubectl))
+                _note_leaks(kubectl, leaks)
         with step(f"Go on to {REQUESTS} requests"), background_load(url, next_request, clients=6) as ended:
             wait_until(lambda: len(exchanges) + len(ended) >= REQUESTS, "the load to end", timeout=900)
         exchanges += ended
@@ -61,6 +66,7 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
         "wrong_answers": count_wrong_answers(exchanges),
         "hung_requests": ends[End.HUNG],
         "leaked_blocks": leaks.total(),
+        "unhealed_pairs": unhealed,
         "failed_before_first_byte": ends[End.FAILED],
         "broken_streams": len(interrupted),
         "broken_streams_on_other_engines": len(collateral),
@@ -112,6 +118,18 @@ def _wait_until_used(pod: Pod, exchanges: list[Exchange]) -> None:
 def _all_serve(kubectl: Kubectl) -> bool:
     routers = deploy.pod_urls(kubectl, NAME, "router").values()
     return all(client.try_json(f"{url}/health") == dict.fromkeys(Role, 2) for url in routers)
+
+
+def _count_unhealed_pairs(kubectl: Kubectl) -> int:
+    """Counts the pairs that some router still cannot use, well after the fault has ended."""
+    routers = deploy.pod_urls(kubectl, NAME, "router").values()
+
+    def unhealed() -> int:
+        return PAIRS - round(min(client.Scrape(url).total("kvpush_router_pairs") for url in routers))
+
+    with contextlib.suppress(LabError):
+        wait_until(lambda: not unhealed(), "every pair to work", timeout=HEALING_SECONDS, interval=0.5)
+    return unhealed()
 
 
 def _note_leaks(kubectl: Kubectl, leaks: Counter[str]) -> None:
