@@ -6,9 +6,9 @@ import uvloop
 
 from kvpush_cli.engine_urls import engine_urls
 from kvpush_cli.exits import fail
-from kvpush_router.discovery import follow_cluster
+from kvpush_router.fleet.discovery import follow_cluster
 from kvpush_router.main import run
-from kvpush_router.server import Router
+from kvpush_router.router import Router
 from kvpush_router.settings import Settings
 
 
@@ -21,7 +21,7 @@ def run_router(settings: Settings, prefill: list[str], decode: list[str], namesp
 
     async def follow_members(router: Router) -> None:
         if instance:
-            await follow_cluster(namespace, instance, router)
+            await follow_cluster(namespace, instance, router.fleet)
         else:
             router.fleet.set_members(members)
             await asyncio.Event().wait()  # they never change

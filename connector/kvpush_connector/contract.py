@@ -1,8 +1,12 @@
-"""What an engine shows to, and is given by, the rest of kvpush. Each name here outlives operator upgrades."""
+"""The routes, variables, metrics and types through which an engine and the rest of kvpush know each other.
+
+Engines keep running through an upgrade of the operator, so no name here may change.
+"""
 
 import os
 import secrets
 from enum import StrEnum
+from typing import NewType
 
 import msgspec
 
@@ -30,6 +34,14 @@ SEND_QUEUE_SETTING = "send_queue_entries"
 
 # Far above the router's idle time, so that a busy engine never closes a connection as the router reuses it.
 KEEP_ALIVE_SECONDS = 120
+
+# An engine is what `replicas` counts: pods that start, roll and fail together. The operator manages engines.
+EngineName = NewType("EngineName", str)
+# An endpoint is one vLLM scheduler, with its own cache, identity and side channel. Requests and pushes go to
+# endpoints. Each engine has one pod and one endpoint, and all three have the same name.
+EndpointName = NewType("EndpointName", str)
+# A rank is one GPU's worker within an endpoint, numbered from 0. KV is written from rank to rank.
+Rank = NewType("Rank", int)
 
 
 class Role(StrEnum):
@@ -86,6 +98,8 @@ class Progress(StrEnum):
 
 
 class Topology(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where an engine's node is in the network."""
+
     node: str | None = None
     zone: str | None = None
     zone_id: str | None = None
@@ -109,6 +123,8 @@ class Layout(msgspec.Struct, frozen=True):
 
 
 class Identity(msgspec.Struct, frozen=True):
+    """What one endpoint says about itself at `IDENTITY_ROUTE`."""
+
     engine_id: str  # new at each start, since a restarted container keeps its name and address
     role: Role
     connector: Connector
@@ -126,7 +142,12 @@ class Identity(msgspec.Struct, frozen=True):
     layout: Layout | None = None
 
     @property
-    def name(self) -> str:
+    def name(self) -> EndpointName:
+        return EndpointName(self.engine)
+
+    @property
+    def engine(self) -> EngineName:
+        """The engine that this endpoint belongs to."""
         return engine_name(self.engine_id)
 
 
@@ -138,7 +159,7 @@ class ContainerEnded(msgspec.Struct, frozen=True, tag=True):
 
 
 def side_channel() -> tuple[str, int]:
-    """This engine's own, with vLLM's defaults."""
+    """The host and port of this endpoint's side channel, from vLLM's variables."""
     host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
     return host, int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", "5600"))
 
@@ -147,9 +168,9 @@ def mint_engine_id(name: str) -> str:
     return f"{name}.{secrets.token_hex(6)}"
 
 
-def engine_name(engine_id: str) -> str:
+def engine_name(engine_id: str) -> EngineName:
     """The part of an engine id that survives a restart: in Kubernetes, the pod's name."""
-    return engine_id.rpartition(".")[0] or engine_id
+    return EngineName(engine_id.rpartition(".")[0] or engine_id)
 
 
 def kv_transfer_config(

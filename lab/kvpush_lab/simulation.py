@@ -1,4 +1,4 @@
-"""A seeded model of a fleet and its network, which drives the real estimator, planner and pair picker.
+"""A seeded model of a fleet and its network, which drives the real estimator, planner and scheduler.
 
 Only the pushes are made up. Routers warm and probe as `Prober` does, within the same budget.
 """
@@ -20,10 +20,15 @@ from kvpush_operator.pairing.counters import News
 from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner
 from kvpush_operator.pairing.pool import Member
-from kvpush_router.engines import Engine, Load
-from kvpush_router.picker import Picker
-from kvpush_router.prober import PROBE_TOKENS, probe_due
-from kvpush_router.routes import Route
+from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.pairs import Pair
+from kvpush_router.fleet.probe_schedule import PROBE_TOKENS, Urgency, next_probe
+from kvpush_router.fleet.snapshot import SnapshotCache
+from kvpush_router.scheduling.load import Reservation
+from kvpush_router.scheduling.outcome import HandedOff
+from kvpush_router.scheduling.placement import Split
+from kvpush_router.scheduling.request import RequestFacts
+from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
 
 ENGINES_PER_NODE, NODES_PER_LEAF, LEAVES_PER_SPINE = 4, 4, 4
@@ -59,14 +64,15 @@ class Simulation:
         self.plan_seconds: list[float] = []
         self.changes: list[str] = []
         self._seed, self._chance = seed, random.Random(seed)
-        self._picker = Picker(probing=True, chance=self._chance)
+        self._scheduler = Scheduler(Settings(min_remote_prefill_tokens=0), self._chance)
+        self._snapshots = SnapshotCache()
         self._period = max(1, size // 64)  # as the operator's scrapes are paced
         self._nodes = max(2, 2 * size // ENGINES_PER_NODE)
-        self._answering: list[tuple[float, int, Load]] = []
+        self._answering: list[tuple[float, int, Reservation]] = []
         self._order, self._next_churn = itertools.count(), network.churn_seconds
         places = self._chance.sample(range(2 * size), 2 * size)
-        self.engines = {
-            f"{role}-{n}": self._engine(f"{role}-{n}", role, places.pop() // ENGINES_PER_NODE)
+        self.endpoints = {
+            f"{role}-{n}": self._endpoint(f"{role}-{n}", role, places.pop() // ENGINES_PER_NODE)
             for role in Role
             for n in range(size)
         }
@@ -77,7 +83,7 @@ class Simulation:
         while self.now < end:
             news = News()
             self._probe(news)
-            count = round(requests_per_engine_second * self._period * len(self.engines) / 2)
+            count = round(requests_per_engine_second * self._period * len(self.endpoints) / 2)
             for _ in range(count):
                 self.now += self._period / count
                 self._serve(news)
@@ -85,7 +91,7 @@ class Simulation:
                 self._move_a_pod()
             self._plan(news)
 
-    def true_cost(self, prefill: Engine, decode: Engine) -> float:
+    def true_cost(self, prefill: Endpoint, decode: Endpoint) -> float:
         one, other = _topology(prefill), _topology(decode)
         cost = self.network.layer_costs[
             sum(a != b for a, b in zip(one.network_layers, other.network_layers, strict=True))
@@ -93,77 +99,85 @@ class Simulation:
         if self.network.bad_node:
             cost *= 3 ** (one.node == "0") * 3 ** (other.node == "0")
         if self.network.bad_links:
-            lot = random.Random(f"{self._seed} {prefill.name} {one.node} {decode.name} {other.node}").random()
-            cost *= 5 if lot < self.network.bad_links else 1
+            draw = random.Random(f"{self._seed} {prefill.name} {one.node} {decode.name} {other.node}").random()
+            cost *= 5 if draw < self.network.bad_links else 1
         return cost
 
-    def _engine(self, name: str, role: Role, node: int) -> Engine:
+    def _endpoint(self, name: str, role: Role, node: int) -> Endpoint:
         leaf = node // NODES_PER_LEAF if self._nodes > NODES_PER_LEAF else node // 2
         topology = Topology(str(node), "a", None, ("core", f"spine-{leaf // LEAVES_PER_SPINE}", f"leaf-{leaf}"))
         identity = Identity(f"{name}.1", role, Connector.KV_PUSH, "", 1, 1, topology=topology)
-        return Engine(f"http://{name}", role, Connector.KV_PUSH, identity, self.now)
+        return Endpoint(f"http://{name}", role, Connector.KV_PUSH, identity, self.now)
 
     def _fleet_changed(self) -> None:
-        self._picker.set_engines(list(self.engines.values()))
+        self._snapshots.set_endpoints(list(self.endpoints.values()))
         self._best: float | None = None
         self._plan_cost: float | None = None
 
     def _move_a_pod(self) -> None:
         self._next_churn += self.network.churn_seconds
-        old = self._chance.choice(list(self.engines.values()))
-        self.engines[old.name] = self._engine(old.name, old.role, self._chance.randrange(self._nodes))
+        old = self._chance.choice(list(self.endpoints.values()))
+        self.endpoints[old.name] = self._endpoint(old.name, old.role, self._chance.randrange(self._nodes))
         self._fleet_changed()
 
     def _plan(self, news: News) -> None:
-        members = [Member(engine.name, engine.role, "key", _topology(engine)) for engine in self.engines.values()]
+        members = [
+            Member(endpoint.name, endpoint.role, "key", _topology(endpoint)) for endpoint in self.endpoints.values()
+        ]
         began = time.perf_counter()
         update = self.planner.update(members, news, self.policy, Fabric(), self.now)
         self.plan_seconds.append(time.perf_counter() - began)
         if update:
-            self._picker.set_plan(update.plan)
+            self._snapshots.set_plan(update.plan)
             self.changes += [update.why] if update.why else []
             self._plan_cost = None
         if self._plan_cost is None:
             planned = (
-                (self.engines[p], self.engines[d], pair.weight) for (p, d), pair in self.planner.plan.pairs().items()
+                (self.endpoints[p], self.endpoints[d], pair.weight)
+                for (p, d), pair in self.planner.plan.pairs().items()
             )
-            self._plan_cost = sum(w * self.true_cost(p, d) for p, d, w in planned if w) / (len(self.engines) / 2)
+            self._plan_cost = sum(w * self.true_cost(p, d) for p, d, w in planned if w) / (len(self.endpoints) / 2)
         self.tally.plans_vs_best.append(self._plan_cost / self._best_mean_cost())
 
     def _probe(self, news: News) -> None:
-        if self._picker.plan is None:
+        if self._snapshots.plan is None:
             return
         budget = ROUTERS * self._period * Settings.probes_per_minute / 60
-        routes = (route for routes in self._picker.routes(self.now).values() for route in routes)
-        for (rank, due_at), route in sorted(((probe_due(route), route) for route in routes), key=lambda each: each[0]):
-            if due_at <= self.now and (not rank or (budget := budget - 1) >= 0):
-                for tokens in PROBE_TOKENS * (1 if rank else ROUTERS):
-                    self._push(route, tokens, news)
-                route.link.passed_probe(self.now)
+        pairs = self._snapshots.at(self.now).pairs()
+        for (urgency, due_at), pair in sorted(((next_probe(pair), pair) for pair in pairs), key=lambda each: each[0]):
+            is_new = urgency is Urgency.NEW
+            if due_at <= self.now and (is_new or (budget := budget - 1) >= 0):
+                for tokens in PROBE_TOKENS * (ROUTERS if is_new else 1):
+                    self._push(pair, tokens, news)
+                    pair.health.record_push(tokens, is_timed=True, now=self.now)
+                pair.health.record_passed_probe(self.now)
 
     def _serve(self, news: News) -> None:
         while self._answering and self._answering[0][0] <= self.now:
-            heapq.heappop(self._answering)[2].end()
-        if self._picker.plan is None:
+            heapq.heappop(self._answering)[2].release()
+        if self._snapshots.plan is None:
             return
         tokens = round(self._chance.expovariate(1 / MEAN_TOKENS)) + 1
-        route = self._picker.pair(tokens, self.now)
-        assert route
-        heapq.heappush(self._answering, (self.now + SECONDS_TO_ANSWER, next(self._order), Load(route.decode, 0)))
+        request = self._scheduler.begin(RequestFacts(tokens))
+        placement = self._scheduler.schedule(request, self._snapshots.at(self.now), self.now)
+        assert isinstance(placement, Split)
+        pair, reservation = placement.pair, self._scheduler.reserve(request, placement)
+        # Here a handoff takes no time, so only the answer stays as load.
+        reservation.end_prefill()
+        reservation.end_handoff()
+        heapq.heappush(self._answering, (self.now + SECONDS_TO_ANSWER, next(self._order), reservation))
         plain = FIXED_SECONDS + SECONDS_PER_TOKEN * tokens
-        self.tally.seconds += plain * self._push(route, tokens, news)
+        self.tally.seconds += plain * self._push(pair, tokens, news)
+        self._scheduler.report(request, placement, HandedOff(is_timed=True), self.now)
         self.tally.best_seconds += plain * self._best_mean_cost()
-        for engine in (route.prefill, route.decode):
-            self.tally.by_engine[engine.name] = self.tally.by_engine.get(engine.name, 0) + 1
+        for endpoint in (pair.prefill, pair.decode):
+            self.tally.by_engine[endpoint.name] = self.tally.by_engine.get(endpoint.name, 0) + 1
 
-    def _push(self, route: Route, tokens: int, news: News) -> float:
-        cost, kind = self.true_cost(route.prefill, route.decode), PushKind.of(tokens, route.link.has_met)
+    def _push(self, pair: Pair, tokens: int, news: News) -> float:
+        cost, kind = self.true_cost(pair.prefill, pair.decode), PushKind.of(tokens, pair.health.has_met)
         noise = self._chance.lognormvariate(0, NOISE) * (10 if self._chance.random() < OUTLIERS else 1)
-        route.link.has_met = True
-        if kind is PushKind.LARGE:
-            route.link.measured_at = self.now
         if kind is not PushKind.FIRST:
-            pushes = news.pushes[(route.prefill.name, route.decode.name), kind]
+            pushes = news.pushes[(pair.prefill.name, pair.decode.name), kind]
             pushes.count += 1
             pushes.tokens += tokens
             pushes.size += tokens * BYTES_PER_TOKEN
@@ -173,7 +187,7 @@ class Simulation:
     def _best_mean_cost(self) -> float:
         """What a solver that knows every true cost achieves with fair shares. Its answer needs no more fan-out."""
         if self._best is None:
-            prefills, decodes = ([e for e in self.engines.values() if e.role is role] for role in Role)
+            prefills, decodes = ([e for e in self.endpoints.values() if e.role is role] for role in Role)
             size, ones = len(prefills), np.ones((1, len(prefills)))
             costs = [self.true_cost(prefill, decode) for prefill in prefills for decode in decodes]
             shares = vstack([kron(eye_array(size), ones), kron(ones, eye_array(size))])
@@ -181,6 +195,6 @@ class Simulation:
         return self._best
 
 
-def _topology(engine: Engine) -> Topology:
-    assert engine.identity
-    return engine.identity.topology
+def _topology(endpoint: Endpoint) -> Topology:
+    assert endpoint.identity
+    return endpoint.identity.topology

@@ -1,5 +1,11 @@
-"""The OpenAI-compatible front door: it picks a pair of engines for each request, and runs both legs.
+"""The router: one OpenAI-compatible server in front of a resource's prefill and decode engines.
 
-`server` takes a request, `body` reads it, `admission` and `picker` place it, `dispatch` tries it until it is
-served, `handoff` runs one try, and `relay` passes the answer on. `fleet` knows which engines there are.
+A request goes through four packages. Each may import only those below it.
+
+    api         HTTP in and out: the server, the key check, and one codec for each of the four APIs.
+    execution   Sends the request where it was placed, and tries again after a failure.
+    scheduling  Decides who serves the request. It does no I/O.
+    fleet       Knows which endpoints and pairs exist, and how they are.
+
+`router.Router` wires them together, and `main` runs it.
 """

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 
-from kvpush_router.server import Router
+from kvpush_router.router import Router
 from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ IDLE_CONNECTION_SECONDS = 4  # below the five after which a plain vLLM closes on
 
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Router]:
+    """Serves within the block. The router has no members until they are given to `router.fleet.set_members`."""
     pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_SECONDS)
     async with aiohttp.ClientSession(
         connector=pool,
@@ -52,6 +53,7 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
 
 
 async def run(settings: Settings, follow_members: Callable[[Router], Awaitable[object]]) -> None:
+    """Serves until a signal arrives or `follow_members` ends. That function keeps the router's members up to date."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if most_files != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream takes two or three

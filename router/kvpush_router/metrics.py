@@ -11,8 +11,8 @@ from prometheus_client import (
 )
 
 from kvpush_common import router_contract as names
-from kvpush_router.errors import Reason
-from kvpush_router.routes import Route
+from kvpush_router.fleet.pairs import Pair
+from kvpush_router.scheduling.placement import Reason
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -52,24 +52,28 @@ class Metrics:
             registry=registry,
         )
         for reason in Reason:
-            self.served_alone(reason)  # so that a rate exists before the first fault
+            self.unsplit_counter(reason)  # so that a rate exists before the first fault
 
-    def served_alone(self, reason: Reason) -> Counter:
+    def unsplit_counter(self, reason: Reason) -> Counter:
         return (self.fallbacks if reason.is_fallback else self.unsplit).labels(reason)
 
-    def count_handoff(self, pair: Route, outcome: str, is_probe: bool) -> None:
-        (self._probes if is_probe else self._handoffs).labels(*self._names(pair), outcome).inc()
+    def count_handoff(self, pair: Pair, outcome: str) -> None:
+        self._handoffs.labels(*self._names(pair), outcome).inc()
 
-    def time_transfer(self, pair: Route, kind: str, tokens: int, seconds: float) -> None:
+    def count_probe(self, pair: Pair, outcome: str) -> None:
+        self._probes.labels(*self._names(pair), outcome).inc()
+
+    def time_transfer(self, pair: Pair, kind: str, tokens: int, seconds: float) -> None:
         self._seconds.labels(*self._names(pair), kind).observe(seconds)
         self._tokens.labels(*self._names(pair), kind).inc(tokens)
 
-    def keep_pairs_of(self, engines: set[str]) -> None:
-        for prefill, decode in [pair for pair in self._pairs if not engines.issuperset(pair)]:
+    def keep_pairs_of(self, endpoints: set[str]) -> None:
+        """Drops the series of every pair that has an endpoint outside this set."""
+        for prefill, decode in [pair for pair in self._pairs if not endpoints.issuperset(pair)]:
             self._pairs.remove((prefill, decode))
             for family in (self._handoffs, self._probes, self._seconds, self._tokens):
                 family.remove_by_labels({"prefill": prefill, "decode": decode})
 
-    def _names(self, pair: Route) -> tuple[str, str]:
+    def _names(self, pair: Pair) -> tuple[str, str]:
         self._pairs.add(both := (pair.prefill.name, pair.decode.name))
         return both

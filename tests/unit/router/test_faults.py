@@ -224,10 +224,10 @@ async def test_with_stock_push_a_client_that_leaves_lets_the_write_happen(rig):
     assert not decode.seen[0].left
 
 
-async def test_an_engine_that_restarts_or_says_it_is_choked_is_noticed(rig):
+async def test_an_engine_that_restarts_or_reports_a_problem_is_noticed(rig):
     await rig.start()
     prefill = rig.prefill[0]
-    prefill.identity = msgspec.structs.replace(prefill.identity, problem="choked")
+    prefill.identity = msgspec.structs.replace(prefill.identity, problem="quarantine is full")
     await rig.until(lambda: len(rig.router.fleet.usable) == 1)
     prefill.identity = msgspec.structs.replace(prefill.identity, problem=None, engine_id="prefill-0.2")
     await rig.until(lambda: len(rig.router.fleet.usable) == 2)

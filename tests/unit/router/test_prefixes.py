@@ -5,11 +5,14 @@ from collections import Counter
 import pytest
 
 from kvpush_connector.contract import Connector, Progress
-from kvpush_router import prefixes
-from kvpush_router.affinity import wish_for
-from kvpush_router.engines import Load
-from kvpush_router.prefixes import PrefixMemory, read_prefix
-from tests.unit.router.test_probes import picker_for
+from kvpush_router.api import routes
+from kvpush_router.api.request import ApiRequest
+from kvpush_router.scheduling import prefixes
+from kvpush_router.scheduling.affinity import estimate_affinity
+from kvpush_router.scheduling.load import Load
+from kvpush_router.scheduling.placement import Reason, Unsplit
+from kvpush_router.scheduling.prefixes import PrefixMemory, hash_prefix
+from tests.support.fleets import fleet_of
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 400}
 
@@ -21,55 +24,60 @@ def chat(opening, turns, role_first=True):
     return [dict(sorted(message.items(), reverse=role_first)) for message in messages]
 
 
-def wish(prompt, memory=None):
-    raw = json.dumps(prompt).encode()
-    return wish_for(read_prefix(raw, b""), len(raw) // 4, memory or PrefixMemory())
+def facts(prompt):
+    route, field = (routes.COMPLETIONS, "prompt") if isinstance(prompt, str) else (routes.CHAT, "messages")
+    return ApiRequest(route, json.dumps({field: prompt}).encode()).facts
 
 
-def choose(picker, prompt, memory=None):
-    route = picker.pair_by_prefix(wish(prompt, memory), now=0, needs_prefill=True)
-    return route and (route.prefill.name, route.decode.name)
+def affinity(prompt, memory=None):
+    return estimate_affinity(facts(prompt).prefix, facts(prompt).tokens, memory or PrefixMemory())
+
+
+def choose(fleet, prompt):
+    pair = fleet.place(facts(prompt)).pair
+    return pair.prefill.name, pair.decode.name
 
 
 @pytest.mark.parametrize("role_first", [True, False])
 def test_every_turn_of_a_conversation_goes_to_one_decode_engine_from_every_router(role_first):
     for number in range(20):
-        routers = [picker_for(3, 4)[0] for _ in range(4)]
+        routers = [fleet_of(3, 4) for _ in range(4)]
         turns = [chat(f"Question {number}", turn, role_first) for turn in range(4)]
         assert len({choose(router, turn) for router, turn in zip(routers, turns, strict=True)}) == 1
 
 
 def test_a_shared_prompt_goes_to_one_prefill_engine_while_its_conversations_spread():
-    picker, memory = picker_for(3, 4)[0], PrefixMemory()
-    memory.remember(read_prefix(json.dumps(chat("First", 0)).encode(), b""), "d0")
-    prefills, decodes = zip(*(choose(picker, chat(f"Question {n}", 0), memory) for n in range(400)), strict=True)
+    fleet = fleet_of(3, 4)
+    first = fleet.scheduler.begin(facts(chat("First", 0)))
+    fleet.scheduler.reserve(first, Unsplit(fleet.endpoints["d0"], Reason.NO_PAIR)).release()
+    prefills, decodes = zip(*(choose(fleet, chat(f"Question {n}", 0)) for n in range(400)), strict=True)
     assert len(set(prefills)) == 1
     assert all(70 < count < 130 for count in Counter(decodes).values())
 
 
 def test_load_overrules_the_caches():
-    (picker, engines), prompt = picker_for(2, 2), chat("Question", 2)
-    prefill, decode = choose(picker, prompt)
-    Load(engines[prefill], 100)
-    assert choose(picker, prompt) == (prefill, decode)
-    Load(engines[prefill], 50_000)
+    fleet, prompt = fleet_of(2, 2), chat("Question", 2)
+    prefill, decode = choose(fleet, prompt)
+    Load(fleet.endpoints[prefill], 100)
+    assert choose(fleet, prompt) == (prefill, decode)
+    Load(fleet.endpoints[prefill], 50_000)
     for _ in range(5):
-        Load(engines[decode], 0)
-    assert not {prefill, decode} & set(choose(picker, prompt))
+        Load(fleet.endpoints[decode], 0)
+    assert not {prefill, decode} & set(choose(fleet, prompt))
 
 
 def test_a_follow_up_is_recognised_with_and_without_memory():
-    assert wish(chat("Question", 3)).new_tokens < 20
+    assert affinity(chat("Question", 3)).new_tokens < 20
     memory, text = PrefixMemory(), random.Random(1).randbytes(5000).hex()
-    assert wish(text, memory).shared_tokens == 0
-    memory.remember(read_prefix(json.dumps(text).encode(), b""), "d1")
-    follow_up = wish(text + " And then?", memory)
+    assert affinity(text, memory).shared_tokens == 0
+    memory.remember(facts(text).prefix, "d1")
+    follow_up = affinity(text + " And then?", memory)
     assert (follow_up.last_decode, follow_up.new_tokens < 140) == ("d1", True)
 
 
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(prefixes, "MOST_REMEMBERED", 100)
-    memory, seen = PrefixMemory(), [read_prefix(f"{number:600}".encode()[::-1], b"") for number in range(1000)]
+    memory, seen = PrefixMemory(), [hash_prefix(f"{number:600}".encode()[::-1]) for number in range(1000)]
     for prefix in seen:
         memory.remember(prefix, "d0")
     assert 0 < sum(bool(memory.recall(prefix)[0]) for prefix in seen) <= 100

@@ -1,14 +1,13 @@
 import asyncio
-import random
 from collections import Counter
 
 import pytest
 
 from kvpush_common.plan import PairState, PlannedPair, plan_of
-from kvpush_connector.contract import Connector, Identity, Role
-from kvpush_router import prober
-from kvpush_router.engines import Engine, Load
-from kvpush_router.picker import Picker
+from kvpush_connector.contract import Connector
+from kvpush_router.fleet import probe_schedule
+from kvpush_router.scheduling.load import Load
+from tests.support.fleets import fleet_of
 from tests.support.scripted_engines import status
 
 
@@ -51,14 +50,14 @@ async def test_an_engine_that_refuses_probes_is_used_all_the_same(rig):
 
 
 async def test_suspect_pairs_are_measured_again_within_the_budget(rig, monkeypatch):
-    monkeypatch.setattr(prober, "SUSPECT_SECONDS", 0)
+    monkeypatch.setattr(probe_schedule, "SUSPECT_SECONDS", 0)
     await rig.start(decode=2, probes_per_minute=0.001)
     pairs = {("prefill-0", "decode-0"): PlannedPair(0, PairState.SLOW), ("prefill-0", "decode-1"): PlannedPair(1)}
     rig.router.set_plan(plan_of(pairs))
-    await rig.until(lambda: len(rig.decode[0].seen) == 2 * (1 + prober.BURST))
+    await rig.until(lambda: len(rig.decode[0].seen) == 2 * (1 + probe_schedule.BURST))
     for _ in range(20):
         await rig.ask()
-    assert len(rig.decode[0].seen) == 2 * (1 + prober.BURST)
+    assert len(rig.decode[0].seen) == 2 * (1 + probe_schedule.BURST)
     assert sizes(rig.decode[1]).count(512) == 1
 
 
@@ -68,25 +67,11 @@ async def test_with_a_stock_connector_the_router_times_the_transfer(rig):
     assert rig.metric("transfer_seconds_count", kind="first") == 1
 
 
-def picker_for(prefills, decodes, pairs=None):
-    engines = {
-        f"{role[0]}{n}": Engine(
-            f"http://{role}{n}", role, Connector.KV_PUSH, Identity(f"{role[0]}{n}.1", role, Connector.KV_PUSH, "", 1, 1)
-        )
-        for role, count in ((Role.PREFILL, prefills), (Role.DECODE, decodes))
-        for n in range(count)
-    }
-    picker = Picker(probing=False, chance=random.Random(1))
-    picker.set_engines(list(engines.values()))
-    picker.set_plan(pairs and plan_of(pairs, seconds_per_token=1e-4))
-    return picker, engines
-
-
 @pytest.mark.parametrize(("queued_tokens", "chosen"), [(0, "d0"), (1000, "d0"), (10_000, "d1")])
 def test_a_slower_link_is_taken_when_the_fast_peers_queue_costs_more(queued_tokens, chosen):
-    picker, engines = picker_for(1, 2, {("p0", "d0"): PlannedPair(1), ("p0", "d1"): PlannedPair(0, PairState.SLOW, 4)})
-    Load(engines["d0"], queued_tokens)
-    assert picker.pair(1000, now=0).decode.name == chosen
+    fleet = fleet_of(1, 2, {("p0", "d0"): PlannedPair(1), ("p0", "d1"): PlannedPair(0, PairState.SLOW, 4)})
+    Load(fleet.endpoints["d0"], queued_tokens)
+    assert fleet.place(1000).pair.decode.name == chosen
 
 
 @pytest.mark.parametrize(
@@ -97,11 +82,11 @@ def test_a_slower_link_is_taken_when_the_fast_peers_queue_costs_more(queued_toke
     ],
 )
 def test_a_stale_plan_leaves_the_router_serving(stale):
-    assert picker_for(1, 1, stale)[0].pair(100, now=0).decode.name == "d0"
+    assert fleet_of(1, 1, stale).place(100).pair.decode.name == "d0"
 
 
 def test_with_no_plan_a_large_fleets_fan_out_is_still_bounded():
-    picker, engines = picker_for(100, 100)
-    peers = Counter(engine for routes in picker.routes(0).values() for r in routes for engine in (r.prefill, r.decode))
-    assert len(peers) == len(engines)
+    fleet = fleet_of(100, 100)
+    peers = Counter(endpoint for pair in fleet.snapshot.pairs() for endpoint in (pair.prefill, pair.decode))
+    assert len(peers) == len(fleet.endpoints)
     assert max(peers.values()) <= 20

@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvpush_common.logs import JsonFormatter
-from kvpush_router import endpoints
-from kvpush_router.body import Body
-from kvpush_router.errors import Refusal
+from kvpush_router.api import routes
+from kvpush_router.api.errors import BadRequest
+from kvpush_router.api.request import ApiRequest
 from kvpush_router.settings import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_JSON_DEPTH
 from tests.support.scripted_engines import status
 
 
-def body(endpoint=endpoints.COMPLETIONS, **fields):
-    return Body(endpoint, json.dumps(fields).encode())
+def body(route=routes.COMPLETIONS, **fields):
+    return ApiRequest(route, json.dumps(fields).encode())
 
 
 def image(url):
@@ -22,44 +22,44 @@ def image(url):
 
 
 @pytest.mark.parametrize(
-    ("endpoint", "fields", "splits"),
+    ("route", "fields", "splits"),
     [
-        (endpoints.COMPLETIONS, {"prompt": "a", "n": 1, "logprobs": 5}, True),
-        (endpoints.COMPLETIONS, {"prompt": [1, 2, 3]}, True),
-        (endpoints.COMPLETIONS, {"prompt": ["a"]}, True),
-        (endpoints.COMPLETIONS, {"prompt": [[1, 2]], "echo": True}, True),
-        (endpoints.COMPLETIONS, {"prompt": ["a", "b"]}, False),
-        (endpoints.COMPLETIONS, {"prompt": [[1], [2]]}, False),
-        (endpoints.COMPLETIONS, {"prompt": "a", "n": 4}, False),
-        (endpoints.COMPLETIONS, {"prompt": "a", "n": "4"}, False),
-        (endpoints.COMPLETIONS, {"prompt": "a", "use_beam_search": True}, False),
-        (endpoints.COMPLETIONS, {"prompt": "a", "prompt_logprobs": 0}, False),
-        (endpoints.COMPLETIONS, {"prompt": "a", "echo": True, "logprobs": 0}, False),
-        (endpoints.COMPLETIONS, {"prompt_embeds": "AAAA"}, False),
-        (endpoints.CHAT, {"messages": image("data:image/png;base64,AAAA")}, True),
-        (endpoints.CHAT, {"messages": image("https://example.com/cat.png")}, False),
-        (endpoints.CHAT, {"messages": [{"role": "user", "content": '{"url": "https://example.com"}'}]}, True),
-        (endpoints.RESPONSES, {"input": "a", "tools": [{"type": "function"}]}, True),
-        (endpoints.RESPONSES, {"input": "a", "tools": [{"type": "web_search_preview"}]}, False),
-        (endpoints.RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, False),
-        (endpoints.RESPONSES, {"input": "a", "background": True}, False),
+        (routes.COMPLETIONS, {"prompt": "a", "n": 1, "logprobs": 5}, True),
+        (routes.COMPLETIONS, {"prompt": [1, 2, 3]}, True),
+        (routes.COMPLETIONS, {"prompt": ["a"]}, True),
+        (routes.COMPLETIONS, {"prompt": [[1, 2]], "echo": True}, True),
+        (routes.COMPLETIONS, {"prompt": ["a", "b"]}, False),
+        (routes.COMPLETIONS, {"prompt": [[1], [2]]}, False),
+        (routes.COMPLETIONS, {"prompt": "a", "n": 4}, False),
+        (routes.COMPLETIONS, {"prompt": "a", "n": "4"}, False),
+        (routes.COMPLETIONS, {"prompt": "a", "use_beam_search": True}, False),
+        (routes.COMPLETIONS, {"prompt": "a", "prompt_logprobs": 0}, False),
+        (routes.COMPLETIONS, {"prompt": "a", "echo": True, "logprobs": 0}, False),
+        (routes.COMPLETIONS, {"prompt_embeds": "AAAA"}, False),
+        (routes.CHAT, {"messages": image("data:image/png;base64,AAAA")}, True),
+        (routes.CHAT, {"messages": image("https://example.com/cat.png")}, False),
+        (routes.CHAT, {"messages": [{"role": "user", "content": '{"url": "https://example.com"}'}]}, True),
+        (routes.RESPONSES, {"input": "a", "tools": [{"type": "function"}]}, True),
+        (routes.RESPONSES, {"input": "a", "tools": [{"type": "web_search_preview"}]}, False),
+        (routes.RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, False),
+        (routes.RESPONSES, {"input": "a", "background": True}, False),
     ],
 )
-def test_what_is_split(endpoint, fields, splits):
-    assert body(endpoint, **fields).can_split() == splits
+def test_what_is_split(route, fields, splits):
+    assert body(route, **fields).facts.can_split == splits
 
 
 def test_the_prefill_leg_stops_after_one_token_whatever_limits_were_given():
     limits = {"max_tokens": 9, "max_completion_tokens": 9, "min_tokens": 5, "stream": True, "stream_options": {}}
-    request = body(endpoints.CHAT, messages=[], **limits)
-    assert json.loads(request.for_prefill("id", {})) == {"messages": [], "max_tokens": 1, "stream": False}
-    assert json.loads(request.for_answer("id")) == {"messages": [], **limits}
+    request = body(routes.CHAT, messages=[], **limits)
+    assert json.loads(request.prefill_body("id", {})) == {"messages": [], "max_tokens": 1, "stream": False}
+    assert json.loads(request.answer_body("id")) == {"messages": [], **limits}
 
 
 def test_values_reach_both_legs_byte_for_byte():
     tools = b'[{"z": 1.10, "a": 1e400, "big": 123456789012345678901234567890, "text": "\\u00e9\\/"}]'
-    request = Body(endpoints.CHAT, b'{"unknown": 1, "tools": ' + tools + b', "messages": []}')
-    for leg in (request.for_prefill("id", {}), request.for_answer("id")):
+    request = ApiRequest(routes.CHAT, b'{"unknown": 1, "tools": ' + tools + b', "messages": []}')
+    for leg in (request.prefill_body("id", {}), request.answer_body("id")):
         assert leg.startswith(b'{"unknown":1,"tools":' + tools)
 
 
@@ -67,7 +67,7 @@ def test_a_clients_transfer_parameters_are_dropped_wherever_they_hide():
     raw = rb"""{"kv_transfer_params": {"a": "theirs"}, "kv_transfer\u005fparams": {"a": "theirs"},
         "request_id": "theirs", "ec_transfer_params": {"a": "theirs"},
         "vllm_xargs": {"kv_transfer_params": "theirs", "kept": 1}}"""
-    assert json.loads(Body(endpoints.COMPLETIONS, raw).for_answer("id")) == {"vllm_xargs": {"kept": 1}}
+    assert json.loads(ApiRequest(routes.COMPLETIONS, raw).answer_body("id")) == {"vllm_xargs": {"kept": 1}}
 
 
 @given(depth=st.integers(MAX_JSON_DEPTH - 3, MAX_JSON_DEPTH + 3), text=st.text('[]{}"\\a'))
@@ -78,7 +78,7 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(depth, text):
     try:
         body(prompt="a", nested=value)
         assert depth <= MAX_JSON_DEPTH
-    except Refusal:
+    except BadRequest:
         assert depth > MAX_JSON_DEPTH
 
 

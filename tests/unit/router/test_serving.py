@@ -6,7 +6,7 @@ import pytest
 
 from kvpush_common.plan import PlannedPair, plan_of
 from kvpush_connector.contract import Connector, Role, Topology
-from kvpush_router.discovery import ready_engines
+from kvpush_router.fleet.discovery import ready_members
 from tests.support.scripted_engines import event, open_stream
 
 
@@ -118,4 +118,4 @@ def test_members_are_the_ready_endpoints():
         {"metadata": metadata, "ports": [{"name": "http", "port": 8000}], "endpoints": endpoints},
         {"metadata": metadata, "ports": None, "endpoints": None},
     ]
-    assert ready_engines(slices) == {"http://10.0.0.1:8000": "decode", "http://[fd00::3]:8000": "decode"}
+    assert ready_members(slices) == {"http://10.0.0.1:8000": "decode", "http://[fd00::3]:8000": "decode"}

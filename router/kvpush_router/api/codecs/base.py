@@ -1,0 +1,104 @@
+"""The interface of a codec, with the behaviour that most of the APIs share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from kvpush_router.api.body import Body
+from kvpush_router.api.raw_json import as_integer, as_object
+from kvpush_router.execution.sse import Event
+from kvpush_router.scheduling.prefixes import Turn, hash_prefix
+from kvpush_router.scheduling.request import RequestFacts
+
+BYTES_PER_TOKEN = 4
+NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options")
+Json = dict[str, Any]
+
+
+class Codec:
+    """Passes a request through unchanged. It serves the routes that generate nothing, and is the base of the others."""
+
+    generates: ClassVar = False
+    error_event_name: ClassVar = b""  # the `event:` line of an error in this API's streams
+    cache_field: ClassVar = b'"cached_tokens"'  # an answer that does not hold these bytes has no cache figures
+
+    def read(self, body: Body, path_parameters: Mapping[str, str]) -> RequestFacts:
+        return RequestFacts(tokens=0, generates=False, can_split=False)
+
+    def answer_fields(self, body: Body, attempt_id: str) -> Json:
+        """Returns the body for the engine that answers the client."""
+        return dict(body.fields)
+
+    def prefill_fields(self, body: Body, attempt_id: str) -> Json:
+        """Returns the body that makes an engine compute the prompt and stop."""
+        fields = self.answer_fields(body, attempt_id)
+        for name in NOT_FOR_PREFILL:
+            fields.pop(name, None)
+        return fields | self.stop_after_one_token() | {"stream": False}
+
+    def stop_after_one_token(self) -> Json:
+        return {"max_tokens": 1}
+
+    def is_preamble(self, event: Event) -> bool:
+        """Whether an engine sends this event before it has done any work."""
+        return False
+
+    def is_error(self, event: Event) -> bool:
+        return bool(event.name) and event.name == self.error_event_name
+
+    def is_engine_error(self, event: Event) -> bool:
+        """Whether the event is an error, other than one whose code is a 4xx."""
+        fields = as_object(event.data) or {}
+        error = as_object(fields.get("error"))
+        if error is None and not self.is_error(event):
+            return False
+        return not 400 <= (as_integer((error or fields).get("code")) or 500) < 500
+
+    def correct_usage(self, answer: Json, prefill_usage: Json) -> None:
+        """Puts prefill's cache figures into an answer or an event. Decode counts the KV that it was sent as cached."""
+        copy_details(prefill_usage, answer.get("usage"), "prompt_tokens_details")
+
+
+@dataclass(slots=True)
+class Prompt:
+    data: bytes  # all that shapes the prompt, as JSON and in the order that a model reads it
+    tokens: int  # an estimate: the router has no tokenizer, and load and deadlines need only the order of magnitude
+    turns: Sequence[Turn] = ()
+    can_split: bool = True  # whether it is one prompt, which both engines are sure to build alike
+
+
+class GeneratingCodec(Codec, ABC):
+    generates: ClassVar = True
+
+    @abstractmethod
+    def read_prompt(self, body: Body) -> Prompt: ...
+
+    def read(self, body: Body, path_parameters: Mapping[str, str]) -> RequestFacts:
+        prompt = self.read_prompt(body)
+        prefix = hash_prefix(prompt.data, prompt.turns, salt=body.joined("model", "cache_salt"))
+        return RequestFacts(prompt.tokens, prefix, can_split=prompt.can_split and not self.needs_one_engine(body))
+
+    def needs_one_engine(self, body: Body) -> bool:
+        """Whether the request asks for several sequences, or for the prompt's logits, which no handoff carries."""
+        return bool(
+            body.value("n") not in (None, 1)
+            or body.value("best_of") not in (None, 1)
+            or body.value("use_beam_search")
+            or body.value("prompt_logprobs") is not None
+            or (body.value("echo") and (body.value("logprobs") is not None or body.value("max_tokens") == 0))
+        )
+
+
+def estimate_tokens(text_bytes: int) -> int:
+    return text_bytes // BYTES_PER_TOKEN + 1
+
+
+def copy_details(prefill_usage: Json, usage: object, name: str) -> None:
+    """Overwrites the figures in `usage[name]` with prefill's, if both have that object."""
+    if isinstance(usage, dict) and isinstance(usage.get(name), dict) and isinstance(prefill_usage.get(name), dict):
+        copy_figures(prefill_usage[name], usage[name], usage[name])
+
+
+def copy_figures(source: Json, target: Json, names: Iterable[str]) -> None:
+    target |= {name: source[name] for name in names if name in source and name in target}

@@ -1,0 +1,36 @@
+"""The errors that the router itself gives to clients."""
+
+import msgspec
+from aiohttp import web
+
+RETRY_AFTER = {"Retry-After": "1"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: RETRY_AFTER, 503: RETRY_AFTER}
+TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class BadRequest(Exception):
+    """The request cannot be read. The message is for the client."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def error_json(status: int, message: str) -> bytes:
+    """Returns an error in one shape that both the OpenAI and the Anthropic clients read."""
+    error = {"message": message, "type": TYPES.get(status, "api_error"), "param": None, "code": status}
+    return msgspec.json.encode({"type": "error", "error": error})
+
+
+def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
+    headers = (headers or {}) | HEADERS.get(status, {})
+    return web.Response(
+        status=status, body=error_json(status, message), content_type="application/json", headers=headers
+    )

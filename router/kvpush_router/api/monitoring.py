@@ -1,0 +1,46 @@
+"""The router's own routes, /health and /metrics. They need no API key."""
+
+import time
+from dataclasses import dataclass
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kvpush_connector.contract import Role
+from kvpush_router.fleet.monitor import Fleet
+from kvpush_router.fleet.prober import Prober
+from kvpush_router.metrics import Metrics
+from kvpush_router.scheduling.scheduler import Scheduler
+
+
+@dataclass
+class Monitoring:
+    fleet: Fleet
+    prober: Prober
+    scheduler: Scheduler
+    metrics: Metrics
+    has_started: bool = False
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/health", self._health), web.get("/metrics", self._metrics)]
+
+    async def _health(self, http: web.Request) -> web.Response:
+        """Answers 200 from the time that the router has polled its first members and warmed their pairs.
+
+        That is so even with no engines, because clients should then get the router's 503 and not a refused connection.
+        """
+        if self.fleet.settled and not self.has_started:
+            self.has_started = not (self.scheduler.probing and self.prober.is_warming())
+        return web.json_response(self._usable_by_role(), status=200 if self.has_started else 503)
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        now, probing = time.monotonic(), self.scheduler.probing
+        for role, count in self._usable_by_role().items():
+            self.metrics.engines.labels(role).set(count)
+        self.metrics.pairs.set(sum(pair.health.works(now, probing) for pair in self.fleet.snapshot(now).pairs()))
+        self.metrics.queued.set(len(self.scheduler.queue))
+        self.metrics.keep_pairs_of(self.fleet.names())
+        return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    def _usable_by_role(self) -> dict[str, int]:
+        return {role: sum(endpoint.role is role for endpoint in self.fleet.usable) for role in Role}

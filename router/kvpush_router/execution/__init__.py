@@ -1,0 +1,6 @@
+"""Sends a request where the scheduler has placed it.
+
+A `generation.Generation` owns all of one request's attempts. An attempt is either unsplit (`attempt`) or a `handoff`,
+whose two `legs` are sent in the order that the connector's own module in `strategies` sets. `deadlines` says how long a
+handoff waits, and `client` makes each HTTP call.
+"""

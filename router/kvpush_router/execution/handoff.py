@@ -1,0 +1,92 @@
+"""A split attempt: what a handoff does whatever the connector. Each module in `strategies` adds one connector's part.
+
+A handoff has two phases. In the first, prefill computes the prompt. In the second, the KV reaches decode. Prefill's 200
+ends only the first, so the handoff has succeeded when decode answers, and not before.
+"""
+
+import asyncio
+from abc import abstractmethod
+from typing import Any
+
+from kvpush_router.execution.attempt import Attempt, Context
+from kvpush_router.execution.client import Response
+from kvpush_router.execution.deadlines import Deadlines
+from kvpush_router.execution.legs import LegFailed, Legs, PrefillRejected
+from kvpush_router.execution.request import Request
+from kvpush_router.fleet.monitor import EndpointUnreachable
+from kvpush_router.scheduling.load import Reservation
+from kvpush_router.scheduling.outcome import Answered, HandedOff, HandoffFailed, Outcome
+from kvpush_router.scheduling.placement import Reason, Split
+
+
+class Handoff(Attempt):
+    def __init__(self, context: Context, request: Request, placement: Split, reservation: Reservation) -> None:
+        super().__init__(context, request, placement.endpoint, reservation)
+        self.placement, self.pair, self.prefill = placement, placement.pair, placement.pair.prefill
+        self.legs = Legs(context.client, request, self.pair, self.id, reservation)
+        self.deadlines = Deadlines(context.settings, context.client, self.pair, self.id)
+
+    @abstractmethod
+    async def run_legs(self) -> Response:
+        """Sends the legs in this connector's order, and returns decode's response."""
+
+    @abstractmethod
+    def time_transfer(self, response: Response) -> bool:
+        """Records how long the KV took, unless prefill does that. Returns whether either of them has timed it."""
+
+    async def run(self) -> Outcome:
+        try:
+            response = await self.run_legs()
+        except PrefillRejected as rejected:
+            response = rejected.response
+        except LegFailed as failure:
+            return self._fail(failure.reason)
+        except EndpointUnreachable:  # the prefill leg raises LegFailed instead
+            return self._fail(Reason.DECODE_UNREACHABLE)
+        self.response = response
+        if response.is_engine_error:
+            return self._fail(Reason.DECODE_ERROR)
+        self.reservation.end_handoff()
+        if self.unsplit_reason or response.status >= 400:
+            return Answered()
+        return HandedOff(self.time_transfer(response))
+
+    async def finish_legs(self) -> Response:
+        """Waits for prefill, sends the decode leg unless it has left already, and waits for decode's response."""
+        assert self.legs.prefill
+        await self.deadlines.wait_for_prefill(self.legs.started())
+        if self.legs.decode and not self.legs.prefill.done():
+            return self.legs.decode.result()
+        transfer = self.legs.prefill.result().kv_transfer_params
+        decode = self.legs.decode or self.legs.start_decode(transfer)
+        allowance = self.deadlines.transfer_allowance()
+        if not self.request.is_streamed:
+            # A whole answer shows nothing until its end, which is too long to count the KV as on its way.
+            self.reservation.end_handoff()
+        # For the same reason only decode's progress can show a hang, and a plain vLLM cannot be asked for that.
+        if self.request.is_streamed or self.endpoint.identity:
+            await self.deadlines.wait_for_transfer(decode, allowance)
+        return await decode
+
+    def push_transfer(self) -> dict[str, Any]:
+        """Returns the `kv_transfer_params` that let a push's decode leg leave before prefill has answered."""
+        return {"do_remote_prefill": True, **(self.pair.prefill.push_address or {}), "remote_request_id": self.id}
+
+    @property
+    def is_delivered(self) -> bool:
+        return self.response is not None and self.response.status < 400 and not self.response.is_engine_error
+
+    async def prefill_usage(self) -> dict[str, Any] | None:
+        if self.legs.prefill:
+            await asyncio.wait([self.legs.prefill], timeout=self.context.settings.handoff_seconds)
+        return self.legs.prefill_usage()
+
+    def close(self, client_left: bool = False) -> None:
+        # Once decode has the KV, prefill is about to answer. Hanging up on it then would only waste the connection.
+        self.legs.cancel(prefill_grace_seconds=self.context.settings.handoff_seconds if self.is_delivered else 0)
+        super().close()
+
+    def _fail(self, reason: Reason) -> HandoffFailed:
+        if self.pair.prefill.identity is None:
+            self.pair.prefill.push_address = None  # a plain vLLM may have restarted unnoticed
+        return HandoffFailed(reason)

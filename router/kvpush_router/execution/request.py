@@ -1,0 +1,29 @@
+"""What execution needs from a client's request. The `api` package implements it, with the request's codec."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from kvpush_router.execution.sse import Event
+from kvpush_router.scheduling.request import RequestFacts
+
+
+class Request(Protocol):
+    facts: RequestFacts
+    method: str
+    target: str  # the path and the query
+    headers: Mapping[str, str]  # those that engines get
+    client_id: str  # for logs only, since engines get a fresh id with each attempt
+    size: int  # of the body, in bytes
+    is_streamed: bool
+
+    def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> bytes:
+        """The body that makes an engine compute the prompt and stop."""
+
+    def answer_body(self, attempt_id: str, transfer: Mapping[str, object] | None = None) -> bytes:
+        """The body for the engine that answers the client."""
+
+    def is_preamble(self, event: Event) -> bool:
+        """Whether an engine sends this event before it has done any work."""
+
+    def is_engine_error(self, event: Event) -> bool:
+        """Whether this event reports an error that is not the client's."""

@@ -1,0 +1,38 @@
+"""The handoff of kvpush's own connector. Both legs leave at once, and either engine can call the handoff off."""
+
+from kvpush_router.execution.background import in_background
+from kvpush_router.execution.client import Response
+from kvpush_router.execution.handoff import Handoff
+from kvpush_router.scheduling.placement import Reason
+
+
+class KVPushHandoff(Handoff):
+    async def run_legs(self) -> Response:
+        if self.placement.local_below:
+            return await self._ask_decode_first()
+        self.legs.start_prefill()
+        if self.pair.prefill.push_address:
+            self.legs.start_decode(self.push_transfer())
+        return await self.finish_legs()
+
+    async def _ask_decode_first(self) -> Response:
+        """Serves a prompt that seems cached. The prefill leg leaves only if decode finds that it needs the KV.
+
+        Only decode knows its cache. Asking it means that a wrong guess costs a short delay, not a long prefill there.
+        """
+        decode = self.legs.start_decode(self.push_transfer() | {"local_below": self.placement.local_below})
+        if await self.deadlines.wait_for_cache_check(decode):
+            self.unsplit_reason = Reason.CACHED_PREFIX
+            return await decode
+        self.reservation.start_handoff(self.pair.prefill)
+        self.legs.start_prefill()
+        return await self.finish_legs()
+
+    def time_transfer(self, response: Response) -> bool:
+        return True  # prefill times each push itself
+
+    def close(self, client_left: bool = False) -> None:
+        if self.legs.prefill and not self.is_delivered:
+            # Decode releases prefill's blocks too, but only if it saw the request. If both fail, a lease runs out.
+            in_background(self.context.client.release(self.pair.prefill, self.id))
+        super().close()

@@ -1,0 +1,56 @@
+"""What the router knows about one endpoint."""
+
+import zlib
+from dataclasses import dataclass, field
+
+from kvpush_connector.contract import Connector, EndpointName, EngineName, Identity, Role
+from kvpush_connector.pair_rules import why_cannot_pair
+from kvpush_router.fleet.pair_health import PairHealth
+
+Pool = tuple[Connector, str]  # a connector and a pairing key: only endpoints that share both can pair
+
+
+@dataclass(eq=False)
+class Endpoint:
+    """One running vLLM scheduler. After a restart at the same address, it is a new Endpoint."""
+
+    url: str
+    role: Role
+    connector: Connector
+    identity: Identity | None = None  # none for a vLLM that kvpush did not launch
+    joined_at: float = 0.0
+    usable: bool = True
+    requests: int = 0  # that this router has open on it
+    handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
+    # The next two are used on prefill endpoints only.
+    pair_health: dict["Endpoint", PairHealth] = field(default_factory=dict, repr=False)  # by decode endpoint
+    push_address: dict[str, object] | None = None  # how decode reaches it, in the terms of `kv_transfer_params`
+
+    def __post_init__(self) -> None:
+        identity, address = self.identity, self.url.partition("://")[2]
+        self.name = identity.name if identity else EndpointName(address)
+        self.engine = identity.engine if identity else EngineName(address)
+        self.name_hash = zlib.crc32(self.name.encode())
+        self.id_prefix = f"{self.name_hash:08x}"  # starts each request's id, so that a stored response can be found
+        self.pool: Pool = (self.connector, identity.pairing_key if identity else "")
+        if identity:
+            self.push_address = {
+                "remote_engine_id": identity.engine_id,
+                "remote_host": identity.side_channel_host,
+                "remote_port": identity.side_channel_port,
+                "tp_size": identity.tensor_parallel_size,
+                "pp_size": 1,
+            }
+
+    def health_with(self, decode: "Endpoint", now: float) -> PairHealth:
+        """The health of this prefill endpoint's pair with that decode endpoint. The first call makes it."""
+        return self.pair_health.get(decode) or self.pair_health.setdefault(decode, PairHealth(awaits_probe_since=now))
+
+    def can_push_to(self, decode: "Endpoint") -> bool:
+        zones = {endpoint.identity.topology.zone for endpoint in (self, decode) if endpoint.identity}
+        roles_fit = self.role is Role.PREFILL and decode.role is Role.DECODE
+        return roles_fit and self.pool == decode.pool and len(zones - {None}) <= 1 and not self.conflict_with(decode)
+
+    def conflict_with(self, decode: "Endpoint") -> str | None:
+        """Why this prefill endpoint's KV would not fit that decode endpoint's cache, or None if it would."""
+        return why_cannot_pair(self.identity, decode.identity) if self.identity and decode.identity else None

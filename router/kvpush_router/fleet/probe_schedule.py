@@ -1,0 +1,63 @@
+"""Decides which pairs to probe, and when.
+
+A probe is two synthetic handoffs, one tiny and one large. It warms a new pair before any user needs it, finds out when
+a failed pair works again, and keeps the operator's measurements fresh where users' requests do not. New pairs are
+probed at once. All other probes share a budget, and the most urgent go first.
+"""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+from kvpush_common.plan import PairState
+from kvpush_router.fleet.pairs import Pair
+
+# On EFA, small and large writes take different paths, and each has been seen to fail alone.
+PROBE_TOKENS = (8, 512)
+SUSPECT_SECONDS = 15  # not more often, since a probe of a slow link is long and shares its endpoints with users
+IDLE_SECONDS = 60
+BUSY_PREFILL_DELAY_SECONDS = 5
+BURST = 4
+
+
+class Urgency(IntEnum):
+    """Why a pair is probed. Lower values go first."""
+
+    NEW = 0
+    FAILED = 1
+    SUSPECT = 2  # the plan marks it as slow or broken, and the operator needs pushes to see it heal
+    IDLE = 3
+
+
+def next_probe(pair: Pair) -> tuple[Urgency, float]:
+    """Returns how urgent the pair's next probe is, and the time from which it is due."""
+    health = pair.health
+    if health.failures:
+        return Urgency.FAILED, health.backoff_until
+    if not health.is_warm:
+        return Urgency.NEW, -pair.weight  # always in the past, and the heaviest pair first
+    delay = BUSY_PREFILL_DELAY_SECONDS if pair.prefill.requests else 0
+    if pair.state is not PairState.OK:
+        # Jitter keeps routers from probing in step, which would slow each probe. The clock's fraction is random enough.
+        jitter = 0.5 + health.measured_at * 1000 % 1
+        return Urgency.SUSPECT, health.measured_at + SUSPECT_SECONDS * jitter + delay
+    return Urgency.IDLE, health.measured_at + IDLE_SECONDS + delay
+
+
+class ProbeSchedule:
+    def __init__(self, probes_per_minute: float, now: float) -> None:
+        self._probes_per_second = probes_per_minute / 60
+        self._budget, self._refilled_at = float(BURST), now
+
+    def take_due(self, pairs: Iterable[Pair], most: int, now: float) -> list[Pair]:
+        """Returns the pairs to probe now, and charges them to the budget."""
+        earned = (now - self._refilled_at) * self._probes_per_second
+        self._budget, self._refilled_at = min(BURST, self._budget + earned), now
+        due: list[Pair] = []
+        for (urgency, due_at), pair in sorted(((next_probe(pair), pair) for pair in pairs), key=lambda each: each[0]):
+            cost = 0 if urgency is Urgency.NEW else 1
+            if len(due) >= most or self._budget < cost:
+                break
+            if due_at <= now:
+                self._budget -= cost
+                due.append(pair)
+        return due

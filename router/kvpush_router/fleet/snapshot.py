@@ -1,0 +1,63 @@
+"""The fleet as the scheduler sees it: the usable endpoints and their pairs, indexed for quick choices."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kvpush_common.plan import Plan
+from kvpush_connector.contract import Role
+from kvpush_router.fleet.endpoint import Endpoint, Pool
+from kvpush_router.fleet.pairs import PLAN_GRACE_SECONDS, Pair, build_pairs
+
+
+class Snapshot:
+    """Its endpoints, pairs and weights never change. Load and health do: they are read from each endpoint and pair."""
+
+    def __init__(self, endpoints: Sequence[Endpoint], plan: Plan | None, settled: bool, now: float) -> None:
+        self.endpoints = endpoints
+        self.settled = settled  # false while some address has yet to be asked for its identity
+        self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
+
+        self.pairs_from = build_pairs(endpoints, plan, now)
+        self.pairs_to: dict[Endpoint, list[Pair]] = {}  # only those with a weight
+        for pair in self.pairs():
+            if pair.weight:
+                self.pairs_to.setdefault(pair.decode, []).append(pair)
+        self.decode_shares = {decode: sum(pair.weight for pair in pairs) for decode, pairs in self.pairs_to.items()}
+
+        # During a rollout there are several pools, and some may have no prefill endpoint.
+        with_prefill = {endpoint.pool for endpoint in endpoints if endpoint.role is Role.PREFILL}
+        self.decodes_by_pool: dict[Pool, list[Endpoint]] = {}
+        self.unpaired_decodes: list[Endpoint] = []
+        for decode in (endpoint for endpoint in endpoints if endpoint.role is Role.DECODE):
+            if decode.pool in with_prefill:
+                self.decodes_by_pool.setdefault(decode.pool, []).append(decode)
+            else:
+                self.unpaired_decodes.append(decode)
+
+        # A new endpoint that the plan leaves out gets pairs when its grace period ends.
+        grace_ends = (endpoint.joined_at + PLAN_GRACE_SECONDS for endpoint in endpoints)
+        self.expires_at = min((end for end in grace_ends if end > now), default=math.inf)
+
+    def pairs(self) -> Iterator[Pair]:
+        return (pair for pairs in self.pairs_from.values() for pair in pairs)
+
+
+class SnapshotCache:
+    """Holds the latest endpoints and plan. It builds a snapshot only when one is wanted, since that is costly."""
+
+    def __init__(self) -> None:
+        self.endpoints: Sequence[Endpoint] = ()
+        self.plan: Plan | None = None
+        self._settled = False
+        self._snapshot: Snapshot | None = None
+
+    def set_endpoints(self, endpoints: Sequence[Endpoint], settled: bool = True) -> None:
+        self.endpoints, self._settled, self._snapshot = endpoints, settled, None
+
+    def set_plan(self, plan: Plan | None) -> None:
+        self.plan, self._snapshot = plan, None
+
+    def at(self, now: float) -> Snapshot:
+        if self._snapshot is None or now >= self._snapshot.expires_at:
+            self._snapshot = Snapshot(self.endpoints, self.plan, self._settled, now)
+        return self._snapshot

@@ -1,0 +1,81 @@
+"""Counts the load that this router has put on each endpoint, and says when an endpoint is full or overloaded."""
+
+from collections.abc import Callable, Collection
+
+from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.scheduling.placement import Placement, Split
+
+OVERLOAD_REQUESTS = 2
+OVERLOAD_SHARE = 0.25
+
+
+def has_room(endpoint: Endpoint, handoff_tokens: int = 0) -> bool:
+    """Whether the endpoint can take one more request, which will receive that many tokens of KV.
+
+    A request that waits for KV holds its blocks and cannot be preempted, so such requests may fill only half the cache.
+    """
+    if not endpoint.identity or not endpoint.requests:
+        return True
+    max_requests, cache_tokens = endpoint.identity.max_requests, endpoint.identity.kv_cache_tokens
+    if max_requests and endpoint.requests >= max_requests:
+        return False
+    if cache_tokens and handoff_tokens and endpoint.handoff_tokens:
+        return endpoint.handoff_tokens + handoff_tokens <= cache_tokens / 2
+    return True
+
+
+def mean_requests(endpoints: Collection[Endpoint]) -> float:
+    return sum(endpoint.requests for endpoint in endpoints) / len(endpoints)
+
+
+def overload_threshold(endpoints: Collection[Endpoint]) -> float:
+    """The number of requests at which an endpoint is much busier than these: 25% above their mean, and at least two."""
+    mean = mean_requests(endpoints)
+    return mean + max(OVERLOAD_REQUESTS, OVERLOAD_SHARE * mean)
+
+
+class Load:
+    """One request's part in one endpoint's counters. Ending it twice does no harm."""
+
+    def __init__(self, endpoint: Endpoint, handoff_tokens: int) -> None:
+        self._endpoint, self._tokens, self._is_counted = endpoint, handoff_tokens, True
+        endpoint.requests += 1
+        endpoint.handoff_tokens += handoff_tokens
+
+    def set_handoff_tokens(self, tokens: int) -> None:
+        self._endpoint.handoff_tokens += tokens - self._tokens
+        self._tokens = tokens
+
+    def end(self) -> None:
+        self.set_handoff_tokens(0)
+        self._endpoint.requests -= self._is_counted
+        self._is_counted = False
+
+
+class Reservation:
+    """The load of one attempt, on one endpoint or two. Each part is given back as soon as its phase has ended."""
+
+    def __init__(self, placement: Placement, tokens: int, on_room: Callable[[], None]) -> None:
+        self._tokens, self._on_room = tokens, on_room
+        self._answer = Load(placement.endpoint, 0)
+        self._prefill: Load | None = None
+        if isinstance(placement, Split) and not placement.local_below:
+            self.start_handoff(placement.pair.prefill)
+
+    def start_handoff(self, prefill: Endpoint) -> None:
+        """Counts the prompt on both endpoints. An attempt that asks decode first calls this if decode wants the KV."""
+        self._prefill = Load(prefill, self._tokens)
+        self._answer.set_handoff_tokens(self._tokens)
+
+    def end_prefill(self) -> None:
+        if self._prefill:
+            self._prefill.end()
+        self._on_room()
+
+    def end_handoff(self) -> None:
+        self._answer.set_handoff_tokens(0)
+        self._on_room()
+
+    def release(self) -> None:
+        self._answer.end()
+        self.end_prefill()

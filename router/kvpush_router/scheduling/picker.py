@@ -1,0 +1,135 @@
+"""Chooses a pair or a single endpoint from a snapshot. The scheduler decides which of these choices to ask for."""
+
+import random
+from collections.abc import Collection, Sequence
+
+from kvpush_common.plan import PairState
+from kvpush_connector.contract import Role
+from kvpush_router.fleet.endpoint import Endpoint, Pool
+from kvpush_router.fleet.pairs import Pair
+from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling.affinity import Affinity, preferred_decode, preferred_pair
+from kvpush_router.scheduling.load import has_room, mean_requests, overload_threshold
+from kvpush_router.scheduling.placement import Busy
+
+SECONDS_PER_OPEN_REQUEST = 0.005  # what one more request on a decode endpoint is taken to cost the next
+WORTH_LEAVING_THE_PLAN_SECONDS = 0.02
+NO_SHARE = 1e-9  # the weight of an endpoint that the plan sends nothing to
+
+
+class Picker:
+    def __init__(self, probing: bool, chance: random.Random) -> None:
+        self._probing, self._chance = probing, chance
+
+    def pair_by_affinity(self, snapshot: Snapshot, affinity: Affinity, handoff_tokens: int, now: float) -> Pair | None:
+        """Returns the pair whose caches suit the prompt, or None if there is none that load and health allow.
+
+        With `handoff_tokens` 0, decode is expected to have the prompt already, so prefill's load does not matter.
+        """
+        if (decode := preferred_decode(affinity, snapshot.decode_shares, handoff_tokens)) is None:
+            return None
+        pairs = [pair for pair in snapshot.pairs_to[decode] if pair.health.works(now, self._probing)]
+        if handoff_tokens:
+            longest_queue = min(prefill.handoff_tokens for prefill in snapshot.pairs_from) + affinity.shared_tokens
+            pairs = [pair for pair in pairs if has_room(pair.prefill) and pair.prefill.handoff_tokens <= longest_queue]
+        return preferred_pair(affinity, pairs) if pairs else None
+
+    def pair_by_load(self, snapshot: Snapshot, tokens: int, now: float) -> Pair | None:
+        """Returns a pair of the least loaded prefill endpoint that has one with room, or None if no pair works.
+
+        Raises Busy if it is worth waiting: some pair works but is full, or is about to be probed.
+        """
+        is_worth_waiting = False
+        for prefill in self._prefills_by_load(snapshot):
+            pairs = snapshot.pairs_from[prefill]
+            working = self._working(pairs, now)
+            if has_room(prefill) and (free := [pair for pair in working if has_room(pair.decode, tokens)]):
+                return self._draw(snapshot, free, tokens)
+            if working or (self._probing and any(pair.health.awaits_probe(now) for pair in pairs)):
+                is_worth_waiting = True
+        if is_worth_waiting:
+            raise Busy
+        return None
+
+    def pair_for_retry(self, snapshot: Snapshot, tokens: int, failed: Collection[Pair], now: float) -> Pair | None:
+        """Returns another working pair, if possible with other endpoints. A retry was admitted, so it needs no room."""
+        suspects = {endpoint for pair in failed for endpoint in (pair.prefill, pair.decode)}
+        tried = {(pair.prefill, pair.decode) for pair in failed}
+        for prefill in self._prefills_by_load(snapshot, last=suspects):
+            working = self._working(snapshot.pairs_from[prefill], now)
+            if untried := [pair for pair in working if (prefill, pair.decode) not in tried]:
+                return self._draw(
+                    snapshot, [pair for pair in untried if pair.decode not in suspects] or untried, tokens
+                )
+        return None
+
+    def unpaired_decode(self, snapshot: Snapshot) -> Endpoint | None:
+        """Returns a decode endpoint that has no prefill endpoint, but only once all paired ones are much busier.
+
+        A rollout leaves such endpoints for a while. Serving unsplit on them is better than leaving them idle.
+        """
+        if not snapshot.unpaired_decodes or not snapshot.decodes_by_pool:
+            return None
+        idlest = self._least_loaded(snapshot.unpaired_decodes)
+        is_needed = all(
+            mean_requests(decodes) >= overload_threshold([idlest]) or not any(map(has_room, decodes))
+            for decodes in snapshot.decodes_by_pool.values()
+        )
+        return idlest if is_needed and has_room(idlest) else None
+
+    def single_endpoint(
+        self, snapshot: Snapshot, allowed: Sequence[Endpoint], affinity: Affinity, needs_room: bool
+    ) -> Endpoint:
+        """Returns the conversation's decode endpoint, or else the least loaded one. Raises Busy if all are full.
+
+        A prefill endpoint is chosen only when no decode endpoint is allowed.
+        """
+        candidates = [endpoint for endpoint in allowed if endpoint.role is Role.DECODE] or allowed
+        shares = {endpoint: snapshot.decode_shares.get(endpoint, NO_SHARE) for endpoint in candidates}
+        if preferred := preferred_decode(affinity, shares, 0):
+            return preferred
+        if free := [endpoint for endpoint in candidates if not needs_room or has_room(endpoint)]:
+            return self._least_loaded(free)
+        raise Busy
+
+    def _least_loaded(self, endpoints: Sequence[Endpoint]) -> Endpoint:
+        return min(endpoints, key=lambda endpoint: (endpoint.requests, self._chance.random()))
+
+    def _prefills_by_load(self, snapshot: Snapshot, last: Collection[Endpoint] = ()) -> list[Endpoint]:
+        overloaded, draw = _overloaded_pools(snapshot), self._chance.random
+        return sorted(snapshot.pairs_from, key=lambda p: (p in last, p.pool in overloaded, p.handoff_tokens, draw()))
+
+    def _working(self, pairs: list[Pair], now: float) -> list[Pair]:
+        """Returns the pairs that work. Those that the plan quarantines are a last resort, since it may be stale."""
+        working = [pair for pair in pairs if pair.health.works(now, self._probing)]
+        return [pair for pair in working if pair.state is not PairState.QUARANTINED] or working
+
+    def _draw(self, snapshot: Snapshot, pairs: list[Pair], tokens: int) -> Pair:
+        """Draws two pairs by the plan's weights, and takes the one whose decode endpoint has the shorter queue.
+
+        It leaves the plan when another pair is clearly quicker, even with its slower link counted.
+        """
+
+        def queue_seconds(pair: Pair) -> float:
+            receiving = snapshot.seconds_per_token * pair.decode.handoff_tokens
+            return SECONDS_PER_OPEN_REQUEST * pair.decode.requests + receiving
+
+        def total_seconds(pair: Pair) -> float:
+            return queue_seconds(pair) + pair.seconds_per_token * tokens
+
+        weights = [pair.weight for pair in pairs]
+        if not any(weights):
+            return min(pairs, key=lambda pair: (total_seconds(pair), self._chance.random()))
+        planned = min(self._chance.choices(pairs, weights, k=2), key=queue_seconds)
+        quieter = [pair for pair in pairs if queue_seconds(pair) < queue_seconds(planned)]
+        other = min(quieter, key=total_seconds, default=planned)
+        return other if total_seconds(other) + WORTH_LEAVING_THE_PLAN_SECONDS < total_seconds(planned) else planned
+
+
+def _overloaded_pools(snapshot: Snapshot) -> set[Pool]:
+    """Returns the pools whose decode endpoints are much busier than those of the quietest pool."""
+    pools = snapshot.decodes_by_pool
+    if len(pools) < 2:
+        return set()
+    threshold = overload_threshold(min(pools.values(), key=mean_requests))
+    return {pool for pool, decodes in pools.items() if mean_requests(decodes) >= threshold}

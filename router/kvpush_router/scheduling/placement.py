@@ -1,0 +1,60 @@
+"""What the scheduler decides for one attempt at a request."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.pairs import Pair
+
+
+class Reason(StrEnum):
+    """Why a request ran on one endpoint, or why a handoff failed. docs/router.md lists what each value means."""
+
+    UNSPLITTABLE = "unsplittable"
+    SHORT_PROMPT = "short_prompt"
+    CACHED_PREFIX = "cached_prefix"
+    NO_PAIR = "no_pair"
+    PREFILL_UNREACHABLE = "prefill_unreachable"
+    PREFILL_ERROR = "prefill_error"
+    PREFILL_TIMEOUT = "prefill_timeout"
+    DECODE_UNREACHABLE = "decode_unreachable"
+    DECODE_ERROR = "decode_error"
+    TRANSFER_TIMEOUT = "transfer_timeout"
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether the request should have been split. Otherwise it ran on one endpoint by choice."""
+        return self not in (Reason.UNSPLITTABLE, Reason.SHORT_PROMPT, Reason.CACHED_PREFIX)
+
+
+@dataclass(slots=True)
+class Unsplit:
+    """One endpoint serves the whole request."""
+
+    endpoint: Endpoint
+    reason: Reason
+
+
+@dataclass(slots=True)
+class Split:
+    """A pair serves the request: prefill computes the prompt, and decode answers."""
+
+    pair: Pair
+    # If set, decode is asked first, and serves alone when it has fewer tokens than this left to compute.
+    local_below: int = 0
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """The endpoint that answers."""
+        return self.pair.decode
+
+
+Placement = Split | Unsplit
+
+
+class Busy(Exception):
+    """There are endpoints for this request, but none can take it now. It should wait in the queue."""
+
+
+class Unservable(Exception):
+    """No endpoint may serve this request, and waiting would not help. The message is for the client."""

@@ -1,0 +1,35 @@
+"""A request as the scheduler sees it: what its body says, and what has been tried for it."""
+
+from dataclasses import dataclass, field
+
+from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.pairs import Pair
+from kvpush_router.scheduling.affinity import Affinity
+from kvpush_router.scheduling.placement import Reason
+from kvpush_router.scheduling.prefixes import NO_PREFIX, Prefix
+
+
+@dataclass(slots=True)
+class RequestFacts:
+    """What a codec reads from a request. It is the same in form for all four APIs."""
+
+    tokens: int  # an estimate of the prompt's length
+    prefix: Prefix = NO_PREFIX
+    generates: bool = True  # false for routes such as /tokenize, which need no room in a cache
+    can_split: bool = True
+    stored_id: str | None = None  # the id of an earlier request, if this one needs what that one's endpoint stored
+
+
+@dataclass(slots=True)
+class RequestState:
+    """The scheduler's notes on one request, kept across its attempts."""
+
+    facts: RequestFacts
+    affinity: Affinity
+    unsplit_reason: Reason | None  # why it should not be split, or why its last handoff failed
+    failed_pairs: list[Pair] = field(default_factory=list)
+    unreachable: list[Endpoint] = field(default_factory=list)
+
+    @property
+    def is_retry(self) -> bool:
+        return bool(self.failed_pairs or self.unreachable)

@@ -1,0 +1,127 @@
+"""Decides who serves each attempt at a request, and learns from how the attempt ends.
+
+A request's life here is `begin` once, then `schedule`, `reserve` and `report` for each attempt. `schedule` goes down
+this list, and takes the first that applies:
+
+1. A request that cannot be split, or whose prompt is too short to be worth it, goes to one endpoint.
+2. A first attempt goes unsplit to a decode endpoint that a rollout has left without prefill, if the others need help.
+3. A first attempt goes to the pair whose caches suit its prompt, or else to the least loaded pair. If the prompt seems
+   to be cached on decode, decode is asked first, and may serve it alone.
+4. After a failed handoff, the request goes to another pair, once.
+5. With no pair left, it falls back to one endpoint, unless the fallback policy is Fail.
+
+Only a first attempt needs room on its endpoints. When there is none, `schedule` raises Busy, and the caller waits in
+the queue.
+"""
+
+import random
+
+from kvpush_connector.contract import Connector
+from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling.affinity import estimate_affinity
+from kvpush_router.scheduling.load import Reservation
+from kvpush_router.scheduling.outcome import Answered, HandedOff, HandoffFailed, Outcome, Unreachable
+from kvpush_router.scheduling.picker import Picker
+from kvpush_router.scheduling.placement import Busy, Placement, Reason, Split, Unservable, Unsplit
+from kvpush_router.scheduling.prefixes import PrefixMemory
+from kvpush_router.scheduling.queue import Queue
+from kvpush_router.scheduling.request import RequestFacts, RequestState
+from kvpush_router.settings import FallbackPolicy, Settings
+
+MAX_SPLIT_ATTEMPTS = 2
+MAX_UNSPLIT_ATTEMPTS = 3
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, chance: random.Random | None = None) -> None:
+        self.queue = Queue(settings.max_queued_requests)
+        self.probing = bool(settings.probes_per_minute)
+        self._settings = settings
+        self._picker = Picker(self.probing, chance or random.Random())
+        self._memory = PrefixMemory()
+
+    def begin(self, facts: RequestFacts) -> RequestState:
+        reason = None
+        if not facts.generates or not facts.can_split:
+            reason = Reason.UNSPLITTABLE
+        elif facts.tokens < self._settings.min_remote_prefill_tokens:
+            reason = Reason.SHORT_PROMPT
+        return RequestState(facts, estimate_affinity(facts.prefix, facts.tokens, self._memory), reason)
+
+    def must_queue(self, request: RequestState) -> bool:
+        """Whether a new request has to wait behind those in the queue, without asking for a placement first.
+
+        One that needs no handoff may overtake, since the others may be waiting only for room for a handoff.
+        """
+        return bool(self.queue) and request.unsplit_reason is None and not self._seems_cached(request)
+
+    def schedule(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
+        """Places the request's next attempt, and changes nothing. Raises Busy or Unservable if it cannot."""
+        reason = request.unsplit_reason
+        if reason and not reason.is_fallback:
+            return self._place_unsplit(request, snapshot, reason)
+        if placement := (self._place_retry if request.is_retry else self._place_first)(request, snapshot, now):
+            return placement
+        reason = reason or Reason.NO_PAIR
+        if self._settings.fallback_policy is FallbackPolicy.FAIL:
+            raise Unservable(f"The request could not be split ({reason}), and the fallback policy is Fail.")
+        return self._place_unsplit(request, snapshot, reason)
+
+    def reserve(self, request: RequestState, placement: Placement) -> Reservation:
+        """Counts the attempt as load on its endpoints, and remembers where its prompt went."""
+        self._memory.remember(request.facts.prefix, placement.endpoint.name)
+        return Reservation(placement, request.facts.tokens, self.queue.wake_first)
+
+    def report(self, request: RequestState, placement: Placement, outcome: Outcome, now: float) -> None:
+        """Updates the pairs' health, and what the request's next attempt must avoid."""
+        match placement, outcome:
+            case Split(pair), HandedOff(is_timed):
+                pair.health.record_push(request.facts.tokens, is_timed, now)
+                if not self.probing:
+                    pair.health.clear_failures()
+            case Split(pair), HandoffFailed(reason):
+                pair.health.record_failure(now)
+                request.failed_pairs.append(pair)
+                request.unsplit_reason = reason
+            case Unsplit(endpoint), Unreachable():
+                request.unreachable.append(endpoint)
+            case Unsplit(), Answered(is_engine_error=True):
+                # The request fails with no handoff too, so it was at fault, and not the pairs.
+                for pair in request.failed_pairs:
+                    pair.health.clear_failures()
+
+    def _place_first(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement | None:
+        may_fall_back = self._settings.fallback_policy is FallbackPolicy.LOCAL
+        if may_fall_back and (spare := self._picker.unpaired_decode(snapshot)):
+            return Unsplit(spare, Reason.NO_PAIR)
+        tokens, seems_cached = request.facts.tokens, self._seems_cached(request)
+        pair = self._picker.pair_by_affinity(snapshot, request.affinity, 0 if seems_cached else tokens, now)
+        if pair := pair or self._picker.pair_by_load(snapshot, tokens, now):
+            # Only our own connector can be asked whether it has the prompt.
+            can_ask = pair.decode.connector is Connector.KV_PUSH and pair.decode.identity is not None
+            return Split(pair, self._settings.min_remote_prefill_tokens if seems_cached and can_ask else 0)
+        if not snapshot.settled:
+            raise Busy  # a member has just joined, and may complete a pair
+        return None
+
+    def _place_retry(self, request: RequestState, snapshot: Snapshot, now: float) -> Split | None:
+        if request.unreachable or len(request.failed_pairs) >= MAX_SPLIT_ATTEMPTS:
+            return None
+        pair = self._picker.pair_for_retry(snapshot, request.facts.tokens, request.failed_pairs, now)
+        return Split(pair) if pair else None
+
+    def _place_unsplit(self, request: RequestState, snapshot: Snapshot, reason: Reason) -> Unsplit:
+        allowed = [endpoint for endpoint in snapshot.endpoints if endpoint not in request.unreachable]
+        if stored_id := request.facts.stored_id:
+            allowed = [endpoint for endpoint in allowed if stored_id.startswith(endpoint.id_prefix)] or allowed
+        needs_room = request.facts.generates and not request.is_retry
+        if allowed and len(request.unreachable) < MAX_UNSPLIT_ATTEMPTS:
+            return Unsplit(self._picker.single_endpoint(snapshot, allowed, request.affinity, needs_room), reason)
+        if needs_room and not snapshot.settled:
+            raise Busy  # the last endpoint has left, and its successor has just joined
+        raise Unservable("No engine is ready to serve this request.")
+
+    def _seems_cached(self, request: RequestState) -> bool:
+        """Guesses whether decode has nearly all of the prompt. The guess is generous, because decode checks it."""
+        affinity = request.affinity
+        return bool(affinity.shared_tokens) and affinity.new_tokens < 2 * self._settings.min_remote_prefill_tokens

@@ -1,0 +1,123 @@
+"""What each API's codec reads from a request, and from an answer."""
+
+import json
+
+import pytest
+
+from kvpush_router.api import routes
+from kvpush_router.api.request import ApiRequest
+from kvpush_router.execution.sse import Event
+
+URL, INLINE = "https://example.com/cat.png", "A" * 40_000
+DATA_URL = f"data:image/png;base64,{INLINE}"
+
+
+def facts(route, **fields):
+    return ApiRequest(route, json.dumps(fields).encode()).facts
+
+
+def saying(route, *parts):
+    return facts(route, **{"input" if route is routes.RESPONSES else "messages": [{"role": "user", "content": parts}]})
+
+
+@pytest.mark.parametrize(
+    ("route", "part", "splits"),
+    [
+        (routes.CHAT, {"image_url": URL}, False),
+        (routes.CHAT, {"type": "video_url", "video_url": {"url": URL}}, False),
+        (routes.CHAT, {"type": "image_url", "image_url": {"url": DATA_URL}}, True),
+        (routes.CHAT, {"type": "input_audio", "input_audio": {"data": INLINE, "format": "wav"}}, True),
+        (routes.CHAT, {"type": "image_embeds", "image_embeds": INLINE}, True),
+        (routes.RESPONSES, {"type": "input_image", "image_url": URL}, False),
+        (routes.RESPONSES, {"type": "input_image", "image_url": DATA_URL}, True),
+        (routes.MESSAGES, {"type": "image", "source": {"type": "url", "url": URL}}, False),
+        (routes.MESSAGES, {"type": "image", "source": {"type": "base64", "data": INLINE}}, True),
+        (routes.MESSAGES, {"type": "tool_result", "content": [{"type": "image", "source": {"url": URL}}]}, False),
+        (routes.MESSAGES, {"type": "tool_use", "name": "fetch", "input": {"url": URL}}, True),
+    ],
+    ids=range(11),
+)
+def test_remote_media_is_not_split_and_inline_media_is_not_counted_as_text(route, part, splits):
+    read = saying(route, {"type": "text", "text": "Look."}, part)
+    assert (read.can_split, read.tokens < 100) == (splits, True)
+
+
+def test_an_image_in_a_tools_output_is_found():
+    output = {"type": "function_call_output", "output": [{"type": "input_image", "image_url": URL}]}
+    assert not facts(routes.RESPONSES, input=[output]).can_split
+
+
+def test_a_field_name_counts_however_it_is_escaped():
+    raw = rb'{"messages": [{"role": "user", "content": [{"image\u005furl": {"\u0075rl": "https://example.com"}}]}]}'
+    assert not ApiRequest(routes.CHAT, raw).facts.can_split
+
+
+def test_a_tool_that_looks_like_a_message_is_neither_a_turn_nor_media():
+    tools = [{"type": "function", "examples": [{"role": "assistant", "url": URL}, {"role": "user"}]}]
+    read = facts(routes.CHAT, tools=tools, messages=[{"role": "user", "content": "Hello"}])
+    assert (read.can_split, read.prefix.history) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("route", "preface", "field"),
+    [
+        (routes.CHAT, "documents", "messages"),
+        (routes.RESPONSES, "instructions", "input"),
+        (routes.MESSAGES, "system", "messages"),
+    ],
+)
+def test_each_api_recognises_a_conversation_after_its_system_text(route, preface, field):
+    def prefix(*texts):
+        turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+        return facts(route, **{preface: "Be brief. " * 200, field: turns}).prefix
+
+    assert prefix("One").conversation == prefix("One", "Yes", "Why?").conversation != prefix("Two").conversation
+    assert prefix("One", "Yes", "Why?").history == prefix("One", "Yes").size
+
+
+@pytest.mark.parametrize(
+    "odd", [None, 1, "text", {}, [], [1, None, []], [{"role": 1, "content": [1, {"image_url": 1}]}]]
+)
+@pytest.mark.parametrize("route", [routes.COMPLETIONS, routes.CHAT, routes.RESPONSES, routes.MESSAGES])
+def test_a_prompt_of_the_wrong_shape_is_left_for_the_engine_to_judge(route, odd):
+    fields = dict.fromkeys(("prompt", "messages", "input", "tools"), odd)
+    sent = json.loads(ApiRequest(route, json.dumps(fields).encode()).answer_body("id"))
+    assert fields.items() <= sent.items()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tokens"), [([7] * 300, 300), ([[7] * 300], 300), ("a," * 199, 101), (["a," * 198], 101)]
+)
+def test_token_ids_are_counted_and_text_is_estimated(prompt, tokens):
+    assert facts(routes.COMPLETIONS, prompt=prompt).tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("route", "lines", "is_engine_error"),
+    [
+        (routes.CHAT, b'data: {"id": "a", "error": {"code": 500}}', True),
+        (routes.CHAT, b'data:{ "error": {"code": 400}}', False),
+        (routes.CHAT, b'data: {"choices": [{"delta": {"content": "error"}}], "error": null}', False),
+        (routes.CHAT, b"data: [DONE]", False),
+        (routes.RESPONSES, b'event: response.failed\ndata: {"response": {}}', True),
+        (routes.RESPONSES, b'event: error\ndata: {"code": 400}', False),
+        (routes.MESSAGES, b'event: error\ndata: {"type": "error", "error": {"type": "internal_error"}}', True),
+        (routes.MESSAGES, b'event: message_start\ndata: {"message": {}}', False),
+    ],
+)
+def test_an_engines_error_is_told_from_the_clients(route, lines, is_engine_error):
+    assert route.codec.is_engine_error(Event.parse(lines)) == is_engine_error
+
+
+@pytest.mark.parametrize(
+    ("route", "wrapper", "usage"),
+    [
+        (routes.RESPONSES, "response", lambda cached: {"input_tokens_details": {"cached_tokens": cached}}),
+        (routes.MESSAGES, "message", lambda cached: {"input_tokens": 99 - cached, "cache_read_input_tokens": cached}),
+    ],
+)
+def test_cache_figures_are_prefills_in_whole_answers_and_in_events(route, wrapper, usage):
+    whole, event = {"usage": usage(98)}, {wrapper: {"usage": usage(98)}}
+    for answer in (whole, event):
+        route.codec.correct_usage(answer, usage(16))
+    assert whole == event[wrapper] == {"usage": usage(16)}
