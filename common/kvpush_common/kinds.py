@@ -41,3 +41,8 @@ SECRET = Kind("v1", "Secret", "secrets")
 SERVICE = Kind("v1", "Service", "services")
 SERVICE_ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
 STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets")
+
+
+def label(manifest: Manifest, name: str) -> str:
+    """Returns the value of one of an object's labels, or an empty string."""
+    return str(manifest["metadata"].get("labels", {}).get(name, ""))

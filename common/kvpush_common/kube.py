@@ -113,12 +113,10 @@ class Kube:
         query = {"fieldManager": FIELD_MANAGER}
         return await self._call("PATCH", kind.path(namespace, name), query, patch, "application/merge-patch+json")
 
-    async def delete(self, kind: Kind, manifest: Manifest) -> None:
-        """Deletes that very object, never a later one of the same name."""
-        metadata = manifest["metadata"]
-        options = {"preconditions": {"uid": metadata["uid"]}}
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
+        """Deletes the object with that uid, never a later one of the same name. It may be gone already."""
         try:
-            await self._call("DELETE", kind.path(metadata["namespace"], metadata["name"]), body=options)
+            await self._call("DELETE", kind.path(namespace, name), body={"preconditions": {"uid": uid}})
         except KubeError as error:
             if error.status not in (404, 409):
                 raise

@@ -1,9 +1,22 @@
-"""The labels on everything that kvpush makes. A resource's own labels are never copied to its children."""
+"""The labels, annotations and port that kvpush puts on what it makes, and by which it finds those objects again.
 
-INSTANCE = "kvpush.io/instance"
+A resource's own labels are never copied to its children.
+"""
+
+INSTANCE = "kvpush.io/instance"  # the resource's name
 ROLE = "kvpush.io/role"  # prefill, decode or router
 PAIRING_KEY = "kvpush.io/pairing-key"
 REVISION = "kvpush.io/revision"
 
+IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet
+RANKS_ANNOTATION = "kvpush.io/ranks"  # on an engine's pod, like the next
+TOPOLOGY_ANNOTATION = "kvpush.io/topology"
+
 ROUTER_ROLE = "router"
 HTTP_PORT_NAME = "http"
+HTTP_PORT = 8000
+
+
+def of_role(instance: str, role: str) -> dict[str, str]:
+    """Returns the labels that select one role's pods."""
+    return {INSTANCE: instance, ROLE: str(role)}

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
+from kvpush_common.labels import HTTP_PORT
 from kvpush_connector.contract import Role
 from kvpush_lab import paths
 from kvpush_lab.client import Scrape
@@ -17,7 +18,6 @@ from kvpush_lab.fetch.models import REAL_MODEL
 from kvpush_lab.processes import wait_until
 from kvpush_operator.api.profiles import Backend
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
-from kvpush_operator.manifests.meta import HTTP_PORT
 
 MODELS_CLAIM = "models"
 

@@ -15,11 +15,11 @@ from scipy.optimize import linprog
 from scipy.sparse import eye_array, kron, vstack
 
 from kvpush_connector.contract import Connector, Identity, PushKind, Role, Topology
+from kvpush_operator import engines
 from kvpush_operator.api.spec import PairingPolicy
-from kvpush_operator.pairing.counters import News
+from kvpush_operator.pairing.counters import Measurements
 from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner
-from kvpush_operator.pairing.pool import Member
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.probe_schedule import PROBE_TOKENS, Urgency, next_probe
@@ -81,15 +81,15 @@ class Simulation:
     def run(self, seconds: float, requests_per_engine_second: float = 0.5) -> None:
         end = self.now + seconds
         while self.now < end:
-            news = News()
-            self._probe(news)
+            measured = Measurements()
+            self._probe(measured)
             count = round(requests_per_engine_second * self._period * len(self.endpoints) / 2)
             for _ in range(count):
                 self.now += self._period / count
-                self._serve(news)
+                self._serve(measured)
             if self.now >= self._next_churn:
                 self._move_a_pod()
-            self._plan(news)
+            self._plan(measured)
 
     def true_cost(self, prefill: Endpoint, decode: Endpoint) -> float:
         one, other = _topology(prefill), _topology(decode)
@@ -120,12 +120,10 @@ class Simulation:
         self.endpoints[old.name] = self._endpoint(old.name, old.role, self._chance.randrange(self._nodes))
         self._fleet_changed()
 
-    def _plan(self, news: News) -> None:
-        members = [
-            Member(endpoint.name, endpoint.role, "key", _topology(endpoint)) for endpoint in self.endpoints.values()
-        ]
+    def _plan(self, measured: Measurements) -> None:
+        ready = [engines.Endpoint(each.name, each.role, "key", _topology(each)) for each in self.endpoints.values()]
         began = time.perf_counter()
-        update = self.planner.update(members, news, self.policy, Fabric(), self.now)
+        update = self.planner.update(ready, measured, self.policy, Fabric(), self.now)
         self.plan_seconds.append(time.perf_counter() - began)
         if update:
             self._snapshots.set_plan(update.plan)
@@ -139,7 +137,7 @@ class Simulation:
             self._plan_cost = sum(w * self.true_cost(p, d) for p, d, w in planned if w) / (len(self.endpoints) / 2)
         self.tally.plans_vs_best.append(self._plan_cost / self._best_mean_cost())
 
-    def _probe(self, news: News) -> None:
+    def _probe(self, measured: Measurements) -> None:
         if self._snapshots.plan is None:
             return
         budget = ROUTERS * self._period * Settings.probes_per_minute / 60
@@ -148,11 +146,11 @@ class Simulation:
             is_new = urgency is Urgency.NEW
             if due_at <= self.now and (is_new or (budget := budget - 1) >= 0):
                 for tokens in PROBE_TOKENS * (ROUTERS if is_new else 1):
-                    self._push(pair, tokens, news)
+                    self._push(pair, tokens, measured)
                     pair.health.record_push(tokens, is_timed=True, now=self.now)
                 pair.health.record_passed_probe(self.now)
 
-    def _serve(self, news: News) -> None:
+    def _serve(self, measured: Measurements) -> None:
         while self._answering and self._answering[0][0] <= self.now:
             heapq.heappop(self._answering)[2].release()
         if self._snapshots.plan is None:
@@ -167,17 +165,17 @@ class Simulation:
         reservation.end_handoff()
         heapq.heappush(self._answering, (self.now + SECONDS_TO_ANSWER, next(self._order), reservation))
         plain = FIXED_SECONDS + SECONDS_PER_TOKEN * tokens
-        self.tally.seconds += plain * self._push(pair, tokens, news)
+        self.tally.seconds += plain * self._push(pair, tokens, measured)
         self._scheduler.report(request, placement, HandedOff(is_timed=True), self.now)
         self.tally.best_seconds += plain * self._best_mean_cost()
         for endpoint in (pair.prefill, pair.decode):
             self.tally.by_engine[endpoint.name] = self.tally.by_engine.get(endpoint.name, 0) + 1
 
-    def _push(self, pair: Pair, tokens: int, news: News) -> float:
+    def _push(self, pair: Pair, tokens: int, measured: Measurements) -> float:
         cost, kind = self.true_cost(pair.prefill, pair.decode), PushKind.of(tokens, pair.health.has_met)
         noise = self._chance.lognormvariate(0, NOISE) * (10 if self._chance.random() < OUTLIERS else 1)
         if kind is not PushKind.FIRST:
-            pushes = news.pushes[(pair.prefill.name, pair.decode.name), kind]
+            pushes = measured.pushes[(pair.prefill.name, pair.decode.name), kind]
             pushes.count += 1
             pushes.tokens += tokens
             pushes.size += tokens * BYTES_PER_TOKEN

@@ -71,26 +71,27 @@ def test_a_pair_whose_handoffs_fail_is_named_and_the_others_are_still_checked(en
     assert "The handoff of 8 tokens failed" in pairs[engines.unfixed[1].url]["fault"]
 
 
-TP2 = "--tensor-parallel-size=2"
+NO_WINDOW = ["--disable-sliding-window", f"--max-model-len={WINDOW}"]  # vLLM then allows no longer prompt
+TP2 = ["--tensor-parallel-size=2"]
 NGRAM = f"--speculative-config={json.dumps({'method': 'ngram', 'num_speculative_tokens': 3, 'prompt_lookup_max': 2})}"
 
 
 @pytest.mark.qualify
 @pytest.mark.parametrize(
-    ("model", "flag", "words"),
+    ("model", "flags", "words"),
     [
         (Model.MAMBA_ONE_GROUP, TP2, "Mamba groups (1)"),
         (Model.ONE_KV_HEAD, TP2, "heads"),
-        (Model.MAMBA, NGRAM, "num_speculative_tokens is 0"),
-        (Model.DENSE, "--enable-lora", "--enable-lora is off, and decode's is on"),
-        (Model.WINDOW, "--disable-sliding-window", "sliding window is 32 tokens, and decode's is off"),
+        (Model.MAMBA, [NGRAM], "num_speculative_tokens is 0"),
+        (Model.DENSE, ["--enable-lora"], "--enable-lora is off, and decode's is on"),
+        (Model.WINDOW, NO_WINDOW, "sliding window is 32 tokens, and decode's is off"),
     ],
     ids=["one Mamba group", "one KV head", "Mamba with drafts on decode", "LoRA on decode", "no window on decode"],
 )
-def test_engines_that_cannot_pair_are_refused_before_any_handoff(request, model, flag, words):
+def test_engines_that_cannot_pair_are_refused_before_any_handoff(request, model, flags, words):
     with stack_for(request) as stack:
         prefill = stack.start_engine(Role.PREFILL, model)
-        decode = stack.start_engine(Role.DECODE, model, flags=[flag])
+        decode = stack.start_engine(Role.DECODE, model, flags=flags)
         stack.wait_for_engines()
         status, pairs = verify(prefill, decode)
     assert (status, words in pairs[decode.url]["fault"], pairs[decode.url]["lengths"]) == (1, True, [])

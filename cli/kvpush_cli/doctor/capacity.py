@@ -7,10 +7,9 @@ from kvpush_cli.doctor import devices, fit
 from kvpush_cli.doctor.findings import Facts, Finding, Level
 from kvpush_cli.doctor.needs import Needs
 from kvpush_common import kinds, labels
-from kvpush_common.kinds import Manifest
+from kvpush_common.kinds import Manifest, label
 from kvpush_operator.api import profiles
 from kvpush_operator.api.profiles import GPU_RESOURCE
-from kvpush_operator.planning.observed import label
 
 
 def nodes(facts: Facts, needs: Needs) -> Iterator[Finding]:

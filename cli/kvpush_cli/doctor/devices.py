@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from kvpush_cli.doctor import fit
 from kvpush_cli.doctor.findings import Facts, Finding, Level
 from kvpush_common import kinds
-from kvpush_common.kinds import Manifest
+from kvpush_common.kinds import Manifest, label
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE, Profile
-from kvpush_operator.planning.observed import label
 
 GPU_TAINT = {"key": GPU_RESOURCE, "value": "true", "effect": "NoSchedule"}
 GPU_LABEL = "nvidia.com/gpu.present"

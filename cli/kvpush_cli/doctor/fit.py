@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from kubernetes.utils.quantity import parse_quantity
 
-from kvpush_common.kinds import Manifest
-from kvpush_operator.planning.observed import label
+from kvpush_common.kinds import Manifest, label
 
 Amounts = Counter[str]  # in thousandths
 MOST_NAMED = 3

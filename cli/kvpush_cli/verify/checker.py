@@ -9,9 +9,9 @@ from kvpush_cli.verify.choices import choose_lengths
 from kvpush_cli.verify.comparison import Answer
 from kvpush_cli.verify.engines import ANSWER_TOKENS, Engine, EngineFailed, new_id, split_answer
 from kvpush_cli.verify.speed import Speed, Totals, read_totals, speed_between, transfers_between
+from kvpush_common.text import plain_text
 from kvpush_connector.contract import METRICS_ROUTE, Connector, Layout
 from kvpush_connector.pair_rules import why_cannot_pair
-from kvpush_operator.planning.problems import plain_text
 
 TOKEN_IDS = range(100, 1000)  # which every vocabulary has
 TRIES = 3  # prompts, at a length whose first answer was off

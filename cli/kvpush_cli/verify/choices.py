@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from kvpush_connector.contract import Layout
-from kvpush_operator.pairing.pool import Member, Pair, form_pools
+from kvpush_operator.engines import Endpoint
+from kvpush_operator.pairing.pool import Pair, form_pools
 
 SMALL_PUSH_TOKENS, LARGE_PUSH_TOKENS = 8, 500  # so that there is something to time, whatever the layout
 
 
-def possible_pairs(members: Iterable[Member]) -> list[Pair]:
-    return [(p.name, d.name) for pool in form_pools(members) for p in pool.prefills for d in pool.decodes]
+def possible_pairs(endpoints: Iterable[Endpoint]) -> list[Pair]:
+    return [(p.name, d.name) for pool in form_pools(endpoints) for p in pool.prefills for d in pool.decodes]
 
 
 def unpaired(engines: Iterable[str], pairs: Iterable[Pair]) -> list[str]:

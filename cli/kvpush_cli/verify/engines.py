@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 
 from kvpush_cli.verify.comparison import Answer
+from kvpush_common.text import plain_text
 from kvpush_connector.contract import IDENTITY_ROUTE, RELEASE_ROUTE, Connector, Identity
-from kvpush_operator.planning.problems import plain_text
 
 ANSWER_TOKENS = 4
 LIKELIEST = 5

@@ -21,10 +21,10 @@ from kvpush_cli.verify.report import Report, draw, summarise
 from kvpush_common import kinds, labels
 from kvpush_common.kube import TRANSIENT_ERRORS, KubeError, connect
 from kvpush_common.plan import Plan, config_map_name, read_plan
-from kvpush_connector.contract import Role
-from kvpush_operator.manifests.meta import HTTP_PORT
-from kvpush_operator.pairing.pool import Member, Pair
-from kvpush_operator.planning.observed import is_ready, label, pod_member
+from kvpush_connector.contract import EndpointName, Role
+from kvpush_operator.engines import Endpoint, engines_of, ready_endpoints
+from kvpush_operator.pairing.pool import Pair
+from kvpush_operator.views.pods import Pod
 
 
 class CannotVerify(Exception):
@@ -70,9 +70,9 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
     namespace = given_namespace or kube.namespace
     if await kube.get(kinds.INFERENCE, namespace, name) is None:
         raise CannotVerify(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
-    pods, _ = await kube.list(kinds.POD, namespace, labelSelector=f"{labels.INSTANCE}={name}")
-    pods = [pod for pod in pods if label(pod, labels.ROLE) in tuple(Role)]
-    pairs = possible_pairs(pod_member(pod) for pod in pods if is_ready(pod))
+    listed, _ = await kube.list(kinds.POD, namespace, labelSelector=f"{labels.INSTANCE}={name}")
+    pods = [Pod.parse(manifest) for manifest in listed]
+    pairs = possible_pairs(ready_endpoints(pods))
     if not pairs:
         raise CannotVerify(f"{name} has no ready prefill and decode engines that can pair. See: kvpush status {name}")
     plan = read_plan(await kube.get(kinds.CONFIG_MAP, namespace, config_map_name(name))) or Plan()
@@ -81,7 +81,7 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
     async def reach(pod: str) -> Engine:
         if pod not in engines:
             try:
-                connector = await stack.enter_async_context(forwarded(kube, namespace, pod, HTTP_PORT))
+                connector = await stack.enter_async_context(forwarded(kube, namespace, pod, labels.HTTP_PORT))
             except TRANSIENT_ERRORS as error:
                 if isinstance(error, KubeError) and error.status in (401, 403):
                     raise
@@ -90,19 +90,20 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
         return engines[pod]
 
     in_use = {pair for pair, planned in plan.pairs().items() if planned.weight}
-    return await _check(pairs, in_use, reach, limits, unpaired((pod["metadata"]["name"] for pod in pods), pairs))
+    return await _check(pairs, in_use, reach, limits, unpaired((each.name for each in engines_of(pods)), pairs))
 
 
 async def _verify_engines(stack: AsyncExitStack, urls: Mapping[str, Role], limits: Limits) -> Report:
     session = await _session(stack, limits)
     engines = {url: await Engine.identify(Client(url, url, session)) for url in urls}
-    members = []
+    endpoints = []
     for url, engine in engines.items():
         identity = engine.identity
         if identity.role is not urls[url]:
             raise CannotVerify(f"{url} is a {identity.role} engine, and was given as --{urls[url]}")
-        members.append(Member(url, identity.role, f"{identity.connector}/{identity.pairing_key}", identity.topology))
-    pairs = possible_pairs(members)
+        key = f"{identity.connector}/{identity.pairing_key}"
+        endpoints.append(Endpoint(EndpointName(url), identity.role, key, identity.topology))
+    pairs = possible_pairs(endpoints)
     if alone := unpaired(urls, pairs):
         why = "no engine of the other role has the same connector, pairing key and zone"
         raise CannotVerify(f"{', '.join(alone)} cannot be checked: {why}")

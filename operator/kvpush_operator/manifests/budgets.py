@@ -6,12 +6,12 @@ from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
+from kvpush_operator.api.rollout_limits import resolve_limits
 from kvpush_operator.manifests import meta
-from kvpush_operator.planning.rollout import resolve_limits
 
 
 def build_budgets(inference: Inference, stuck_roles: Collection[str]) -> list[Manifest]:
-    """A role is stuck while one of its pods cannot start. Its budget is then lifted, or a drain would never end."""
+    """Builds one budget for each role. It is lifted while one of its pods cannot start, or a drain would never end."""
     spec = inference.spec
 
     def budget(name: str, roles: list[str], unavailable: int) -> Manifest:
@@ -23,11 +23,12 @@ def build_budgets(inference: Inference, stuck_roles: Collection[str]) -> list[Ma
         own_labels = {labels.INSTANCE: inference.name}
         return meta.child(kinds.DISRUPTION_BUDGET, inference, meta.child_name(inference, name), own_labels, spec=body)
 
-    def spare(role: Role) -> int:
+    def may_evict(role: Role) -> int:
+        """A drain may evict `rollout.maxUnavailable` engines at once, and always one. Of several, one always stays."""
         _, unavailable = resolve_limits(spec.desired(role), spec.rollout.max_surge, spec.rollout.max_unavailable)
         return max(1, min(unavailable, spec.desired(role) - 1))
 
     router = budget(labels.ROUTER_ROLE, [labels.ROUTER_ROLE], 1)
     if all(spec.desired(role) <= 1 for role in Role):  # a budget for each role would let both engines go at once
         return [budget("engines", list(Role), 1), router]
-    return [*(budget(role, [role], spare(role)) for role in Role), router]
+    return [*(budget(role, [role], may_evict(role)) for role in Role), router]

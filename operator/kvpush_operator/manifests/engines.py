@@ -16,7 +16,7 @@ from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.merge import merge_list, merge_templates
 from kvpush_operator.manifests.placement import build_resources, build_scheduling
 from kvpush_operator.manifests.weights import Weights, build_weights
-from kvpush_operator.planning.revisions import pairing_key, revision
+from kvpush_operator.revisions import pairing_key, revision
 
 SIDE_CHANNEL_PORT = 5600
 CONNECTOR_PATH = "/kvpush/connector"
@@ -26,7 +26,7 @@ MODEL_LOAD_SECONDS = 2 * 3600
 
 def build_engine_service(inference: Inference, role: Role) -> Manifest:
     selector = meta.selector(inference, role)
-    port = {"name": labels.HTTP_PORT_NAME, "port": meta.HTTP_PORT, "targetPort": labels.HTTP_PORT_NAME}
+    port = {"name": labels.HTTP_PORT_NAME, "port": labels.HTTP_PORT, "targetPort": labels.HTTP_PORT_NAME}
     spec = {"clusterIP": "None", "selector": selector, "ports": [port]}
     return meta.child(kinds.SERVICE, inference, meta.child_name(inference, role), selector, spec=spec)
 
@@ -37,7 +37,7 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, installa
     own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
     annotations = {
         "kubectl.kubernetes.io/default-container": ENGINE_CONTAINER,
-        meta.RANKS_ANNOTATION: str(spec.role(role).parallelism.tensor),
+        labels.RANKS_ANNOTATION: str(spec.role(role).parallelism.tensor),
     }
     metadata = {"labels": own_labels, "annotations": annotations}
     ours = {"metadata": metadata, "spec": _pod(inference, role, installation)}
@@ -55,13 +55,13 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, installa
             "template": merge_templates(ours, spec.engine.pod_template, spec.role(role).pod_template),
         },
     )
-    stateful_set["metadata"]["annotations"] = {meta.IMAGE_ANNOTATION: installation.image}
+    stateful_set["metadata"]["annotations"] = {labels.IMAGE_ANNOTATION: installation.image}
     return stateful_set
 
 
 def _pod(inference: Inference, role: Role, installation: Installation) -> Manifest:
     spec, weights = inference.spec, build_weights(inference.spec.model)
-    topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{meta.TOPOLOGY_ANNOTATION}']"}}
+    topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{labels.TOPOLOGY_ANNOTATION}']"}}
     shared_memory = f"{spec.profile.shared_memory_gib * spec.role(role).parallelism.tensor}Gi"
     return pods.without_empty(
         {
@@ -133,7 +133,7 @@ def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
     return [
         *weights.args,
         *("--served-model-name", *spec.model.names),
-        *("--port", str(meta.HTTP_PORT)),
+        *("--port", str(labels.HTTP_PORT)),
         *("--tensor-parallel-size", str(own.parallelism.tensor)),
         *("--kv-transfer-config", json.dumps(config, sort_keys=True)),
         *("--shutdown-timeout", str(own.drain_timeout_seconds)),

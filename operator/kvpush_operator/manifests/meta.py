@@ -6,10 +6,6 @@ from kvpush_common import labels
 from kvpush_common.kinds import INFERENCE, Kind, Manifest
 from kvpush_operator.api.resource import Inference
 
-HTTP_PORT = 8000
-IMAGE_ANNOTATION = "kvpush.io/connector-image"
-RANKS_ANNOTATION = "kvpush.io/ranks"
-TOPOLOGY_ANNOTATION = "kvpush.io/topology"
 # A StatefulSet's name has 52 characters at most, since a label holds it with a hash. Role and revision take 17.
 MAX_PREFIX = 35
 
@@ -22,7 +18,7 @@ def child_name(inference: Inference, *parts: str) -> str:
 
 
 def selector(inference: Inference, role: str) -> dict[str, str]:
-    return {labels.INSTANCE: inference.name, labels.ROLE: str(role)}
+    return labels.of_role(inference.name, role)
 
 
 def selector_of_roles(inference: Inference, roles: list[str]) -> Manifest:
@@ -38,7 +34,3 @@ def child(kind: Kind, inference: Inference, name: str, own_labels: dict[str, str
         owner = {"apiVersion": INFERENCE.api_version, "kind": INFERENCE.name, "name": inference.name}
         metadata["ownerReferences"] = [owner | {"uid": inference.uid, "controller": True}]
     return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, **body}
-
-
-def is_owned_by(manifest: Manifest, uid: str | None) -> bool:
-    return any(owner["uid"] == uid for owner in manifest["metadata"].get("ownerReferences", ()))

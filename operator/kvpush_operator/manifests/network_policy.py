@@ -15,7 +15,7 @@ def build_network_policy(inference: Inference, installation: Installation) -> Ma
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": installation.namespace}},
         "podSelector": {"matchLabels": OPERATOR_LABELS},
     }
-    api = [{"protocol": "TCP", "port": meta.HTTP_PORT}]
+    api = [{"protocol": "TCP", "port": labels.HTTP_PORT}]
     ingress = [
         # Every port: each role dials the other's side channel, and UCX listens where it likes.
         {"from": [{"podSelector": engines}]},

@@ -3,12 +3,11 @@
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
 from kvpush_operator.api.spec import SecretKeyRef
-from kvpush_operator.manifests.meta import HTTP_PORT
 
 # How long a stopping pod goes on taking requests, while the news of it reaches those who send them.
 PRE_STOP_SECONDS = 3
 PRE_STOP = {"preStop": {"sleep": {"seconds": PRE_STOP_SECONDS}}}
-HTTP_CONTAINER_PORT = {"name": labels.HTTP_PORT_NAME, "containerPort": HTTP_PORT}
+HTTP_CONTAINER_PORT = {"name": labels.HTTP_PORT_NAME, "containerPort": labels.HTTP_PORT}
 
 RESTRICTED = {
     "allowPrivilegeEscalation": False,

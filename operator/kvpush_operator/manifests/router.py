@@ -85,7 +85,7 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "instance": inference.name,
         "namespace": "$(POD_NAMESPACE)",
         "host": "",  # every address, of both families
-        "port": meta.HTTP_PORT,
+        "port": labels.HTTP_PORT,
         "fallback-policy": router.fallback_policy,
         "min-remote-prefill-tokens": router.min_remote_prefill_tokens,
         "max-queued-requests": router.max_queued_requests,

@@ -1,5 +1,10 @@
-"""From push counters to a pairing plan, with no I/O.
+"""Turns push counters into a pairing plan. It does no I/O. Start at `planner`, which runs these stages:
 
-`counters` turns scrapes into samples, `estimates` fits each pair, and `costs` decides which differences are real.
-`support` picks the pairs that may exist, `transport` weighs them, and `planner` runs it all and says what changed.
+    counters    turn each scrape into what has happened since the last one.
+    history     keeps each pair's recent pushes, and `estimates` fits its push time to them.
+    costs       decides which differences between pairs are real, with `decompose` to say whose fault each is.
+    peers       chooses which pairs exist, and `weights` shares the traffic among them.
+    publishing  decides when the plan is worth writing, and `findings` puts it into words.
+
+Only the endpoints of one `pool` can pair, and a `pool_planner` runs the middle stages for each pool.
 """

@@ -35,7 +35,9 @@ class Pushes:
 
 
 @dataclass
-class News:
+class Measurements:
+    """What has happened on each pair since the last scrape."""
+
     pushes: defaultdict[tuple[Pair, PushKind], Pushes] = field(default_factory=lambda: defaultdict(Pushes))
     succeeded: defaultdict[Pair, float] = field(default_factory=lambda: defaultdict(float))
     failed: defaultdict[Pair, float] = field(default_factory=lambda: defaultdict(float))
@@ -46,7 +48,7 @@ class Counters:
     def __init__(self) -> None:
         self._last: dict[str, dict[Series, float]] = {}
 
-    def read(self, source: str, page: str, news: News) -> None:
+    def read(self, source: str, page: str, measured: Measurements) -> None:
         """Adds what is new on one pod's page. A scrape that was missed shows up in the next."""
         now = _parse(page)
         before = self._last.get(source)
@@ -58,12 +60,12 @@ class Counters:
             pair = labels.get("prefill", source), labels.get("decode") or labels.get("peer", "")
             grown = value - (0 if label_set in reset else (before or {}).get((name, label_set), 0))
             if name == contract.PEER_SLOTS_METRIC:
-                news.peer_slots[source] = int(value)
+                measured.peer_slots[source] = int(value)
             elif name in PARTS and grown and labels.get("kind") in (PushKind.SMALL, PushKind.LARGE):
-                pushes = news.pushes[pair, PushKind(labels["kind"])]
+                pushes = measured.pushes[pair, PushKind(labels["kind"])]
                 setattr(pushes, PARTS[name], getattr(pushes, PARTS[name]) + grown)
             elif name in OUTCOMES and grown and before is not None:  # on a first page, their order is unknown
-                (news.succeeded if labels.get("outcome") == router_contract.OK else news.failed)[pair] += grown
+                (measured.succeeded if labels.get("outcome") == router_contract.OK else measured.failed)[pair] += grown
 
     def keep(self, sources: Iterable[str]) -> None:
         self._last = {source: self._last[source] for source in sources if source in self._last}

@@ -1,4 +1,4 @@
-"""One pair's push time, as a fixed cost plus a cost for each token. Medians keep outliers out of both."""
+"""Estimates one pair's push time, as a fixed cost plus a cost for each token. Medians keep outliers out of both."""
 
 import math
 from bisect import bisect_left
@@ -21,7 +21,7 @@ class Estimate:
     fixed: float
     per_token: float
     samples: int
-    lately: float  # the logarithm of the fastest of the newest samples, over the fit
+    lately: float  # the fastest of the newest samples, divided by the fit, as a logarithm
 
     def seconds(self, tokens: float) -> float:
         return self.fixed + self.per_token * tokens
@@ -70,12 +70,12 @@ class PairHistory:
             self._large = deque(list(self._large)[-EVIDENCE:], self._large.maxlen)
         if self._large:
             self.estimate = _fit(list(self._small), list(self._large), usual_fixed)
-            # Samples that were kept for being extreme prove no more for having a few ordinary ones beside them.
+            # After a shift, the samples that remain were chosen for being extreme. Do not count them as more proof.
             if self._was_cut and len(self._large) <= 2 * EVIDENCE:
                 self.estimate = replace(self.estimate, samples=EVIDENCE)
 
     def _has_shifted(self, usual_fixed: float, noise: float) -> bool:
-        """All the newest samples lie far to one side of the older ones, which then describe a link that is no more."""
+        """Whether all the newest samples lie far to one side of the older ones, which are then out of date."""
         if self.estimate is None or len(self._large) <= EVIDENCE:
             return False
         samples = list(self._large)
@@ -86,7 +86,7 @@ class PairHistory:
 
 
 def _fit(small: list[Sample], large: list[Sample], usual_fixed: float) -> Estimate:
-    """Small pushes show the fixed cost and large ones the bandwidth. Each corrects the other, twice over."""
+    """Takes the fixed cost from small pushes and the bandwidth from large ones, and corrects each with the other."""
     ceiling = 0.9 * median_low(seconds for _, seconds in large)
     fixed = 0.0 if small else min(usual_fixed, ceiling)
     for _ in range(2 if small else 0):
@@ -98,7 +98,7 @@ def _fit(small: list[Sample], large: list[Sample], usual_fixed: float) -> Estima
 
 
 def _per_token(large: list[Sample], fixed: float) -> float:
-    """A median weighted by size: a push that is mostly fixed cost says little about bandwidth."""
+    """Returns the median seconds for a token, weighted by size because a short push says little about bandwidth."""
     rates = sorted((max(seconds - fixed, 0.05 * seconds) / tokens, math.sqrt(tokens)) for tokens, seconds in large)
     weights = list(accumulate(weight for _, weight in rates))
     return rates[bisect_left(weights, weights[-1] / 2)][0]

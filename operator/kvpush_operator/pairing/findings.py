@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from kvpush_common.plan import BROKEN_STATES, Health, PairState, Plan, PlannedPair
 from kvpush_operator.api.spec import PairingPolicy
-from kvpush_operator.pairing.pool import Member, Pair
+from kvpush_operator.engines import Endpoint
+from kvpush_operator.pairing.pool import Pair
 
 PEER_SLOTS = 255
 SLOTS_TO_WARN_AT = 200
 FABRIC_FAULTS = ("BandwidthLow", "PeerSlotsLow")
 MOST_NAMED = 3
-TO_RECOVER = 1.5  # times the bandwidth floor, so that noise around it is not news
+TO_RECOVER = 1.5  # times the bandwidth floor, so that noise around the floor causes no Events
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Fabric:
     uses_libfabric: bool = False
 
 
-def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots: Mapping[str, int]) -> Health:
-    """The plan holds the last verdict."""
+def judge(plan: Plan, endpoints: Mapping[str, Endpoint], fabric: Fabric, peer_slots: Mapping[str, int]) -> Health:
+    """Returns the plan's health, which is its worst finding. `plan.health` must still be the previous verdict."""
     pairs = plan.pairs()
     if not pairs:
         return Health(None, "NoPairs", "No ready prefill engine shares a pairing key and a zone with a decode engine.")
@@ -35,7 +36,7 @@ def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots:
         if engines and len(broken) < len(pairs):
             return Health(False, "EngineFailing", f"Every handoff fails with {_some(engines)}. {advice}")
         return Health(False, "PairsFailing", f"Handoffs fail on {_some(map(_arrow, broken))}. {advice}")
-    if slow := _below_the_fabric(plan, members, fabric):
+    if slow := _below_the_fabric(plan, endpoints, fabric):
         floor = _bandwidth(fabric.slowest_bytes_per_second)
         message = f"Pushes of {_some(slow)} fell below {floor} for each GPU, a tenth of what the profile should give."
         misaligned = "A pod's EFAs may be far from its GPUs: run `kvpush doctor`, and see the troubleshooting page."
@@ -54,6 +55,7 @@ def judge(plan: Plan, members: Mapping[str, Member], fabric: Fabric, peer_slots:
 
 
 def explain(old: Plan, new: Plan) -> str:
+    """Says why the new plan differs from the old, for an Event."""
     before, after = old.pairs(), new.pairs()
     reasons = [f"the policy is now {new.policy}"] if old.version and new.policy != old.policy else []
     for verb, names in (("joined", set(new.engines) - set(old.engines)), ("left", set(old.engines) - set(new.engines))):
@@ -83,11 +85,11 @@ def _describe(pair: Pair, before: PlannedPair, after: PlannedPair, plan: Plan) -
     return f"{_arrow(pair)} is {state} ({', '.join(figures)})"
 
 
-def _below_the_fabric(plan: Plan, members: Mapping[str, Member], fabric: Fabric) -> list[str]:
+def _below_the_fabric(plan: Plan, endpoints: Mapping[str, Endpoint], fabric: Fabric) -> list[str]:
     best: dict[str, float] = {}
     for pair, planned in plan.pairs().items():
         if rate := plan.bytes_per_second(planned):
-            rate /= min(members[name].ranks for name in pair)
+            rate /= min(endpoints[name].ranks for name in pair)
             best |= {name: max(rate, best.get(name, 0)) for name in pair}
     floor = fabric.slowest_bytes_per_second * (TO_RECOVER if plan.health.reason == "BandwidthLow" else 1)
     return [name for name, rate in best.items() if rate < floor]

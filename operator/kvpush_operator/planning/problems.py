@@ -1,18 +1,22 @@
-"""Why a pod is not running, and what to do about it, from what Kubernetes says of it."""
+"""Explains why a pod is not running, and what to do about it, from what Kubernetes reports.
+
+It follows a pod's life and stops at the first stage that is stuck: the pod is refused, it cannot be scheduled, a
+container cannot start, or a container keeps exiting. What heals by itself, such as a single crash, is not a problem.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvpush_common import labels
-from kvpush_common.kinds import Manifest
+from kvpush_common.text import plain_text
 from kvpush_connector.contract import LaunchRefusal
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE
-from kvpush_operator.planning.observed import Observed, is_ready, label
+from kvpush_operator.planning.observed import Observed
+from kvpush_operator.views.pods import ContainerStatus, Pod
 
-MOST_QUOTED = 500
-
-# The first that the scheduler's message holds. It names, for each node, only the first check that the node failed.
+# A phrase in the scheduler's message, the reason to report, and the advice. The first row that matches is used. For
+# each node, that message names only the first check that the node failed.
 UNSCHEDULABLE = (
     ("persistentvolumeclaim", "MissingClaim", "Create the claim in this namespace, and see that it can be bound."),
     (
@@ -36,7 +40,7 @@ UNSCHEDULABLE = (
 )
 PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 GPU_MEMORY = re.compile(r"out of memory|No available memory|Free memory on device|KV cache is needed", re.IGNORECASE)
-REFUSAL = re.compile(rf"^kvpush: ({'|'.join(LaunchRefusal)}): (.*)", re.MULTILINE)
+LAUNCH_REFUSAL = re.compile(rf"^kvpush: ({'|'.join(LaunchRefusal)}): (.*)", re.MULTILINE)
 ERROR_LINE = re.compile(r"\b(\w*(?:Error|Exception|error): .*)")
 
 
@@ -48,104 +52,93 @@ class Problem:
 
 
 def find_problems(observed: Observed) -> list[Problem]:
-    """One for each pod that is stuck, or missing. The order is stable, and so the status is too."""
+    """Returns one problem for each pod that is stuck or missing, in a stable order so that the status is stable."""
     problems = list(_refused_pods(observed))
-    for pod in sorted(observed.pods, key=lambda pod: pod["metadata"]["name"]):
-        is_awaited = not is_ready(pod) and "deletionTimestamp" not in pod["metadata"]
-        if is_awaited and (problem := _unplaced(pod) or _unstarted(pod, observed)):
-            message = f"Pod {pod['metadata']['name']} {problem.message}"
-            problems.append(replace(problem, message=message, role=label(pod, labels.ROLE)))
+    for pod in sorted(observed.pods, key=lambda pod: pod.name):
+        if not pod.is_ready and not pod.is_terminating and (problem := _unscheduled(pod) or _unstarted(pod, observed)):
+            problems.append(replace(problem, message=f"Pod {pod.name} {problem.message}", role=pod.role))
     return problems
 
 
 def _refused_pods(observed: Observed) -> Iterator[Problem]:
-    """A Deployment has a condition for a pod that it may not create. A StatefulSet only posts an Event."""
-    for group in observed.groups:
-        stateful_set = observed.stateful_set(group)
-        if stateful_set and (event := observed.warnings.get(stateful_set["metadata"]["uid"])):
-            made = [pod["metadata"]["creationTimestamp"] for pod in observed.pods_of(stateful_set)]
-            if len(made) - group.stopping < group.replicas and event.seen_at >= max(made, default=""):
-                yield _refusal(event.message, group.role)
-    for condition in (observed.router or {}).get("status", {}).get("conditions", ()):
-        if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
-            yield _refusal(condition.get("message", ""), labels.ROUTER_ROLE)
+    """Finds pods that the API server will not create. A Deployment has a condition for that, a StatefulSet an Event."""
+    for engine_set in observed.engine_sets:
+        stateful_set = observed.stateful_set(engine_set)
+        if stateful_set and (event := observed.warnings.get(stateful_set.uid)):
+            engines = observed.engines_in(engine_set)
+            newest = max((pod.metadata.creation_timestamp for engine in engines for pod in engine.pods), default="")
+            if len(engines) - engine_set.stopping < engine_set.replicas and event.seen_at >= newest:
+                yield _refused(event.message, engine_set.role)
+    for condition in observed.router.status.conditions if observed.router else ():
+        if (condition.type, condition.status) == ("ReplicaFailure", "True"):
+            yield _refused(condition.message, labels.ROUTER_ROLE)
 
 
-def _refusal(message: str, role: str) -> Problem:
+def _refused(message: str, role: str) -> Problem:
     said = f"A {role} pod cannot be created: {plain_text(message.rpartition(' failed error: ')[2])}"
     if "quota" in message:
         return Problem("QuotaExceeded", f"{said} Raise the namespace's ResourceQuota, or ask for less.", role)
     return Problem("PodRefused", f"{said} Supply what is missing, or change the pod template or the policy.", role)
 
 
-def _unplaced(pod: Manifest) -> Problem | None:
-    for condition in pod.get("status", {}).get("conditions", ()):
-        if condition.get("reason") == "SchedulingGated":
+def _unscheduled(pod: Pod) -> Problem | None:
+    for condition in pod.status.conditions:
+        if condition.reason == "SchedulingGated":
             advice = "Look at whatever set the gate, such as a quota queue: it starts when that lets it."
             return Problem("SchedulingGated", f"is held by a scheduling gate. {advice}")
-        if condition.get("reason") == "Unschedulable":
-            verdict = re.split(r" (?:no new claims|preemption:)", condition.get("message", ""))[0]
+        if condition.reason == "Unschedulable":
+            verdict = re.split(r" (?:no new claims|preemption:)", condition.message)[0]
             _, reason, advice = next(row for row in UNSCHEDULABLE if row[0] in verdict.lower())
             return Problem(reason, f"cannot be scheduled: {plain_text(verdict)} {advice}")
     return None
 
 
-def _unstarted(pod: Manifest, observed: Observed) -> Problem | None:
-    status = pod.get("status", {})
-    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+def _unstarted(pod: Pod, observed: Observed) -> Problem | None:
+    containers = [*pod.status.init_container_statuses, *pod.status.container_statuses]
     for container in containers:
-        if not container.get("ready") and (problem := _blocked(container) or _crashed(container, pod)):
+        if not container.ready and (problem := _cannot_start(container) or _crashed(container, pod)):
             return problem
-    has_begun = any("waiting" not in container.get("state", {}) for container in containers)
-    if not has_begun and (event := observed.warnings.get(pod["metadata"]["uid"])):
-        # A kubelet's first try at a mount often times out, so only a thing that is not there counts.
-        return _missing(event.message) if "not found" in event.message else None
+    has_begun = any(container.state.waiting is None for container in containers)
+    if not has_begun and (event := observed.warnings.get(pod.uid)):
+        # A kubelet's first try at a mount often times out, so only a missing object counts.
+        return _missing_object(event.message) if "not found" in event.message else None
     return None
 
 
-def _blocked(container: Manifest) -> Problem | None:
-    waiting = container.get("state", {}).get("waiting", {})
-    if waiting.get("reason") in PULL_FAILURES:
-        cause = plain_text(waiting.get("message", "").rpartition("ErrImagePull: ")[2])
+def _cannot_start(container: ContainerStatus) -> Problem | None:
+    waiting = container.state.waiting
+    if waiting and waiting.reason in PULL_FAILURES:
+        cause = plain_text(waiting.message.rpartition("ErrImagePull: ")[2])
         advice = "Check the image's name, and engine.imagePullSecrets."
-        return Problem("ImagePullFailed", f"cannot pull {container['image']}: {cause} {advice}")
-    if waiting.get("reason") == "CreateContainerConfigError":
-        return _missing(waiting.get("message", ""))
+        return Problem("ImagePullFailed", f"cannot pull {container.image}: {cause} {advice}")
+    if waiting and waiting.reason == "CreateContainerConfigError":
+        return _missing_object(waiting.message)
     return None
 
 
-def _missing(message: str) -> Problem:
+def _missing_object(message: str) -> Problem:
+    said = f"cannot start: {plain_text(message)}"
     if "secret" in message.lower():
-        return Problem("MissingSecret", f"cannot start: {plain_text(message)} Create the Secret, with that key.")
-    return Problem(
-        "ContainerConfigError", f"cannot start: {plain_text(message)} Supply it, or correct the pod template."
-    )
+        return Problem("MissingSecret", f"{said} Create the Secret, with that key.")
+    return Problem("ContainerConfigError", f"{said} Supply it, or correct the pod template.")
 
 
-def _crashed(container: Manifest, pod: Manifest) -> Problem | None:
-    state = container.get("state", {})
-    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
-    if not ended:
+def _crashed(container: ContainerStatus, pod: Pod) -> Problem | None:
+    ended = container.state.terminated or container.last_state.terminated
+    if ended is None:
         return None
-    output = ended.get("message", "")
-    if ended.get("reason") == "OOMKilled":  # first, since the fabric check fails too if it is the one that is killed
+    output = ended.message
+    if ended.reason == "OOMKilled":  # first, because a fabric check that is killed for memory also prints a refusal
         advice = "Raise the role's resources.limits.memory; /dev/shm counts towards it."
         return Problem("OutOfMemory", f"was killed for passing its memory limit. {advice}")
-    if refusal := REFUSAL.search(output):
+    if refusal := LAUNCH_REFUSAL.search(output):
         return Problem(refusal[1], f"refused to start: {plain_text(refusal[2])}")
     error = plain_text((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
     if GPU_MEMORY.search(error):
         advice = "Raise parallelism.tensor, lower --max-model-len, or adjust --gpu-memory-utilization."
         return Problem("OutOfMemory", f"ran out of GPU memory: {error} {advice}")
-    if container.get("restartCount", 0) + ("running" not in state) < 2:
-        return None  # one crash heals itself
-    logs = f"kubectl logs -n {pod['metadata']['namespace']} {pod['metadata']['name']} -c {container['name']} --previous"
-    return Problem("CrashLoop", f"keeps exiting, with status {ended.get('exitCode')}. Last error: {error} See: {logs}")
-
-
-def plain_text(text: str) -> str:
-    """Another program's words, as one sentence of plain characters."""
-    plain = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    if len(plain) > MOST_QUOTED:
-        return plain[:MOST_QUOTED].rsplit(" ", 1)[0] + " […]"
-    return plain.rstrip(".,") + "."
+    crashes = container.restart_count + (container.state.running is None)
+    if crashes < 2:
+        return None
+    logs = f"kubectl logs -n {pod.metadata.namespace} {pod.name} -c {container.name} --previous"
+    return Problem("CrashLoop", f"keeps exiting, with status {ended.exit_code}. Last error: {error} See: {logs}")

@@ -1,1 +1,6 @@
-"""The operator's I/O. Watches fill a cache and enqueue; one level-triggered `reconcile` does everything else."""
+"""All of the operator's I/O.
+
+`watches` fills the `cache`, and adds each changed resource to the `work_queue`. On the replica that holds the `lease`,
+workers take resources from that queue and `reconcile` them, while `pairing_loop` keeps each one's plan up to date.
+`main` wires these together.
+"""

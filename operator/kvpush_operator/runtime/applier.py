@@ -1,4 +1,8 @@
-"""Makes one child match its manifest: never over someone else's object, and never twice for nothing."""
+"""Makes one child match its manifest.
+
+It never overwrites an object that someone else owns. It skips the write when neither the manifest nor the live object
+has changed since the last one.
+"""
 
 import hashlib
 
@@ -6,14 +10,14 @@ import msgspec
 
 from kvpush_common.kinds import Kind, Manifest
 from kvpush_common.kube import Kube, KubeError
-from kvpush_operator.manifests.meta import is_owned_by
 from kvpush_operator.runtime.cache import CHILD_KINDS, Cache, Key
+from kvpush_operator.views.base import Object
 
 KINDS_BY_NAME = {kind.name: kind for kind in CHILD_KINDS}
 
 
 class NameTaken(Exception):
-    pass
+    """An object has the name that a child needs, and does not belong to the resource."""
 
 
 class Applier:
@@ -25,7 +29,7 @@ class Applier:
     async def apply(self, key: Key, manifest: Manifest) -> None:
         kind, name = KINDS_BY_NAME[manifest["kind"]], manifest["metadata"]["name"]
         applied = self._applied.setdefault(key, {})
-        live = self._cache.get(key, kind, name)
+        live = entry.manifest if (entry := self._cache.get(key, kind, name)) else None
         if live and applied.get((kind, name)) == _digest(manifest, live):
             return
         result = await (self._update(kind, manifest, live) if live else self._create(kind, manifest))
@@ -33,26 +37,33 @@ class Applier:
         applied[kind, name] = _digest(manifest, result)
 
     async def _create(self, kind: Kind, manifest: Manifest) -> Manifest:
-        """An apply that names a version no object has can only create. That saves a read, and leaves no race."""
+        """Creates a child that is not in the cache, unless an object with its name exists after all.
+
+        The apply names a resource version that no object has, so it can only create. That needs no read first, and so
+        has no race.
+        """
         metadata = manifest["metadata"]
         try:
             return await self._kube.apply(kind, manifest | {"metadata": metadata | {"resourceVersion": "1"}})
         except KubeError as error:
-            if error.status not in (409, 422):  # a namesake's fields may be refused before its version is
+            if error.status not in (
+                409,
+                422,
+            ):  # an existing object can also fail validation, before its version is compared
                 raise
         live = await self._kube.get(kind, metadata["namespace"], metadata["name"])
         return await (self._update(kind, manifest, live) if live else self._kube.apply(kind, manifest))
 
     async def _update(self, kind: Kind, manifest: Manifest, live: Manifest) -> Manifest:
         metadata = manifest["metadata"]
-        if not is_owned_by(live, metadata["ownerReferences"][0]["uid"]):
+        if not Object.parse(live).is_owned_by(metadata["ownerReferences"][0]["uid"]):
             raise NameTaken(f"{kind.name} {metadata['name']} exists and does not belong to this resource")
         return await self._kube.apply(kind, manifest | {"metadata": metadata | {"uid": live["metadata"]["uid"]}})
 
-    async def delete(self, key: Key, kind: Kind, live: Manifest) -> None:
-        await self._kube.delete(kind, live)
-        self._cache.remove(kind, live)
-        self._applied.get(key, {}).pop((kind, live["metadata"]["name"]), None)
+    async def delete(self, key: Key, kind: Kind, child: Object) -> None:
+        await self._kube.delete(kind, key.namespace, child.name, child.uid)
+        self._cache.remove(kind, child, deleted_by_us=True)
+        self._applied.get(key, {}).pop((kind, child.name), None)
 
     def forget(self, key: Key) -> None:
         self._applied.pop(key, None)

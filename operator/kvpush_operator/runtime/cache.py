@@ -1,14 +1,30 @@
-"""The resources and their children, as last seen. It holds only objects with our label."""
+"""The operator's one cache: every resource, with its children and pods, as last seen.
+
+Objects arrive from the watches, from the replies to our own writes, and from a full list every few minutes. These can
+arrive in any order, so all go through one rule: a version is stored only if it is newer than all that is known about
+that object. Three things can be known:
+
+- The cache holds a version of it.
+- It was deleted. A tombstone keeps the version at which that happened.
+- A full list did not have it. So it was gone by that list's version, and every older version is out of date.
+
+A list therefore makes older tombstones needless, and drops them. That is what keeps their number bounded.
+"""
 
 from collections import defaultdict
-from collections.abc import Set
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
-from kvpush_common.plan import read_plan
-from kvpush_operator.manifests.meta import is_owned_by
-from kvpush_operator.planning.observed import Observed, WarningEvent, label
+from kvpush_common.plan import Plan, config_map_name, read_plan
+from kvpush_operator.planning.observed import Observed
+from kvpush_operator.views.base import Object
+from kvpush_operator.views.events import Event
+from kvpush_operator.views.pods import Pod
+from kvpush_operator.views.workloads import Deployment, StatefulSet
+
+V = TypeVar("V", bound=Object)
 
 CHILD_KINDS = (
     kinds.STATEFUL_SET,
@@ -22,6 +38,7 @@ CHILD_KINDS = (
     kinds.NETWORK_POLICY,
 )
 WATCHED_KINDS = (kinds.INFERENCE, kinds.POD, *CHILD_KINDS)
+VIEWS: dict[Kind, type[Object]] = {kinds.POD: Pod, kinds.STATEFUL_SET: StatefulSet, kinds.DEPLOYMENT: Deployment}
 
 
 class Key(NamedTuple):
@@ -31,74 +48,126 @@ class Key(NamedTuple):
     name: str
 
 
+class Entry(NamedTuple):
+    view: Object
+    manifest: Manifest  # empty for a pod, since pods are many and large, and only their views are read
+
+
+class Tombstone(NamedTuple):
+    """Marks a name whose object was deleted."""
+
+    version: int = 0  # this version and all before it are out of date
+    # Set if we deleted the object ourselves. The API server does not say at which version, so it may be a later one.
+    uid: str | None = None
+
+
 class Cache:
     def __init__(self) -> None:
-        self._objects: defaultdict[Key, dict[tuple[Kind, str], Manifest]] = defaultdict(dict)
-        self.warnings: dict[str, WarningEvent] = {}
+        self._entries: defaultdict[Key, dict[tuple[Kind, str], Entry]] = defaultdict(dict)
+        self._tombstones: defaultdict[Kind, dict[tuple[Key, str], Tombstone]] = defaultdict(dict)
+        self._listed_at: dict[tuple[Kind, str | None], int] = {}  # by namespace, or None for all
+        self._warnings: dict[str, Event] = {}
 
     def put(self, kind: Kind, manifest: Manifest) -> Key:
-        """Takes watch events and the replies to our own writes alike, and never goes back in time."""
-        key, name = _key(kind, manifest), manifest["metadata"]["name"]
-        held = self.get(key, kind, name)
-        if held is None or _version(manifest) >= _version(held):
+        """Stores an object, unless something newer is known of it. Returns the resource that it belongs to."""
+        view = VIEWS.get(kind, Object).parse(manifest)
+        key = _key(kind, view)
+        if self._is_newest(key, kind, view):
             metadata = {field: value for field, value in manifest["metadata"].items() if field != "managedFields"}
-            kept = manifest | {"metadata": metadata}
-            if kind is kinds.POD:  # most of a pod is its spec, of which one field matters
-                kept["spec"] = {"nodeName": manifest["spec"].get("nodeName")}
-            self._objects[key][kind, name] = kept
+            kept = {} if kind is kinds.POD else manifest | {"metadata": metadata}
+            self._entries[key][kind, view.name] = Entry(view, kept)
         return key
 
-    def remove(self, kind: Kind, manifest: Manifest) -> Key:
-        key, name = _key(kind, manifest), manifest["metadata"]["name"]
-        held = self.get(key, kind, name)
-        if held and _version(held) <= _version(manifest):
-            del self._objects[key][kind, name]
-            if not self._objects[key]:
-                del self._objects[key]
+    def remove(self, kind: Kind, view: Object, deleted_by_us: bool = False) -> Key:
+        """Takes a watch's DELETED event, or an object that we have just deleted. Returns its resource."""
+        key = _key(kind, view)
+        known = self._tombstones[kind].get((key, view.name), Tombstone())
+        tombstone = Tombstone(max(known.version, _version(view)), view.uid if deleted_by_us else known.uid)
+        self._tombstones[kind][key, view.name] = tombstone
+        held = self.get(key, kind, view.name)
+        if held and (_version(held.view) <= tombstone.version or held.view.uid == tombstone.uid):
+            self._drop(key, kind, view.name)
         return key
 
-    def replace(self, kind: Kind, namespace: str | None, listed: list[Manifest], version: str) -> None:
-        """Takes a full list. That is the only way to learn of a deletion that no watch saw."""
-        present = {manifest["metadata"]["uid"] for manifest in listed}
-        for key in [key for key in self._objects if namespace in (None, key.namespace)]:
-            for held in self.all(key, kind):
-                if held["metadata"]["uid"] not in present and _version(held) <= int(version):
-                    self.remove(kind, held)
-        for manifest in listed:
-            self.put(kind, manifest)
+    def replace(self, kind: Kind, namespace: str | None, listed: list[Manifest], list_version: str) -> None:
+        """Takes a full list, which is the only way to learn of a deletion that no watch saw."""
+        version = int(list_version)
+        present = {(self.put(kind, manifest), manifest["metadata"]["uid"]) for manifest in listed}
+        for key in [key for key in self._entries if namespace in (None, key.namespace)]:
+            for view in self.all(key, kind):
+                if (key, view.uid) not in present and _version(view) <= version:
+                    self._drop(key, kind, view.name)
+        self._listed_at[kind, namespace] = max(version, self._listed_at.get((kind, namespace), 0))
+        self._tombstones[kind] = {
+            (key, name): tombstone
+            for (key, name), tombstone in self._tombstones[kind].items()
+            if tombstone.version > version or (key, tombstone.uid) in present or namespace not in (None, key.namespace)
+        }
 
-    def get(self, key: Key, kind: Kind, name: str) -> Manifest | None:
-        return self._objects.get(key, {}).get((kind, name))
+    def replace_warnings(self, before: Iterable[Event], now: Iterable[Event]) -> list[Key]:
+        """Swaps one set of warning Events for the next. Returns the resources for whose objects that is a change."""
+        old, new = ({e.involved_object.uid: e for e in sorted(each, key=_age)} for each in (before, now))
+        for uid in old.keys() - new.keys():
+            self._warnings.pop(uid, None)
+        self._warnings.update(new)
+        changed = {uid for uid in old.keys() | new.keys() if old.get(uid) != new.get(uid)}
+        if not changed:
+            return []
+        return [key for key, held in self._entries.items() if any(e.view.uid in changed for e in held.values())]
 
-    def all(self, key: Key, kind: Kind) -> list[Manifest]:
-        return [manifest for (held, _), manifest in self._objects.get(key, {}).items() if held is kind]
+    def get(self, key: Key, kind: Kind, name: str) -> Entry | None:
+        return self._entries.get(key, {}).get((kind, name))
+
+    def all(self, key: Key, kind: Kind) -> list[Object]:
+        return [entry.view for (held, _), entry in self._entries.get(key, {}).items() if held is kind]
+
+    def pods(self, key: Key) -> list[Pod]:
+        return self._views(key, Pod)
+
+    def plan(self, key: Key) -> Plan | None:
+        entry = self.get(key, kinds.CONFIG_MAP, config_map_name(key.name))
+        return read_plan(entry.manifest) if entry else None
 
     def resource(self, key: Key) -> Manifest | None:
-        """None also for one that is being deleted: its children are then the garbage collector's."""
-        resource = self.get(key, kinds.INFERENCE, key.name)
-        return resource if resource and "deletionTimestamp" not in resource["metadata"] else None
+        """Returns None also for a resource that is being deleted, whose children are then the garbage collector's."""
+        entry = self.get(key, kinds.INFERENCE, key.name)
+        return entry.manifest if entry and not entry.view.is_terminating else None
 
     def resources(self) -> list[Key]:
-        return [key for key in self._objects if self.resource(key)]
-
-    def holding(self, uids: Set[str]) -> list[Key]:
-        """The resources that those objects belong to."""
-        return [key for key, held in self._objects.items() if any(m["metadata"]["uid"] in uids for m in held.values())]
+        return [key for key in self._entries if self.resource(key)]
 
     def observe(self, key: Key, uid: str) -> Observed:
-        def owned(kind: Kind) -> list[Manifest]:
-            return [manifest for manifest in self.all(key, kind) if is_owned_by(manifest, uid)]
+        """Returns what runs for the resource with that uid. An earlier resource of the same name has another uid."""
+        stateful_sets = [each for each in self._views(key, StatefulSet) if each.is_owned_by(uid)]
+        router = next((each for each in self._views(key, Deployment) if each.is_owned_by(uid)), None)
+        has_plan = any(each.is_owned_by(uid) for each in self.all(key, kinds.CONFIG_MAP))
+        return Observed(stateful_sets, self.pods(key), router, self.plan(key) if has_plan else None, self._warnings)
 
-        router, config_map = (next(iter(owned(kind)), None) for kind in (kinds.DEPLOYMENT, kinds.CONFIG_MAP))
-        return Observed(
-            owned(kinds.STATEFUL_SET), self.all(key, kinds.POD), router, read_plan(config_map), self.warnings
-        )
+    def _views(self, key: Key, view_type: type[V]) -> list[V]:
+        return [entry.view for entry in self._entries.get(key, {}).values() if isinstance(entry.view, view_type)]
+
+    def _is_newest(self, key: Key, kind: Kind, view: Object) -> bool:
+        version, tombstone = _version(view), self._tombstones[kind].get((key, view.name), Tombstone())
+        # An object that we deleted can exist only while a finalizer holds it, and it is then terminating.
+        if version <= tombstone.version or (view.uid == tombstone.uid and not view.is_terminating):
+            return False
+        if held := self.get(key, kind, view.name):
+            return version >= _version(held.view)
+        return all(version > self._listed_at.get((kind, scope), 0) for scope in (None, key.namespace))
+
+    def _drop(self, key: Key, kind: Kind, name: str) -> None:
+        del self._entries[key][kind, name]
+        if not self._entries[key]:
+            del self._entries[key]
 
 
-def _key(kind: Kind, manifest: Manifest) -> Key:
-    metadata = manifest["metadata"]
-    return Key(metadata["namespace"], metadata["name"] if kind is kinds.INFERENCE else label(manifest, labels.INSTANCE))
+def _key(kind: Kind, view: Object) -> Key:
+    return Key(view.metadata.namespace, view.name if kind is kinds.INFERENCE else view.label(labels.INSTANCE))
 
 
-def _version(manifest: Manifest) -> int:
-    return int(manifest["metadata"]["resourceVersion"])
+def _version(view: Object) -> int:
+    return int(view.metadata.resource_version)
+
+
+def _age(event: Event) -> tuple[str, str]:
+    return event.seen_at, event.message

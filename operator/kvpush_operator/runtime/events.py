@@ -1,4 +1,4 @@
-"""Kubernetes Events: those that we post, and the few that we read. Losing one is no reason to fail anything."""
+"""Posts Kubernetes Events, and follows the few kinds that the status needs. A lost Event never fails a reconcile."""
 
 import asyncio
 import logging
@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube
-from kvpush_operator.planning.observed import WarningEvent
 from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.views.events import Event
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE = 1000
-# What shows in no object's status: a pod that may not be created, and a volume whose Secret is missing.
+# Two faults show only in Events: a pod that may not be created, and a volume whose Secret is missing.
 WARNINGS = ("involvedObject.kind=StatefulSet,reason=FailedCreate", "involvedObject.kind=Pod,reason=FailedMount")
 
 
@@ -46,25 +46,18 @@ async def post_event(kube: Kube, resource: Manifest, reason: str, message: str, 
 
 
 async def follow_warnings(kube: Kube, cache: Cache, namespace: str | None, enqueue: Callable[[Key], None]) -> None:
-    async def follow(selector: str) -> None:
-        known: dict[str, WarningEvent] = {}
+    """Keeps the cache's warnings current. This is not a kopf watch, because kopf has one selector for each kind."""
 
-        def on_change(events: dict[str, Manifest]) -> None:
-            nonlocal known
-            latest = dict(sorted(map(_read_warning, events.values())))
-            for uid in known.keys() - latest.keys():
-                cache.warnings.pop(uid, None)
-            cache.warnings.update(latest)
-            if changed := {uid for uid, _ in known.items() ^ latest.items()}:
-                for key in cache.holding(changed):
-                    enqueue(key)
-            known = latest
+    async def follow(selector: str) -> None:
+        before: list[Event] = []
+
+        def on_change(manifests: dict[str, Manifest]) -> None:
+            nonlocal before
+            now = [Event.parse(manifest) for manifest in manifests.values()]
+            for key in cache.replace_warnings(before, now):
+                enqueue(key)
+            before = now
 
         await kube.follow(kinds.EVENT, namespace, on_change, fieldSelector=selector)
 
     await asyncio.gather(*map(follow, WARNINGS))
-
-
-def _read_warning(event: Manifest) -> tuple[str, WarningEvent]:
-    seen_at = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
-    return event["involvedObject"].get("uid", ""), WarningEvent(seen_at, event.get("message", ""))

@@ -22,12 +22,13 @@ from kvpush_operator.runtime import monitoring, watches
 from kvpush_operator.runtime.applier import Applier
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
 from kvpush_operator.runtime.events import follow_warnings
+from kvpush_operator.runtime.exit_notifier import ExitNotifier
 from kvpush_operator.runtime.identities import Identities
 from kvpush_operator.runtime.lease import Lease
-from kvpush_operator.runtime.obituaries import Obituaries
 from kvpush_operator.runtime.pairing_loop import PairingLoop
 from kvpush_operator.runtime.reconcile import Reconciler
 from kvpush_operator.runtime.work_queue import WorkQueue
+from kvpush_operator.views.pods import Pod
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Operator:
         home = settings.own_namespace or kube.namespace
         self._installation = Installation(settings.image, home, settings.pull_secrets)
         self._lease = Lease(kube, home, settings.lease_name, settings.identity)
-        self._obituaries = Obituaries(self._cache, session)
+        self._exit_notifier = ExitNotifier(self._cache, session)
         self._scopes: Sequence[str | None] = settings.namespaces or (None,)
 
     async def run(self) -> None:
@@ -75,7 +76,8 @@ class Operator:
                 await stack.enter_async_context(monitoring.serving(settings.port, metrics, self._stalled))
             loops = [
                 self._lead_when_elected(),
-                self._obituaries.run(),
+                self._keep_resyncing(),
+                self._exit_notifier.run(),
                 *(follow_warnings(self._kube, self._cache, scope, self._queue.add) for scope in self._scopes),
             ]
             # Made before kopf starts, which cancels every task that is younger than itself as it stops.
@@ -96,10 +98,10 @@ class Operator:
     def _on_change(self, key: Key, manifest: Manifest) -> None:
         self._queue.add(key)
         if manifest["kind"] == kinds.POD.name:
-            self._obituaries.notice(key, manifest)
+            self._exit_notifier.on_pod_event(key, Pod.parse(manifest))
 
     def _stalled(self) -> str | None:
-        """An API server that is down is no reason for a restart: each call then fails, which is progress."""
+        """Says which loop has hung, if any. An API server that is down does not count: failing calls are progress."""
         if time.monotonic() - self._lease.tried_at > STALLED_SECONDS:
             return "the election has stalled"
         if self._queue.longest_running_seconds() > STALLED_SECONDS:
@@ -114,8 +116,8 @@ class Operator:
                 await self._lease.hold()
                 term.cancel()
 
-    async def _lead(self) -> NoReturn:
-        await self._resync()  # no plan may be made from half a picture
+    async def _lead(self) -> None:
+        await self._resync()  # kopf does not say when its first lists are complete, and a plan needs them all
         kube = self._kube.fenced(self._lease.seconds_left)
         applier = Applier(kube, self._cache)
         identities = Identities(self._session, self._queue.add)
@@ -123,10 +125,13 @@ class Operator:
         async with asyncio.TaskGroup() as group:
             for _ in range(WORKERS):
                 group.create_task(self._queue.work(reconciler.reconcile))
-            group.create_task(PairingLoop(kube, self._cache, applier, self._session).run())
-            while True:
-                await asyncio.sleep(RESYNC_SECONDS)
-                await self._resync()
+            await PairingLoop(kube, self._cache, applier, self._session).run()
+
+    async def _keep_resyncing(self) -> NoReturn:
+        """Runs on a standby too, since a list is what lets the cache drop its tombstones."""
+        while True:
+            await asyncio.sleep(RESYNC_SECONDS)
+            await self._resync()
 
     async def _resync(self) -> None:
         """Lists everything, so that nothing stays wrong for long whatever a watch has missed."""

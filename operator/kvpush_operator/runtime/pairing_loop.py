@@ -8,21 +8,22 @@ from typing import NoReturn
 
 import aiohttp
 
-from kvpush_common import kinds, labels, plan
+from kvpush_common import labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube
-from kvpush_connector.contract import METRICS_ROUTE, Role
+from kvpush_connector.contract import METRICS_ROUTE
 from kvpush_operator.api.profiles import Backend
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
+from kvpush_operator.engines import Endpoint, ready_endpoints
 from kvpush_operator.manifests.children import build_plan_config_map
-from kvpush_operator.pairing.counters import Counters, News
+from kvpush_operator.pairing.counters import Counters, Measurements
 from kvpush_operator.pairing.findings import Fabric
-from kvpush_operator.pairing.planner import Planner, Update
-from kvpush_operator.pairing.pool import Member
-from kvpush_operator.planning.observed import is_ready, label, pod_member, pod_url
+from kvpush_operator.pairing.planner import Planner
+from kvpush_operator.pairing.publishing import Update
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event
+from kvpush_operator.views.pods import Pod
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +44,17 @@ class PairingLoop:
             while True:
                 tasks = {key: task for key, task in tasks.items() if not task.done()}
                 for key in self.cache.resources():
-                    if key not in tasks and any(map(is_ready, self.cache.all(key, kinds.POD))):
-                        tasks[key] = group.create_task(Pairing(self, key).run())
+                    if key not in tasks and any(pod.is_ready for pod in self.cache.pods(key)):
+                        tasks[key] = group.create_task(ResourcePairing(self, key).run())
                 await asyncio.sleep(PERIOD_SECONDS)
 
 
-class Pairing:
+class ResourcePairing:
+    """The pairing loop of one resource: scrape, plan, publish, once a second."""
+
     def __init__(self, loop: PairingLoop, key: Key) -> None:
         self._loop, self._key, self._counters = loop, key, Counters()
-        self._planner = Planner(plan.read_plan(loop.cache.get(key, kinds.CONFIG_MAP, plan.config_map_name(key.name))))
+        self._planner = Planner(loop.cache.plan(key))
         self._inference: Inference | None = None
         self._generation = 0
         self._config_map: Manifest | None = None
@@ -60,7 +63,7 @@ class Pairing:
         uid = None
         while (resource := self._loop.cache.resource(self._key)) and uid in (None, resource["metadata"]["uid"]):
             uid = resource["metadata"]["uid"]
-            pods = [pod for pod in self._loop.cache.all(self._key, kinds.POD) if is_ready(pod)]
+            pods = [pod for pod in self._loop.cache.pods(self._key) if pod.is_ready]
             pause = asyncio.create_task(asyncio.sleep(max(PERIOD_SECONDS, len(pods) / SCRAPES_PER_SECOND)))
             try:
                 await self._update(resource, pods)
@@ -71,15 +74,15 @@ class Pairing:
                 await asyncio.sleep(5 * PERIOD_SECONDS)
             await pause
 
-    async def _update(self, resource: Manifest, pods: list[Manifest]) -> None:
+    async def _update(self, resource: Manifest, pods: list[Pod]) -> None:
         if (inference := self._last_valid(resource)) is None:
             return
-        pages = dict(
-            zip((pod["metadata"]["name"] for pod in pods), await asyncio.gather(*map(self._scrape, pods)), strict=True)
-        )
-        members = [pod_member(pod) for pod in pods if label(pod, labels.ROLE) in tuple(Role)]
+        endpoints, routers = ready_endpoints(pods), [pod for pod in pods if pod.role == labels.ROUTER_ROLE]
+        scrapes = {pod.name: self._scrape(pod.url, "/metrics") for pod in routers}
+        scrapes |= {endpoint.name: self._scrape(endpoint.url, METRICS_ROUTE) for endpoint in endpoints}
+        pages = dict(zip(scrapes, await asyncio.gather(*scrapes.values()), strict=True))
         update = await asyncio.get_running_loop().run_in_executor(
-            self._loop.thread, self._plan, inference, members, pages
+            self._loop.thread, self._plan, inference, endpoints, pages
         )
         if update or (self._config_map is None and self._planner.plan.version):
             self._config_map = build_plan_config_map(inference, self._planner.plan)
@@ -92,7 +95,7 @@ class Pairing:
             await post_event(self._loop.kube, resource, update.alarm.reason, update.alarm.message, is_warning=True)
 
     def _last_valid(self, resource: Manifest) -> Inference | None:
-        """An invalid edit leaves the engines running, so they go on being paired."""
+        """Returns the last spec that was valid. An invalid edit leaves the engines running, and they need a plan."""
         if self._generation != resource["metadata"]["generation"]:
             self._generation = resource["metadata"]["generation"]
             try:
@@ -101,21 +104,20 @@ class Pairing:
                 return self._inference
         return self._inference
 
-    async def _scrape(self, pod: Manifest) -> str | None:
-        if "podIP" not in pod["status"]:
+    async def _scrape(self, url: str | None, route: str) -> str | None:
+        if url is None:
             return None
-        url = pod_url(pod) + ("/metrics" if label(pod, labels.ROLE) == labels.ROUTER_ROLE else METRICS_ROUTE)
         try:
-            async with self._loop.session.get(url, timeout=SCRAPE_TIMEOUT, raise_for_status=True) as response:
+            async with self._loop.session.get(url + route, timeout=SCRAPE_TIMEOUT, raise_for_status=True) as response:
                 return await response.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError):
             return None
 
-    def _plan(self, inference: Inference, members: list[Member], pages: dict[str, str | None]) -> Update | None:
-        news, spec = News(), inference.spec
+    def _plan(self, inference: Inference, endpoints: list[Endpoint], pages: dict[str, str | None]) -> Update | None:
+        measured, spec = Measurements(), inference.spec
         self._counters.keep(pages)
         for source, page in pages.items():
             if page is not None:
-                self._counters.read(source, page, news)
+                self._counters.read(source, page, measured)
         fabric = Fabric(spec.profile.gigabits * 1e9 / 8 / 10, spec.backend is Backend.LIBFABRIC)
-        return self._planner.update(members, news, spec.pairing.policy, fabric, time.monotonic())
+        return self._planner.update(endpoints, measured, spec.pairing.policy, fabric, time.monotonic())

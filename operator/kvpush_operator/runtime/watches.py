@@ -1,4 +1,4 @@
-"""kopf's part: logging in and watching. Its handlers only fill the cache and enqueue, and write nothing."""
+"""Runs kopf, which watches every kind. Its handlers only fill the cache and report the change: they write nothing."""
 
 import asyncio
 import itertools
@@ -11,6 +11,7 @@ from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
 from kvpush_common.kube import Kube
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
+from kvpush_operator.views.base import Object
 
 WATCH_SECONDS = 60
 RETRY_SECONDS = 2
@@ -50,7 +51,8 @@ async def watch(
 
     async def on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
         manifest = {**event["object"], "apiVersion": param.api_version, "kind": param.name}
-        on_change(cache.remove(param, manifest) if event["type"] == "DELETED" else cache.put(param, manifest), manifest)
+        is_deleted = event["type"] == "DELETED"
+        on_change(cache.remove(param, Object.parse(manifest)) if is_deleted else cache.put(param, manifest), manifest)
 
     for kind in WATCHED_KINDS:
         kopf.on.event(kind.api_version, kind.plural, id=kind.plural, param=kind, registry=registry)(on_event)

@@ -11,11 +11,11 @@ from kvpush_connector.contract import PushKind, Role, Topology
 from kvpush_lab.scenarios.pairing_at_scale import ROUGH
 from kvpush_lab.simulation import Network, Simulation, Tally
 from kvpush_operator.api.spec import PairingPolicy
-from kvpush_operator.pairing.counters import Counters, News, Pushes
+from kvpush_operator.engines import Endpoint
+from kvpush_operator.pairing.counters import Counters, Measurements, Pushes
 from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner
-from kvpush_operator.pairing.pool import Member
-from kvpush_operator.pairing.transport import weigh
+from kvpush_operator.pairing.weights import weigh
 
 FIXED, PER_TOKEN = 0.01, 1e-4
 
@@ -25,18 +25,18 @@ class Fleet:
 
     def __init__(self, prefills=2, decodes=2, policy=PairingPolicy.LATENCY, **fabric):
         sizes = {Role.PREFILL: prefills, Role.DECODE: decodes}
-        self.members = {f"{r[0]}{n}": Member(f"{r[0]}{n}", r) for r, size in sizes.items() for n in range(size)}
+        self.endpoints = {f"{r[0]}{n}": Endpoint(f"{r[0]}{n}", r) for r, size in sizes.items() for n in range(size)}
         self.planner, self.policy, self.fabric = Planner(), policy, Fabric(**fabric)
         self.now, self.whys, self.writes = 0, [], 0
 
     def place(self, **layers):
         for name, where in layers.items():
-            self.members[name] = Member(name, self.members[name].role, topology=Topology(name, "a", None, where))
+            self.endpoints[name] = Endpoint(name, self.endpoints[name].role, topology=Topology(name, "a", None, where))
 
-    def tick(self, news=None):
+    def tick(self, measured=None):
         self.now += 1
         if update := self.planner.update(
-            list(self.members.values()), news or News(), self.policy, self.fabric, self.now
+            list(self.endpoints.values()), measured or Measurements(), self.policy, self.fabric, self.now
         ):
             self.writes += 1
             self.whys += [update.why] if update.why else []
@@ -45,17 +45,17 @@ class Fleet:
         """`slow` and `failing` hold names of engines, or of pairs such as p0d1."""
         self.tick()
         for _ in range(seconds):
-            news = News()
+            measured = Measurements()
             for pair in self.planner.plan.pairs():
                 names = {*pair, "".join(pair)}
                 if names & set(failing):
-                    news.failed[pair] += 1
+                    measured.failed[pair] += 1
                     continue
-                news.succeeded[pair] += 1
+                measured.succeeded[pair] += 1
                 for kind, size in ((PushKind.SMALL, 16), (PushKind.LARGE, (tokens or {}).get("".join(pair), 1000))):
                     took = (FIXED + PER_TOKEN * size) * (times if names & set(slow) else 1)
-                    news.pushes[pair, kind] = Pushes(1, took, size, size * 1e5)
-            self.tick(news)
+                    measured.pushes[pair, kind] = Pushes(1, took, size, size * 1e5)
+            self.tick(measured)
 
     def show(self, field):
         return {"".join(pair): getattr(planned, field) for pair, planned in self.planner.plan.pairs().items()}
@@ -139,9 +139,9 @@ def test_topology_is_only_the_first_guess(policy, at_first, once_measured):
 
 def test_sharing_a_node_earns_nothing():
     fleet = Fleet()
-    for name, member in fleet.members.items():
-        fleet.members[name] = Member(
-            name, member.role, topology=Topology(f"node{name[1]}", "a", None, ("core", "leaf"))
+    for name, endpoint in fleet.endpoints.items():
+        fleet.endpoints[name] = Endpoint(
+            name, endpoint.role, topology=Topology(f"node{name[1]}", "a", None, ("core", "leaf"))
         )
     fleet.tick()
     assert fleet.show("weight") == EVEN
@@ -149,8 +149,8 @@ def test_sharing_a_node_earns_nothing():
 
 def test_only_equal_keys_in_one_zone_pair():
     fleet = Fleet(2, 3)
-    fleet.members["d1"] = Member("d1", Role.DECODE, key="new")
-    fleet.members["d2"] = Member("d2", Role.DECODE, topology=Topology(zone="elsewhere"))
+    fleet.endpoints["d1"] = Endpoint("d1", Role.DECODE, pairing_key="new")
+    fleet.endpoints["d2"] = Endpoint("d2", Role.DECODE, topology=Topology(zone="elsewhere"))
     fleet.tick()
     assert fleet.show("weight") == {"p0d0": 1, "p1d0": 1}
 
@@ -170,7 +170,7 @@ def test_a_restarted_operator_carries_on_from_the_published_plan():
 def test_bandwidth_far_below_the_profiles_and_worn_peer_slots_are_reported():
     over_tcp, worn = Fleet(slowest_bytes_per_second=5e9), Fleet(uses_libfabric=True)
     over_tcp.run(3)
-    worn.tick(News(peer_slots={"p0": 230, "p1": 12}))
+    worn.tick(Measurements(peer_slots={"p0": 230, "p1": 12}))
     assert (over_tcp.planner.plan.health.ok, over_tcp.planner.plan.health.reason) == (False, "BandwidthLow")
     assert worn.planner.plan.health.message.startswith("p0 met over 200 peers")
 
@@ -187,16 +187,16 @@ def test_a_link_that_heals_to_what_would_never_count_as_slow_is_used_again():
 def test_a_fabric_fault_that_comes_with_a_change_of_plan_is_still_told():
     fleet = Fleet(uses_libfabric=True)
     update = fleet.planner.update(
-        list(fleet.members.values()), News(peer_slots={"p0": 230}), fleet.policy, fleet.fabric, 0
+        list(fleet.endpoints.values()), Measurements(peer_slots={"p0": 230}), fleet.policy, fleet.fabric, 0
     )
     assert update.why.startswith("Plan 1") and update.alarm.reason == "PeerSlotsLow"
 
 
 def push_on_every_pair(fleet, kind, tokens, seconds):
-    news = News()
+    measured = Measurements()
     for pair in fleet.planner.plan.pairs():
-        news.pushes[pair, kind] = Pushes(1, seconds, tokens, tokens * 1e5)
-    fleet.tick(news)
+        measured.pushes[pair, kind] = Pushes(1, seconds, tokens, tokens * 1e5)
+    fleet.tick(measured)
     return fleet.planner.plan.health.reason
 
 
@@ -219,14 +219,14 @@ def test_bandwidth_that_hovers_at_the_floor_is_one_event_until_it_really_recover
 @pytest.mark.parametrize(("prefills", "decodes"), [(40, 40), (17, 30), (100, 64), (3, 250), (256, 1)])
 def test_fan_out_is_bounded_with_spares_and_every_engine_keeps_its_share(prefills, decodes):
     fleet = Fleet(prefills, decodes)
-    fleet.place(**{name: ("core", f"leaf{int(name[1:]) % 7}") for name in fleet.members})
+    fleet.place(**{name: ("core", f"leaf{int(name[1:]) % 7}") for name in fleet.endpoints})
     fleet.tick()
     pairs = fleet.planner.plan.pairs()
     peers, load = Counter(name for pair in pairs for name in pair), Counter()
     for (_, decode), planned in pairs.items():
         load[decode] += planned.weight
-    for name, member in fleet.members.items():
-        own, others = (prefills, decodes) if member.role is Role.PREFILL else (decodes, prefills)
+    for name, endpoint in fleet.endpoints.items():
+        own, others = (prefills, decodes) if endpoint.role is Role.PREFILL else (decodes, prefills)
         assert min(2, others) <= peers[name] <= max(16, 3 * others // own)
     assert all(share == pytest.approx(prefills / decodes, rel=0.1) for share in load.values())
     assert len(load) == decodes
@@ -236,7 +236,7 @@ def test_an_engine_that_joins_takes_no_ones_peers_away():
     fleet = Fleet(40, 40)
     fleet.tick()
     before = set(fleet.show("weight"))
-    fleet.members["d40"] = Member("d40", Role.DECODE)
+    fleet.endpoints["d40"] = Endpoint("d40", Role.DECODE)
     fleet.tick()
     assert before < set(fleet.show("weight"))
 
@@ -261,9 +261,9 @@ def page(count, seconds, tokens):
 def test_counter_resets_missed_scrapes_and_first_contacts():
     counters, seen = Counters(), []
     for totals in ((1, 0.5, 100), (4, 2.0, 400), (4, 2.0, 400), (1, 3.0, 50)):
-        counters.read("p", page(*totals), news := News())
-        seen.append(news.pushes.get((("p", "d"), PushKind.LARGE)))
-        assert (("p", "d"), PushKind.FIRST) not in news.pushes
+        counters.read("p", page(*totals), measured := Measurements())
+        seen.append(measured.pushes.get((("p", "d"), PushKind.LARGE)))
+        assert (("p", "d"), PushKind.FIRST) not in measured.pushes
     assert seen == [Pushes(1, 0.5, 100), Pushes(3, 1.5, 300), None, Pushes(1, 3.0, 50)]
 
 

@@ -2,14 +2,18 @@
 
 import pytest
 
-from kvpush_operator.planning.observed import Observed, WarningEvent
+from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import find_problems
+from kvpush_operator.views.base import Metadata
+from kvpush_operator.views.events import Event
+from kvpush_operator.views.pods import Pod
 
 
 def problems(warning=None, **container):
     metadata = {"name": "p-0", "namespace": "ns", "uid": "u", "labels": {"kvpush.io/role": "prefill"}}
     pod = {"metadata": metadata, "status": {"containerStatuses": [{"name": "vllm", "image": "i", **container}]}}
-    return find_problems(Observed([], [pod], warnings={"u": WarningEvent("", warning)} if warning else {}))
+    warnings = {"u": Event(Metadata(), message=warning)} if warning else {}
+    return find_problems(Observed([], [Pod.parse(pod)], warnings=warnings))
 
 
 def ended(restarts=3, **terminated):

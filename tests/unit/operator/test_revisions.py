@@ -2,7 +2,7 @@ import pytest
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import read_inference
-from kvpush_operator.planning.revisions import pairing_key, revision
+from kvpush_operator.revisions import pairing_key, revision
 from tests.support.resources import resource
 
 

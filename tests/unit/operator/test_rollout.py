@@ -3,25 +3,28 @@ from dataclasses import replace
 import pytest
 
 from kvpush_connector.contract import Role
-from kvpush_operator.planning.rollout import Goal, Group, next_step, resolve_limits
+from kvpush_operator.api.rollout_limits import resolve_limits
+from kvpush_operator.planning.rollout import EngineSet, Goal, next_step
 
 
-def counts(groups):
-    return " ".join(f"{group.revision}:{group.replicas}" for group in sorted(groups, key=lambda g: g.revision))
+def counts(sets):
+    return " ".join(
+        f"{engine_set.revision}:{engine_set.replicas}" for engine_set in sorted(sets, key=lambda g: g.revision)
+    )
 
 
 def roll(prefill, decode, new_key="new", surge=0, unavailable=1, edited=tuple(Role), works=True):
     """Each distinct step until nothing moves. Old revisions are P and D, and new ones p and d."""
     sizes = {Role.PREFILL: prefill, Role.DECODE: decode}
-    groups = [Group(role, role[0].upper(), "old", (True,) * size) for role, size in sizes.items()]
+    sets = [EngineSet(role, role[0].upper(), "old", (True,) * size) for role, size in sizes.items()]
     revisions = {role: role[0] if role in edited else role[0].upper() for role in Role}
     goals = {role: Goal(revisions[role], new_key, size, surge, unavailable) for role, size in sizes.items()}
     steps = []
     for _ in range(50):
-        groups = next_step(groups, goals)
-        if counts(groups) not in steps[-1:]:
-            steps.append(counts(groups))
-        groups = [replace(g, stopping=0, ready=(works or g.revision.isupper(),) * g.replicas) for g in groups]
+        sets = next_step(sets, goals)
+        if counts(sets) not in steps[-1:]:
+            steps.append(counts(sets))
+        sets = [replace(g, stopping=0, ready=(works or g.revision.isupper(),) * g.replicas) for g in sets]
     return steps
 
 
@@ -58,7 +61,7 @@ def test_percentages_round_so_that_a_rollout_can_move(given, limits):
 def test_the_last_old_engine_waits_for_a_new_pair_if_old_and_new_cannot_pair():
     """Both tensor sizes change, which keeps the pairing key. The new decode engine is ready first."""
     ready = {"P": True, "D": True, "p": False, "d": True}
-    groups = [Group(Role.PREFILL if name in "Pp" else Role.DECODE, name, "key", (ready[name],)) for name in ready]
+    sets = [EngineSet(Role.PREFILL if name in "Pp" else Role.DECODE, name, "key", (ready[name],)) for name in ready]
     goals = {role: Goal(role[0], "key", 1, max_surge=1, max_unavailable=0) for role in Role}
-    assert counts(next_step(groups, goals)) == "D:0 P:1 d:1 p:1"
-    assert counts(next_step(groups, goals, lambda *pair: pair == ("P", "d"))) == "D:1 P:1 d:1 p:1"
+    assert counts(next_step(sets, goals)) == "D:0 P:1 d:1 p:1"
+    assert counts(next_step(sets, goals, lambda *pair: pair == ("P", "d"))) == "D:1 P:1 d:1 p:1"

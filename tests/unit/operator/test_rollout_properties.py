@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpush_connector.contract import Role
-from kvpush_operator.planning.rollout import Goal, Group, next_step, resolve_limits
+from kvpush_operator.api.rollout_limits import resolve_limits
+from kvpush_operator.planning.rollout import EngineSet, Goal, next_step
 
 limits = st.one_of(st.integers(0, 3), st.sampled_from(["0%", "25%", "50%", "100%"]))
 
@@ -21,12 +22,12 @@ def goals(draw):
     }
 
 
-def ready(groups, role=None):
-    return sum(sum(group.ready) for group in groups if role in (None, group.role))
+def ready(sets, role=None):
+    return sum(sum(engine_set.ready) for engine_set in sets if role in (None, engine_set.role))
 
 
-def pods(groups, role):
-    return sum(group.pods for group in groups if group.role is role)
+def pods(sets, role):
+    return sum(engine_set.engines for engine_set in sets if engine_set.role is role)
 
 
 def can_always_serve(goal):
@@ -38,44 +39,52 @@ def checked_step(before, goal):
     for role, own in goal.items():
         assert pods(after, role) <= max(pods(before, role), own.desired + own.max_surge)
         # An unready pod that lies below a ready one, or in a revision that is shrinking, hides how many are ready.
-        if all(all(group.ready) or group.revision == own.revision for group in before if group.role is role):
+        if all(
+            all(engine_set.ready) or engine_set.revision == own.revision
+            for engine_set in before
+            if engine_set.role is role
+        ):
             kept = [g.scaled(min(g.replicas, own.desired)) if g.revision == own.revision else g for g in before]
             assert ready(after, role) >= min(ready(kept, role), own.desired - own.max_unavailable)
     assert ready(after) or not ready(before) or not can_always_serve(goal)
-    assert [group.replicas for group in next_step(after, goal)] == [group.replicas for group in after]
-    return [group for group in after if group.pods]
+    assert [engine_set.replicas for engine_set in next_step(after, goal)] == [
+        engine_set.replicas for engine_set in after
+    ]
+    return [engine_set for engine_set in after if engine_set.engines]
 
 
-def changes(groups, broken=None):
+def changes(sets, broken=None):
     """Every way in which one pod can start or stop."""
-    for at, group in enumerate(groups):
-        options = [replace(group, stopping=group.stopping - 1)] * bool(group.stopping)
-        if group.revision != broken:
-            unready = [ordinal for ordinal, is_ready in enumerate(group.ready) if not is_ready]
-            options += [replace(group, ready=(*group.ready[:o], True, *group.ready[o + 1 :])) for o in unready]
-        yield from ([*groups[:at], option, *groups[at + 1 :]] for option in options)
+    for at, engine_set in enumerate(sets):
+        options = [replace(engine_set, stopping=engine_set.stopping - 1)] * bool(engine_set.stopping)
+        if engine_set.revision != broken:
+            unready = [ordinal for ordinal, is_ready in enumerate(engine_set.ready) if not is_ready]
+            options += [
+                replace(engine_set, ready=(*engine_set.ready[:o], True, *engine_set.ready[o + 1 :])) for o in unready
+            ]
+        yield from ([*sets[:at], option, *sets[at + 1 :]] for option in options)
 
 
-def run(groups, goal, chance, most_changes, broken=None):
-    groups = checked_step(groups, goal)
+def run(sets, goal, chance, most_changes, broken=None):
+    sets = checked_step(sets, goal)
     for _ in range(most_changes):
-        if not (options := list(changes(groups, broken))):
+        if not (options := list(changes(sets, broken))):
             break
-        groups = checked_step(chance.choice(options), goal)
-    return groups
+        sets = checked_step(chance.choice(options), goal)
+    return sets
 
 
 def settled(goal):
-    return [Group(role, own.revision, own.key, (True,) * own.desired) for role, own in goal.items() if own.desired]
+    return [EngineSet(role, own.revision, own.key, (True,) * own.desired) for role, own in goal.items() if own.desired]
 
 
 @settings(max_examples=1000)
 @given(goals(), st.lists(st.tuples(goals(), st.integers(0, 12)), max_size=4), goals(), st.randoms(use_true_random=True))
 def test_it_ends_keeps_its_limits_and_leaves_something_serving(first, midway, last, chance):
-    groups = settled(first)
+    sets = settled(first)
     for goal, most_changes in midway:
-        groups = run(groups, goal, chance, most_changes)
-    assert set(run(groups, last, chance, 200)) == set(settled(last))
+        sets = run(sets, goal, chance, most_changes)
+    assert set(run(sets, last, chance, 200)) == set(settled(last))
 
 
 @settings(max_examples=300)

@@ -8,10 +8,12 @@ from kvpush_common.plan import PairState, PlannedPair, plan_of
 from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.api.status import Status
-from kvpush_operator.planning.observed import Observed, rollout_goals
-from kvpush_operator.planning.revisions import revision
-from kvpush_operator.planning.rollout import next_step
-from kvpush_operator.planning.status import Moment, build_status
+from kvpush_operator.planning.observed import Observed
+from kvpush_operator.planning.rollout import next_step, rollout_goals
+from kvpush_operator.planning.status import StatusContext, build_status
+from kvpush_operator.revisions import revision
+from kvpush_operator.views.pods import Pod
+from kvpush_operator.views.workloads import StatefulSet
 from tests.support.resources import children, resource
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
@@ -44,11 +46,11 @@ def running(*manifests):
     stateful_sets = [each for each in owners.values() if each["kind"] == "StatefulSet"]
     for stateful_set in stateful_sets:
         stateful_set["metadata"]["uid"] = stateful_set["metadata"]["name"]
-    return Observed(stateful_sets, pods, identities=identities)
+    return Observed(list(map(StatefulSet.parse, stateful_sets)), list(map(Pod.parse, pods)), identities=identities)
 
 
 def verdicts(manifest, observed):
-    status = build_status(Moment(Status(), 1, "2026-01-01T00:00:00Z"), read_inference(manifest), observed, None)
+    status = build_status(StatusContext(Status(), 1, "2026-01-01T00:00:00Z"), read_inference(manifest), observed, None)
     return [(status.condition(type).status, status.condition(type).reason) for type in ("Ready", "Degraded")]
 
 
@@ -62,7 +64,7 @@ def test_a_rollout_to_engines_that_cannot_pair_stops_and_the_old_ones_serve_on()
     old, new = tensors(4, 4, replicas=2), tensors(4, 8, replicas=2)
     observed, goals = running(old, new), rollout_goals(read_inference(new).spec)
     assert verdicts(new, observed) == [("True", "Serving"), ("True", "IncompatibleEngines")]
-    (kept,) = (g for g in next_step(observed.groups_for_rollout(goals), goals) if g.revision != goals[g.role].revision)
+    (kept,) = (g for g in next_step(observed.sets_for_rollout(goals), goals) if g.revision != goals[g.role].revision)
     assert kept.replicas >= 1
 
 

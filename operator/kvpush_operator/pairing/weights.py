@@ -1,7 +1,8 @@
-"""Weighs pairs for the least expected push time, with every engine keeping its fair share.
+"""Weighs pairs for the least expected push time, with every endpoint keeping its fair share.
 
-That is a transport problem, whose solver would answer even costs with a one-to-one matching, and so lose pooling. We
-use its answer only to learn which pairs are in *some* cheapest plan, and then spread the traffic evenly over those.
+That is a transportation problem. With equal costs its solver returns a one-to-one matching, which would tie each
+prefill endpoint to a single decode endpoint. So its answer only tells us which pairs are in *some* cheapest plan,
+and the traffic is then spread evenly over those.
 """
 
 from collections.abc import Mapping
@@ -19,20 +20,20 @@ Places = NDArray[np.int64]
 
 
 def weigh(costs: Mapping[Pair, float]) -> dict[Pair, float]:
-    """Each pair's share of its prefill engine's requests."""
+    """Returns each pair's share of its prefill endpoint's requests."""
     if not costs:
         return {}
     rows, columns = (np.unique([pair[side] for pair in costs], return_inverse=True)[1] for side in (0, 1))
     cost = np.fromiter(costs.values(), float)
     flow = cheapest_even_flow(rows, columns, cost)
-    # An engine that the shares leave nothing still has to send its requests somewhere.
+    # An endpoint that the shares leave nothing still has to send its requests somewhere.
     flow += 1e-9 * (np.bincount(rows, flow) < 1e-6)[rows] / cost
     return dict(zip(costs, (flow / np.bincount(rows, flow)[rows]).tolist(), strict=True))
 
 
 def cheapest_even_flow(rows: Places, columns: Places, cost: Floats) -> Floats:
     pairs, prefills, decodes = len(cost), rows.max() + 1, columns.max() + 1
-    # One more, very dear, engine on each side takes what the given pairs cannot carry, so there is always a solution.
+    # One more, very dear, endpoint on each side takes what the given pairs cannot carry, so there is always a solution.
     rows = np.concatenate([rows, np.arange(prefills), np.full(decodes + 1, prefills)])
     columns = np.concatenate([columns, np.full(prefills, decodes), np.arange(decodes + 1)]) + prefills + 1
     cost = np.concatenate([cost, np.full(prefills + decodes, 100 * cost.max()), [0]])
@@ -49,7 +50,7 @@ def cheapest_even_flow(rows: Places, columns: Places, cost: Floats) -> Floats:
 
 
 def _on_some_cycle(rows: Places, columns: Places, is_tied: NDArray[np.bool_], is_used: NDArray[np.bool_]) -> Floats:
-    """A tied pair can take traffic only if other pairs can hand as much on, around a cycle, at no cost."""
+    """Marks the pairs that can take traffic at no extra cost. Such a pair lies on a cycle of pairs that tie."""
     tails, heads = np.concatenate([rows[is_tied], columns[is_used]]), np.concatenate([columns[is_tied], rows[is_used]])
     nodes = columns.max() + 1
     _, part = connected_components(
@@ -60,7 +61,7 @@ def _on_some_cycle(rows: Places, columns: Places, is_tied: NDArray[np.bool_], is
 
 
 def _spread(rows: Places, columns: Places, flow: Floats, shares: Places) -> Floats:
-    """Iterative proportional fitting, which finds the most even flow that gives each engine its share."""
+    """Iterative proportional fitting, which finds the most even flow that gives each endpoint its share."""
     for _ in range(500):
         flow = flow * shares[columns] / np.bincount(columns, flow)[columns]
         correction = shares[rows] / np.bincount(rows, flow)[rows]

@@ -1,7 +1,7 @@
 """Chooses which pairs may exist at all.
 
-NIXL on EFA can meet about 255 peers in a process's life, and forgetting one frees nothing. So each engine gets a few
-more peers than it needs, and keeps them: pairs are only ever added, to engines that are short of healthy ones.
+NIXL on EFA can meet about 255 peers in a process's life, and forgetting one frees nothing. So each endpoint gets a few
+more peers than it needs, and keeps them: pairs are only ever added, to endpoints that are short of healthy ones.
 """
 
 import zlib
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from kvpush_common.plan import FULL_MESH
-from kvpush_operator.pairing.pool import Member, Pair, Pool
+from kvpush_operator.engines import Endpoint
+from kvpush_operator.pairing.pool import Pair, Pool
 
 WANTED_PEERS = 12
 MOST_PEERS = FULL_MESH
@@ -21,7 +22,10 @@ BARRED = 1e6
 
 
 def fan_out(own: int, others: int, peers: int) -> int:
-    """For an engine of a role that has `own` engines. Each of the larger role needs some, however few the rest."""
+    """Returns how many peers an endpoint gets, if its role has `own` endpoints and the other role has `others`.
+
+    Every endpoint of the larger role needs a few peers, so those of a much smaller role get more than `peers`.
+    """
     if max(own, others) <= FULL_MESH:
         return others
     if own >= others:
@@ -29,17 +33,17 @@ def fan_out(own: int, others: int, peers: int) -> int:
     return min(others, fan_out(others, own, peers) * others // own)
 
 
-def extend_support(
+def choose_new_pairs(
     pool: Pool, pairs: Collection[Pair], unhealthy: Collection[Pair], costs: NDArray[np.float64]
 ) -> set[Pair]:
-    """The pairs to add. Each round is an optimal assignment, so the first holds a cheapest one-to-one pairing."""
+    """Returns the pairs to add. Each round is an optimal assignment, so a cheapest one-to-one pairing is among them."""
     present, healthy = np.zeros((2, *costs.shape), bool)
     for pair in pairs:
         place = pool.places[pair[0]], pool.places[pair[1]]
         present[place], healthy[place] = True, pair not in unhealthy
     before = present.copy()
-    # The same names always draw the same lot, so an engine that comes back gets the peers that it had.
-    costs = costs + 1e-3 * (np.multiply.outer(_lots(pool.prefills), _lots(pool.decodes)) % 8191) / 8191
+    # Ties are broken by a hash of the names, so an endpoint that comes back gets the peers that it had.
+    costs = costs + 1e-3 * (np.multiply.outer(_name_hashes(pool.prefills), _name_hashes(pool.decodes)) % 8191) / 8191
     while _add_round(present, healthy, costs) | _add_round(present.T, healthy.T, costs.T):
         pass
     return {(pool.prefills[p].name, pool.decodes[d].name) for p, d in zip(*np.nonzero(present & ~before), strict=True)}
@@ -66,5 +70,5 @@ def _add_round(present: NDArray[np.bool_], healthy: NDArray[np.bool_], costs: ND
     return bool(chosen)
 
 
-def _lots(members: tuple[Member, ...]) -> NDArray[np.int64]:
-    return np.array([zlib.crc32(member.name.encode()) % 2**24 + 1 for member in members])
+def _name_hashes(endpoints: tuple[Endpoint, ...]) -> NDArray[np.int64]:
+    return np.array([zlib.crc32(endpoint.name.encode()) % 2**24 + 1 for endpoint in endpoints])

@@ -1,0 +1,11 @@
+"""Makes another program's output safe to quote in a status or a report."""
+
+MOST_QUOTED = 500
+
+
+def plain_text(text: str) -> str:
+    """Returns the text as one sentence of printable characters, cut short if it is long."""
+    plain = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    if len(plain) > MOST_QUOTED:
+        return plain[:MOST_QUOTED].rsplit(" ", 1)[0] + " […]"
+    return plain.rstrip(".,") + "."

@@ -1,0 +1,105 @@
+"""Plans one pool: which of its pairs exist, what each costs, and what share of the traffic each gets."""
+
+import math
+from collections.abc import Container, Mapping
+
+import numpy as np
+
+from kvpush_common.plan import PairState, Plan, PlannedPair
+from kvpush_operator.api.spec import PairingPolicy
+from kvpush_operator.pairing.costs import Costs
+from kvpush_operator.pairing.estimates import PairHistory
+from kvpush_operator.pairing.history import History
+from kvpush_operator.pairing.peers import choose_new_pairs
+from kvpush_operator.pairing.pool import Pair, Pool
+from kvpush_operator.pairing.weights import weigh
+
+
+class PoolPlanner:
+    def __init__(self, pool: Pool, history: History, published: Plan) -> None:
+        """Starts from the costs in the published plan, so that a restarted operator plans on without a jump."""
+        self.pool, self._history = pool, history
+        self.costs = Costs(
+            dict(published.layer_steps.get(pool.name, {})),
+            {name: round(math.log(factor), 3) for name, factor in published.slow_engines.items() if factor > 1},
+            {pair: round(math.log(p.slowdown), 3) for pair, p in published.pairs().items() if p.slowdown > 1},
+        )
+        # Choosing peers and solving for weights are both slow, so each is redone only when its input has changed.
+        self._peers_chosen_for: set[Pair] | None = None  # the pairs that were unhealthy then
+        self._solved_for: dict[Pair, float] = {}
+        self._solution: dict[Pair, float] = {}
+
+    def follow(self, pool: Pool, stayed: Container[str]) -> None:
+        """Takes the pool's new endpoints, and forgets the costs of those that left or moved."""
+        self.pool, self._peers_chosen_for = pool, None
+        costs = self.costs
+        costs.endpoints = {
+            name: cost for name, cost in costs.endpoints.items() if name in stayed and name in pool.places
+        }
+        costs.links = {p: cost for p, cost in costs.links.items() if p in self._history.pairs and p[0] in pool.places}
+
+    def add_missing_pairs(self, policy: PairingPolicy) -> None:
+        """Gives more peers to each endpoint that is short of healthy ones."""
+        costs, pairs = self._costs_under(policy), self._pairs()
+        unhealthy = {pair for pair in pairs if pair in costs.links or self._history.pairs[pair].is_failing}
+        if self._peers_chosen_for == unhealthy:
+            return
+        self._peers_chosen_for = unhealthy
+        layers = np.array([costs.layer(distance) for distance in range(self.pool.distances.max() + 1)])
+        for pair in sorted(choose_new_pairs(self.pool, pairs, unhealthy, layers[self.pool.distances])):
+            self._history.pairs[pair] = PairHistory()
+
+    def plan(self, policy: PairingPolicy, published: Mapping[Pair, PlannedPair]) -> dict[Pair, PlannedPair]:
+        history, pairs = self._history, self._pairs()
+        estimates = {pair: estimate for pair in pairs if (estimate := history.pairs[pair].estimate)}
+        self.costs.revise(self.pool, estimates, len(pairs), history.typical_tokens, history.noise)
+        self.add_missing_pairs(policy)  # now, so that a fault and the spare peers for it are one change of the plan
+
+        pairs, costs = self._pairs(), self._costs_under(policy)
+        cost = {pair: round(math.exp(costs.of(pair, self.pool.distance(pair))), 9) for pair in pairs}
+        working = {pair: cost[pair] for pair in pairs if not history.pairs[pair].is_failing}
+        has_working_pair = {name for pair in working for name in pair}
+        # A prefill endpoint whose pairs all fail still needs weights, in case a router finds that one works.
+        last_resorts = [pair for pair in pairs if pair[0] not in has_working_pair]
+        weights = self._solve(working) | weigh(dict.fromkeys(last_resorts, 1.0))
+
+        def state(pair: Pair) -> PairState:
+            if pair not in working:
+                return PairState.QUARANTINED if has_working_pair.issuperset(pair) else PairState.FAILING
+            is_slow = pair in self.costs.links or not self.costs.endpoints.keys().isdisjoint(pair)
+            return PairState.SLOW if is_slow else PairState.OK
+
+        def figures(pair: Pair) -> tuple[float | None, float | None]:
+            if estimate := estimates.get(pair):
+                return significant(estimate.fixed), significant(estimate.per_token)
+            return (old.fixed_seconds, old.seconds_per_token) if (old := published.get(pair)) else (None, None)
+
+        return {
+            pair: PlannedPair(
+                round(weights.get(pair, 0.0), 3),
+                state(pair),
+                round(cost[pair], 3),
+                significant(math.exp(self.costs.links.get(pair, 0)), 5),
+                *figures(pair),
+            )
+            for pair in pairs
+        }
+
+    def _solve(self, costs: dict[Pair, float]) -> dict[Pair, float]:
+        if costs != self._solved_for:
+            self._solved_for, self._solution = costs, weigh(costs)
+        return self._solution
+
+    def _costs_under(self, policy: PairingPolicy) -> Costs:
+        """Returns the costs that the policy plans with: the measured ones, the topology's first guess, or none."""
+        if policy is PairingPolicy.UNIFORM:
+            return Costs(dict.fromkeys(range(self.pool.distances.max() + 1), 0.0))
+        return self.costs if policy is PairingPolicy.LATENCY else Costs()
+
+    def _pairs(self) -> list[Pair]:
+        return [pair for pair in self._history.pairs if pair[0] in self.pool.places]
+
+
+def significant(value: float, digits: int = 3) -> float:
+    """Rounds to that many significant digits, which keeps the plan small and steady."""
+    return float(f"{value:.{digits}g}")

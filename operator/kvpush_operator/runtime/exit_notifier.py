@@ -1,0 +1,76 @@
+"""Tells endpoints when Kubernetes reports that a peer's container has ended.
+
+A decode endpoint keeps blocks in quarantine while a lost peer might still write to them, and this notice is the proof
+that it cannot. Engines notice by themselves when a peer restarts at the same address. They need the operator only when
+the address has gone too.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import aiohttp
+import msgspec
+
+from kvpush_connector.contract import GONE_ROUTE, ContainerEnded, Role
+from kvpush_operator.engines import Engine, engines_of
+from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.views.pods import Pod
+
+RETRY_SECONDS = 2
+GIVE_UP_SECONDS = 600  # an engine that cannot be reached for so long has been restarted by its liveness probe
+TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+
+@dataclass
+class Notice:
+    """One exit, and the engines of the other role that have been told of it."""
+
+    ended: ContainerEnded
+    key: Key
+    for_role: Role
+    expires_at: float
+    told: set[str] = field(default_factory=set)  # engine uids
+
+
+class ExitNotifier:
+    def __init__(self, cache: Cache, session: aiohttp.ClientSession) -> None:
+        self._cache, self._session = cache, session
+        self._notices: dict[ContainerEnded, Notice] = {}
+        self._woken = asyncio.Event()
+
+    def on_pod_event(self, key: Key, pod: Pod) -> None:
+        """Looks for new exits. This cannot wait for a reconcile, because a deleted pod's last state is not cached."""
+        for_role = Role.DECODE if pod.role == Role.PREFILL else Role.PREFILL
+        for ended in pod.engine_exits():
+            if ended not in self._notices:
+                self._notices[ended] = Notice(ended, key, for_role, time.monotonic() + GIVE_UP_SECONDS)
+                self._woken.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            self._notices = {ended: n for ended, n in self._notices.items() if n.expires_at > time.monotonic()}
+            calls = [self._tell(engine, notice) for notice in self._notices.values() for engine in self._untold(notice)]
+            if not all(await asyncio.gather(*calls)):
+                asyncio.get_running_loop().call_later(RETRY_SECONDS, self._woken.set)
+
+    def _untold(self, notice: Notice) -> list[Engine]:
+        engines = engines_of(self._cache.pods(notice.key))
+        return [e for e in engines if e.role is notice.for_role and e.has_started and e.uid not in notice.told]
+
+    async def _tell(self, engine: Engine, notice: Notice) -> bool:
+        """Returns whether every endpoint of the engine has taken the notice."""
+        body = msgspec.json.encode(notice.ended)
+        try:
+            for endpoint in engine.endpoints:
+                if endpoint.url is None:
+                    return False
+                async with self._session.post(endpoint.url + GONE_ROUTE, data=body, timeout=TIMEOUT) as response:
+                    response.raise_for_status()
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+        notice.told.add(engine.uid)
+        return True

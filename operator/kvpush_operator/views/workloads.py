@@ -1,0 +1,34 @@
+"""The views of an engine StatefulSet and of the routers' Deployment."""
+
+from kvpush_common import labels
+from kvpush_operator.views.base import Condition, Object, View
+
+
+class StatefulSetSpec(View, frozen=True):
+    replicas: int
+
+
+class StatefulSet(Object, frozen=True):
+    spec: StatefulSetSpec
+
+    @property
+    def connector_image(self) -> str | None:
+        return self.metadata.annotations.get(labels.IMAGE_ANNOTATION)
+
+
+class DeploymentStatus(View, frozen=True):
+    observed_generation: int | None = None
+    replicas: int = 0
+    updated_replicas: int = 0
+    ready_replicas: int = 0
+    conditions: tuple[Condition, ...] = ()
+
+
+class Deployment(Object, frozen=True):
+    status: DeploymentStatus = DeploymentStatus()
+
+    def is_rolled_out(self, replicas: int) -> bool:
+        """Whether it has exactly that many pods, all of them current and ready."""
+        status = self.status
+        counts = {status.replicas, status.updated_replicas, status.ready_replicas}
+        return counts == {replicas} and status.observed_generation == self.metadata.generation
