@@ -15,7 +15,7 @@ from kvpush_operator.api.resource import Inference, InvalidResource, read_infere
 
 
 def read_inferences(filename: str) -> list[Inference]:
-    """Exits with every problem of every resource in the file."""
+    """Reads and checks the file's resources. If any is invalid, it prints every problem and exits."""
     resources = _read_resources(filename)
     inferences: list[Inference] = []
     problems: list[str] = []
@@ -31,7 +31,7 @@ def read_inferences(filename: str) -> list[Inference]:
 
 
 def _read_resources(filename: str) -> list[Manifest]:
-    """Documents of other kinds are passed over, so the output of `helm template` or `kustomize` can be checked."""
+    """Reads the resources, and skips other kinds so that the output of Helm or kustomize can be checked."""
     try:
         data = sys.stdin.buffer.read() if filename == "-" else Path(filename).read_bytes()
         documents = list(_flatten(_parse(data)))
@@ -49,7 +49,7 @@ def _read_resources(filename: str) -> list[Manifest]:
 
 
 class _Loader(yaml.SafeLoader):
-    """As kubectl reads YAML: a date is a string."""
+    """Reads YAML as kubectl does, where a date is a string."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)

@@ -1,4 +1,4 @@
-"""The command's options. The work is done elsewhere."""
+"""Declares the command's options. Each subcommand's work is in a module of its own."""
 
 import os
 import socket

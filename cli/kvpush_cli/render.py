@@ -1,4 +1,4 @@
-"""`kvpush render`."""
+"""`kvpush render`: prints the children that each resource in a file would get."""
 
 import re
 from typing import Any

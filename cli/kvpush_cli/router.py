@@ -1,4 +1,4 @@
-"""`kvpush router`."""
+"""`kvpush router`: runs a router, with its members from flags or from Kubernetes."""
 
 import asyncio
 

@@ -74,7 +74,7 @@ def _matrix(summary: Summary, prefills: list[str], decodes: list[str]) -> Table:
 
 
 def _worst_first(summary: Summary) -> Table:
-    """For a matrix that is wider than the terminal."""
+    """Lists the pairs, worst first. It is used when the matrix is wider than the terminal."""
     order = list(STATE_STYLES)
     pairs = sorted(summary["pairs"], key=lambda pair: (-max(order.index(pair["state"]), 1), -pair["weight"]))
     table = Table("prefill", "decode", "", box=box.SIMPLE_HEAD)

@@ -1,4 +1,4 @@
-"""Kubernetes objects as plain dicts, over the official client's login, token refresh and transport."""
+"""A small Kubernetes client for plain dicts. The official client does the login, token refresh and transport."""
 
 import asyncio
 import logging
@@ -46,7 +46,10 @@ async def connect() -> AsyncIterator["Kube"]:
 
 
 async def _log_in(configuration: Any) -> str:
-    """In a pod, as its ServiceAccount; elsewhere, or when KUBECONFIG is set, from the kubeconfig."""
+    """Logs in as the pod's ServiceAccount, or from the kubeconfig outside a pod.
+
+    Returns the default namespace. Setting KUBECONFIG forces the second.
+    """
     try:
         if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
             config.load_incluster_config(client_configuration=configuration)
@@ -67,11 +70,11 @@ class Kube:
         self.configuration = client.configuration
 
     def fenced(self, seconds_to_write: Callable[[], float]) -> "Kube":
-        """The same connection, but each write must start and end in the time that is left."""
+        """Returns a client on the same connection, whose every write must end within the time that is left."""
         return Kube(self._client, self.namespace, seconds_to_write)
 
     async def log_in_again(self) -> None:
-        """The client rereads a pod's token each minute, but never renews a kubeconfig's."""
+        """Reloads the credentials. The official client rereads a pod's token each minute, but never a kubeconfig's."""
         await _log_in(self.configuration)
 
     async def version(self) -> Manifest:
@@ -90,7 +93,7 @@ class Kube:
             raise
 
     async def list(self, kind: Kind, namespace: str | None, **selectors: str) -> tuple[list[Manifest], str]:
-        """The objects, and the resource version that they are current at."""
+        """Returns the objects, and the resource version that they are current at."""
         items: list[Manifest] = []
         query = {**selectors, "limit": str(PAGE_SIZE)}
         while True:
@@ -144,7 +147,7 @@ class Kube:
             await asyncio.sleep(0.1 * 2**failures * random.uniform(0.5, 1))
 
     async def open_websocket(self, path: str, query: dict[str, str], protocol: str) -> aiohttp.ClientWebSocketResponse:
-        """The client makes its session at the first request, so call this after one."""
+        """Opens a WebSocket to the API server. Call it after some other request, which makes the client's session."""
         headers = {"User-Agent": FIELD_MANAGER}
         if authorization := await self.authorization():
             headers["Authorization"] = authorization

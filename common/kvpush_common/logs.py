@@ -1,4 +1,4 @@
-"""One JSON object a line, so that no text from a user can forge a log entry."""
+"""Logs one JSON object a line, so that no text from a user can forge an entry."""
 
 import json
 import logging

@@ -24,6 +24,8 @@ BROKEN_STATES = (PairState.FAILING, PairState.QUARANTINED)
 
 
 class PlannedPair(msgspec.Struct, frozen=True, array_like=True):
+    """The plan's entry for one pair."""
+
     weight: Weight  # the share of the prefill engine's requests; with 0 the pair is a spare
     state: PairState = PairState.OK
     cost: Positive = 1.0  # relative to a healthy pair on the nearest network layer
@@ -58,7 +60,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("a pair names an engine that the plan does not list")
 
     def bytes_per_second(self, pair: PlannedPair) -> float | None:
-        """A fixed cost is estimated from few pushes. One that no fabric has would hide a slow link, so it counts."""
+        """Returns a pair's bandwidth.
+
+        A fixed cost beyond the plausible counts against it, because that cost is estimated from few pushes and could
+        hide a slow link.
+        """
         if not (pair.seconds_per_token and self.bytes_per_token):
             return None
         excess = max(0.0, (pair.fixed_seconds or 0) - PLAUSIBLE_FIXED_SECONDS)
@@ -85,7 +91,7 @@ def config_map_name(instance: str) -> str:
 
 
 def read_plan(config_map: dict[str, Any] | None) -> Plan | None:
-    """None when the plan is missing, corrupt or in a format that this version does not know."""
+    """Reads the plan from its ConfigMap. Returns None if it is missing, corrupt or in an unknown format."""
     try:
         return msgspec.json.decode((config_map or {})["data"][CONFIG_MAP_KEY], type=Plan)
     except (KeyError, msgspec.DecodeError, RecursionError):

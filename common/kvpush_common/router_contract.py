@@ -1,4 +1,4 @@
-"""The names that the operator and the router share: the series that one reads of the other, and its key."""
+"""Names that the operator and the router must agree on: the API key's variable, and the series that pairing reads."""
 
 API_KEY_VARIABLE = "KVPUSH_API_KEY"
 

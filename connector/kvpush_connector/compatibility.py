@@ -1,4 +1,4 @@
-"""KVPushConnector builds on private parts of vLLM. On a version that it does not know, it must fail, never guess."""
+"""Checks vLLM's version. The connector uses private parts of vLLM, so an unknown version must fail at once."""
 
 import re
 from importlib import metadata
@@ -20,7 +20,7 @@ class UnknownVllm(RuntimeError):
 
 
 def check_vllm_version(version: str | None = None) -> None:
-    """A version that passes is then checked part by part, as `vllm_adapter` loads."""
+    """Raises unless the version is qualified. `vllm_adapter` then checks each part that it uses as it loads."""
     try:
         version = version or metadata.version("vllm")
     except metadata.PackageNotFoundError:

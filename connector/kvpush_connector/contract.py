@@ -41,7 +41,7 @@ EngineName = NewType("EngineName", str)
 # endpoints. Each engine has one pod and one endpoint, and all three have the same name.
 EndpointName = NewType("EndpointName", str)
 # A rank is one GPU's worker within an endpoint, numbered from 0. KV is written from rank to rank.
-Rank = NewType("Rank", int)
+RankIndex = NewType("RankIndex", int)
 
 
 class Role(StrEnum):
@@ -75,7 +75,7 @@ class LaunchRefusal(StrEnum):
 
 
 class PushKind(StrEnum):
-    """Small pushes show a link's fixed cost, and large ones its bandwidth. A first one shows neither."""
+    """What a push can show: a small one the link's fixed cost, a large one its bandwidth, and a first one neither."""
 
     FIRST = "first"
     SMALL = "small"
@@ -169,14 +169,14 @@ def mint_engine_id(name: str) -> str:
 
 
 def engine_name(engine_id: str) -> EngineName:
-    """The part of an engine id that survives a restart: in Kubernetes, the pod's name."""
+    """Returns the part of an engine id that survives a restart. In Kubernetes, that is the pod's name."""
     return EngineName(engine_id.rpartition(".")[0] or engine_id)
 
 
 def kv_transfer_config(
     connector: Connector, role: Role, backend: str, extra: dict[str, object] | None = None
 ) -> dict[str, object]:
-    """The value of vLLM's --kv-transfer-config, less the engine id, which the launcher adds."""
+    """Returns the value of vLLM's --kv-transfer-config, without the engine id, which the launcher adds."""
     config: dict[str, object] = {
         "kv_connector": connector.class_name,
         "kv_role": role.kv_role,

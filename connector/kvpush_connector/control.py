@@ -1,4 +1,4 @@
-"""How an engine's API server speaks to its own core, which holds the handoffs."""
+"""The commands that an engine's API server sends to its own engine core, where the handoffs are."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ COMMAND = b"kvpush-command/1"
 TIMEOUT_SECONDS = 2
 
 
-class Ask(msgspec.Struct, tag=True):
+class GetStatus(msgspec.Struct, tag=True):
     handoff: str | None = None
 
 
@@ -20,11 +20,14 @@ class Release(msgspec.Struct, tag=True):
     handoff: str
 
 
-Command = Ask | Release | ContainerEnded
+Command = GetStatus | Release | ContainerEnded
 
 
-class Reply(msgspec.Struct):
-    choked_seconds: float | None = None  # for how long quarantine has kept the engine from working
+class CoreStatus(msgspec.Struct):
+    """The core's answer to every command."""
+
+    # For how long quarantine has left the engine no room to work. The POST routes show it under its released name.
+    starved_seconds: float | None = msgspec.field(default=None, name="choked_seconds")
     quarantined_blocks: int = 0
     stuck_seconds: float | None = None  # for how long a rank has been stuck inside NIXL
     progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
@@ -34,14 +37,14 @@ def address(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-async def command_core(host: str, port: int, command: Command) -> Reply | None:
-    """None if the core does not answer."""
+async def command_core(host: str, port: int, command: Command) -> CoreStatus | None:
+    """Sends one command. Returns None if the core does not answer in time."""
     with zmq.asyncio.Context.instance().socket(zmq.DEALER) as socket:
         socket.ipv6, socket.linger = ":" in host, 0
         socket.connect(address(host, port))
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 await socket.send_multipart([COMMAND, msgspec.msgpack.encode(command)])
-                return msgspec.msgpack.decode(await socket.recv(), type=Reply)
+                return msgspec.msgpack.decode(await socket.recv(), type=CoreStatus)
         except TimeoutError:
             return None

@@ -44,14 +44,14 @@ def check_fabric(backend: str, promised_efas: int) -> None:
 
 
 def visible_efas(root: Path = Path("/")) -> int:
-    """sysfs lists all of a node's devices, and /dev only those that this container was given."""
+    """Finds this container's EFA devices. sysfs lists all of the node's, but /dev has only the container's own."""
     given = (root / "dev/infiniband").glob("uverbs*")
     drivers = (root / "sys/class/infiniband_verbs" / device.name / "device/driver" for device in given)
     return sum(driver.resolve().name == AMAZON_EFA_DRIVER or not driver.exists() for driver in drivers)
 
 
 def _failure_of(program: str, *arguments: str) -> str | None:
-    """In a process of its own: these libraries abort on some settings, and hang on some devices."""
+    """Runs a check in a process of its own, because these libraries can abort or hang, and says how it failed."""
     command = [sys.executable, "-P", "-c", program, *arguments]
     try:
         done = subprocess.run(command, capture_output=True, errors="replace", timeout=CHECK_SECONDS, check=False)

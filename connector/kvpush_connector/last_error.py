@@ -13,7 +13,7 @@ TERMINATION_LOG = Path("/dev/termination-log")
 
 
 def _keep_first_fatal_error(record: logging.LogRecord) -> bool:
-    """The first, because each process's failure makes the one above it fail too."""
+    """Keeps the first fatal error, which is the cause: each process's failure makes its parent fail too."""
     error = record.exc_info and record.exc_info[1]
     if error and any(words in str(record.msg) for words in FATAL_MESSAGES):
         with contextlib.suppress(OSError):  # outside Kubernetes there is no such file

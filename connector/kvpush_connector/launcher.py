@@ -32,7 +32,7 @@ def _place_of_config(arguments: list[str]) -> int:
 
 
 def _check(config: dict[str, Any]) -> None:
-    """Now, and not after a long model load."""
+    """Checks vLLM's version and the fabric now, so that a fault does not wait for a long model load."""
     if config.get("kv_connector") == contract.Connector.KV_PUSH.class_name:
         check_vllm_version()
     for backend in config.get("kv_connector_extra_config", {}).get("backends", ()):

@@ -32,7 +32,11 @@ class PushRecord:
 
 
 class PushMetrics(Collector):
-    """Drops a peer's series when it is gone or silent. Silence is judged at scrape time: idle engines never step."""
+    """The series for each peer.
+
+    Those of a peer that is gone or long silent are dropped. Silence is judged at each scrape, because an idle engine
+    has no steps in which to do that.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         peer = ["peer", "peer_engine_id"]

@@ -12,7 +12,7 @@ EQUAL_SIZES = "Give both roles the same parallelism.tensor"
 
 
 def why_cannot_pair(prefill: Identity, decode: Identity) -> str | None:
-    """A sentence that gives the cause, then one that gives the fix. None if they can, or if either has no layout."""
+    """Returns the cause and the fix, a sentence each. Returns None if they can pair, or if either has no layout."""
     if not (prefill.layout and decode.layout):
         return None
     sizes = prefill.tensor_parallel_size, decode.tensor_parallel_size

@@ -7,7 +7,7 @@ LAUNCH_SCRIPT = "launch.py"
 
 
 def install_payload(folder: Path) -> Path:
-    """Returns the script that starts vLLM."""
+    """Copies the package into the folder, and returns the script there that starts vLLM."""
     package = Path(__file__).parent
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(package, folder / package.name, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True)

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 
 from kvpush_connector import contract
 from kvpush_connector.contract import Connector, ContainerEnded, Identity, Progress, Topology
-from kvpush_connector.control import Ask, Command, Release, Reply, command_core
+from kvpush_connector.control import Command, CoreStatus, GetStatus, Release, command_core
 from kvpush_connector.metrics import PUSH_METRICS
 from kvpush_connector.vllm_adapter.server import Server
 
@@ -19,11 +19,11 @@ Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 PROBLEM_GRACE_SECONDS = 20  # a peer that thaws or is reported gone may cure it without a restart
-CHOKED = "quarantined KV blocks leave it no room to work; it needs a restart"
+STARVED = "quarantined KV blocks leave it no room to work; it needs a restart"
 STUCK = "a rank is stuck inside NIXL, and can push nothing; it needs a restart"
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -42,8 +42,8 @@ class EngineRoutes:
                 return await _respond(send, 200, await _answer(Server(scope["app"]), scope["method"], path, receive))
             if path == "/health":
                 await _check_health(Server(scope["app"]))
-        except Refusal as refusal:
-            return await _respond(send, refusal.status, {"error": str(refusal)})
+        except HttpError as error:
+            return await _respond(send, error.status, {"error": str(error)})
         return await self.app(scope, receive, send)
 
 
@@ -58,35 +58,35 @@ async def _answer(server: Server, method: str, path: str, receive: Receive) -> o
         try:
             return await _command(server, msgspec.json.decode(await _read_body(receive), type=ContainerEnded))
         except msgspec.DecodeError as error:
-            raise Refusal(400, str(error)) from error
-    raise Refusal(404, "no such route")
+            raise HttpError(400, str(error)) from error
+    raise HttpError(404, "no such route")
 
 
 async def _check_health(server: Server) -> None:
-    """vLLM's own check passes on an engine that is wedged."""
+    """Fails /health for a problem that has lasted. vLLM's own check passes on an engine that cannot work."""
     for problem, seconds in (await _problems(server)).items():
         if seconds > PROBLEM_GRACE_SECONDS:
-            raise Refusal(503, problem)
+            raise HttpError(503, problem)
 
 
 async def _problems(server: Server) -> dict[str, float]:
-    """What keeps the engine from working, and for how many seconds it has."""
-    reply = await _command(server, Ask())
-    durations = {CHOKED: reply.choked_seconds, STUCK: reply.stuck_seconds}
+    """Returns what keeps the engine from working, with how many seconds each problem has lasted."""
+    status = await _command(server, GetStatus())
+    durations = {STARVED: status.starved_seconds, STUCK: status.stuck_seconds}
     return {problem: seconds for problem, seconds in durations.items() if seconds is not None}
 
 
-async def _command(server: Server, command: Command) -> Reply:
+async def _command(server: Server, command: Command) -> CoreStatus:
     if server.connector is not Connector.KV_PUSH:
-        return Reply()  # a stock connector takes no commands
-    if reply := await command_core(*contract.side_channel(), command):
-        return reply
-    raise Refusal(503, "the engine's core does not answer")
+        return CoreStatus()  # a stock connector takes no commands
+    if status := await command_core(*contract.side_channel(), command):
+        return status
+    raise HttpError(503, "the engine's core does not answer")
 
 
 async def _progress(server: Server, handoff: str) -> Progress:
     if server.connector is Connector.KV_PUSH:
-        return (await _command(server, Ask(handoff))).progress
+        return (await _command(server, GetStatus(handoff))).progress
     return server.progress_of(handoff)
 
 
@@ -111,7 +111,7 @@ def _identity(server: Server, problem: str | None) -> Identity:
 
 
 def _topology() -> Topology:
-    """Read on each request: the operator can fill the file only after the pod is bound to a node."""
+    """Reads the topology anew each time, since the operator can supply it only after the pod has a node."""
     try:
         return msgspec.json.decode(Path(os.environ[contract.TOPOLOGY_FILE_VARIABLE]).read_bytes(), type=Topology)
     except (KeyError, OSError, msgspec.DecodeError):

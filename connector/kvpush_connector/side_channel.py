@@ -13,7 +13,7 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from kvpush_connector.control import COMMAND, Command, Reply, address
+from kvpush_connector.control import COMMAND, Command, CoreStatus, address
 from kvpush_connector.handoff.messages import Envelope
 
 log = logging.getLogger("vllm.kvpush")
@@ -27,7 +27,7 @@ MAX_SOCKETS = 768  # ZeroMQ allows 1,023
 
 class Listener(Protocol):
     def on_envelope(self, envelope: Envelope) -> None: ...
-    def on_command(self, command: Command) -> Reply: ...
+    def on_command(self, command: Command) -> CoreStatus: ...
     def on_tick(self) -> None: ...
 
 
@@ -40,7 +40,7 @@ class SideChannel:
         self._sending = threading.Lock()
 
     def send(self, envelope: Envelope) -> None:
-        """From any thread. It never blocks or raises: the protocol repeats what is lost."""
+        """Sends from any thread. It never blocks or raises, because the protocol repeats what is lost."""
         to = address(envelope.to.host, envelope.to.port)
         with self._sending:
             try:
@@ -72,8 +72,8 @@ class SideChannel:
         if kind == ENVELOPE:
             listener.on_envelope(msgspec.msgpack.decode(payload, type=Envelope))
         elif kind == COMMAND:
-            reply = listener.on_command(msgspec.msgpack.decode(payload, type=Command))
-            self._inbox.send_multipart([caller, msgspec.msgpack.encode(reply)])
+            status = listener.on_command(msgspec.msgpack.decode(payload, type=Command))
+            self._inbox.send_multipart([caller, msgspec.msgpack.encode(status)])
         else:
             _, stage, rank = msgspec.msgpack.decode(payload, type=tuple[bytes, int, int])
             # An unknown rank gets an empty answer, so that the caller fails at once and not after a timeout.

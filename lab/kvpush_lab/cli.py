@@ -191,7 +191,7 @@ def fleet(
 
 @scenario.command()
 def pairing_at_scale() -> None:
-    """Simulate the estimator, the planner and the router's picker at up to 256 by 256 engines. Needs no cluster."""
+    """Simulate the estimator, the planner and the router's scheduler at up to 256 by 256 engines. Needs no cluster."""
     from kvpush_lab.scenarios.pairing_at_scale import pairing_at_scale
 
     pairing_at_scale().announce()

@@ -25,7 +25,7 @@ def request_json(url: str, body: object = None, timeout: float = 120) -> Any:
 
 
 def try_json(url: str) -> Any:
-    """None if nothing answers yet."""
+    """Returns a URL's JSON, or None if nothing answers yet."""
     try:
         return request_json(url, timeout=5)
     except (OSError, HTTPException):

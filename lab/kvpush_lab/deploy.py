@@ -29,7 +29,7 @@ def install_chart(kubectl: Kubectl, *flags: str) -> None:
 
 
 def add_models_claim(kubectl: Kubectl) -> None:
-    """A claim on the lab's models folder: a hub cache, with the other models beside it."""
+    """Adds a claim on the lab's models folder, which holds a hub cache and the other models."""
     name = f"{MODELS_CLAIM}-{kubectl.namespace}"
     common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     volume = common | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(paths.MODELS)}}
@@ -43,7 +43,7 @@ def add_models_claim(kubectl: Kubectl) -> None:
 def lab_resource(
     name: str, model: Model, flags: Sequence[str] = (), backend: Backend | None = None, /, **spec: Any
 ) -> Manifest:
-    """The default p5en profile, with one change: libfabric goes over TCP, since the nodes' EFAs carry nothing."""
+    """Builds a resource with the default p5en profile, but over TCP, since the nodes' EFAs carry nothing."""
     real = {"uri": f"hf://{REAL_MODEL}", "cacheClaimName": MODELS_CLAIM}
     on_the_claim = {"uri": f"pvc://{MODELS_CLAIM}{model.source.removeprefix(str(paths.MODELS))}"}
     base: dict[str, Manifest] = {
@@ -63,7 +63,7 @@ def lab_resource(
 
 
 def current_conditions(kubectl: Kubectl, name: str) -> dict[str, Manifest]:
-    """By type. There are none until the operator has seen the current spec."""
+    """Returns the conditions by type. There are none until the operator has seen the current spec."""
     resource = kubectl.get("di", name)
     status = resource.get("status", {})
     is_current = status.get("observedGeneration") == resource["metadata"]["generation"]
@@ -71,7 +71,7 @@ def current_conditions(kubectl: Kubectl, name: str) -> dict[str, Manifest]:
 
 
 def wait_until_settled(kubectl: Kubectl, name: str, timeout: float = 400) -> None:
-    """Until the current spec is fully rolled out and serving."""
+    """Waits until the current spec is fully rolled out and serving."""
 
     def is_settled() -> bool:
         now = current_conditions(kubectl, name)
@@ -87,7 +87,7 @@ def wait_until_settled(kubectl: Kubectl, name: str, timeout: float = 400) -> Non
 
 
 def wait_for_routers(kubectl: Kubectl, name: str) -> None:
-    """Until every router has warmed every pair, which takes seconds with a real model on the CPU."""
+    """Waits until every router has warmed every pair, which takes seconds with a real model on the CPU."""
 
     def all_know() -> bool:
         pairs = math.prod(len(pod_urls(kubectl, name, role)) for role in Role)

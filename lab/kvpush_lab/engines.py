@@ -50,7 +50,7 @@ class Model(StrEnum):
 
     @property
     def flags(self) -> list[str]:
-        """Async scheduling is left to vLLM, which turns it on wherever it can."""
+        """The model's vLLM flags. Async scheduling is left to vLLM, which turns it on wherever it can."""
         return [
             "--enforce-eager",
             "--disable-uvicorn-access-log",
@@ -84,7 +84,7 @@ _FLAGS = {
 
 @functools.cache
 def default_backend() -> Backend:
-    """The one that KVPUSH_LAB_BACKEND names; or else LIBFABRIC, as on P5en, if this machine can run it."""
+    """Returns the backend that KVPUSH_LAB_BACKEND names, or else LIBFABRIC if this machine can run it."""
     if named := os.environ.get("KVPUSH_LAB_BACKEND"):
         if named not in list(Backend):
             raise LabError(f"KVPUSH_LAB_BACKEND is {named!r}, and must be {' or '.join(Backend)}")
@@ -100,7 +100,7 @@ def default_backend() -> Backend:
 
 
 def backend_environment(backend: Backend) -> dict[str, str]:
-    """What an engine's image would bring for this backend. It is fetched if need be."""
+    """Returns the variables that an engine's image would set for this backend, and fetches its libraries."""
     if backend is Backend.UCX:
         return {}
     libfabric.fetch_libfabric()

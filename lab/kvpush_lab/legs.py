@@ -13,7 +13,7 @@ Body = dict[str, object]
 
 
 def leg_bodies(prefill_url: str, prompt: list[int]) -> tuple[Body, Body]:
-    """What a router would send to prefill, and to decode."""
+    """Returns the bodies that a router would send to prefill and to decode."""
     handoff, source = uuid.uuid4().hex, client.request_json(prefill_url + IDENTITY_ROUTE)
     remote = {
         "do_remote_prefill": True,
@@ -28,14 +28,14 @@ def leg_bodies(prefill_url: str, prompt: list[int]) -> tuple[Body, Body]:
 
 
 def open_request(url: str, body: Body, timeout: float = 60) -> http.client.HTTPConnection:
-    """Sent, but not waited for. Close it to leave, or call `getresponse`."""
+    """Sends a request without waiting for it. Close the connection to leave, or call `getresponse`."""
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=timeout)
     connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
     return connection
 
 
 def time_handoff(prefill_url: str, decode_url: str, prompt: list[int], timeout: float = 20) -> float | None:
-    """The seconds from prefill's answer to decode's, which hold every wait of the last write. None if it failed."""
+    """Returns the seconds from prefill's answer to decode's, which cover the last write, or None if it failed."""
     prefill_leg, decode_leg = leg_bodies(prefill_url, prompt)
     with (
         closing(open_request(decode_url, decode_leg, timeout)) as decode,

@@ -69,7 +69,7 @@ class Daemon:
 
 
 def supervise(daemons: Sequence[Daemon]) -> NoReturn:
-    """For the first process of a namespace, which must also collect the orphans in it."""
+    """Watches the daemons as a namespace's first process, which must also collect its orphans."""
     while True:
         ended, status = os.wait()
         for daemon in daemons:

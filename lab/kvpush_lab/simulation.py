@@ -47,7 +47,7 @@ class Network:
 
 @dataclass
 class Tally:
-    """Of users' pushes, in true seconds without the noise."""
+    """Totals of users' pushes, in true seconds without the noise."""
 
     seconds: float = 0.0
     best_seconds: float = 0.0
@@ -183,7 +183,7 @@ class Simulation:
         return cost
 
     def _best_mean_cost(self) -> float:
-        """What a solver that knows every true cost achieves with fair shares. Its answer needs no more fan-out."""
+        """Returns the mean cost that a solver achieves with fair shares, if it knows every true cost."""
         if self._best is None:
             prefills, decodes = ([e for e in self.endpoints.values() if e.role is role] for role in Role)
             size, ones = len(prefills), np.ones((1, len(prefills)))

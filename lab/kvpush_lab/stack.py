@@ -94,7 +94,7 @@ class Stack:
         return engine
 
     def link_switch(self, engine_name: str) -> Path:
-        """On LIBFABRIC, all that an engine sends by NIXL fails while this file exists."""
+        """Returns a file's path. On LIBFABRIC, all that the engine sends by NIXL fails while that file exists."""
         return self.folder / f"{engine_name}.link-down"
 
     def wait_for_engines(self) -> None:
@@ -103,7 +103,7 @@ class Stack:
             wait_until(identify, engine.name, ENGINE_START_SECONDS, [engine.daemon])
 
     def start_router(self, *flags: Word, engines: Sequence[Server] | None = None) -> Server:
-        """In front of the given engines, or of all. Returns once it has warmed their pairs."""
+        """Starts a router for the given engines, or for all, and returns once it has warmed their pairs."""
         chosen = {role: [e for e in self.engines[role] if engines is None or e in engines] for role in Role}
         port = free_port()
         members = [f"--{role}={engine.url}" for role in Role for engine in chosen[role]]
@@ -124,7 +124,7 @@ class Stack:
 
 @contextmanager
 def process_stack(backend: Backend | None = None) -> Iterator[Stack]:
-    """Its folder, with the logs, is kept after an error."""
+    """Yields an empty stack, and kills its processes at the end. Its logs are kept after an error."""
     engine_env.fetch_engine()
     fetch_models()
     paths.RUNS.mkdir(exist_ok=True)

@@ -14,7 +14,7 @@ KEY_VERSION = 1
 
 
 def pairing_key(spec: Spec) -> str:
-    """What prefill and decode must share. vLLM's own check ignores the weights."""
+    """Hashes what prefill and decode must share in order to pair. vLLM's own check ignores the weights."""
     return _digest(
         KEY_VERSION,
         [spec.model.uri, spec.model.revision, spec.model.served_names],
@@ -27,7 +27,7 @@ def pairing_key(spec: Spec) -> str:
 
 
 def revision(spec: Spec, role: Role) -> str:
-    """Everything that shapes one role's pods."""
+    """Hashes everything that shapes one role's pods. A new value rolls that role."""
     return _digest(
         pairing_key(spec), spec.model.explicit(), spec.engine.explicit(), spec.role(role).explicit("replicas")
     )

@@ -337,7 +337,7 @@ def test_a_prefill_that_restarts_frees_its_quarantine_and_is_used_again(pair, st
     assert_serves(pair)
 
 
-def test_a_choked_decode_says_so_drains_at_once_and_comes_back(pair, stack):
+def test_a_starved_decode_says_so_drains_at_once_and_comes_back(pair, stack):
     old_id = identity(pair.decode)["engine_id"]
     prefill_legs, decode_legs = zip(*(legs(pair, fresh_prompt(3500)) for _ in range(2)), strict=True)
     waiting = [open_request(pair.decode.url, leg) for leg in decode_legs]
@@ -348,7 +348,7 @@ def test_a_choked_decode_says_so_drains_at_once_and_comes_back(pair, stack):
         assert not select.select([connection.sock for connection in waiting], [], [], 0)[0]
         for connection in waiting:
             connection.close()
-        wait_until(lambda: identity(pair.decode)["problem"], "decode to say that it is choked")
+        wait_until(lambda: identity(pair.decode)["problem"], "decode to say that it is starved")
         wait_until(lambda: status_of_health(pair.decode) == 503, "its health check to fail", interval=1)
         pair.decode.daemon.process.terminate()
         pair.decode.daemon.process.wait(timeout=30)  # far less than its shutdown timeout

@@ -1,4 +1,4 @@
-"""The checks on nodes: are there any of the kind, and does it all fit in one zone?"""
+"""Checks the nodes: whether any match the profile, and whether the resource fits in one zone."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,10 @@ def _topology(matching: Sequence[Manifest], layers: int) -> Finding:
 
 
 def _room(facts: Facts, needs: Needs, matching: Sequence[Manifest]) -> Finding:
-    """Packs the largest engines first. The scheduler may do worse, and node affinity in a template is not read."""
+    """Packs the engines onto the nodes, largest first.
+
+    The scheduler may do worse, and a template's node affinity is not read.
+    """
     spec, own = needs.inference.spec, (needs.namespace, needs.inference.name)
     free = {node["metadata"]["name"]: fit.allocatable(node) for node in matching}
     for pod in facts.all(kinds.POD):

@@ -1,4 +1,4 @@
-"""The checks that are not about nodes."""
+"""The doctor's checks of everything but nodes and their devices."""
 
 import re
 from collections.abc import Iterator

@@ -29,7 +29,7 @@ def on_nodes(facts: Facts, nodes: Sequence[Manifest], profile: Profile) -> Itera
 
 
 def plugins_for_future_nodes(facts: Facts) -> Iterator[Finding]:
-    """With no node to look at, as under Karpenter: would a new one offer its devices?"""
+    """Checks that a new node would offer its devices. It is for clusters with no such node yet, as under Karpenter."""
     if not _plugins(facts, "nvidia"):
         yield Finding("GPUs", Level.WARNING, "No NVIDIA device plugin was found.", INSTALL_NVIDIA)
     if fix := _plugin_fix(_plugins(facts, "efa"), [GPU_TAINT], INSTALL_EFA):
@@ -58,7 +58,7 @@ def _efas(facts: Facts, nodes: Sequence[Manifest], per_gpu: int) -> Finding:
 
 
 def _lack(check: str, resource: str, lacking: Sequence[Manifest], nodes: Sequence[Manifest], fix: str) -> Finding:
-    """Where only some nodes lack a device, they may be booting, and the rest may have room."""
+    """Reports nodes that lack a device. If only some do, they may be booting, and the rest may have room."""
     level = Level.ERROR if len(lacking) == len(nodes) else Level.WARNING
     return Finding(check, level, f"No {resource} on {fit.names(lacking)}.", fix)
 
@@ -77,7 +77,7 @@ def _mofed(facts: Facts) -> Iterator[Finding]:
 
 
 def _plugin_fix(plugins: Sequence[Manifest], taints: Sequence[Manifest], install: str) -> str:
-    """Empty if some plugin can run beside these taints."""
+    """Says how to get the device plugin onto nodes with these taints. Empty if one can run there already."""
     if not plugins:
         return install
     for taint in taints:
@@ -92,13 +92,13 @@ def _plugin_fix(plugins: Sequence[Manifest], taints: Sequence[Manifest], install
 
 
 def _plugins(facts: Facts, maker: str) -> list[Manifest]:
-    """NVIDIA's chart also makes a DaemonSet for MPS, which offers no device."""
+    """Finds the device plugins. NVIDIA's DaemonSet for MPS is left out, since it offers no device."""
     words = ((each, set(each["metadata"]["name"].split("-"))) for each in facts.all(kinds.DAEMON_SET))
     return [each for each, name in words if {maker, "plugin"} <= name and "mps" not in name]
 
 
 def _taints(nodes: Sequence[Manifest]) -> list[Manifest]:
-    """Kubernetes' own come and go as a node boots."""
+    """Returns a node's taints, without Kubernetes' own, which come and go as it boots."""
     return [taint for node in nodes for taint in fit.taints(node) if not taint["key"].startswith("node.kubernetes.io/")]
 
 

@@ -1,4 +1,4 @@
-"""What the doctor knows of a cluster, and what it says."""
+"""The doctor's input and output: the facts about a cluster, and a finding."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum

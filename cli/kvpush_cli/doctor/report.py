@@ -23,7 +23,7 @@ STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.ERROR: "red"}
 
 
 def run_doctor(filename: str | None, profile: ProfileName, namespace: str | None, as_json: bool) -> None:
-    """Exits 1 if anything would keep the resource from serving."""
+    """Runs every check and prints the findings. Exits 1 if anything would keep the resource from serving."""
     try:
         reports = asyncio.run(_examine(read_inferences(filename) if filename else [_smallest(profile)], namespace))
     except TRANSIENT_ERRORS as error:

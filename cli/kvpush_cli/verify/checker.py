@@ -1,4 +1,4 @@
-"""Checks one pair after another against unsplit answers, which pairs of the same kind share."""
+"""Checks each pair's split answers against unsplit ones. Pairs of the same kind share those reference answers."""
 
 import asyncio
 import random
@@ -124,7 +124,10 @@ def _kind(engine: Engine) -> object:
 
 
 async def _make_reference(prefill: Engine, decode: Engine, length: int) -> Reference:
-    """Two unsplit runs that differ as a split one may: in the GPU, and in how much of the prompt is already there."""
+    """Runs each prompt unsplit twice, to measure the noise.
+
+    The two runs differ as a split run may: in the GPU, and in how much of the prompt is cached.
+    """
     prompt, salt = random.choices(TOKEN_IDS, k=length), new_id()
     cold = await prefill.answer(prompt, salt)
     cold_on_decode = await decode.answer(prompt, salt)

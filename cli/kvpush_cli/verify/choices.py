@@ -1,4 +1,4 @@
-"""What to check: which pairs, and at which prompt lengths."""
+"""Chooses which pairs to check, and at which prompt lengths."""
 
 import random
 from collections import Counter
@@ -20,7 +20,7 @@ def unpaired(engines: Iterable[str], pairs: Iterable[Pair]) -> list[str]:
 
 
 def sample_pairs(pairs: list[Pair], in_use: Collection[Pair], most: int, chance: random.Random) -> list[Pair]:
-    """All of them, or else a sample that touches as many engines as it can.
+    """Returns all the pairs, or a sample of `most` that touches as many engines as it can.
 
     The sample keeps to the pairs that routers use, if there are any, since each new pair takes a peer slot for good.
     """
@@ -38,7 +38,7 @@ def sample_pairs(pairs: list[Pair], in_use: Collection[Pair], most: int, chance:
 
 
 def edge_lengths(layout: Layout) -> list[int]:
-    """Prompt lengths at which a transfer gains or loses a block, so that a miscount would show."""
+    """Returns the prompt lengths at which a transfer gains or loses a block, where a miscount would show."""
     block, chunk, window = layout.block_tokens, layout.chunk_tokens, layout.window_tokens
     edges = [block, 2 * block, chunk]
     if window:
@@ -50,7 +50,7 @@ def edge_lengths(layout: Layout) -> list[int]:
 
 
 def choose_lengths(layout: Layout, longest: int) -> tuple[list[int], list[int]]:
-    """The lengths to check, and the edges that are left out because they are over `longest`."""
+    """Returns the lengths to check, and the edges that are left out because they are over `longest`."""
     edges = edge_lengths(layout)
     chosen = {length for length in edges if length <= longest} | {min(LARGE_PUSH_TOKENS, longest)}
     return sorted(chosen), [length for length in edges if length > longest]

@@ -31,13 +31,16 @@ def distance(one: Answer, other: Answer) -> float:
 
 
 def _gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
-    """A token that they do not list is at most as likely as the last that they do."""
+    """Compares one token's log probability with the other answer's.
+
+    A token that is not listed there is at most as likely as the last one that is.
+    """
     last = min(theirs.values())
     return max(abs(value - theirs[token]) if token in theirs else value - last for token, value in ours.items())
 
 
 def noise_of(distances: Iterable[float]) -> float:
-    """From the distances between two unsplit runs of each prompt. The largest tenth are left out as outliers."""
+    """Estimates the noise from the distances between two unsplit runs. The largest tenth are left out as outliers."""
     ordered = sorted(distances, reverse=True)
     return ordered[len(ordered) // 10]
 
@@ -57,5 +60,5 @@ def most_noise(own_noise: float, dtype: str, have_equal_ranks: bool) -> float:
 
 
 def is_wrong(distances: Sequence[float], limit: float) -> bool:
-    """For several prompts of one length. Noise has rare outliers, as when a mixture picks another expert."""
+    """Judges several prompts of one length together, since noise has rare outliers, such as another MoE expert."""
     return 2 * sum(each > limit for each in distances) > len(distances) or max(distances) > limit + GROSS

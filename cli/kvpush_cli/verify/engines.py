@@ -58,7 +58,7 @@ class Client:
     session: aiohttp.ClientSession
 
     async def call(self, path: str, body: object = None, request_id: str = "") -> bytes:
-        """A GET, or a POST if there is a body. Only a completion, which has an id, gets the session's long timeout."""
+        """Sends a GET, or a POST if there is a body. Only a completion, which has an id, gets the long timeout."""
         method, headers = "GET" if body is None else "POST", {"X-Request-Id": request_id} if request_id else {}
         timeout, url = self.session.timeout if request_id else CONTROL_TIMEOUT, self.url + path
         try:
@@ -116,7 +116,7 @@ def new_id() -> str:
 
 
 async def split_answer(prefill: Engine, decode: Engine, prompt: Sequence[int]) -> Answer:
-    """With KVPush both legs leave together, as a router sends them, so that KV is pushed while prefill runs."""
+    """Sends both legs as a router would. With KVPush they leave together, so KV is pushed while prefill runs."""
     handoff, source = new_id(), prefill.identity
     if source.connector is not Connector.KV_PUSH:
         params = await prefill.prefill(prompt, handoff)

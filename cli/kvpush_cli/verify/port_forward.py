@@ -18,7 +18,7 @@ CONNECT_SECONDS = 15
 
 @contextlib.asynccontextmanager
 async def forwarded(kube: Kube, namespace: str, pod: str, port: int) -> AsyncIterator[aiohttp.BaseConnector]:
-    """Each connection that the connector makes goes to that port of the pod.
+    """Yields an aiohttp connector whose every connection goes to that port of the pod.
 
     It passes through a socket in a private folder: an engine trusts whoever connects, and a TCP port would be open to
     every user of this machine.
@@ -58,7 +58,7 @@ async def _send(reader: asyncio.StreamReader, tunnel: aiohttp.ClientWebSocketRes
 
 
 async def _receive(tunnel: aiohttp.ClientWebSocketResponse, writer: asyncio.StreamWriter) -> None:
-    """Ends when the pod hangs up, or when the kubelet reports an error on the other channel."""
+    """Copies the pod's bytes to the client, until the pod hangs up or the kubelet reports an error."""
     opened = set()
     async for message in tunnel:
         if message.type is not aiohttp.WSMsgType.BINARY:

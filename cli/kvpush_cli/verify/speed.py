@@ -1,4 +1,4 @@
-"""A pair's fixed cost and bandwidth, from how an engine's own counters grew while the pair was checked."""
+"""Works out a pair's fixed cost and bandwidth from how an engine's counters grew while the pair was checked."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ class Speed:
 
 
 def read_totals(page: str, peer_engine_id: str | None, ranks: int) -> Totals:
-    """Of KVPush's pushes to that peer; or, with none, of a stock connector's transfers."""
+    """Reads the totals of KVPush's pushes to that peer. With no peer, it reads a stock connector's transfers."""
     totals: defaultdict[tuple[str, str], float] = defaultdict(float)
     for sample in (sample for family in text_string_to_metric_families(page) for sample in family.samples):
         if peer_engine_id is None and (part := STOCK_SERIES.get(sample.name)):
@@ -46,7 +46,7 @@ def transfers_between(before: Totals, after: Totals) -> float:
 
 
 def speed_between(before: Totals, after: Totals) -> Speed:
-    """The line through the mean small push and the mean large one. With no small one, the fixed cost is unknown."""
+    """Fits a line through the mean small push and the mean large one. With no small one, the fixed cost is unknown."""
 
     def mean(kind: PushKind) -> tuple[float, float] | None:
         count, size, seconds = (after.get((kind, part), 0) - before.get((kind, part), 0) for part in PARTS)

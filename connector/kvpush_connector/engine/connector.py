@@ -5,7 +5,7 @@ from kvpush_connector.engine.decode_scheduler import DecodeScheduler
 from kvpush_connector.engine.decode_worker import DecodeWorker
 from kvpush_connector.engine.prefill_scheduler import PrefillScheduler
 from kvpush_connector.engine.prefill_worker import PrefillWorker
-from kvpush_connector.engine.steps import Orders, Report
+from kvpush_connector.engine.steps import StepOrders, StepReport
 from kvpush_connector.vllm_adapter import protocols as vllm
 from kvpush_connector.vllm_adapter.hooks import ConnectorBase, FromRanks, ToRanks, read_step_output, scheduled_requests
 from kvpush_connector.vllm_adapter.request import Request
@@ -47,12 +47,12 @@ class KVPushConnector(ConnectorBase):
     ) -> None:
         self.scheduler.blocks_allocated(Request(request), blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: vllm.SchedulerOutput) -> ToRanks[Orders]:
+    def build_connector_meta(self, scheduler_output: vllm.SchedulerOutput) -> ToRanks[StepOrders]:
         return ToRanks(self.scheduler.take_orders(scheduled_requests(scheduler_output)))
 
     def update_connector_output(self, connector_output: vllm.ConnectorOutput) -> None:
         if isinstance(self.scheduler, DecodeScheduler):
-            self.scheduler.step_ended(*read_step_output(connector_output, Report))
+            self.scheduler.step_ended(*read_step_output(connector_output, StepReport))
 
     def request_finished(self, request: vllm.VllmRequest, block_ids: list[int]) -> Finished:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -70,19 +70,19 @@ class KVPushConnector(ConnectorBase):
 
     # On each rank.
 
-    def bind_connector_metadata(self, connector_metadata: ToRanks[Orders]) -> None:
-        """The first hook of a step, before its forward pass is launched."""
+    def bind_connector_metadata(self, connector_metadata: ToRanks[StepOrders]) -> None:
+        """Passes the step's orders to the worker. It is the first hook, before the forward pass is launched."""
         super().bind_connector_metadata(connector_metadata)
         self.worker.begin_step(connector_metadata.orders)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
-        """`begin_step` has done it all."""
+        """Does nothing, because `bind_connector_metadata` has started the receives already."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> vllm.TransferResults:
-        """After each forward pass, and from vLLM 0.35 also between steps."""
+        """Reports ended receives. vLLM calls it after each forward pass, and from 0.35 also between steps."""
         return self.worker.transfer_results()
 
-    def build_connector_worker_meta(self) -> FromRanks[Report] | None:
+    def build_connector_worker_meta(self) -> FromRanks[StepReport] | None:
         report = self.worker.take_report() if isinstance(self.worker, DecodeWorker) else None
         return FromRanks(report) if report else None
 

@@ -13,7 +13,7 @@ import msgspec
 
 from kvpush_connector.contract import Progress
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
-from kvpush_connector.engine.steps import Orders, Report
+from kvpush_connector.engine.steps import StepOrders, StepReport
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Fail, Reconnect
 from kvpush_connector.handoff.messages import Outcome, Peer
@@ -22,9 +22,9 @@ from kvpush_connector.vllm_adapter.core import Core
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
 
-# A request that may turn out to be cached is kept from prefill, which may never be sent its leg. But the router sends
-# that leg if the request queues for seconds, and its lease must then be renewed.
-QUIET_SECONDS = 2
+# A request that may turn out to be cached is not announced to prefill at first, because prefill may never get its leg.
+# The delay is short, because the router does send that leg if the request queues, and its lease must then be renewed.
+DEFER_SECONDS = 2
 STEPS_UNDER_WAY = 4  # more than vLLM has scheduled at once
 
 
@@ -36,7 +36,7 @@ class Leg:
     prefill: Peer | None = None
     local_below: int = 0  # with fewer tokens to receive than this, it computes them instead
     progress: Progress = Progress.QUEUED
-    is_asking: bool = False  # the state machine has it
+    is_in_handoff: bool = False  # the state machine knows it
     has_failed: bool = False  # it is to end as soon as vLLM lets it
     armed_ranks: int = 0
 
@@ -66,10 +66,10 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
                 self.metrics.record_outcome(Outcome.REFUSED)
                 self._legs[request.id] = Leg(has_failed=True)
                 return
-            self._legs[request.id] = Leg(handoff, checked.prefill, checked.local_below, is_asking=True)
+            self._legs[request.id] = Leg(handoff, checked.prefill, checked.local_below, is_in_handoff=True)
             self._request_ids[handoff] = request.id
-            prompt, quiet_seconds = self.core.describe_prompt(request), QUIET_SECONDS if checked.local_below else 0
-            self.side.request_arrived(handoff, checked.prefill, prompt, request.id, now, quiet_seconds)
+            prompt, defer_seconds = self.core.describe_prompt(request), DEFER_SECONDS if checked.local_below else 0
+            self.side.request_arrived(handoff, checked.prefill, prompt, request.id, now, defer_seconds)
 
     def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
         leg = self._legs.get(request.id)
@@ -86,7 +86,7 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
         with self.event() as now:
             if not tokens_to_receive:
                 leg.progress = Progress.GENERATING
-                self._stop_asking(leg, now)
+                self._leave_handoff(leg, now)
             elif leg.has_failed or leg.handoff is None or leg.prefill is None:
                 leg.progress = Progress.UNKNOWN
                 self.orders.refuse.append(request.id)
@@ -103,9 +103,9 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
                 self._request_ids.pop(leg.handoff or "", None)
                 if leg.progress is Progress.WAITING:
                     self.orders.fail.append(request.id)
-                self._stop_asking(leg, now)
+                self._leave_handoff(leg, now)
 
-    def take_orders(self, scheduled: set[str]) -> Orders:
+    def take_orders(self, scheduled: set[str]) -> StepOrders:
         orders = super().take_orders(scheduled)
         self._step_times.append(time.monotonic())
         if orders.is_empty and len(self._legs) == len(self.prompt_sizes):
@@ -114,21 +114,21 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
 
     def on_tick(self) -> None:
         with self.event() as now:
-            self.side.ranks_looked(self._step_times[0], now)  # that step has surely ended
+            self.side.notifications_read(self._step_times[0], now)  # that step has surely ended
         super().on_tick()
 
-    def step_ended(self, report: Report | None, received: set[str]) -> None:
+    def step_ended(self, report: StepReport | None, received: set[str]) -> None:
         if not (report or received):
             return
         with self.event() as now:
-            for handoff, _ in self._asking(report.unreachable if report else ()):
+            for handoff, _ in self._in_handoff(report.unreachable if report else ()):
                 self.side.give_up(handoff, Outcome.UNREACHABLE, now, fail=True)
-            for handoff, leg in self._asking(report.armed if report else ()):
+            for handoff, leg in self._in_handoff(report.armed if report else ()):
                 leg.armed_ranks += 1
                 if leg.armed_ranks == self.me.ranks:
                     self.side.armed(handoff)
-            for handoff, leg in self._asking(received):
-                leg.is_asking = False  # it was never told to fail, so every rank has seen the write land
+            for handoff, leg in self._in_handoff(received):
+                leg.is_in_handoff = False  # it was never told to fail, so every rank has seen the write land
                 self.side.landed(handoff)
             for request_id in self._legs.keys() & received:
                 self._legs[request_id].progress = Progress.GENERATING
@@ -139,7 +139,7 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
         elif isinstance(effect, Fail):
             request_id = self._request_ids[effect.handoff]
             leg = self._legs[request_id]
-            leg.is_asking, leg.has_failed = False, True
+            leg.is_in_handoff, leg.has_failed = False, True
             if leg.progress is Progress.WAITING:
                 self.orders.fail.append(request_id)
 
@@ -155,11 +155,12 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
         progress = self._legs[self._request_ids[handoff]].progress
         return self.side.progress(handoff, now) if progress is Progress.WAITING else progress
 
-    def _asking(self, request_ids: Iterable[str]) -> list[tuple[str, Leg]]:
+    def _in_handoff(self, request_ids: Iterable[str]) -> list[tuple[str, Leg]]:
+        """Returns those of the requests that the state machine still has."""
         legs = (self._legs.get(request_id) for request_id in request_ids)
-        return [(leg.handoff, leg) for leg in legs if leg and leg.handoff and leg.is_asking]
+        return [(leg.handoff, leg) for leg in legs if leg and leg.handoff and leg.is_in_handoff]
 
-    def _stop_asking(self, leg: Leg, now: float) -> None:
-        if leg.handoff and leg.is_asking:
-            leg.is_asking = False
+    def _leave_handoff(self, leg: Leg, now: float) -> None:
+        if leg.handoff and leg.is_in_handoff:
+            leg.is_in_handoff = False
             self.side.give_up(leg.handoff, Outcome.CANCELLED, now, fail=False)

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, Orders, Report
+from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, StepOrders, StepReport
 from kvpush_connector.handoff.effects import count_blocks
 from kvpush_connector.handoff.messages import Peer
 from kvpush_connector.transport.connections import Connections, HandshakeFailed
@@ -31,10 +31,10 @@ class DecodeWorker:
         self._unarmed: dict[Peer, list[str]] = {}  # the requests that wait for a handshake
         self._failed: set[str] = set()
         self._to_disconnect: set[str] = set()  # engine ids
-        self._report = Report()
+        self._report = StepReport()
         self._linger_until = 0.0
 
-    def begin_step(self, orders: Orders) -> None:
+    def begin_step(self, orders: StepOrders) -> None:
         now = time.monotonic()
         for request_id, (prefill, blocks) in orders.receive.items():
             self._rank.begin_receive(request_id, blocks, prefill)
@@ -58,14 +58,14 @@ class DecodeWorker:
         failed, self._failed = self._failed, set()
         return self._rank.report_receives(landed, failed)
 
-    def take_report(self) -> Report | None:
+    def take_report(self) -> StepReport | None:
         if not (self._report.armed or self._report.unreachable):
             return None
-        report, self._report = self._report, Report()
+        report, self._report = self._report, StepReport()
         return report
 
     def _disconnect(self) -> None:
-        """The next request from such a peer shakes hands anew."""
+        """Closes the connections that are to be closed, once no write uses them. The next request shakes hands anew."""
         if self._to_disconnect:
             in_use = {incoming.prefill.engine_id for incoming in self._incoming.values() if incoming.is_armed}
             for name in self._to_disconnect - in_use:
@@ -73,6 +73,7 @@ class DecodeWorker:
                     self._to_disconnect.remove(name)
 
     def _arm(self) -> None:
+        """Reports each waiting request as armed, which means ready to be written to, once its handshake is done."""
         for prefill in list(self._unarmed):
             try:
                 if prefill.engine_id in self._to_disconnect or not self._connections.connect(prefill, time.monotonic()):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress
+from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress, RankIndex
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
-from kvpush_connector.engine.steps import Orders
+from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, Write
 from kvpush_connector.handoff.messages import Offer, Outcome
 from kvpush_connector.handoff.prefill import PrefillSide
@@ -50,7 +50,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
         self._ranks = CoreEnd(core.engine_id, core.ranks)
-        self._heard_at: dict[int, float] = {}  # by rank
+        self._heard_at: dict[RankIndex, float] = {}
         threading.Thread(target=self._hear_ranks, name="kvpush-ranks", daemon=True).start()
 
     def cache_bound(self) -> None:
@@ -82,7 +82,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         if leg := self._legs.get(request.id):
             leg.is_admitted, leg.cached_tokens = True, None
 
-    def take_orders(self, scheduled: set[str]) -> Orders:
+    def take_orders(self, scheduled: set[str]) -> StepOrders:
         if any(self._early_block_tokens) and (admitted := [leg for leg in self._legs.values() if leg.is_admitted]):
             with self.event() as now:
                 for leg in admitted:
@@ -94,7 +94,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         return orders
 
     def _push_finished_blocks(self, leg: Leg, now: float) -> None:
-        """Only blocks of steps whose output the scheduler has: on a GPU, any later one may still be computing."""
+        """Writes the blocks of steps whose output the scheduler has. On a GPU, a later step may still be running."""
         request = leg.request
         if leg.cached_tokens is None:
             leg.cached_tokens = request.scheduled_tokens
@@ -154,7 +154,10 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         self._ranks.send(Forget(engine_id))
 
     def is_writing(self) -> bool:
-        """Then blocks are about to come free, and vLLM had better wait than preempt."""
+        """Whether a finished prompt is being written.
+
+        Its blocks will soon be free, so vLLM should wait, not preempt.
+        """
         with self.event() as now:
             return any(push.is_writing(now) and not push.computing for push in self.side.pushes.values())
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvpush_connector.contract import SEND_QUEUE_SETTING
-from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, Orders
+from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, StepOrders
 from kvpush_connector.handoff.prefill import STALLED_SECONDS
 from kvpush_connector.transport.rank_channel import Heartbeat, RankEnd
 from kvpush_connector.transport.writer import SEND_QUEUE_ENTRIES, Writer
@@ -39,12 +39,12 @@ class PrefillWorker:
 
     # In the model's thread.
 
-    def begin_step(self, orders: Orders) -> None:
+    def begin_step(self, orders: StepOrders) -> None:
         self._marks.append((orders.step, self._rank.mark_gpu_work()))
         self._may_linger = orders.may_linger
 
     def transfer_results(self) -> TransferResults:
-        """Prefill has none for vLLM, so this only spends the time of an empty step."""
+        """Returns no results, since prefill has none for vLLM. In an empty step it first waits a little."""
         if self._may_linger:
             self._may_linger = False
             self._write_ended.wait(LINGER_SECONDS)
@@ -66,7 +66,7 @@ class PrefillWorker:
                     if 0 < patience < 0.001:
                         time.sleep(patience)  # ZeroMQ cannot wait for so short a time
                     for order in core.receive(patience):
-                        writer.obey(order, time.monotonic())
+                        writer.take_order(order, time.monotonic())
                     now = time.monotonic()
                     for result in writer.advance(now):
                         self._rank.stats.record_write(result)
@@ -81,7 +81,7 @@ class PrefillWorker:
                     patience = SLOW_POLL_SECONDS
 
     def _patience(self, still_seconds: float) -> float:
-        """How long to wait for an order before polling again. The longer nothing has moved, the longer the wait."""
+        """Returns how long to wait for an order before polling again. It grows while nothing moves."""
         if not self._writer.has_work:
             return HEARTBEAT_SECONDS
         if not still_seconds:

@@ -1,4 +1,4 @@
-"""What both roles do in the engine core: run a state machine, and carry out its effects.
+"""The part of the engine core that both roles share. It runs a state machine, and carries out its effects.
 
 Several threads meet here, under one lock: vLLM's, through the connector's hooks; the side channel's; and on prefill,
 the one that hears the ranks. Messages go out at once from any of them. Whatever touches vLLM's own state waits for the
@@ -19,8 +19,8 @@ import msgspec
 
 from kvpush_connector import contract
 from kvpush_connector.contract import Progress
-from kvpush_connector.control import Ask, Command, Release, Reply
-from kvpush_connector.engine.steps import Orders
+from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
+from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin
 from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Blocks, Container, Envelope, Outcome, Peer
@@ -43,7 +43,7 @@ Side = TypeVar("Side", PrefillSide, DecodeSide)
 class HandoffScheduler(ABC, Generic[Side]):
     def __init__(self, side: Side, core: Core) -> None:
         self.side: Side = side
-        self.core, self.orders, self.metrics = core, Orders(step=1), MetricUpdates()
+        self.core, self.orders, self.metrics = core, StepOrders(step=1), MetricUpdates()
         self.prompt_sizes: dict[str, int] = {}  # of every live request, split or not
         self.me = Peer(core.engine_id, *contract.side_channel(), core.ranks)
         self.step_due = False
@@ -51,7 +51,7 @@ class HandoffScheduler(ABC, Generic[Side]):
         self._peers, self._lock = Peers(self.me), threading.Lock()
         self._unpins: list[Blocks] = []
         self._quarantined, self._scheduled_at = 0, time.monotonic()
-        self._choked_since: float | None = None
+        self._starved_since: float | None = None
         self._channel = SideChannel(self.me.host, self.me.port)
         core.serve_side_channel(partial(self._channel.serve, self))
 
@@ -77,7 +77,7 @@ class HandoffScheduler(ABC, Generic[Side]):
 
     @abstractmethod
     def carry_out(self, effect: Effect) -> None:
-        """The effects that only one role has."""
+        """Carries out the effects that only one role has."""
 
     @abstractmethod
     def forget_peer(self, engine_id: str) -> None:
@@ -97,7 +97,7 @@ class HandoffScheduler(ABC, Generic[Side]):
 
     @contextmanager
     def event(self, wake: bool = False) -> Iterator[float]:
-        """Wraps each use of the state machine. Yields the time."""
+        """Locks the state machine for one event, and then carries out its effects. Yields the time."""
         with self._lock:
             try:
                 yield time.monotonic()
@@ -105,15 +105,15 @@ class HandoffScheduler(ABC, Generic[Side]):
                 effects, self.side.effects = self.side.effects, []
                 for effect in effects:
                     self._carry_out(effect)
-            if wake and self._has_chores():
+            if wake and self._needs_a_step():
                 self.core.wake()
 
-    def take_orders(self, scheduled: set[str]) -> Orders:
-        """Called as each step is scheduled, with the requests that it computes."""
+    def take_orders(self, scheduled: set[str]) -> StepOrders:
+        """Frees the unpinned blocks and returns the ranks' orders, as a step with these requests is scheduled."""
         with self._lock:
             for blocks in self._unpins:
                 self.core.unpin(blocks)
-            orders, self.orders = self.orders, Orders(step=self.orders.step + 1)
+            orders, self.orders = self.orders, StepOrders(step=self.orders.step + 1)
             self._unpins, self.step_due, self._scheduled_at = [], False, time.monotonic()
         return orders
 
@@ -123,7 +123,7 @@ class HandoffScheduler(ABC, Generic[Side]):
 
     def has_work(self) -> bool:
         with self._lock:
-            return self._has_chores() or self.side.is_busy(time.monotonic())
+            return self._needs_a_step() or self.side.is_busy(time.monotonic())
 
     def on_envelope(self, envelope: Envelope) -> None:
         with self.event(wake=True) as now:
@@ -134,17 +134,17 @@ class HandoffScheduler(ABC, Generic[Side]):
             if delivery.is_ours:
                 self.side.receive(envelope.sender, envelope.message, now)
 
-    def on_command(self, command: Command) -> Reply:
+    def on_command(self, command: Command) -> CoreStatus:
         with self.event(wake=True) as now:
             if isinstance(command, Release):
                 self.release(command.handoff, now)
-            elif not isinstance(command, Ask):
+            elif not isinstance(command, GetStatus):
                 for peer in self._peers.ended_with(command.pod_uid, command.finished_at):
                     self._peer_gone(peer, "Kubernetes reports that its container ended", now)
-            choked_seconds = None if self._choked_since is None else now - self._choked_since
-            handoff = command.handoff if isinstance(command, Ask) else None
+            starved_seconds = None if self._starved_since is None else now - self._starved_since
+            handoff = command.handoff if isinstance(command, GetStatus) else None
             progress = self._progress(handoff, now) if handoff else Progress.UNKNOWN
-            return Reply(choked_seconds, self._quarantined, self.stuck_seconds(now), progress)
+            return CoreStatus(starved_seconds, self._quarantined, self.stuck_seconds(now), progress)
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:
@@ -153,19 +153,23 @@ class HandoffScheduler(ABC, Generic[Side]):
             if quarantined != self._quarantined:
                 self._quarantined = quarantined
                 self.metrics.record_quarantined(quarantined)
-            if not self._is_choked():
-                self._choked_since = None
-            elif self._choked_since is None:
-                self._choked_since = now
+            if not self._is_starved_by_quarantine():
+                self._starved_since = None
+            elif self._starved_since is None:
+                self._starved_since = now
                 log.error("kvpush: %d KV blocks are quarantined, which leaves no room to work", quarantined)
 
     def _progress(self, handoff: str, now: float) -> Progress:
-        """vLLM takes in new requests only between steps, so during a long one an unknown request may be waiting."""
+        """Returns a handoff's progress.
+
+        During a long step, an unknown one counts as queued: vLLM takes in new requests only between steps.
+        """
         progress = self.progress(handoff, now)
         is_in_long_step = self.prompt_sizes and now - self._scheduled_at > SHORT_STEP_SECONDS and self.is_stepping(now)
         return Progress.QUEUED if progress is Progress.UNKNOWN and is_in_long_step else progress
 
-    def _is_choked(self) -> bool:
+    def _is_starved_by_quarantine(self) -> bool:
+        """Whether half of the cache is quarantined, or some prompt does not fit in the rest."""
         if not self._quarantined:
             return False
         usable = self.core.total_blocks - self._quarantined
@@ -190,5 +194,5 @@ class HandoffScheduler(ABC, Generic[Side]):
                 log.warning("kvpush: handoff %r failed: %s", effect.handoff, effect.outcome)
         self.carry_out(effect)
 
-    def _has_chores(self) -> bool:
+    def _needs_a_step(self) -> bool:
         return bool(self._unpins or self.metrics.items) or self.step_due or not self.orders.is_empty

@@ -11,7 +11,7 @@ POLL_SECONDS = 0.0005  # NIXL has nothing to block on
 
 
 @dataclass
-class Orders:
+class StepOrders:
     step: int = 0
     may_linger: bool = False  # the engine has nothing to do but wait for KV to move
     # The rest are for decode. Engines go by their ids, and requests by theirs.
@@ -27,11 +27,11 @@ class Orders:
 
 
 @dataclass
-class Report:
-    """Decode's, by request id. Once merged, each list has one entry for each rank that said so."""
+class StepReport:
+    """What decode's ranks report, by request id. Once merged, a list has one entry for each rank that said so."""
 
     armed: list[str] = field(default_factory=list)
     unreachable: list[str] = field(default_factory=list)
 
-    def merge(self, other: "Report") -> "Report":
-        return Report(self.armed + other.armed, self.unreachable + other.unreachable)
+    def merge(self, other: "StepReport") -> "StepReport":
+        return StepReport(self.armed + other.armed, self.unreachable + other.unreachable)

@@ -1,4 +1,14 @@
-"""Decode's side of every handoff. Each event appends to `effects`."""
+"""Decode's side of every handoff. Each public method takes one event, and appends what must be done to `effects`.
+
+A handoff is in one of three states, and each state has one message that is repeated on every tick:
+
+    wanting      Sends Want. It moves on once prefill has offered a ticket, and every rank is ready for the write.
+    registered   Sends Register. A write may come at any time. It ends when every write has landed.
+    given up     Sends Cancel. The request has ended, by an abort, a failure or a deadline.
+
+A handoff that is given up before it registers frees its blocks at once, since prefill does not know them. One that had
+registered keeps them pinned until Closed arrives or the peer is gone. That is the quarantine.
+"""
 
 from dataclasses import dataclass
 
@@ -25,6 +35,8 @@ UNREGISTERED_CANCEL_SECONDS = 30  # after that, prefill's lease does the same jo
 
 @dataclass
 class Receive:
+    """The state of one handoff."""
+
     prefill: Peer
     prompt: Prompt
     notify: str
@@ -32,10 +44,10 @@ class Receive:
     blocks: Blocks | None = None  # pinned
     armed: bool = False  # every rank is ready for the write
     ticket: int | None = None
-    registered: bool = False  # so a write may come
-    quiet_until: float | None = None  # set while prefill has not been told of it
-    advanced_at: float | None = None  # says prefill
-    written_at: float | None = None  # likewise
+    registered: bool = False  # from then on, a write may come
+    deferred_until: float | None = None  # set while prefill has not been told of it
+    advanced_at: float | None = None  # when prefill last said that the writes advance
+    written_at: float | None = None  # when prefill said that they have all ended
     given_up: bool = False  # the request no longer waits
 
 
@@ -46,46 +58,48 @@ class DecodeSide:
         self._timeout = timeout_seconds
 
     def request_arrived(
-        self, handoff: str, prefill: Peer, prompt: Prompt, notify: str, now: float, quiet_seconds: float = 0
+        self, handoff: str, prefill: Peer, prompt: Prompt, notify: str, now: float, defer_seconds: float = 0
     ) -> None:
-        """The id must not be in `receives`.
+        """Starts a handoff, whose id must not be in `receives`.
 
-        A request that may well need no KV is kept from prefill for `quiet_seconds`, or until it has blocks.
+        A request that may turn out to be cached is deferred: prefill hears of it only after `defer_seconds`, or once it
+        has blocks to receive into.
         """
         receive = self.receives[handoff] = Receive(prefill, prompt, notify, now + self._timeout)
-        if quiet_seconds:
-            receive.quiet_until = now + quiet_seconds
+        if defer_seconds:
+            receive.deferred_until = now + defer_seconds
         else:
-            self._speak(handoff, receive)
+            self._send_current_message(handoff, receive)
 
     def request_rejected(self, handoff: str, prefill: Peer) -> None:
-        """The API server refused the request, or its client left. Prefill is told, if nothing else will tell it."""
+        """Tells prefill of a request that the API server rejected or whose client left, unless it is in a handoff."""
         if handoff not in self.receives:
             self.effects.append(Send(prefill, Cancel(handoff, None)))
 
     def allocated(self, handoff: str, blocks: Blocks) -> None:
-        """`blocks` have been pinned for us."""
+        """Takes the blocks that the KV is to land in. The caller has pinned them."""
         receive = self.receives[handoff]
         receive.blocks = blocks
-        if receive.quiet_until is not None:
-            self._speak(handoff, receive)
+        if receive.deferred_until is not None:
+            self._send_current_message(handoff, receive)
 
     def armed(self, handoff: str) -> None:
+        """Notes that every rank is ready to be written to."""
         if receive := self.receives.get(handoff):
             receive.armed = True
             self._register(handoff, receive)
 
     def landed(self, handoff: str) -> None:
-        """On every rank."""
+        """Ends a handoff whose writes have landed on every rank."""
         if handoff in self.receives:
             self._settle(handoff, Outcome.WRITTEN, fail=False)
 
     def give_up(self, handoff: str, outcome: Outcome, now: float, fail: bool) -> None:
-        """The request has ended or needs nothing; or, with `fail`, must now be ended."""
+        """Calls a handoff off. With `fail`, its request is still waiting, and is ended with an error."""
         receive = self.receives.get(handoff)
         if receive is None or receive.given_up:
             return
-        if receive.quiet_until is not None and not fail:
+        if receive.deferred_until is not None and not fail:
             del self.receives[handoff]  # it never became a handoff
             return
         receive.given_up, receive.deadline = True, now + UNREGISTERED_CANCEL_SECONDS
@@ -95,7 +109,7 @@ class DecodeSide:
             return
         if not receive.registered:
             self._unpin(receive)
-        self._speak(handoff, receive)
+        self._send_current_message(handoff, receive)
 
     def peer_gone(self, peer: Peer, now: float) -> None:
         for handoff in [handoff for handoff, receive in self.receives.items() if receive.prefill == peer]:
@@ -123,15 +137,18 @@ class DecodeSide:
                 self.effects.append(Reconnect(sender))
             self._settle(message.handoff, Outcome.REFUSED if message.outcome is Outcome.WRITTEN else message.outcome)
 
-    def ranks_looked(self, at: float, now: float) -> None:
-        """Every rank has reported the notifications that it had by `at`. They look only between steps, so a long
-        step must not count against a write."""
+    def notifications_read(self, at: float, now: float) -> None:
+        """Fails each handoff that prefill reported as written, but whose notifications never came.
+
+        `at` is a time by which every rank has read its notifications. Ranks read them only between steps, so using
+        `now` would count a long step against the write.
+        """
         for handoff, receive in list(self.receives.items()):
             if receive.written_at is not None and at > receive.written_at + NOTIFICATION_SECONDS:
                 self.give_up(handoff, Outcome.EXPIRED, now, fail=True)
 
     def progress(self, handoff: str, now: float) -> Progress:
-        """Of a request that has its blocks, and waits for its KV."""
+        """Says how far a request has got that has its blocks and waits for its KV."""
         receive = self.receives.get(handoff)
         if receive is None or not receive.armed or receive.written_at is not None:
             return Progress.QUEUED  # the next move is this engine's
@@ -139,18 +156,19 @@ class DecodeSide:
         return Progress.RECEIVING if is_advancing else Progress.WAITING
 
     def tick(self, now: float) -> None:
+        """Repeats each handoff's message, and gives up those that are past their deadline."""
         for handoff, receive in list(self.receives.items()):
-            if receive.quiet_until is not None and now < receive.quiet_until:
+            if receive.deferred_until is not None and now < receive.deferred_until:
                 continue
             if now < receive.deadline or (receive.given_up and receive.registered):
-                self._speak(handoff, receive)
+                self._send_current_message(handoff, receive)
             elif receive.given_up:
                 del self.receives[handoff]
             else:
                 self.give_up(handoff, Outcome.EXPIRED, now, fail=True)
 
     def is_busy(self, now: float) -> bool:
-        """Never: a request that waits keeps the engine awake itself, and quarantine must not hold up a drain."""
+        """Always false. A waiting request keeps the engine awake by itself, and quarantine must not delay a drain."""
         return False
 
     def quarantined_blocks(self, now: float) -> int:
@@ -159,11 +177,11 @@ class DecodeSide:
     def _register(self, handoff: str, receive: Receive) -> None:
         if receive.armed and receive.ticket is not None and not receive.registered and not receive.given_up:
             receive.registered = True
-            self._speak(handoff, receive)
+            self._send_current_message(handoff, receive)
 
-    def _speak(self, handoff: str, receive: Receive) -> None:
+    def _send_current_message(self, handoff: str, receive: Receive) -> None:
         message: Message
-        receive.quiet_until = None
+        receive.deferred_until = None
         if receive.given_up:
             message = Cancel(handoff, receive.ticket if receive.registered else None)
         elif receive.registered:
@@ -174,7 +192,7 @@ class DecodeSide:
         self.effects.append(Send(receive.prefill, message))
 
     def _settle(self, handoff: str, outcome: Outcome, fail: bool = True) -> None:
-        """No write can land any more."""
+        """Ends a handoff and frees its blocks. Call it only with proof that no write can land any more."""
         receive = self.receives.pop(handoff)
         if not receive.given_up:
             self.effects += [Ended(handoff, outcome), Fail(handoff)] if fail else [Ended(handoff, outcome)]

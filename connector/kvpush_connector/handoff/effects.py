@@ -1,4 +1,4 @@
-"""What the state machines ask for. The engine layer carries it out."""
+"""What the state machines ask for. The `engine` package carries each effect out."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,15 @@ class Send:
 
 @dataclass(frozen=True)
 class Unpin:
-    """No write can touch these blocks any more."""
+    """Give these blocks back to vLLM, because no write can touch them any more."""
 
     blocks: Blocks
 
 
 @dataclass(frozen=True)
 class Write:
+    """Write the source blocks into the peer's target blocks."""
+
     handoff: str
     number: int
     to: Peer
@@ -51,7 +53,7 @@ class Fail:
 
 @dataclass(frozen=True)
 class Ended:
-    """For the log and the metrics."""
+    """Count and log the end of a handoff."""
 
     handoff: str
     outcome: Outcome

@@ -21,7 +21,7 @@ Blocks = tuple[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], ...]  # for eac
 
 
 class Peer(msgspec.Struct, frozen=True):
-    """One engine process, and where it listens."""
+    """The other endpoint of a handoff: one process, and the address of its side channel."""
 
     engine_id: Name
     host: Host
@@ -100,7 +100,7 @@ Message = Want | Offer | Register | Advancing | Cancel | Closed | Ping | NotMe
 
 
 class Container(msgspec.Struct, frozen=True):
-    """Lets a process be recognised in Kubernetes' report that a container has ended."""
+    """Identifies a peer's container, so that Kubernetes' report of its end can be matched to the peer."""
 
     pod_uid: str = ""
     running_at: float = 0.0

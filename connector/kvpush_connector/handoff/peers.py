@@ -1,4 +1,8 @@
-"""Who this engine has heard from, and the only two proofs that one of them is gone."""
+"""Remembers the peers that this endpoint has heard from, and decides when one is gone.
+
+There are only two proofs of that. Either another process answers at the peer's address, or Kubernetes reports that its
+container has ended. Silence proves nothing: a frozen or cut-off peer can come back and finish a write.
+"""
 
 from dataclasses import dataclass
 
@@ -10,6 +14,8 @@ MAX_PEERS = 4096
 
 @dataclass(frozen=True)
 class Delivery:
+    """What to do about one envelope."""
+
     replies: tuple[Send, ...] = ()
     gone: Peer | None = None
     is_ours: bool = False  # the message should go on to the state machine
@@ -25,13 +31,14 @@ class Peers:
         return message.since_version <= self._versions.get(peer, 1)
 
     def open(self, envelope: Envelope) -> Delivery:
+        """Checks whom an envelope is from and for, and says what to do about it."""
         sender, message = envelope.sender, envelope.message
         if envelope.to != self._me:
             return Delivery(() if isinstance(message, NotMe) else (Send(sender, NotMe(envelope.to)),))
         if isinstance(message, NotMe):
             self._forget(message.meant_for)
             return Delivery(gone=message.meant_for)
-        # A new id at a known address only prompts the question, since its message may be the older one, delayed.
+        # A new id at a known address is no proof, since this may be a late message from the older process. So ask.
         pings: tuple[Send, ...] = ()
         if sender not in self._containers:
             address = (sender.host, sender.port)
@@ -42,7 +49,7 @@ class Peers:
         return Delivery(pings, is_ours=True)
 
     def ended_with(self, pod_uid: str, finished_at: float) -> list[Peer]:
-        """The peers that ran in a container which Kubernetes reports ended.
+        """Returns the peers that ran in a container which Kubernetes reports as ended, and forgets them.
 
         Both times are the node's own. The report is rounded down to a second, and the next container's engine takes
         far longer than that to start.

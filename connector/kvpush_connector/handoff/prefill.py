@@ -1,4 +1,15 @@
-"""Prefill's side of every handoff. Each event appends to `effects`."""
+"""Prefill's side of every handoff. Each public method takes one event, and appends what must be done to `effects`.
+
+Prefill's own request and decode's Want can arrive in either order, and whichever is first starts the handoff:
+
+    open      It waits for both. If their prompts match, it offers decode a ticket.
+    writing   Decode has registered its blocks. Each chunk is written as it is computed, and the rest at the end.
+    closing   It has an outcome, so no write will start, but some are still running. Their blocks stay pinned.
+    closed    Every write has ended. Only now is Closed sent, because decode takes it as proof.
+
+A finished prompt that decode stops asking for is closed when its lease runs out. A closed handoff is remembered for one
+more lease, to answer messages that are still on their way.
+"""
 
 import itertools
 import math
@@ -27,6 +38,8 @@ FIRST_TRIAL_SECONDS = 15  # after a peer's writes have stalled; each later trial
 
 @dataclass
 class Push:
+    """The state of one handoff."""
+
     ticket: int
     expires: float
     prompt: Prompt | None = None  # set once the request has arrived
@@ -48,7 +61,10 @@ class Push:
         return self.outcome is not None and not self.writes
 
     def next_block(self, group: int) -> int | None:
-        """Its place in the prompt. Decode registers the prompt's end: all that it has not cached."""
+        """Returns the index in the prompt of the next block to write, or None if this group cannot be written yet.
+
+        Decode registers only the blocks that it has not cached, which are the prompt's last ones.
+        """
         total = self.prompt_blocks[group]
         if self.outcome or total is None or self.target is None or len(self.target.blocks) != len(self.prompt_blocks):
             return None
@@ -78,7 +94,7 @@ class PrefillSide:
         self._numbers = itertools.count(1)
 
     def request_arrived(self, handoff: str, prompt: Prompt, prompt_blocks: Sequence[int | None], now: float) -> bool:
-        """False if its KV is not to be pushed: the id is in use, or the handoff was given up before it began."""
+        """Takes prefill's own request. Returns false if its id is in use, or its handoff has ended already."""
         push = self._push(handoff, now)
         if push.prompt or push.outcome:
             return False
@@ -87,12 +103,15 @@ class PrefillSide:
         return True
 
     def is_cancelled(self, handoff: str) -> bool:
-        """Nobody wants its KV. That is no failure: decode may have the whole prompt cached."""
+        """Whether nobody wants the KV. That is not a failure: decode may have the whole prompt cached."""
         push = self._find(handoff)
         return push is not None and push.outcome is Outcome.CANCELLED
 
     def chunk_wanted(self, handoff: str, computed_blocks: Sequence[int]) -> list[range]:
-        """For each group, the places in the prompt of the blocks to write now. The last is kept for the final write."""
+        """Returns the indexes of the blocks to write now, in each cache group.
+
+        The prompt's last block is always left for the final write.
+        """
         places = [range(0)] * len(computed_blocks)
         if push := self.pushes.get(handoff):
             for group, total in enumerate(push.prompt_blocks):
@@ -101,13 +120,13 @@ class PrefillSide:
         return places
 
     def chunk_computed(self, handoff: str, blocks: Blocks, now: float) -> None:
-        """`blocks` are those of `chunk_wanted`, and have been pinned for us."""
+        """Writes the blocks that `chunk_wanted` asked for. The caller has pinned them."""
         push = self.pushes[handoff]
         target = tuple(unsent[: len(group)] for unsent, group in zip(push.unsent_targets(), blocks, strict=True))
         self._write(handoff, push, blocks, target, now)
 
     def request_finished(self, handoff: str, blocks: Blocks | None, now: float) -> bool:
-        """`blocks` have been pinned for us; None means that it has no KV. False if the handoff has failed."""
+        """Takes the prompt's pinned blocks, or None if it has no KV. Returns false if the handoff has failed."""
         push = self._push(handoff, now)
         push.computing, push.blocks, push.expires = False, blocks, now + self._lease
         if push.outcome:
@@ -119,7 +138,7 @@ class PrefillSide:
         return push.outcome in (None, Outcome.CANCELLED)
 
     def writes_advanced(self, handoffs: Iterable[str], now: float) -> None:
-        """A rank has seen part of a write land for each of these handoffs, or for one that is ahead of it in line."""
+        """Notes progress: part of a write has landed for each of these handoffs, or for one ahead of it in line."""
         advanced = [push for handoff in handoffs if (push := self.pushes.get(handoff))]
         for push in advanced:
             push.advanced_at, push.is_overtaken = now, False
@@ -128,7 +147,7 @@ class PrefillSide:
             push.is_overtaken |= push.decode in peers and push.is_stalled(now)
 
     def write_ended(self, handoff: str, number: int, failure: Outcome | None, now: float) -> None:
-        """On every rank."""
+        """Takes the result of a write that has ended on every rank."""
         push = self.pushes[handoff]
         self.effects.append(Unpin(push.writes.pop(number)))
         if not failure and not push.outcome:
@@ -142,6 +161,7 @@ class PrefillSide:
             self._close(handoff, push, Outcome.WRITTEN, now)
 
     def release(self, handoff: str, now: float) -> None:
+        """Cancels a handoff because the router says that decode will never ask for it."""
         self._close(handoff, self._push(handoff, now), Outcome.CANCELLED, now)
 
     def peer_gone(self, peer: Peer, now: float) -> None:
@@ -179,6 +199,7 @@ class PrefillSide:
             self._write_the_rest(handoff, push, now)
 
     def tick(self, now: float) -> None:
+        """Pings the peers of stalled writes, in case they are gone, and closes handoffs whose lease has run out."""
         for handoff, push in list(self.pushes.items()):
             if push.decode and push.is_stalled(now):
                 self.effects.append(Send(push.decode, Ping()))
@@ -211,7 +232,7 @@ class PrefillSide:
                 self._close(handoff, push, Outcome.MISMATCH, now)
 
     def _write_the_rest(self, handoff: str, push: Push, now: float) -> None:
-        """Each group's source and target both end with the prompt, so the ranks line them up from the end."""
+        """Starts the final write. Source and target both end with the prompt, so ranks align them from the end."""
         if push.target and (pinned := push.blocks) is not None:
             push.blocks = None
             self._write(handoff, push, pinned, push.unsent_targets(), now)
@@ -230,10 +251,10 @@ class PrefillSide:
         self.effects.append(Write(handoff, number, push.decode, source, target, push.target.notify))
 
     def _may_write_to(self, peer: Peer, now: float) -> bool:
-        """Each write that hangs quarantines blocks on both engines, so only a rare trial follows one that already does.
+        """Whether a new write may go to this peer. After a stall, only an occasional trial may.
 
-        The trial is needed because NIXL can lose the news that a write failed. That write then never ends, though the
-        link has healed.
+        Each write that hangs quarantines blocks on both engines. But trials are needed, because NIXL can lose a write's
+        error. That write then never ends, although the link has healed.
         """
         to_peer = [push for push in self.pushes.values() if push.decode == peer and not push.is_overtaken]
         stalled_at = [push.advanced_at for push in to_peer if push.is_stalled(now)]

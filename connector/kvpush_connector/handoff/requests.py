@@ -27,5 +27,5 @@ class DecodeParams(msgspec.Struct):
 
 
 def handoff_id(params: PrefillParams | DecodeParams, request_id: str) -> str:
-    """With no id of its own, a handoff goes by the request's, as with vLLM's stock connector."""
+    """Returns the id that the router gave. Without one it uses the request's, as vLLM's stock connector does."""
     return msgspec.convert(params.handoff_id or _RANDOM_SUFFIX.sub("", request_id), Name)

@@ -22,7 +22,7 @@ class Transfer(Protocol):
     post_seconds: float
 
     def poll(self) -> TransferState:
-        """Releases the handle once the write has ended. Do not poll it again after that."""
+        """Returns the write's state, and releases its handle if it has ended. Do not poll it again after that."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,24 @@ class Agent(Protocol):
     peer_slots_used: int
 
     def fetch_metadata(self, peer: Peer) -> Callable[[], None]:
-        """Blocks, so call it from any thread but the owner's. Returns the call by which the owner adds the peer."""
+        """Fetches a peer's NIXL metadata, and returns a function that the agent's owner calls to add the peer.
+
+        It blocks, so call it from another thread than the owner's.
+        """
 
     def await_handshake(self, engine_id: str) -> None:
-        """Blocks, so call it from any thread but the owner's. Raises if the peer does not answer within a minute."""
+        """Waits for the peer's handshake, and raises if none comes within a minute.
+
+        It blocks, so call it from another thread than the owner's.
+        """
 
     def remove_peer(self, engine_id: str) -> None: ...
 
     def block_shapes(self, peer: Peer) -> Sequence[BlockShape]: ...
 
     def post(self, peer: Peer, source: Blocks, target: Blocks, notify: str) -> tuple[list[Transfer], bool]:
-        """Returns the transfers that may be running, and whether all were posted. It raises only if none may be."""
+        """Starts a write.
+
+        Returns the transfers that may be running, and whether all of them were posted. It raises only if none is
+        running.
+        """

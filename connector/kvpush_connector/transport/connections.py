@@ -25,7 +25,7 @@ class HandshakeFailed(Exception):
 
 
 def in_new_thread(call: Callable[[], T]) -> Future[T]:
-    """A thread pool will not do: peers that hang would fill it, and hold up the process's exit."""
+    """Runs a call in a daemon thread. In a thread pool, peers that hang would fill it and block the process's exit."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -52,7 +52,7 @@ class Connection:
 
 class Connections:
     def __init__(self, agent: Agent, to_write: bool) -> None:
-        """A writer must also have the peer's handshake, for which its first post would otherwise block."""
+        """With `to_write`, a connection also waits for the peer's handshake. The first post would block without it."""
         self._agent, self._needs_answers = agent, to_write and agent.keeps_connections
         self._connections: dict[str, Connection] = {}  # by engine id
         self._reconnects: dict[str, tuple[int, float]] = {}  # likewise: how many there were, and when the last was
@@ -80,11 +80,11 @@ class Connections:
         return connection.answer.done() and not connection.answer.exception()
 
     def is_unanswered(self, engine_id: str) -> bool:
-        """The peer's side channel has answered, but its handshake has not come over the fabric."""
+        """Whether the peer's side channel has answered, but its handshake has not come over the fabric."""
         return engine_id in self._connections and self._connections[engine_id].is_waiting
 
     def disconnect(self, engine_id: str, now: float) -> bool:
-        """False if it must be tried again later. No transfer with the peer may be running."""
+        """Removes a peer, with which no transfer may be running. Returns false if it must be tried again later."""
         if (connection := self._connections.get(engine_id)) is None:
             return True
         if connection.is_waiting or self._is_looking_up(now):
@@ -95,7 +95,10 @@ class Connections:
         return True
 
     def may_reconnect(self, engine_id: str, now: float) -> bool:
-        """Counts it, if so. Each takes a peer slot, so a link that stays broken for a day uses only 14."""
+        """Says whether a reconnect is allowed now, and counts it if so.
+
+        Each takes a peer slot for good, so the pause doubles: a link that stays broken for a day uses 14.
+        """
         count, last = self._reconnects.get(engine_id, (0, 0.0))
         is_due = not count or now >= last + FIRST_RECONNECT_SECONDS * 2 ** (count - 1)
         if not is_due or self._agent.peer_slots_used >= SLOTS_FOR_RECONNECTS:

@@ -1,4 +1,12 @@
-"""One rank's writes to one peer: which slice goes next, and what has become of those that were posted."""
+"""One rank's writes to one peer: which slice goes next, and what has become of those that were posted.
+
+A write arrives as a job, and is posted one slice at a time, as far as this link's share of the send queue allows. The
+job ends when it has nothing left to post and nothing in flight. A failure drops its unposted slices, but the job still
+waits for those in flight, because they may yet land.
+
+The link is stalled when slices are in flight and none has ended for a while. It then posts nothing but a small trial.
+If a later slice lands, the overdue ones count as lost: they stop holding up the link, but their jobs never end.
+"""
 
 import itertools
 import logging
@@ -79,17 +87,17 @@ class Link:
                 job.fail(failure)
 
     def forget_peer(self) -> None:
-        """Every write ends at once, since no memory is left for it to land in. Its handles are still polled."""
+        """Ends every write, since the peer's memory is gone and nothing can land. The handles are still polled."""
         self.is_gone = True
         for job in self.jobs:
             job.fail(Outcome.PEER_GONE)
 
     def reset(self) -> None:
-        """The connection has been closed."""
+        """Starts afresh after the connection has been closed."""
         self.has_failed = self._has_written = False
 
     def queue_entries(self, now: float) -> int:
-        """How much of the send queue it holds. A slice that is lost, or very old, is taken to have left the queue."""
+        """Returns how many send-queue entries the link holds. A lost or very old slice is taken to have left."""
         young = (posted for posted in self.in_flight if now - posted.posted_at < LONGEST_QUEUED_SECONDS)
         return 0 if self.is_gone else sum(p.slice.descriptors for p in young if not self._is_lost(p, now))
 
@@ -120,7 +128,7 @@ class Link:
         return True
 
     def poll(self, now: float) -> bool:
-        """Returns whether any slice has ended."""
+        """Polls the slices in flight, and returns whether any has ended."""
         ended = []
         for posted in self.in_flight:
             if self._has_ended(posted):
@@ -142,7 +150,7 @@ class Link:
         return [job.result for job in ended]
 
     def _next_job(self, is_computed: Callable[[int], bool], is_stalled: bool) -> Job | None:
-        """On a stalled link only a trial is posted, which is a write that was ordered after the stall began.
+        """Returns the job to post from. On a stalled link, that must be one ordered after the stall began.
 
         Otherwise a frozen peer would draw more and more of the send queue.
         """
@@ -200,5 +208,5 @@ class Link:
         job.fail(Outcome.WRITE_FAILED)
 
     def _is_lost(self, posted: PostedSlice, now: float) -> bool:
-        """A later slice has landed, and this one is long overdue. NIXL has most likely dropped its error."""
+        """Whether the slice is long overdue while a later one has landed. NIXL has most likely dropped its error."""
         return posted.number < self._newest_landed and now - posted.posted_at > STALLED_SECONDS

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import zmq
 
+from kvpush_connector.contract import RankIndex
 from kvpush_connector.handoff.effects import Write
 from kvpush_connector.handoff.messages import Outcome, Peer
 
@@ -28,13 +29,16 @@ class Stop(msgspec.Struct, tag=True):
 
 
 class Forget(msgspec.Struct, tag=True):
-    """This peer's process is gone."""
+    """Forget this peer, because its process is gone."""
 
     engine_id: str
 
 
 class WriteResult(msgspec.Struct, tag=True):
-    """No part of this write is running, and none will start. With no failure, all landed but what `Stop` dropped."""
+    """The end of a write: no part of it is running, and none will start.
+
+    With no failure, all of it has landed, except what `Stop` dropped.
+    """
 
     handoff: str
     number: int
@@ -58,7 +62,7 @@ class WriteResult(msgspec.Struct, tag=True):
 class Heartbeat(msgspec.Struct, tag=True):
     """A rank's writer is alive."""
 
-    rank: int
+    rank: RankIndex
     advanced: set[str]  # the handoffs that have made progress since the last heartbeat
 
 
@@ -67,7 +71,7 @@ FromRank = WriteResult | Heartbeat
 
 
 class CoreEnd:
-    """One thread may receive while another sends."""
+    """The engine core's end of the channel. One thread may receive while another sends."""
 
     def __init__(self, engine_id: str, ranks: int) -> None:
         self._context, self._decoder = zmq.Context(), msgspec.msgpack.Decoder(FromRank)
@@ -85,7 +89,7 @@ class CoreEnd:
 
 
 class RankEnd:
-    def __init__(self, engine_id: str, rank: int) -> None:
+    def __init__(self, engine_id: str, rank: RankIndex) -> None:
         self._context, self._decoder = zmq.Context(), msgspec.msgpack.Decoder(ToRank)
         self._inbox = _open(self._context, zmq.PULL, engine_id, rank)
         self._outbox = _open(self._context, zmq.PUSH, engine_id, "core")
@@ -107,7 +111,7 @@ class RankEnd:
 def _open(
     context: "zmq.Context[zmq.Socket[bytes]]", kind: int, engine_id: str, owner: int | str
 ) -> "zmq.Socket[bytes]":
-    """A sender queues without limit until the receiver is there, so neither end blocks and nothing is lost."""
+    """Opens a socket with no queue limit. A sender may then start before its receiver, and lose nothing."""
     socket = context.socket(kind)
     socket.linger = socket.hwm = 0
     # An abstract socket's name is short, and leaves no file behind.

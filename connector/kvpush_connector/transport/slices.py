@@ -31,7 +31,7 @@ class Slice:
 
 
 def cut_into_pieces(source: Blocks, target: Blocks, shapes: Sequence[BlockShape]) -> deque[Piece]:
-    """In each group, the target's blocks take the source's last ones: decode has the earlier ones cached."""
+    """Matches each target block with its source. The targets get the last blocks, since decode has the rest cached."""
     if not len(source) == len(target) == len(shapes):
         raise ValueError(f"decode registered {len(target)} cache groups, and prefill has {len(shapes)}")
     pieces: deque[Piece] = deque()
@@ -47,7 +47,7 @@ def cut_into_pieces(source: Blocks, target: Blocks, shapes: Sequence[BlockShape]
 
 
 def first_slice(pieces: Iterable[Piece], shapes: Sequence[BlockShape], most_descriptors: int) -> Slice:
-    """As many of the first pieces as fit, whatever groups they span."""
+    """Takes as many of the first pieces as fit in one slice, from any cache groups."""
     source: list[list[int]] = [[] for _ in shapes]
     target: list[list[int]] = [[] for _ in shapes]
     count = size = descriptors = 0

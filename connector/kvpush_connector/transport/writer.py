@@ -25,7 +25,7 @@ class Writer:
         self._connect_until: dict[Link, float] = {}  # those that shake hands ahead of their writes
         self.moved_at = -math.inf  # when it last got an order, posted a slice or saw one end
 
-    def obey(self, order: ToRank, now: float) -> None:
+    def take_order(self, order: ToRank, now: float) -> None:
         self.moved_at = now
         match order:
             case Connect(peer):
@@ -43,7 +43,7 @@ class Writer:
         return bool(self._connect_until) or any(link.jobs or link.in_flight for link in self._links.values())
 
     def advance(self, now: float) -> list[WriteResult]:
-        """Returns the writes that have ended."""
+        """Polls every link and posts what it can. Returns the writes that have ended."""
         self._connect_until = {link: until for link, until in self._connect_until.items() if now < until}
         busy = [link for link in self._links.values() if link.jobs or link.in_flight or link.is_gone]
         for link in busy:

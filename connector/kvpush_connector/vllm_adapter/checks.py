@@ -1,4 +1,4 @@
-"""Holds vLLM's objects against the protocols that describe them."""
+"""Checks at start-up that vLLM's objects match the protocols that describe them."""
 
 import inspect
 from collections.abc import Iterator

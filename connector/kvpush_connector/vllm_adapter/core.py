@@ -40,7 +40,7 @@ class Core:
         self._cache = cache
 
     def serve_side_channel(self, serve: Callable[[Handshakes, threading.Event], None]) -> None:
-        """vLLM starts `serve` in a thread, in place of its own listener, once every rank's handshake is known."""
+        """Has vLLM run `serve` in place of its own listener. That starts once every rank's handshake is known."""
 
         def listen(handshakes: Handshakes, ready: threading.Event, stop: threading.Event, host: str, port: int) -> None:
             ready.set()
@@ -58,7 +58,7 @@ class Core:
         return self._cache.block_pool.num_gpu_blocks
 
     def pin(self, block_ids: BlockIds) -> Blocks:
-        """Our own reference keeps blocks from being reused, whatever becomes of the request that they belong to."""
+        """Takes a reference to the blocks, so that vLLM cannot reuse them even after their request has ended."""
         blocks = tuple(map(tuple, block_ids))
         self._cache.block_pool.touch(self._pool_blocks(blocks))
         return blocks
@@ -72,7 +72,7 @@ class Core:
     # Prefill.
 
     def prepare_to_send(self, request: Request) -> None:
-        """For some models, this shortens the prompt, and leaves its last tokens to decode."""
+        """Prepares a request on prefill. For some models this shortens the prompt, and decode computes its end."""
         request.raw.kv_transfer_params = {"do_remote_decode": True}
         self._stock.on_new_request(request.raw)
 
@@ -89,7 +89,7 @@ class Core:
         return [each.block_size if type(each).__name__ == "FullAttentionManager" else None for each in managers]
 
     def blocks_of(self, request: Request) -> BlockIds:
-        """All that it has so far, in each cache group that is transferred."""
+        """Returns the blocks that a request has so far, in each cache group that is transferred."""
         blocks = self._cache.get_block_ids(request.id)
         return [blocks[group] for group in self._stock.kv_cache_config.transfer_group_ids]
 
@@ -105,7 +105,7 @@ class Core:
         return self._stock.get_num_new_matched_tokens(request.raw, cached_tokens)[0]
 
     def receive_only_once(self, request: Request) -> None:
-        """After a preemption, the request computes its own KV."""
+        """Makes the request compute its own KV if it is ever preempted."""
         request.raw.kv_transfer_params = {"do_remote_prefill": False}
 
     def blocks_to_receive(self, allocated: AllocatedBlocks) -> BlockIds:
@@ -113,7 +113,7 @@ class Core:
 
 
 def _find_engine_waker(message: object) -> Callable[[], None]:
-    """An idle engine sleeps on its input queue, and gives a connector no way to wake it."""
+    """Finds a way to wake the engine core. It sleeps on its input queue when idle, and has no hook for that."""
     frame = inspect.currentframe()
     while frame and not hasattr(frame.f_locals.get("self"), "input_queue"):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""The parts of vLLM and NIXL that the connector uses, and no more. `checks.require` holds the real ones to these."""
+"""Declares each part of vLLM and NIXL that the connector uses. `checks.require` tests the real ones against these."""
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -204,7 +204,7 @@ class TransferResults(Protocol):
 
 
 class StockWorkerMethods(Protocol):
-    """With those that `rank.ToolboxWorker` overrides, which vLLM must still call by these names."""
+    """The methods that we call on vLLM's push worker, and those that `rank.ToolboxWorker` overrides."""
 
     def start_load_kv(self, metadata: object) -> None: ...
     def get_transfer_results(self) -> TransferResults: ...

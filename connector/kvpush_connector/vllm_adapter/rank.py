@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 from unittest.mock import patch
 
+from kvpush_connector.contract import RankIndex
 from kvpush_connector.handoff.effects import count_blocks
 from kvpush_connector.handoff.messages import Blocks, Peer
 from kvpush_connector.transport.agent import BlockShape, Transfer
@@ -61,7 +62,7 @@ class ToolboxWorker(NixlPushConnectorWorker):
 
 
 class Rank:
-    """It is the transport's `Agent`, and what the workers use of vLLM."""
+    """One GPU's worker. It implements the transport's `Agent`, and is all that our workers use of vLLM."""
 
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, writes: bool) -> None:
         transfer = config.kv_transfer_config
@@ -78,11 +79,11 @@ class Rank:
         require(self._stock.nixl_wrapper, protocols.NixlAgent)
         if self._stock.use_host_buffer:
             raise ValueError("KVPushConnector writes from the cache itself, and not by way of kv_buffer_device=cpu")
-        self.number, self.ranks = self._stock.tp_rank, self._stock.world_size
+        self.number, self.ranks = RankIndex(self._stock.tp_rank), self._stock.world_size
         self.stats = self._stock.xfer_stats = RankStats()
 
     def run_in_background(self, run: Callable[[threading.Event], None]) -> None:
-        """vLLM starts it in a thread once the cache is registered, and sets the event at shutdown."""
+        """Has vLLM run this in a thread once the cache is registered. vLLM sets the event at shutdown."""
 
         def on_this_gpu() -> None:
             current_platform.set_device(self._stock.device_id)
@@ -91,7 +92,7 @@ class Rank:
         self.toolbox.run_in_background = on_this_gpu
 
     def mark_gpu_work(self) -> GpuEvent:
-        """An event that happens once all the work that this thread has launched so far has ended."""
+        """Returns a GPU event that completes once all the work that this thread has launched so far has ended."""
         event: GpuEvent = current_platform.Event()
         event.record()
         return event
@@ -162,7 +163,7 @@ class Rank:
         self._stock.start_load_kv(metadata)
 
     def read_notifications(self) -> list[tuple[str, int]]:
-        """For each slice that has landed, the request and the block count that `post` gave."""
+        """Returns the request id and the block count of each slice that has landed."""
         landed = []
         for notifications in self._stock.nixl_wrapper.get_new_notifs().values():
             for notification in notifications:
@@ -172,7 +173,9 @@ class Rank:
         return landed
 
     def report_receives(self, landed: set[str], failed: set[str]) -> TransferResults:
-        """vLLM does what the layout needs done to the blocks that have landed. Returns its report on both kinds."""
+        """Lets vLLM convert the landed blocks as the layout needs, and returns its report of landed and failed
+        requests.
+        """
         for request_id in landed:
             self._stock._recving_transfers.setdefault(request_id, [])
         for request_id in failed:

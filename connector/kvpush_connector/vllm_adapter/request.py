@@ -15,7 +15,7 @@ class Request:
         self.raw, self.id = raw, raw.request_id  # `raw` is for the adapter's own use
 
     def take_transfer_params(self) -> dict[str, object]:
-        """Removes them from the request, so that vLLM's own code never sees them unchecked."""
+        """Removes and returns the `kv_transfer_params`, so that vLLM's own code never sees them unchecked."""
         params, self.raw.kv_transfer_params = self.raw.kv_transfer_params, None
         return params if isinstance(params, dict) else {}
 
@@ -43,11 +43,14 @@ class Request:
 
     @property
     def is_stand_in(self) -> bool:
-        """vLLM sends one, with a made-up prompt, for a request that it rejected or whose client left early."""
+        """Whether this is a placeholder.
+
+        vLLM sends one, with a made-up prompt, for a request that it rejected or whose client left early.
+        """
         return self.raw.abort_immediately
 
     def describe_prompt(self, variant: str = "") -> Prompt:
-        """Covers all that the KV depends on, beyond what the pairing key covers."""
+        """Returns the prompt's length and a digest of all that its KV depends on, beyond the pairing key."""
         raw, tokens = self.raw, self.raw.prompt_token_ids or ()
         context = (
             raw.lora_request and (raw.lora_request.lora_name, raw.lora_request.lora_path),

@@ -33,7 +33,7 @@ class Server:
         return read_layout(self._state.vllm_config) if _is_qualified() else None
 
     def progress_of(self, handoff: str) -> Progress:
-        """For a stock connector, whose engine core cannot be asked."""
+        """Returns a request's progress as the API server sees it. A stock connector's core cannot be asked."""
         for request_id, request in self._state.engine_client.output_processor.request_states.items():
             if handoff in request_id:
                 return Progress.WAITING if request.is_prefilling else Progress.GENERATING

@@ -45,7 +45,7 @@ class RankStats:
         self._stats, self._lock = PushStats(), threading.Lock()
 
     def record_write(self, write: WriteResult) -> None:
-        """vLLM's histograms count it as one transfer, however many slices it had."""
+        """Counts a write as one transfer in vLLM's histograms, however many slices it had."""
         with self._lock:
             if write.failure:
                 self._stats.record_failed_transfer()
@@ -60,7 +60,7 @@ class RankStats:
             self._stats.record_failed_handshake()
 
     def record_failed_transfer(self) -> None:
-        """vLLM calls this when a post fails. `record_write` counts that, once for the whole write."""
+        """Does nothing. vLLM calls it for each failed post, but `record_write` counts a failed write once."""
 
     def record_peer_slots(self, used: int) -> None:
         updates = MetricUpdates()

@@ -9,7 +9,7 @@ log = logging.getLogger("vllm.kvpush")
 
 
 class NixlTransfer:
-    """Dropping it would release the handle, so whoever holds it must poll it until it ends."""
+    """One posted write. Its holder must poll it until it ends, because dropping it would release the handle."""
 
     size, descriptors, post_seconds = 0, 0, 0.0
 

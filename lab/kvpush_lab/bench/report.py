@@ -61,7 +61,7 @@ def check_targets(results: Results) -> list[Check]:
 
 
 def write_report(results: Results, folder: Path) -> str:
-    """Returns the table."""
+    """Writes the files, and returns the table."""
     folder.mkdir(parents=True, exist_ok=True)
     checks = check_targets(results)
     document = {"engines": "paced, over TCP", "rows": results.rows, "targets": list(map(asdict, checks))}

@@ -13,9 +13,9 @@ class Results:
         self.rows: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, row: str, system: str, figure: float) -> None:
-        """One figure for each repeat."""
+        """Adds one repeat's figure."""
         self.rows[row][system].append(round(figure, 3))
 
     def of(self, row: str, system: str) -> float:
-        """Raises KeyError for what was not run."""
+        """Returns one system's figures in a row. Raises KeyError for what was not run."""
         return median(dict(dict(self.rows)[row])[system])

@@ -1,4 +1,4 @@
-"""What a router itself costs, in front of mock engines."""
+"""Measures a router's own CPU and memory, in front of mock engines."""
 
 import asyncio
 import io
@@ -97,7 +97,7 @@ async def _cpu_per_request(
 
 
 async def _hold_streams(session: aiohttp.ClientSession, routers: list[Server], decode_url: str, count: int) -> int:
-    """All are open at once before any ends. Returns how many did not arrive whole."""
+    """Opens all the streams before any ends. Returns how many did not arrive whole."""
     opening, opened = asyncio.Semaphore(100), asyncio.Semaphore(0)
 
     async def hold(router: Server) -> bool:

@@ -20,7 +20,7 @@ CONNECTORS = {PULL: Connector.NIXL_PULL, STOCK_PUSH: Connector.NIXL_PUSH, KVPUSH
 
 
 def start_systems(stack: Stack, flags: Sequence[str]) -> dict[str, str]:
-    """Each system's URL."""
+    """Starts the systems, and returns each one's URL."""
     pairs = {
         name: [stack.start_engine(role, Model.PACED, connector, flags) for role in Role]
         for name, connector in CONNECTORS.items()

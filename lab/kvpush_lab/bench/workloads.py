@@ -49,7 +49,7 @@ class Workloads:
             self._add(CACHED, system, [(await self.ask(system, prompts[-1] + end)).ttft for end in endings])
 
     async def follow_ups(self, chance: random.Random) -> None:
-        """One conversation, while two other clients keep sending long prompts."""
+        """Times one conversation, while two other clients keep sending long prompts."""
         seed = chance.random()
         for system in MAIN_SYSTEMS:
             own, others, ttfts = random.Random(seed), random.Random(-seed - 1), list[float]()
@@ -63,7 +63,7 @@ class Workloads:
             self._add(FOLLOW_UP, system, ttfts)
 
     async def threshold(self, chance: random.Random) -> None:
-        """What a prompt gains by staying on decode, and what that costs a stream that is running there."""
+        """Measures what a prompt gains by staying on decode, and what that costs a stream that is running there."""
         for tokens in THRESHOLDS:
             for system in (NEVER_SPLIT, ALWAYS_SPLIT):
                 alone = await self.ask(NEVER_SPLIT, random_tokens(chance, 8), 20)
@@ -75,7 +75,7 @@ class Workloads:
                 self._add(f"That stream's delay in ms: {tokens} new tokens", system, [stall])
 
     async def scatter(self, engine_urls: list[str], chance: random.Random) -> None:
-        """Requests that grow side by side take blocks in turn, and so leave the free list scattered."""
+        """Fragments the free list, by running requests that grow side by side and so take blocks in turn."""
         for url in engine_urls:
             growing = (Exchange(random_tokens(chance, 15), 100) for _ in range(64))
             await asyncio.gather(*(stream(self._session, url, exchange) for exchange in growing))

@@ -15,7 +15,7 @@ def is_v2() -> bool:
 
 
 def cluster_cgroups(name: str) -> list[Path]:
-    """One for each hierarchy."""
+    """Returns the cluster's cgroup in each hierarchy."""
     if is_v2():
         # Not below the caller's own: in v2, a cgroup that holds processes cannot give controllers to its children.
         return [ROOT / name]
@@ -45,7 +45,7 @@ def enter(cgroups: list[Path]) -> None:
 
 
 def mount_sys() -> None:
-    """Call after `enter`, in a mount namespace of the node's own."""
+    """Mounts the node's own /sys. Call it after `enter`, in a mount namespace of the node's own."""
     v2, hierarchies = is_v2(), _v1_hierarchies()
     run("mount", "-t", "sysfs", "sysfs", "/sys")
     if v2:
@@ -79,7 +79,7 @@ def remove(cgroup: Path) -> None:
 
 
 def _v1_hierarchies() -> list[tuple[Path, str, str]]:
-    """Each one's mount point, its controllers, and this process's place in it."""
+    """Returns each cgroup v1 hierarchy's mount point, its controllers, and this process's place in it."""
     found = []
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, own = line.split(":", 2)

@@ -18,7 +18,7 @@ REGISTER_SECONDS = 120
 
 
 def serve_efas(count: int) -> grpc.Server:
-    """Returns once the kubelet knows of it. It serves for as long as the result is kept."""
+    """Starts the plugin, and returns once the kubelet knows of it. It serves for as long as the result is kept."""
 
     def list_and_watch(request: bytes, context: object) -> Iterator[bytes]:
         yield b"".join(_field(1, _message(f"uverbs{number}", "Healthy")) for number in range(count))
@@ -59,7 +59,7 @@ def _message(*strings: str) -> bytes:
 
 
 def _items(message: bytes) -> Iterator[bytes]:
-    """Of a message that has one repeated field."""
+    """Decodes the items of a protobuf message that has one repeated field."""
     while message:
         start, length = (3, message[1] - 128 + 128 * message[2]) if message[1] >= 128 else (2, message[1])
         yield message[start : start + length]

@@ -35,7 +35,7 @@ class Kubectl:
         self("patch", kind, name, "--type=merge", "--patch", json.dumps(patch), *flags)
 
     def get(self, kind: str, name: str) -> Any:
-        """None if there is no such object."""
+        """Returns the object, or None if there is none."""
         return json.loads(self("get", kind, name, "--ignore-not-found", "-o", "json") or "null")
 
     def items(self, kind: str, selector: str = "") -> list[Any]:

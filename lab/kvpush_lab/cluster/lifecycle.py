@@ -70,7 +70,7 @@ class Cluster:
 
     @property
     def hub_pid(self) -> int | None:
-        """Checked against the command line, so a process id that has been reused is never signalled."""
+        """Returns the hub's process id. It checks the command line, so that a reused id is never signalled."""
         try:
             launcher = (self.folder / "pid").read_text()
             (hub,) = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
@@ -103,7 +103,7 @@ class Cluster:
 
     @contextmanager
     def running(self) -> Iterator["Cluster"]:
-        """Up, with this thread in its network, and down again at the end."""
+        """Brings the cluster up and puts this thread in its network, then removes the cluster at the end."""
         self.up()
         try:
             with self.network():

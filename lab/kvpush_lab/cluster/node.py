@@ -1,4 +1,4 @@
-"""The first process of one node: it furnishes the node's namespaces, then runs containerd, kubelet and kube-proxy."""
+"""The first process of one node. It sets up the node's namespaces, then runs containerd, kubelet and kube-proxy."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def _mount_private_state(folder: Path) -> None:
 
 
 def _pretend_size(folder: Path, node: Node) -> None:
-    """kubelet counts CPUs and memory from these files. Pods get fresh ones, and so see the real machine."""
+    """Fakes the files from which kubelet counts CPUs and memory. Pods get fresh ones, and see the real machine."""
     memory = [line for line in Path("/proc/meminfo").read_text().splitlines() if not line.startswith("MemTotal")]
     _cover("/proc/meminfo", _write(folder / "meminfo", "\n".join([f"MemTotal: {node.memory_mib * 1024} kB", *memory])))
     for cpu in range(node.cpus):

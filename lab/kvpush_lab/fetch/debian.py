@@ -20,7 +20,7 @@ def fetch_node_tools() -> None:
 
 
 def tool_environment() -> dict[str, str]:
-    """Puts the unpacked programs and their libraries first."""
+    """Returns an environment that finds the unpacked programs and their libraries first."""
     folders = [LINKS, paths.KUBERNETES / "bin", *(ROOT / name for name in ("usr/bin", "usr/sbin", "bin", "sbin"))]
     return {
         "PATH": os.pathsep.join([*map(str, folders), "/usr/sbin", "/usr/bin", "/sbin", "/bin"]),
@@ -30,7 +30,7 @@ def tool_environment() -> dict[str, str]:
 
 
 def fetch_promtool() -> Path:
-    """conda-forge's Prometheus comes without it."""
+    """Fetches promtool from Debian, because conda-forge's Prometheus comes without it."""
     if not shutil.which("apt-get"):
         raise UnsupportedMachine("promtool is fetched from Debian's or Ubuntu's archive")
     folder = paths.LAB / "promtool"

@@ -32,7 +32,7 @@ def fetch_models() -> None:
 
 
 def fetch_tiny_models() -> None:
-    """Needs the engine's environment, and `fetch_models` first: they lie in its folder, which pods mount."""
+    """Makes the tiny models. Fetch the engine and call `fetch_models` first: they go in the folder that pods mount."""
     script = paths.CHECKOUT / "lab" / "vllm_plugin" / "kvpush_lab_vllm" / "tiny_models.py"
 
     def build() -> None:

@@ -74,7 +74,7 @@ class Run:
 
     @contextmanager
     def struck(self, fault: str) -> Iterator[None]:
-        """The fault comes when the first chunks of a long prompt have been written, and the rest have not."""
+        """Applies the fault when the first chunks of a long prompt have been written, and the rest have not."""
         pod, written = Pod.find(self._kubectl, self._victim_name), self._count("vllm:nixl_bytes_transferred_count")
         prefill_leg, decode_leg = leg_bodies(self._prefill, random_tokens(self._chance, VICTIMS_TOKENS))
         kubelet = kubelet_of(self._kubectl, pod)  # looked up now, because the push is over in about half a second

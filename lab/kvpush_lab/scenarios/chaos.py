@@ -78,7 +78,10 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
 
 
 def _requests() -> Callable[[], Exchange]:
-    """Some share a prefix, so that cached and pushed blocks mix, and some take several chunks."""
+    """Makes the load.
+
+    Some prompts share a prefix, so that cached and pushed blocks mix, and some take several chunks.
+    """
     chance = random.Random(1)
     prefixes = [[], [], *(random_tokens(chance, count) for count in (70, 200, 640))]
     lengths = (1, 40, 150, 300, 600, 1100)
@@ -109,7 +112,10 @@ def _strike(kubectl: Kubectl, fault: str, role: Role, turn: int, ended: list[Exc
 
 
 def _wait_until_used(pod: Pod, exchanges: list[Exchange]) -> None:
-    """So that the fault finds handoffs under way. An engine that an earlier fault has wedged is hit all the same."""
+    """Waits until the engine has handoffs under way for the fault to hit.
+
+    If an earlier fault has wedged it, this gives up and lets the fault come anyway.
+    """
     seen = len(exchanges)
     with contextlib.suppress(LabError):
         wait_until(lambda: sum(pod.name in (e.prefill, e.engine) for e in exchanges[seen:]) >= 5, "traffic", timeout=45)
@@ -133,7 +139,7 @@ def _count_unhealed_pairs(kubectl: Kubectl) -> int:
 
 
 def _note_leaks(kubectl: Kubectl, leaks: Counter[str]) -> None:
-    """With no request under way, a block that stays in use for longer than a lease has leaked."""
+    """Records leaks: blocks that stay in use for longer than a lease, with no request under way."""
     urls = [url for role in Role for url in deploy.pod_urls(kubectl, NAME, role).values()]
     engines = {client.request_json(url + IDENTITY_ROUTE)["engine_id"]: url for url in urls}
 

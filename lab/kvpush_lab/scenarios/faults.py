@@ -26,7 +26,7 @@ class Pod:
         return Pod(name, status["podIP"], status["containerStatuses"][0]["containerID"].rpartition("/")[2])
 
     def processes(self) -> list[int]:
-        """Those in this container's cgroup."""
+        """Lists the processes in this container's cgroup."""
         found = []
         for cgroups in Path("/proc").glob("[0-9]*/cgroup"):
             with contextlib.suppress(OSError):
@@ -78,7 +78,7 @@ class Pod:
 
     @contextmanager
     def _network(self) -> Iterator[list[Word]]:
-        """Held open, so that the fault can be undone even if the container has died."""
+        """Opens the pod's network namespace, and holds it so that a fault can be undone after the container dies."""
         with Path(f"/proc/{self.processes()[0]}/ns/net").open() as namespace:
             yield ["nsenter", f"--net=/proc/{os.getpid()}/fd/{namespace.fileno()}"]
 

@@ -1,4 +1,4 @@
-"""How the operator bears many resources, on the real API server. No pod runs."""
+"""Measures the operator with many resources, on the real API server. No pod runs."""
 
 import asyncio
 import os
@@ -74,7 +74,7 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
 
 
 def _wait_until_quiet(operator: OperatorProcess) -> None:
-    """Controllers go on making pods after the operator is done, and it reports on those."""
+    """Waits until the operator stops writing. Controllers go on making pods after it is done, and it reports those."""
     counts = [-1]
 
     def is_quiet() -> bool:
@@ -85,7 +85,7 @@ def _wait_until_quiet(operator: OperatorProcess) -> None:
 
 
 async def _converge(count: int) -> float:
-    """A resource gets its status once all of its children have been applied."""
+    """Waits for every resource's status, which is written once all of its children have been applied."""
 
     def all_reported(resources: dict[str, Manifest]) -> bool:
         return sum("endpoint" in resource.get("status", ()) for resource in resources.values()) == count
@@ -108,7 +108,7 @@ async def _add_one_at_a_time() -> list[float]:
 async def _time(
     kube: Kube, names: list[str], kind: kinds.Kind, is_done: Callable[[dict[str, Manifest]], bool], **selectors: str
 ) -> float:
-    """From creating the first of those resources until a watch shows what is awaited."""
+    """Times from creating the first of those resources until a watch shows what is awaited."""
     watching, done = asyncio.Event(), asyncio.Event()
 
     def on_change(objects: dict[str, Manifest]) -> None:

@@ -92,7 +92,10 @@ def _judge(exchange: Exchange) -> End:
 def background_load(
     url: str, next_request: Callable[[], Exchange], clients: int = 0, per_second: float = 0
 ) -> Iterator[list[Exchange]]:
-    """From `clients` that each wait for their answer, or at a steady rate. The list grows as requests end."""
+    """Sends load from `clients` that each wait for their answer, or at a steady rate.
+
+    Yields a list that grows as requests end.
+    """
     ended: list[Exchange] = []
     stop, deadline = threading.Event(), time.monotonic() + LONGEST_LOAD_SECONDS
 

@@ -15,7 +15,7 @@ from kvpush_lab.stack import process_stack
 
 
 def count_wrong_answers(exchanges: Sequence[Exchange]) -> int:
-    """A stream that broke off is checked as far as it got."""
+    """Counts the answers that differ from the unsplit ones. A stream that broke off is checked as far as it got."""
     answered = [exchange for exchange in exchanges if exchange.tokens]
     unpaced = json.dumps({"pace_base_ms": 0, "pace_token_ms": 0})
     with step(f"Check {len(answered)} answers against an unsplit engine"), process_stack() as stack:

@@ -132,6 +132,6 @@ def rollout(kubectl: Kubectl) -> Verdict:
 
 
 def _requests() -> Callable[[], Exchange]:
-    """Some streams outlast the pause before SIGTERM, so that engines and routers have to drain."""
+    """Makes the load. Some streams outlast the pause before SIGTERM, so that engines and routers have to drain."""
     chance = random.Random(1)
     return lambda: Exchange(random_tokens(chance, chance.choice((40, 300, 700))), chance.choice((4, 8, 16, 32, 200)))

@@ -1,4 +1,4 @@
-"""What every scenario starts from, and what it ends with."""
+"""The set-up and the verdict that all scenarios share."""
 
 import json
 import operator
@@ -39,7 +39,7 @@ class Verdict:
 
 @contextmanager
 def lab_cluster() -> Iterator[Kubectl]:
-    """The cluster that is up, or else one for this scenario alone; with the chart installed."""
+    """Yields the running cluster, or else one made for this scenario, with the chart installed."""
     cluster = Cluster()
     with ExitStack() as stack:
         stack.enter_context(cluster.network() if cluster.hub_pid else cluster.running())
@@ -51,7 +51,7 @@ def lab_cluster() -> Iterator[Kubectl]:
 
 @contextmanager
 def deployed(kubectl: Kubectl, resource: Manifest) -> Iterator[str]:
-    """Yields the Service's URL once it serves."""
+    """Applies a resource, and yields its Service's URL once it serves."""
     name = resource["metadata"]["name"]
     try:
         with step("Start the engines and the routers"):

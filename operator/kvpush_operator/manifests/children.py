@@ -1,4 +1,4 @@
-"""Everything that one resource becomes."""
+"""Builds all the Kubernetes objects that one resource becomes."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -20,7 +20,10 @@ def build_children(
     connector_image: str | None = None,
     stuck_roles: Collection[str] = (),
 ) -> list[Manifest]:
-    """In the order to apply them. The last three arguments come from what runs; without them, it is a new resource."""
+    """Returns the children, in the order to apply them.
+
+    The last three arguments describe what is running, and a new resource needs none of them.
+    """
     spec = inference.spec
     replicas = replicas or {role: spec.desired(role) for role in Role}
     for_engines = replace(installation, image=connector_image or installation.image)

@@ -1,4 +1,4 @@
-"""What children take from the way that kvpush was installed, and not from their resource."""
+"""The settings that children take from how kvpush was installed, and not from their resource."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Who may reach the engines. vLLM's API and the side channel trust whoever connects."""
+"""Builds the NetworkPolicy that limits who may reach the engines, whose ports trust anyone who connects."""
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest

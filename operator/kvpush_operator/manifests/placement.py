@@ -1,4 +1,4 @@
-"""Where an engine pod may run, and what it asks of its node."""
+"""Builds an engine pod's node selection, affinity and resource requests."""
 
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest

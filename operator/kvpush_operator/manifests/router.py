@@ -1,4 +1,4 @@
-"""The router's Deployment, its Service, and the little that it may read."""
+"""Builds the routers' Deployment, their Service, and the RBAC for the little that they read."""
 
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest

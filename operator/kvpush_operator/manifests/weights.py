@@ -1,4 +1,4 @@
-"""How an engine gets its weights."""
+"""Builds the arguments, variables and volumes by which an engine gets its model's weights."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,9 @@
-"""Leader election on a Lease. The client library has one, but it cannot say for how long a write is still safe."""
+"""Leader election on a Lease, with a bound on how long the leader's writes stay safe.
+
+Each replica tries every two seconds. The holder renews the Lease. Another replica takes it only after it has seen no
+renewal for `LEASE_SECONDS`, by its own clock. The holder stops leading `LEAD_SECONDS` after it began its last renewal,
+which is sooner. `seconds_left` lets each write be cut off by then, so two leaders never write at once.
+"""
 
 import asyncio
 import contextlib
@@ -35,14 +40,14 @@ class Lease:
         log.info("leading", extra={"identity": self._identity})
 
     async def hold(self) -> None:
-        """Returns when the lead is lost."""
+        """Keeps renewing the Lease, and returns when the lead is lost."""
         while self.seconds_left() > 0:
             await asyncio.sleep(RETRY_SECONDS)
             await self._try()
         log.warning("no longer leading", extra={"identity": self._identity})
 
     async def release(self) -> None:
-        """So that the next leader need not wait."""
+        """Gives the Lease up, so that the next leader need not wait for it to expire."""
         self._leads_until = -math.inf
         with contextlib.suppress(*TRANSIENT_ERRORS):
             async with asyncio.timeout(TRY_SECONDS):

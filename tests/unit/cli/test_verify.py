@@ -132,7 +132,7 @@ async def engines():
         ({"counts_pushes": False}, 1, "counted only 0 pushes"),
         ({"problem": "it needs a restart"}, 1, "it needs a restart"),
     ],
-    ids=["sound", "other weights", "cut short", "not pushed", "choked"],
+    ids=["sound", "other weights", "cut short", "not pushed", "starved"],
 )
 async def test_a_decode_engine_passes_only_if_it_is_sound(engines, monkeypatch, faults, status, words):
     monkeypatch.setattr(checker, "COUNTERS_SECONDS", 0)

@@ -102,7 +102,7 @@ class World(RuleBasedStateMachine):
         if handoff not in self.decode.receives:
             self.decode_requests.append(Request(handoff, prompt))
             notify = str(len(self.decode_requests) - 1)
-            self.decode.request_arrived(handoff, self.prefill_id, prompt, notify, self.now, quiet_seconds=2 * quiet)
+            self.decode.request_arrived(handoff, self.prefill_id, prompt, notify, self.now, defer_seconds=2 * quiet)
             self.settle_effects()
 
     @rule(handoff=st.sampled_from("ab"))
@@ -225,7 +225,7 @@ class World(RuleBasedStateMachine):
             if who in (name, "both"):
                 getattr(self, name).tick(self.now)
         if who != "prefill" and decode_steps:
-            self.decode.ranks_looked(self.now, self.now)
+            self.decode.notifications_read(self.now, self.now)
         self.settle_effects()
 
     @invariant()

@@ -77,7 +77,7 @@ class Rank:
     def order(self, handoff, peer, blocks=SLICE, after_step=None):
         places = (tuple(range(blocks)),)
         write = Write(handoff, next(self.numbers), Peer(peer, "host", 1, 1), places, places, handoff)
-        self.writer.obey(Post(write, after_step), self.now)
+        self.writer.take_order(Post(write, after_step), self.now)
 
     def advance(self, seconds=0.1):
         self.now += seconds
@@ -143,14 +143,14 @@ def test_peers_whose_errors_nixl_lost_get_trials_for_ever_and_work_once_one_land
     peers = ["a", "b", "c"]
     for peer in peers:
         rank.start(f"hangs-{peer}", peer, 2000)
-        rank.writer.obey(Stop(f"hangs-{peer}"), rank.now)
+        rank.writer.take_order(Stop(f"hangs-{peer}"), rank.now)
     for number in range(100):
         rank.left_the_queue.update(rank.running())
         rank.advance(60)
         for peer in peers:
             rank.start(f"trial-{peer}-{number}", peer)
             assert rank.posted[-1].descriptors == SHAPE.descriptors
-            rank.writer.obey(Stop(f"trial-{peer}-{number}"), rank.now)
+            rank.writer.take_order(Stop(f"trial-{peer}-{number}"), rank.now)
     rank.advance(60)
     assert rank.push("healed", "a", 10 * SLICE) is None
 
@@ -174,7 +174,7 @@ def test_a_write_is_not_reported_while_any_slice_of_it_may_still_run(rank, why):
     rank.start("a", "peer", 100 * SLICE)
     first, *others = rank.running()
     if why == "stopped":
-        rank.writer.obey(Stop("a"), rank.now)
+        rank.writer.take_order(Stop("a"), rank.now)
     first.state = TransferState.FAILED if why == "failed" else TransferState.DONE
     rank.advance(3600)
     assert (rank.results, rank.running()) == ({}, others)
@@ -186,7 +186,7 @@ def test_a_write_is_not_reported_while_any_slice_of_it_may_still_run(rank, why):
 
 def test_a_peer_that_is_gone_is_removed_only_when_its_handles_have_ended(rank):
     rank.start("a", "peer")
-    rank.writer.obey(Forget("peer"), rank.now)
+    rank.writer.take_order(Forget("peer"), rank.now)
     rank.advance(3600)
     assert (rank.results["a"].failure, rank.removed) == (Outcome.PEER_GONE, [])
     rank.posted[0].state = TransferState.FAILED
