@@ -75,7 +75,8 @@ def joined(events):
         else each.get("delta", {}).get("text", "")
         for each in events
     )
-    return [text, [each for each in events if "usage" in each or "response" in each][-1]]
+    last = [each for each in events if "usage" in each or "response" in each][-1]
+    return [text, {name: value for name, value in last.items() if name != "sequence_number"}]  # which counts events
 
 
 COMPLETION = {"prompt": "The capital of France is", "max_tokens": 6}
