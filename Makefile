@@ -14,14 +14,14 @@ demo: $(READY)  ## KEEP=1 leaves the cluster up
 # The API server's tests mostly wait, so the downloads and the small tiers run beside them. Engines need every core.
 test: check
 	$(MAKE) --jobs=2 --output-sync test-api-server test-install
-	$(BIN)/pytest tests $(addprefix --ignore=tests/,unit api_server install packaging)
+	$(BIN)/pytest tests $(addprefix --ignore=tests/,unit api_server install packaging) --ignore=tests/release/test_upgrade.py
 
 test-api-server: $(READY)
 	$(BIN)/pytest tests/api_server
 
 test-install: $(READY)  # if the fetch fails, the tests that need it try again, and say why
 	-$(BIN)/kvpush-lab fetch
-	$(BIN)/pytest tests/install tests/packaging
+	$(BIN)/pytest tests/install tests/packaging tests/release/test_upgrade.py
 
 test-compat: $(READY)  ## the connector's tests, on each vLLM that it is qualified for
 	for version in $(VLLM_VERSIONS); do \

@@ -1484,36 +1484,56 @@ spec:
                 % self.prefill.parallelism.tensor == 0
               message: 'prefill''s and decode''s parallelism.tensor cannot be paired: one must be a multiple of the other'
               fieldPath: .decode.parallelism.tensor
-            - rule: (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--attention-c')
-                || name.startsWith('-ac')))) == (has(self.decode.args) && self.decode.args.exists(a, [a.replace('_', '-')].exists(name,
-                name.startsWith('--attention-c') || name.startsWith('-ac'))))
+            - rule: '(oldSelf.hasValue() && (has(self.engine.args) ? self.engine.args == oldSelf.value().engine.?args.orValue([])
+                : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
+                : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
+                : !has(oldSelf.value().decode.args))) || (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace(''_'',
+                ''-'')].exists(name, name.startsWith(''--attention-c'') || name.startsWith(''-ac'')))) == (has(self.decode.args)
+                && self.decode.args.exists(a, [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--attention-c'') ||
+                name.startsWith(''-ac''))))'
               message: 'prefill and decode must agree on --attention-config: move it to engine.args'
               fieldPath: .engine.args
-            - rule: (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--enable-au')
-                || name.startsWith('--tool-c') || name.startsWith('--tool-p') || name.startsWith('--tool-st') || name.startsWith('--exc'))))
-                == (has(self.decode.args) && self.decode.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--enable-au')
-                || name.startsWith('--tool-c') || name.startsWith('--tool-p') || name.startsWith('--tool-st') || name.startsWith('--exc'))))
+              optionalOldSelf: true
+            - rule: '(oldSelf.hasValue() && (has(self.engine.args) ? self.engine.args == oldSelf.value().engine.?args.orValue([])
+                : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
+                : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
+                : !has(oldSelf.value().decode.args))) || (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace(''_'',
+                ''-'')].exists(name, name.startsWith(''--enable-au'') || name.startsWith(''--tool-c'') || name.startsWith(''--tool-p'')
+                || name.startsWith(''--tool-st'') || name.startsWith(''--exc'')))) == (has(self.decode.args) && self.decode.args.exists(a,
+                [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--enable-au'') || name.startsWith(''--tool-c'') ||
+                name.startsWith(''--tool-p'') || name.startsWith(''--tool-st'') || name.startsWith(''--exc''))))'
               message: 'prefill and decode must agree on --enable-auto-tool-choice, --tool-call-parser and the other tool-choice
                 flags: move it to engine.args'
               fieldPath: .engine.args
-            - rule: (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--lim')
-                || name.startsWith('--la') || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-med')
-                || name.startsWith('--enable-mm') || name.startsWith('--interl') || name.startsWith('--video-')))) == (has(self.decode.args)
-                && self.decode.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--lim') || name.startsWith('--la')
-                || name.startsWith('--med') || name.startsWith('--allowed-l') || name.startsWith('--allowed-med') || name.startsWith('--enable-mm')
-                || name.startsWith('--interl') || name.startsWith('--video-'))))
+              optionalOldSelf: true
+            - rule: '(oldSelf.hasValue() && (has(self.engine.args) ? self.engine.args == oldSelf.value().engine.?args.orValue([])
+                : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
+                : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
+                : !has(oldSelf.value().decode.args))) || (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace(''_'',
+                ''-'')].exists(name, name.startsWith(''--lim'') || name.startsWith(''--la'') || name.startsWith(''--med'')
+                || name.startsWith(''--allowed-l'') || name.startsWith(''--allowed-med'') || name.startsWith(''--enable-mm'')
+                || name.startsWith(''--interl'') || name.startsWith(''--video-'')))) == (has(self.decode.args) && self.decode.args.exists(a,
+                [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--lim'') || name.startsWith(''--la'') || name.startsWith(''--med'')
+                || name.startsWith(''--allowed-l'') || name.startsWith(''--allowed-med'') || name.startsWith(''--enable-mm'')
+                || name.startsWith(''--interl'') || name.startsWith(''--video-''))))'
               message: 'prefill and decode must agree on --limit-mm-per-prompt and the other flags for images, audio and video:
                 move it to engine.args'
               fieldPath: .engine.args
-            - rule: (has(self.engine.args) && self.engine.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--specu')
-                || name.startsWith('--spec-') || name.startsWith('-sc')))) || ((has(self.prefill.args) && self.prefill.args.exists(a,
-                [a.replace('_', '-')].exists(name, name.startsWith('--specu') || name.startsWith('--spec-') || name.startsWith('-sc'))))
-                && !self.prefill.args.exists(a, a.contains('ngram') || a.contains('suffix'))) == ((has(self.decode.args) &&
-                self.decode.args.exists(a, [a.replace('_', '-')].exists(name, name.startsWith('--specu') || name.startsWith('--spec-')
-                || name.startsWith('-sc')))) && !self.decode.args.exists(a, a.contains('ngram') || a.contains('suffix')))
+              optionalOldSelf: true
+            - rule: '(oldSelf.hasValue() && (has(self.engine.args) ? self.engine.args == oldSelf.value().engine.?args.orValue([])
+                : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
+                : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
+                : !has(oldSelf.value().decode.args))) || (has(self.engine.args) && self.engine.args.exists(a, [a.replace(''_'',
+                ''-'')].exists(name, name.startsWith(''--specu'') || name.startsWith(''--spec-'') || name.startsWith(''-sc''))))
+                || ((has(self.prefill.args) && self.prefill.args.exists(a, [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--specu'')
+                || name.startsWith(''--spec-'') || name.startsWith(''-sc'')))) && !self.prefill.args.exists(a, a.contains(''ngram'')
+                || a.contains(''suffix''))) == ((has(self.decode.args) && self.decode.args.exists(a, [a.replace(''_'', ''-'')].exists(name,
+                name.startsWith(''--specu'') || name.startsWith(''--spec-'') || name.startsWith(''-sc'')))) && !self.decode.args.exists(a,
+                a.contains(''ngram'') || a.contains(''suffix'')))'
               message: 'prefill and decode must run the same draft model, as with EAGLE and MTP: move --speculative-config
                 to engine.args. Only n-gram and suffix speculation may be in one role alone'
               fieldPath: .engine.args
+              optionalOldSelf: true
           status:
             properties:
               observedGeneration:

@@ -15,6 +15,7 @@ jobs:
       matrix: {target: [test, test-compat]}
     steps:
       - uses: actions/checkout@v4
+        with: {fetch-depth: 0}  # tests/release takes earlier releases from Git
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - name: Make room for vLLM, and load the module that the lab's nodes need

@@ -14,7 +14,7 @@ fields work together. For `metadata.name`, {rules.NAME_MESSAGE}.
 """
 SPARED = """These are refused too. A flag is refused only if one role has it and the other does not; its values are
 [compared later](limits.md#model-families). The operator goes on running a resource that was stored with one of them,
-but its next edit must correct it."""
+and it can be edited until its `args`, or that variable, next change."""
 SPELLINGS = """`kubectl apply` and `kvpush render` refuse these with the field's path. A flag is also refused
 with `_` for `-`, with `=value` or `.key`, or cut short."""
 BOUNDS = {"minimum": "from {}", "maximum": "to {}", "maxItems": "at most {}", "maxProperties": "at most {}"}

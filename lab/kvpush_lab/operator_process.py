@@ -18,6 +18,7 @@ class OperatorProcess:
         self._folder = admin.kubeconfig.parent
         self.ca_file = self._folder / CA_FILE
         self.api_server: str = json.loads(admin.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
+        self.variables = {"KVPUSH_IMAGE": "kvpush:test"}  # added to its environment at each start
         self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}"
 
@@ -27,7 +28,7 @@ class OperatorProcess:
         return write_kubeconfig(self._folder / self.identity, server or self.api_server, self.ca_file, {"token": token})
 
     def start(self, *flags: str, kubeconfig: Path | None = None) -> "OperatorProcess":
-        env = os.environ | {"KUBECONFIG": str(kubeconfig or self.log_in()), "KVPUSH_IMAGE": "kvpush:test"}
+        env = os.environ | {"KUBECONFIG": str(kubeconfig or self.log_in())} | self.variables
         own = [f"--identity={self.identity}", f"--own-namespace={self._admin.namespace}", f"--port={self._port}"]
         self.daemon = Daemon([KVPUSH, "operator", *own, *flags], self._folder / f"{self.identity}.log", env)
         return self
@@ -40,5 +41,5 @@ class OperatorProcess:
         return bool(try_json(f"{self.url}/health") and Scrape(self.url).total("kvpush_operator_leader"))
 
     def count_writes(self) -> int:
-        """All that operators have sent, the Lease aside, by the API server's audit log."""
+        """Counts the writes that operators have sent, the Lease's aside, in the API server's audit log."""
         return (self._folder / AUDIT_LOG).read_bytes().count(b"\n")

@@ -17,7 +17,7 @@ class Part(BaseModel):
     )
 
     def explicit(self, *leave_out: str) -> dict[str, Any]:
-        """What differs from the defaults, so that a field added later changes no hash and no manifest."""
+        """Returns only the fields that differ from their defaults, so that a new field changes no hash or manifest."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
 
 

@@ -36,7 +36,10 @@ def build_crd() -> Manifest:
         node = spec
         for step in rule.steps:
             node = node["items"] if step == rules.EACH else node["properties"][step]
-        validation = {"rule": rule.cel, "message": rule.message} | ({"fieldPath": rule.field} if rule.field else {})
+        validation: Manifest = {"rule": rule.cel, "message": rule.message} | (
+            {"fieldPath": rule.field} if rule.field else {}
+        )
+        validation |= {"optionalOldSelf": True} if "oldSelf" in rule.cel else {}  # or a new resource would skip it
         node.setdefault("x-kubernetes-validations", []).append(validation)
     status: Schema = structural_schema(Status) | {"description": "What is running, and what needs attention."}
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
@@ -89,7 +92,10 @@ def structural_schema(model: type[Part]) -> Schema:
 
 
 def _convert(node: Schema, definitions: dict[str, Schema]) -> Schema:
-    """Kubernetes takes a subset of JSON Schema: no references, no nulls, and no unions but integer-or-string."""
+    """Rewrites a JSON Schema into the subset that Kubernetes takes.
+
+    That has no references, no nulls, and no unions but integer-or-string.
+    """
     node = {name: value for name, value in node.items() if name != "title"}
     if reference := node.pop("$ref", None):
         return _convert(definitions[reference.rpartition("/")[2]] | node, definitions)

@@ -28,7 +28,7 @@ class ProfileName(StrEnum):
 
 @dataclass(frozen=True)
 class Profile:
-    """Requests are per rank, that is, per GPU."""
+    """One kind of node. Its requests are for each rank, that is, for each GPU."""
 
     instance_type: str | None = None
     has_gpus: bool = True

@@ -1,4 +1,4 @@
-"""The vLLM flags and variables that a user may not set, or may set only for both roles. Each key is the message."""
+"""The vLLM flags and variables that a user may not set, or only for both roles, grouped by the error message."""
 
 # vLLM reads "_" as "-", takes `--flag=value` and `--flag.key value`, and accepts any unambiguous start of a flag.
 FLAG_NAME = "^(-[nqr]|--?[a-z][-_a-z0-9]*)"

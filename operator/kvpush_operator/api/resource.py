@@ -27,7 +27,11 @@ class Inference:
 
 
 def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
-    """A resource that the API server has stored is spared the rules that are newer than it may be."""
+    """Checks a manifest, or raises InvalidResource.
+
+    With `is_stored`, the rules that were added after the first release are skipped, because the resource may be older
+    than they are.
+    """
     metadata = manifest.get("metadata")
     name = metadata.get("name") if isinstance(metadata, dict) else None
     problems = []
@@ -44,7 +48,7 @@ def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
 
 
 def _as_stored(value: Any) -> Any:
-    """As the API server has it: a field left empty is a field not set, and 2.0 is 2."""
+    """Normalises a value as the API server does: an empty field is not set, and 2.0 is 2."""
     if isinstance(value, dict):
         return {name: _as_stored(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -71,7 +71,14 @@ def _spec_rules() -> Iterator[Rule]:
 
 
 def _both_roles_rules() -> Iterator[Rule]:
-    """These flags are refused in one role alone. They use `startsWith`, since a pattern would cost too much."""
+    """Builds the rules for flags that one role may not have alone. They use `startsWith`, as a regex costs too much."""
+    # A release accepted such flags. A resource that has them can still be scaled or suspended, if its args stay.
+    same_args = (
+        f"(has(self.{part}.args) ? self.{part}.args == oldSelf.value().{part}.?args.orValue([])"
+        f" : !has(oldSelf.value().{part}.args))"
+        for part in ("engine", "prefill", "decode")
+    )
+    is_unchanged = f"(oldSelf.hasValue() && {' && '.join(same_args)})"
 
     def sets_cel(part: str, starts: Sequence[str]) -> str:
         tests = " || ".join(f"name.startsWith('{start}')" for start in starts)
@@ -84,7 +91,7 @@ def _both_roles_rules() -> Iterator[Rule]:
         yield Rule(
             "",
             f"prefill and decode must agree on {flags}: move it to engine.args",
-            f"{sets_cel('prefill', starts)} == {sets_cel('decode', starts)}",
+            f"{is_unchanged} || {sets_cel('prefill', starts)} == {sets_cel('decode', starts)}",
             partial(lambda starts, spec: sets(spec["prefill"], starts) == sets(spec["decode"], starts), starts),
             ".engine.args",
             spares_stored=True,
@@ -103,7 +110,8 @@ def _both_roles_rules() -> Iterator[Rule]:
         "",
         "prefill and decode must run the same draft model, as with EAGLE and MTP: move --speculative-config to"
         " engine.args. Only n-gram and suffix speculation may be in one role alone",
-        f"{sets_cel('engine', drafts)} || {has_drafter_cel('prefill')} == {has_drafter_cel('decode')}",
+        f"{is_unchanged} || {sets_cel('engine', drafts)}"
+        f" || {has_drafter_cel('prefill')} == {has_drafter_cel('decode')}",
         lambda spec: sets(spec["engine"], drafts) or has_drafter(spec["prefill"]) == has_drafter(spec["decode"]),
         ".engine.args",
         spares_stored=True,
@@ -161,7 +169,7 @@ def _none_of(path: str, names: list[str], message: str) -> Rule:
 
 
 def _none_of_the_flags(path: str, flags: str, message: str) -> Rule:
-    """An item spells one of them if, with a space before it, its name is found in the list."""
+    """Builds CEL that is true if no argument is one of the flags. It looks each name up, after a space, in one list."""
 
     def holds(item: str) -> bool:
         name = found[0].replace("_", "-") if (found := re.search(reserved.FLAG_NAME, item)) else ""
@@ -194,7 +202,7 @@ RULES = (
 
 
 def violations(spec: Spec, is_stored: bool = False) -> Iterator[tuple[str, str]]:
-    """The path and message of each rule that the spec breaks."""
+    """Returns the path and message of each rule that the spec breaks."""
     document = spec.model_dump(mode="json", exclude_none=True)
     for rule in RULES:
         for path, value in _find(document, "spec", rule.steps):

@@ -1,4 +1,4 @@
-"""The resource's spec. Each field is a promise for good, and its docstring is what `kubectl explain` shows."""
+"""The resource's spec. No field may ever be removed, and each one's docstring is what `kubectl explain` shows."""
 
 from enum import StrEnum
 from typing import Annotated, Literal

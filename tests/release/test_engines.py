@@ -1,0 +1,47 @@
+"""Today's router in front of real engines that run a release's launcher and connector."""
+
+import json
+import urllib.request
+
+import pytest
+
+from kvpush_connector.contract import IDENTITY_ROUTE, Role
+from kvpush_lab import client
+from kvpush_lab.engines import Model
+from kvpush_lab.processes import wait_until
+from tests.support.asking import kv_use
+from tests.support.stacks import stack_for
+
+INSTALL = "import pathlib, sys, kvpush_connector.payload as p; print(p.install_payload(pathlib.Path(sys.argv[1])))"
+
+
+@pytest.fixture(scope="module")
+def served(request, released):
+    with stack_for(request) as stack:
+        stack.launcher = released.python("-c", INSTALL, stack.folder / "released").strip()
+        prefill, decode = (stack.start_engine(role, Model.PACED) for role in Role)
+        stack.wait_for_engines()
+        assert "layout" not in client.request_json(prefill.url + IDENTITY_ROUTE)  # or this is today's connector
+        yield stack.start_router("--fallback-policy=Fail").url, prefill.url
+        wait_until(lambda: not kv_use(prefill.url) and not kv_use(decode.url), "both caches to empty", 5)
+
+
+def chat(url, messages, **fields):
+    """Returns a streamed answer's text, and how it was served."""
+    body = json.dumps({"messages": messages, "max_tokens": 8, "temperature": 0, "stream": True, **fields}).encode()
+    post = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(post, timeout=60) as response:
+        events = [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {")]
+    return "".join(each["choices"][0]["delta"].get("content") or "" for each in events), response.headers[
+        "X-KVPush-Served"
+    ]
+
+
+def test_a_streamed_chat_is_split_and_its_follow_up_stays_on_decode(served):
+    router, prefill = served
+    messages = [{"role": "user", "content": "Count the sheep in this field. " * 150}]
+    answer, how = chat(router, messages)
+    assert (bool(answer), answer, how) == (True, chat(prefill, messages, cache_salt="unsplit")[0], "split")
+
+    messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Again?"}]
+    assert chat(router, messages) == (chat(prefill, messages, cache_salt="unsplit")[0], "local; reason=cached_prefix")

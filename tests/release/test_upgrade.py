@@ -1,0 +1,153 @@
+"""On a real control plane, a release's chart and operator are replaced by today's, under resources that it made."""
+
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from kvpush_common.plan import read_plan
+from kvpush_lab import deploy
+from kvpush_lab.cluster import layout
+from kvpush_lab.cluster.control_plane import control_plane
+from kvpush_lab.errors import LabError
+from kvpush_lab.fetch.conda import fetch_kubernetes
+from kvpush_lab.operator_process import OperatorProcess
+from kvpush_lab.processes import wait_until
+from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
+from tests.support.cluster_state import engine_uids, reason
+from tests.support.pretend_nodes import PretendKubelet, add_nodes
+from tests.support.resources import conditions, resource
+from tests.support.tiers import tier
+
+OLD_IMAGE, NEW_IMAGE = "kvpush:released", "kvpush:today"
+SERVING = resource(prefill={"args": ["--enable-auto-tool-choice"]}, decode={"replicas": 2})  # refused if it were new
+
+
+def examples_of(tree):
+    """They get no nodes, so their pods stay Pending."""
+    texts = (file.read_text() for file in sorted((tree.root / "examples").rglob("*.yaml")))
+    found = [each for text in texts for each in yaml.safe_load_all(text) if each.get("kind") == SERVING["kind"]]
+    nowhere = {"placement": {"zone": "nowhere"}}
+    return [
+        each | {"metadata": {"name": f"example-{n}"}, "spec": each["spec"] | nowhere} for n, each in enumerate(found)
+    ]
+
+
+def state_of(kubectl):
+    def by_name(kind):
+        return {each["metadata"]["name"]: each for each in kubectl.items(kind)}
+
+    return SimpleNamespace(
+        resources=by_name("di"),
+        stateful_sets=by_name("statefulsets"),
+        engines=engine_uids(kubectl),
+        plan=read_plan(kubectl.get("configmap", "qwen-pairing")),
+    )
+
+
+def router_images(kubectl):
+    return [each["spec"]["template"]["spec"]["containers"][0]["image"] for each in kubectl.items("deployments")]
+
+
+@pytest.fixture(scope="module")
+def upgrade(released, tmp_path_factory):
+    with tier():
+        fetch_kubernetes()
+    with control_plane(tmp_path_factory.mktemp("control-plane")) as admin:
+        add_nodes(admin, layout.NODES)
+        chart = ["kvpush", str(released.root / "charts" / "kvpush"), "--set=image.repository=kvpush"]
+        admin.within(DEFAULT_NAMESPACE).helm("install", *chart, "--create-namespace")
+        admin("wait", "--for=condition=Established", "crd", "--all")
+        kubectl, operator = admin.within("default"), OperatorProcess(admin)
+
+        def until(condition, starts=lambda pod: True):
+            def check():
+                PretendKubelet(kubectl, starts).step()
+                return condition()
+
+            wait_until(check, "the operator", 60, [operator.daemon])
+
+        operator.variables = released.variables | {"KVPUSH_IMAGE": OLD_IMAGE}
+        operator.start()
+        try:
+            manifests = [SERVING, resource("rolling", decode={"replicas": 2}), *examples_of(released)]
+            kubectl.apply(*manifests)
+            until(lambda: all(reason(kubectl, "Progressing", name) == "UpToDate" for name in ("qwen", "rolling")))
+            until(lambda: all("status" in each for each in kubectl.items("di")))
+            until(lambda: kubectl.get("di", "qwen")["status"].get("pairing", {}).get("active") == 2)
+            # One resource is caught in the middle of a rollout, with a new engine that has yet to start.
+            kubectl.apply(resource("rolling", decode={"replicas": 2, "args": ["--max-num-seqs=7"]}))
+            old_pods, rolling_decodes = engine_uids(kubectl), "kvpush.io/instance=rolling,kvpush.io/role=decode"
+            until(lambda: engine_uids(kubectl, rolling_decodes) - old_pods, starts=lambda pod: False)
+            before = state_of(kubectl)
+
+            operator.daemon.kill()
+            deploy.install_chart(admin)
+            operator.variables = {"KVPUSH_IMAGE": NEW_IMAGE}
+            operator.start()
+
+            def is_router(pod):
+                return pod["metadata"]["labels"]["kvpush.io/role"] == "router"
+
+            until(lambda: router_images(kubectl) == [NEW_IMAGE] * len(manifests), is_router)
+            until(lambda: reason(kubectl, "Progressing") == "UpToDate", is_router)
+            yield SimpleNamespace(before=before, after=state_of(kubectl), kubectl=kubectl, until=until)
+        finally:
+            operator.daemon.kill()
+
+
+def test_no_engine_restarts(upgrade):
+    assert len(upgrade.before.engines) >= 6
+    assert upgrade.before.engines <= upgrade.after.engines
+
+
+def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
+    assert len(upgrade.before.resources) >= 10
+    for name, before in upgrade.before.resources.items():
+        after = upgrade.after.resources[name]
+        assert after["spec"] == before["spec"]
+        assert conditions(after)["Degraded"]["reason"] not in ("InvalidSpec", "ChildRefused", "NameTaken")
+        assert after["status"]["pairingKey"] == before["status"]["pairingKey"]
+        assert all(
+            after["status"][role]["revision"] == before["status"][role]["revision"] for role in ("prefill", "decode")
+        )
+    ready_before, ready_after = (
+        conditions(each.resources["qwen"])["Ready"] for each in (upgrade.before, upgrade.after)
+    )
+    assert (ready_after, ready_after["status"]) == (ready_before, "True")
+
+
+def test_every_stateful_set_is_kept_with_its_connector(upgrade):
+    def essentials(state):
+        return {
+            name: (
+                each["metadata"]["uid"],
+                each["spec"]["replicas"],
+                pod["initContainers"][0]["image"],
+                pod["containers"][0]["args"],
+            )
+            for name, each in state.stateful_sets.items()
+            for pod in [each["spec"]["template"]["spec"]]
+        }
+
+    assert essentials(upgrade.after) == essentials(upgrade.before)
+    assert {image for _, _, image, _ in essentials(upgrade.after).values()} == {OLD_IMAGE}
+
+
+def test_the_plan_is_carried_on(upgrade):
+    assert len(upgrade.before.plan.pairs()) == 2
+    assert upgrade.after.plan == upgrade.before.plan
+    upgrade.kubectl.patch("di", "qwen", {"spec": {"pairing": {"policy": "Uniform"}}})
+    upgrade.until(lambda: state_of(upgrade.kubectl).plan.policy == "Uniform")
+    assert state_of(upgrade.kubectl).plan.version == upgrade.before.plan.version
+
+
+def test_a_rollout_that_the_release_began_is_finished(upgrade):
+    assert conditions(upgrade.after.resources["rolling"])["Progressing"]["reason"] == "RollingOut"
+    upgrade.until(lambda: reason(upgrade.kubectl, "Progressing", "rolling") == "UpToDate")
+
+
+def test_a_flag_that_is_now_refused_blocks_only_an_edit_of_the_args(upgrade):
+    upgrade.kubectl.patch("di", "qwen", {"spec": {"router": {"replicas": 3}}})
+    with pytest.raises(LabError, match="must agree on --enable-auto-tool-choice"):
+        upgrade.kubectl.patch("di", "qwen", {"spec": {"decode": {"args": ["--max-num-seqs=7"]}}})
