@@ -44,10 +44,14 @@ def fetch() -> None:
 
 @app.command()
 def up() -> None:
-    """Start the local cluster. Needs root."""
+    """Start the local cluster, with the lab's models on a claim named `models`. Needs root."""
     from kvpush_lab.cluster.lifecycle import Cluster
+    from kvpush_lab.deploy import add_models_claim
 
-    Cluster().up(outlive_us=True)
+    cluster = Cluster()
+    cluster.up(outlive_us=True)
+    with cluster.network():
+        add_models_claim(cluster.kubectl)
 
 
 @app.command()

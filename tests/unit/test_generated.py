@@ -1,9 +1,13 @@
 import json
 
 import pytest
+import yaml
 
+from kvpush_lab import deploy, paths
+from kvpush_lab.engines import Model
 from kvpush_lab.generate import files_from_the_model
 from kvpush_operator.api.crd import build_crd
+from kvpush_operator.api.profiles import Backend
 
 
 @pytest.mark.parametrize(("path", "text"), files_from_the_model().items(), ids=lambda value: getattr(value, "name", ""))
@@ -23,3 +27,8 @@ def test_every_field_is_described_for_kubectl_explain():
 
 def test_the_crd_fits_the_annotation_that_a_client_side_apply_keeps_it_in():
     assert len(json.dumps(build_crd())) < 262_144 / 2
+
+
+def test_the_labs_example_is_the_resource_that_the_demo_and_the_cluster_tests_start_from():
+    example = yaml.safe_load((paths.CHECKOUT / "examples" / "lab.yaml").read_text())
+    assert example == deploy.lab_resource("smol", Model.REAL, (), Backend.LIBFABRIC)
