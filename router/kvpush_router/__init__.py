@@ -3,8 +3,8 @@
 A request goes through four packages. Each may import only those below it.
 
     api         HTTP in and out: the server, the key check, and one codec for each of the four APIs.
-    execution   Sends the request where it was placed, and tries again after a failure.
-    scheduling  Decides who serves the request. It does no I/O.
+    execution   Sends the request where it was placed, and asks for a new placement after a failure.
+    scheduling  Decides who serves each attempt, and when to stop trying. It does no I/O.
     fleet       Knows which endpoints and pairs exist, and how they are.
 
 `router.Router` wires them together, and `main` runs it.

@@ -7,6 +7,7 @@ from kvpush_connector.contract import Connector
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_JSON_DEPTH = 128
+MAX_MESSAGE_VALUES = 50_000  # JSON values in a conversation's messages; a request with more is not split
 MAX_HEADER_BYTES = 16 * 2**10
 MAX_HEADERS = 128
 MAX_QUEUED_BYTES = 256 * 2**20

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from kvpush_router.api.errors import BadRequest
-from kvpush_router.api.raw_json import Fields, is_nested_deeper
+from kvpush_router.api.json_size import is_nested_deeper
+from kvpush_router.api.raw_json import Fields
 from kvpush_router.settings import MAX_JSON_DEPTH
 
 # Only the router may set these: they choose where an engine connects, and which KV a request gets.

@@ -12,9 +12,7 @@ from msgspec import Raw
 
 T = TypeVar("T")
 Fields = dict[str, Raw]
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+NULL = Raw(b"null")
 
 
 class _FirstTwo(msgspec.Struct, array_like=True):
@@ -37,25 +35,11 @@ def _lenient(decode: Callable[[Raw | bytes], T]) -> Callable[[Raw | bytes | None
 as_object = _lenient(msgspec.json.Decoder(Fields).decode)
 as_array = _lenient(msgspec.json.Decoder(list[Raw]).decode)
 as_string = _lenient(msgspec.json.Decoder(str).decode)
+as_code = _lenient(msgspec.json.Decoder(int, strict=False).decode)  # also a number in a string
 as_integer = _lenient(msgspec.json.Decoder(int).decode)
 first_two_items = _lenient(msgspec.json.Decoder(_FirstTwo).decode)
 
 
-def objects_in(array: Raw | None) -> list[Fields]:
-    """Returns those items of an array that are objects."""
-    return [fields for item in as_array(array) or () if (fields := as_object(item))]
-
-
-def is_nested_deeper(valid_json: bytes, most_levels: int) -> bool:
-    """Measures the nesting of JSON that a parser has accepted, because the parser has no limit to set.
-
-    The result is exact. With the escapes removed, quotation marks alternate between opening and closing a string, so
-    the brackets outside strings are known. Each pass then removes the innermost level of those.
-    """
-    if valid_json.count(b"[") + valid_json.count(b"{") <= most_levels:
-        return False
-    unescaped = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
-    brackets = b"".join(unescaped.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE).split(b'"')[::2])
-    for _ in range(most_levels):
-        brackets = brackets.replace(b"[]", b"")
-    return bool(brackets)
+def objects_in(value: Raw | None) -> list[Fields]:
+    """Returns the objects in an array. A lone object counts as an array of one."""
+    return [fields for item in as_array(value) or [value or NULL] if (fields := as_object(item))]

@@ -69,11 +69,8 @@ def _with_usage(codec: Codec, data: bytes, prefill_usage: Json) -> bytes:
 
 
 def _events_with_usage(codec: Codec, events: bytes, prefill_usage: Json) -> bytes:
-    def correct(lines: bytes) -> bytes:
-        if codec.cache_field not in lines:
-            return lines + EVENT_END
-        name, data = Event.parse(lines)
-        return Event(name, _with_usage(codec, data, prefill_usage)).encode()
+    def correct(event: bytes) -> bytes:
+        before, marker, data = event.partition(b"data: ")
+        return before + marker + _with_usage(codec, data, prefill_usage) if codec.cache_field in data else event
 
-    *whole, unfinished = events.split(EVENT_END)
-    return b"".join(map(correct, whole)) + unfinished
+    return EVENT_END.join(map(correct, events.split(EVENT_END)))

@@ -2,7 +2,8 @@
 
 A phase starts with an allowance: a fixed part, plus a part for each token that its endpoint has queued. When that runs
 out, the router asks the endpoint for the leg's progress, and waits on for as long as the leg is queued or moving. So a
-deadline ends a hang, and does not hurry a slow endpoint.
+deadline ends a hang, and does not hurry a slow endpoint. Only arriving KV extends the wait without limit: prefill and a
+queued decode get at most the queue timeout more.
 """
 
 import asyncio

@@ -7,7 +7,7 @@ from kvpush_connector.contract import Connector, EndpointName, EngineName, Ident
 from kvpush_connector.pair_rules import why_cannot_pair
 from kvpush_router.fleet.pair_health import PairHealth
 
-Pool = tuple[Connector, str]  # a connector and a pairing key: only endpoints that share both can pair
+PairingGroup = tuple[Connector, str]  # a connector and a pairing key: only endpoints that share both can pair
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Endpoint:
         self.engine = identity.engine if identity else EngineName(address)
         self.name_hash = zlib.crc32(self.name.encode())
         self.id_prefix = f"{self.name_hash:08x}"  # starts each request's id, so that a stored response can be found
-        self.pool: Pool = (self.connector, identity.pairing_key if identity else "")
+        self.pairing_group: PairingGroup = (self.connector, identity.pairing_key if identity else "")
         if identity:
             self.push_address = {
                 "remote_engine_id": identity.engine_id,
@@ -49,7 +49,12 @@ class Endpoint:
     def can_push_to(self, decode: "Endpoint") -> bool:
         zones = {endpoint.identity.topology.zone for endpoint in (self, decode) if endpoint.identity}
         roles_fit = self.role is Role.PREFILL and decode.role is Role.DECODE
-        return roles_fit and self.pool == decode.pool and len(zones - {None}) <= 1 and not self.conflict_with(decode)
+        return (
+            roles_fit
+            and self.pairing_group == decode.pairing_group
+            and len(zones - {None}) <= 1
+            and not self.conflict_with(decode)
+        )
 
     def conflict_with(self, decode: "Endpoint") -> str | None:
         """Why this prefill endpoint's KV would not fit that decode endpoint's cache, or None if it would."""

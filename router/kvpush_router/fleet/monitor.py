@@ -173,7 +173,11 @@ class Fleet:
     def _log_first_conflict(self, new: Endpoint) -> None:
         for other in self._endpoints.values():
             prefill, decode = (new, other) if new.role is Role.PREFILL else (other, new)
-            if other.role is not new.role and other.pool == new.pool and (why := prefill.conflict_with(decode)):
+            if (
+                other.role is not new.role
+                and other.pairing_group == new.pairing_group
+                and (why := prefill.conflict_with(decode))
+            ):
                 log.warning("engines cannot pair", extra={"prefill": prefill.name, "engine": decode.name, "error": why})
                 return
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Role
-from kvpush_router.fleet.endpoint import Endpoint, Pool
+from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.pairs import PLAN_GRACE_SECONDS, Pair, build_pairs
 
 
@@ -24,13 +24,13 @@ class Snapshot:
                 self.pairs_to.setdefault(pair.decode, []).append(pair)
         self.decode_shares = {decode: sum(pair.weight for pair in pairs) for decode, pairs in self.pairs_to.items()}
 
-        # During a rollout there are several pools, and some may have no prefill endpoint.
-        with_prefill = {endpoint.pool for endpoint in endpoints if endpoint.role is Role.PREFILL}
-        self.decodes_by_pool: dict[Pool, list[Endpoint]] = {}
+        # During a rollout there are several pairing groups, and some may have no prefill endpoint.
+        with_prefill = {endpoint.pairing_group for endpoint in endpoints if endpoint.role is Role.PREFILL}
+        self.decodes_by_group: dict[PairingGroup, list[Endpoint]] = {}
         self.unpaired_decodes: list[Endpoint] = []
         for decode in (endpoint for endpoint in endpoints if endpoint.role is Role.DECODE):
-            if decode.pool in with_prefill:
-                self.decodes_by_pool.setdefault(decode.pool, []).append(decode)
+            if decode.pairing_group in with_prefill:
+                self.decodes_by_group.setdefault(decode.pairing_group, []).append(decode)
             else:
                 self.unpaired_decodes.append(decode)
 

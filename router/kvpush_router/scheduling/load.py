@@ -29,7 +29,11 @@ def mean_requests(endpoints: Collection[Endpoint]) -> float:
 
 
 def overload_threshold(endpoints: Collection[Endpoint]) -> float:
-    """The number of requests at which an endpoint is much busier than these: 25% above their mean, and at least two."""
+    """Returns the number of requests at which an endpoint counts as much busier than these.
+
+    That is 25% above their mean, and at least two requests above it. It limits prefix affinity, and it also balances
+    traffic between the pairing groups of a rollout.
+    """
     mean = mean_requests(endpoints)
     return mean + max(OVERLOAD_REQUESTS, OVERLOAD_SHARE * mean)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from kvpush_common.plan import PairState
 from kvpush_connector.contract import Role
-from kvpush_router.fleet.endpoint import Endpoint, Pool
+from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.affinity import Affinity, preferred_decode, preferred_pair
@@ -68,12 +68,12 @@ class Picker:
 
         A rollout leaves such endpoints for a while. Serving unsplit on them is better than leaving them idle.
         """
-        if not snapshot.unpaired_decodes or not snapshot.decodes_by_pool:
+        if not snapshot.unpaired_decodes or not snapshot.decodes_by_group:
             return None
         idlest = self._least_loaded(snapshot.unpaired_decodes)
         is_needed = all(
             mean_requests(decodes) >= overload_threshold([idlest]) or not any(map(has_room, decodes))
-            for decodes in snapshot.decodes_by_pool.values()
+            for decodes in snapshot.decodes_by_group.values()
         )
         return idlest if is_needed and has_room(idlest) else None
 
@@ -96,8 +96,10 @@ class Picker:
         return min(endpoints, key=lambda endpoint: (endpoint.requests, self._chance.random()))
 
     def _prefills_by_load(self, snapshot: Snapshot, last: Collection[Endpoint] = ()) -> list[Endpoint]:
-        overloaded, draw = _overloaded_pools(snapshot), self._chance.random
-        return sorted(snapshot.pairs_from, key=lambda p: (p in last, p.pool in overloaded, p.handoff_tokens, draw()))
+        overloaded, draw = _overloaded_groups(snapshot), self._chance.random
+        return sorted(
+            snapshot.pairs_from, key=lambda p: (p in last, p.pairing_group in overloaded, p.handoff_tokens, draw())
+        )
 
     def _working(self, pairs: list[Pair], now: float) -> list[Pair]:
         """Returns the pairs that work. Those that the plan quarantines are a last resort, since it may be stale."""
@@ -126,10 +128,10 @@ class Picker:
         return other if total_seconds(other) + WORTH_LEAVING_THE_PLAN_SECONDS < total_seconds(planned) else planned
 
 
-def _overloaded_pools(snapshot: Snapshot) -> set[Pool]:
-    """Returns the pools whose decode endpoints are much busier than those of the quietest pool."""
-    pools = snapshot.decodes_by_pool
-    if len(pools) < 2:
+def _overloaded_groups(snapshot: Snapshot) -> set[PairingGroup]:
+    """Returns the groups whose decode endpoints are much busier than those of the quietest group."""
+    groups = snapshot.decodes_by_group
+    if len(groups) < 2:
         return set()
-    threshold = overload_threshold(min(pools.values(), key=mean_requests))
-    return {pool for pool, decodes in pools.items() if mean_requests(decodes) >= threshold}
+    threshold = overload_threshold(min(groups.values(), key=mean_requests))
+    return {group for group, decodes in groups.items() if mean_requests(decodes) >= threshold}

@@ -92,8 +92,8 @@ class Scheduler:
 
     def _place_first(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement | None:
         may_fall_back = self._settings.fallback_policy is FallbackPolicy.LOCAL
-        if may_fall_back and (spare := self._picker.unpaired_decode(snapshot)):
-            return Unsplit(spare, Reason.NO_PAIR)
+        if may_fall_back and (unpaired := self._picker.unpaired_decode(snapshot)):
+            return Unsplit(unpaired, Reason.NO_PAIR)
         tokens, seems_cached = request.facts.tokens, self._seems_cached(request)
         pair = self._picker.pair_by_affinity(snapshot, request.affinity, 0 if seems_cached else tokens, now)
         if pair := pair or self._picker.pair_by_load(snapshot, tokens, now):
@@ -101,7 +101,7 @@ class Scheduler:
             can_ask = pair.decode.connector is Connector.KV_PUSH and pair.decode.identity is not None
             return Split(pair, self._settings.min_remote_prefill_tokens if seems_cached and can_ask else 0)
         if not snapshot.settled:
-            raise Busy  # a member has just joined, and may complete a pair
+            raise Busy  # an endpoint has just joined, and may complete a pair
         return None
 
     def _place_retry(self, request: RequestState, snapshot: Snapshot, now: float) -> Split | None:

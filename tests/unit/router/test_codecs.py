@@ -1,12 +1,17 @@
 """What each API's codec reads from a request, and from an answer."""
 
 import json
+import tracemalloc
+from unittest.mock import patch
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from kvpush_router.api import routes
+from kvpush_router.api import json_size, routes
 from kvpush_router.api.request import ApiRequest
 from kvpush_router.execution.sse import Event
+from kvpush_router.settings import MAX_MESSAGE_VALUES
 
 URL, INLINE = "https://example.com/cat.png", "A" * 40_000
 DATA_URL = f"data:image/png;base64,{INLINE}"
@@ -98,6 +103,8 @@ def test_token_ids_are_counted_and_text_is_estimated(prompt, tokens):
         (routes.CHAT, b'data: {"id": "a", "error": {"code": 500}}', True),
         (routes.CHAT, b'data:{ "error": {"code": 400}}', False),
         (routes.CHAT, b'data: {"choices": [{"delta": {"content": "error"}}], "error": null}', False),
+        (routes.CHAT, b'data: {"error": "no code"}', True),
+        (routes.CHAT, b'data: {"error": {"code": "400"}}', False),
         (routes.CHAT, b"data: [DONE]", False),
         (routes.RESPONSES, b'event: response.failed\ndata: {"response": {}}', True),
         (routes.RESPONSES, b'event: error\ndata: {"code": 400}', False),
@@ -121,3 +128,22 @@ def test_cache_figures_are_prefills_in_whole_answers_and_in_events(route, wrappe
     for answer in (whole, event):
         route.codec.correct_usage(answer, usage(16))
     assert whole == event[wrapper] == {"usage": usage(16)}
+
+
+@pytest.mark.parametrize("item", [1, "", {"role": "user"}])
+def test_very_many_tiny_messages_are_passed_on_unread_in_bounded_memory(item):
+    raw = json.dumps({"messages": [item] * 10 * MAX_MESSAGE_VALUES}).encode()
+    tracemalloc.start()
+    try:
+        assert not ApiRequest(routes.CHAT, raw).facts.can_split
+        assert tracemalloc.get_traced_memory()[1] < 5 * len(raw)
+    finally:
+        tracemalloc.stop()
+
+
+@given(st.lists(st.text('[]{},"\\a'), min_size=2), st.integers(1, 5))
+def test_values_are_counted_exactly_whatever_the_strings_hold_and_wherever_a_window_ends(texts, window):
+    raw = json.dumps(texts).encode()
+    with patch.object(json_size, "WINDOW_BYTES", window):
+        assert json_size.has_more_values(raw, len(texts) - 1)
+        assert not json_size.has_more_values(raw, len(texts))

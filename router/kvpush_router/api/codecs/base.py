@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kvpush_router.api.body import Body
-from kvpush_router.api.raw_json import as_integer, as_object
+from kvpush_router.api.raw_json import NULL, as_code, as_object
 from kvpush_router.execution.sse import Event
 from kvpush_router.scheduling.prefixes import Turn, hash_prefix
 from kvpush_router.scheduling.request import RequestFacts
@@ -50,10 +50,10 @@ class Codec:
     def is_engine_error(self, event: Event) -> bool:
         """Whether the event is an error, other than one whose code is a 4xx."""
         fields = as_object(event.data) or {}
-        error = as_object(fields.get("error"))
-        if error is None and not self.is_error(event):
+        error = fields.get("error", NULL)
+        if error == NULL and not self.is_error(event):
             return False
-        return not 400 <= (as_integer((error or fields).get("code")) or 500) < 500
+        return not 400 <= (as_code((as_object(error) or fields).get("code")) or 500) < 500
 
     def correct_usage(self, answer: Json, prefill_usage: Json) -> None:
         """Puts prefill's cache figures into an answer or an event. Decode counts the KV that it was sent as cached."""

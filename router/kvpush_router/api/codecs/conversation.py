@@ -6,8 +6,10 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from kvpush_router.api.codecs.base import Prompt, estimate_tokens
+from kvpush_router.api.json_size import has_more_values
 from kvpush_router.api.raw_json import Fields, as_array, as_object, as_string
 from kvpush_router.scheduling.prefixes import Turn
+from kvpush_router.settings import MAX_MESSAGE_VALUES
 
 URL_FIELDS = ("image_url", "video_url", "audio_url", "file_url")
 INLINE_FIELDS = ("input_audio", "file", "file_data", "image_embeds", "audio_embeds", "video_embeds", "data")
@@ -27,7 +29,11 @@ class Media(NamedTuple):
 
 def read_conversation(preface: bytes, messages: Raw | None, media_in: Callable[[Fields], Iterable[Media]]) -> Prompt:
     """`preface` is what comes before the messages, such as the tools. `media_in` lists one message's media."""
-    items = as_array(messages) or [messages or Raw()]  # Responses also takes one plain text
+    whole = bytes(messages or b"")
+    if has_more_values(whole, MAX_MESSAGE_VALUES):
+        # Reading so many would stall every other request. Unread, it may hold remote media, so it is not split.
+        return Prompt(preface + whole, estimate_tokens(len(preface) + len(whole)), can_split=False)
+    items = as_array(messages) or [Raw(whole)]  # Responses also takes one plain text
     offset, turns, media = len(preface), [], list[Media]()
     for item in items:
         if message := as_object(item):

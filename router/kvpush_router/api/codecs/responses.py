@@ -10,7 +10,7 @@ from typing import ClassVar
 from kvpush_router.api.body import Body
 from kvpush_router.api.codecs.base import Codec, GeneratingCodec, Json, Prompt, copy_details
 from kvpush_router.api.codecs.conversation import Media, media_in_openai_parts, read_conversation
-from kvpush_router.api.raw_json import Fields, as_object, objects_in
+from kvpush_router.api.raw_json import Fields, objects_in
 from kvpush_router.execution.sse import Event
 from kvpush_router.scheduling.request import RequestFacts
 
@@ -71,6 +71,5 @@ def _is_function(tool: object) -> bool:
 
 
 def _media_in(item: Fields) -> Iterator[Media]:
-    """Looks in a message's content, and in the output of a tool call, which is one part or several."""
-    output = item.get("output")
-    return media_in_openai_parts([*objects_in(item.get("content")), *objects_in(output), as_object(output) or {}])
+    """Looks in a message's content, and in the output of a tool call."""
+    return media_in_openai_parts([*objects_in(item.get("content")), *objects_in(item.get("output"))])
