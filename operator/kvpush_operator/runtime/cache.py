@@ -11,6 +11,7 @@ that object. Three things can be known:
 A list therefore makes older tombstones needless, and drops them. That is what keeps their number bounded.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
@@ -97,12 +98,21 @@ class Cache:
             for view in self.all(key, kind):
                 if (key, view.uid) not in present and _version(view) <= version:
                     self._drop(key, kind, view.name)
-        self._listed_at[kind, namespace] = max(version, self._listed_at.get((kind, namespace), 0))
+        self._listed_at[kind, namespace] = max(version, self.listed_at(kind, namespace))
         self._tombstones[kind] = {
             (key, name): tombstone
             for (key, name), tombstone in self._tombstones[kind].items()
             if tombstone.version > version or (key, tombstone.uid) in present or namespace not in (None, key.namespace)
         }
+
+    def listed_at(self, kind: Kind, namespace: str | None) -> int:
+        """Returns the version of the newest full list."""
+        return self._listed_at.get((kind, namespace), 0)
+
+    def forget(self, kind: Kind, namespace: str | None) -> None:
+        """Drops all that is known of one kind. It is needed when versions go backwards, as after a restore of etcd."""
+        self.replace(kind, namespace, [], str(sys.maxsize))
+        del self._listed_at[kind, namespace]
 
     def replace_warnings(self, before: Iterable[Event], now: Iterable[Event]) -> list[Key]:
         """Swaps one set of warning Events for the next. Returns the resources for whose objects that is a change."""
@@ -153,7 +163,7 @@ class Cache:
             return False
         if held := self.get(key, kind, view.name):
             return version >= _version(held.view)
-        return all(version > self._listed_at.get((kind, scope), 0) for scope in (None, key.namespace))
+        return all(version > self.listed_at(kind, scope) for scope in (None, key.namespace))
 
     def _drop(self, key: Key, kind: Kind, name: str) -> None:
         del self._entries[key][kind, name]

@@ -139,10 +139,18 @@ class Operator:
             try:
                 for scope in self._scopes:
                     for kind in WATCHED_KINDS:
-                        self._cache.replace(kind, scope, *await self._kube.list(kind, scope, **watches.selectors(kind)))
+                        await self._list(kind, scope)
                 break
             except TRANSIENT_ERRORS as error:
                 log.warning("resync failed", extra={"error": repr(error)})
                 await asyncio.sleep(RETRY_SECONDS)
         for key in self._cache.resources():
             self._queue.add(key)
+
+    async def _list(self, kind: kinds.Kind, scope: str | None) -> None:
+        earlier_version = self._cache.listed_at(kind, scope)
+        listed, version = await self._kube.list(kind, scope, **watches.selectors(kind))
+        if int(version) < earlier_version:
+            log.warning("resource versions have gone backwards, so the cache starts afresh", extra={"kind": kind.name})
+            self._cache.forget(kind, scope)
+        self._cache.replace(kind, scope, listed, version)

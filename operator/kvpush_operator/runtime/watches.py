@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -25,6 +26,7 @@ async def watch(
     kube: Kube, cache: Cache, on_change: Callable[[Key, Manifest], None], namespaces: Sequence[str], stop: asyncio.Event
 ) -> None:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs a line for every event
     settings.posting.enabled = False
     settings.scanning.disabled = True  # which would need to list every namespace and CRD
     # Each watch ends on time, so that one that has gone silent is replaced.

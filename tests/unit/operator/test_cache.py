@@ -92,3 +92,12 @@ def test_it_holds_the_newest_state_that_it_has_been_told_of(data, exists):
             cache.remove(KIND, Object.parse(service(version, previous)))
         newest = max(newest, version)
         assert held_version(cache) == (newest if states[newest][0] else None)
+
+
+def test_it_can_start_afresh_when_versions_go_backwards():
+    cache = Cache()
+    cache.replace(KIND, None, [service(900)], "1000")
+    cache.remove(KIND, Object.parse(service(1001)))
+    cache.forget(KIND, None)
+    cache.replace(KIND, None, [service(400)], "500")
+    assert held_version(cache) == 400
