@@ -19,6 +19,7 @@ import msgspec
 import pydantic
 import typer
 import yaml
+from prometheus_client.metrics import MetricWrapperBase
 
 import kvpush_operator.api
 from kvpush_cli.main import app
@@ -38,6 +39,9 @@ PUBLIC_MODULES = [
     "kvpush_router.main",
     "kvpush_router.settings",
 ]
+# A bound may be widened, so it is not a name. Each is recorded with the sign that makes wider mean larger.
+BOUNDS = {"maximum": 1, "maxLength": 1, "maxItems": 1, "minimum": -1, "minLength": -1, "minItems": -1}
+bounds = {}
 
 
 def schema_facts(schema, path=""):
@@ -45,6 +49,10 @@ def schema_facts(schema, path=""):
         yield f"{path}: {schema['type']}"
     if "default" in schema:
         yield f"{path} defaults to {json.dumps(schema['default'], sort_keys=True)}"
+    if "pattern" in schema:
+        yield f"{path} matches {schema['pattern']}"
+    for bound in schema.keys() & BOUNDS:
+        bounds[f"{path} {bound}"] = schema[bound] * BOUNDS[bound]
     yield from (f"{path} may be {value}" for value in schema.get("enum", ()))
     for name, inner in schema.get("properties", {}).items():
         if name not in schema.get("required", ()):
@@ -83,7 +91,17 @@ async def router_routes_and_metrics():
         routes = [f"{route.method} {route.resource.canonical}" for route in router.application().router.routes()]
         families = list(router.metrics.registry.collect())
     reasons = [f"reason={s.labels['reason']}" for family in families for s in family.samples if "reason" in s.labels]
-    return routes, reasons, [f"{family.type} {family.name}" for family in families]
+    return (
+        routes,
+        reasons,
+        [f"{family.type} {family.name}" for family in families] + list(labels_in(vars(router.metrics))),
+    )
+
+
+def labels_in(variables):
+    """A family with no samples yet shows its labels nowhere else."""
+    families = (value for value in variables.values() if isinstance(value, MetricWrapperBase))
+    return (f"{family._name} has the label {label}" for family in families for label in family._labelnames)
 
 
 def strings_in(*folders):
@@ -160,4 +178,4 @@ if __name__ == "__main__":
         "what pods name": what_pods_name(),
         "python": python_names(),
     }
-    print(json.dumps({part: sorted(set(facts)) for part, facts in surface.items()}))
+    print(json.dumps({part: sorted(set(facts)) for part, facts in surface.items()} | {"bounds": bounds}))

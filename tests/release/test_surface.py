@@ -1,6 +1,7 @@
 """Every name that a release offered to users is still there. CONTRIBUTING.md lists these parts."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,13 @@ def test_nothing_is_gone_or_changed(surfaces, part):
     before, now = (set(surface[part]) for surface in surfaces)
     assert len(before) >= PARTS[part]
     assert sorted(before - now) == []
+
+
+def test_no_bound_is_new_or_narrower(surfaces):
+    before, now = (surface["bounds"] for surface in surfaces)
+    released_fields = {
+        fact.partition(":")[0] for part in ("resource fields", "chart values") for fact in surfaces[0][part]
+    }
+    on_released_fields = {bound: value for bound, value in now.items() if bound.rpartition(" ")[0] in released_fields}
+    assert len(on_released_fields) >= 50
+    assert [bound for bound, value in on_released_fields.items() if value < before.get(bound, math.inf)] == []

@@ -118,20 +118,13 @@ def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
 
 
 def test_every_stateful_set_is_kept_with_its_connector(upgrade):
-    def essentials(state):
-        return {
-            name: (
-                each["metadata"]["uid"],
-                each["spec"]["replicas"],
-                pod["initContainers"][0]["image"],
-                pod["containers"][0]["args"],
-            )
-            for name, each in state.stateful_sets.items()
-            for pod in [each["spec"]["template"]["spec"]]
-        }
-
-    assert essentials(upgrade.after) == essentials(upgrade.before)
-    assert {image for _, _, image, _ in essentials(upgrade.after).values()} == {OLD_IMAGE}
+    """With the same pod template too, since an engine that restarts later runs that with its old connector."""
+    before, after = (
+        {name: (each["metadata"]["uid"], each["spec"]) for name, each in state.stateful_sets.items()}
+        for state in (upgrade.before, upgrade.after)
+    )
+    assert after == before
+    assert {spec["template"]["spec"]["initContainers"][0]["image"] for _, spec in after.values()} == {OLD_IMAGE}
 
 
 def test_the_plan_is_carried_on(upgrade):
