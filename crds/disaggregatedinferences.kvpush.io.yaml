@@ -1652,7 +1652,7 @@ spec:
                     description: Pairs that routers may use.
                     type: integer
                   active:
-                    description: Those of them that have a weight. The rest are spares.
+                    description: Those of them that have a weight. The rest are spare, slow or failing.
                     type: integer
                   slow:
                     description: Those that are measurably slower than the rest.

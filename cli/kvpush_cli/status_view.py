@@ -57,7 +57,7 @@ def draw(summary: Summary, width: int) -> RenderableType:
     ]
     if not pairs:
         return Group(*parts, "There are no pairs yet.")
-    heading = "Plan {planVersion}, policy {policy}. Latency is for {typicalTokens:.0f} tokens.".format(**summary)
+    heading = "Plan {planVersion}, policy {policy}. Push times are for {typicalTokens:.0f} tokens.".format(**summary)
     prefills, decodes = (sorted({pair[role] for pair in pairs}) for role in Role)
     fits = (len(decodes) + 1) * COLUMN_WIDTH <= width + COLUMN_WIDTH // 2
     table = _matrix(summary, prefills, decodes) if fits else _worst_first(summary)

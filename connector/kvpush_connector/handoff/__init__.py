@@ -22,7 +22,7 @@ reuses that block only after one of three proofs:
 
 A timeout is never proof. Blocks whose request has ended with no proof yet are in quarantine.
 
-Decode repeats the message that its state calls for, and prefill only answers. So a lost, late or duplicated message
+Decode drives all retries, by repeating the message that its state calls for. So a lost, late or duplicated message
 costs time and nothing else. A ticket is good for one handoff, which makes a Register harmless however long after its
 Cancel it arrives.
 

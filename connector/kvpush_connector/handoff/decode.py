@@ -34,7 +34,7 @@ UNREGISTERED_CANCEL_SECONDS = 30  # after that, prefill's lease does the same jo
 
 
 @dataclass
-class Receive:
+class DecodeHandoff:
     """The state of one handoff."""
 
     prefill: Peer
@@ -54,7 +54,7 @@ class Receive:
 class DecodeSide:
     def __init__(self, timeout_seconds: float) -> None:
         self.effects: list[Effect] = []
-        self.receives: dict[str, Receive] = {}
+        self.receives: dict[str, DecodeHandoff] = {}
         self._timeout = timeout_seconds
 
     def request_arrived(
@@ -65,7 +65,7 @@ class DecodeSide:
         A request that may turn out to be cached is deferred: prefill hears of it only after `defer_seconds`, or once it
         has blocks to receive into.
         """
-        receive = self.receives[handoff] = Receive(prefill, prompt, notify, now + self._timeout)
+        receive = self.receives[handoff] = DecodeHandoff(prefill, prompt, notify, now + self._timeout)
         if defer_seconds:
             receive.deferred_until = now + defer_seconds
         else:
@@ -174,12 +174,12 @@ class DecodeSide:
     def quarantined_blocks(self, now: float) -> int:
         return sum(count_blocks(receive.blocks) for receive in self.receives.values() if receive.given_up)
 
-    def _register(self, handoff: str, receive: Receive) -> None:
+    def _register(self, handoff: str, receive: DecodeHandoff) -> None:
         if receive.armed and receive.ticket is not None and not receive.registered and not receive.given_up:
             receive.registered = True
             self._send_current_message(handoff, receive)
 
-    def _send_current_message(self, handoff: str, receive: Receive) -> None:
+    def _send_current_message(self, handoff: str, receive: DecodeHandoff) -> None:
         message: Message
         receive.deferred_until = None
         if receive.given_up:
@@ -198,7 +198,7 @@ class DecodeSide:
             self.effects += [Ended(handoff, outcome), Fail(handoff)] if fail else [Ended(handoff, outcome)]
         self._unpin(receive)
 
-    def _unpin(self, receive: Receive) -> None:
+    def _unpin(self, receive: DecodeHandoff) -> None:
         if receive.blocks is not None:
             self.effects.append(Unpin(receive.blocks))
         receive.blocks = None

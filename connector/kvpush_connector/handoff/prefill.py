@@ -37,7 +37,7 @@ FIRST_TRIAL_SECONDS = 15  # after a peer's writes have stalled; each later trial
 
 
 @dataclass
-class Push:
+class PrefillHandoff:
     """The state of one handoff."""
 
     ticket: int
@@ -88,8 +88,8 @@ class Push:
 class PrefillSide:
     def __init__(self, lease_seconds: float) -> None:
         self.effects: list[Effect] = []
-        self.pushes: dict[str, Push] = {}  # those that are not closed
-        self._closed: dict[str, Push] = {}  # each stays for a lease, to answer what is still on its way
+        self.pushes: dict[str, PrefillHandoff] = {}  # those that are not closed
+        self._closed: dict[str, PrefillHandoff] = {}  # each stays for a lease, to answer what is still on its way
         self._lease = lease_seconds
         self._numbers = itertools.count(1)
 
@@ -218,26 +218,28 @@ class PrefillSide:
         stalled = [write for push in self.pushes.values() if push.is_stalled(now) for write in push.writes.values()]
         return len({block for write in stalled for group in write for block in group})
 
-    def _find(self, handoff: str) -> Push | None:
+    def _find(self, handoff: str) -> PrefillHandoff | None:
         return self.pushes.get(handoff) or self._closed.get(handoff)
 
-    def _push(self, handoff: str, now: float) -> Push:
-        return self._find(handoff) or self.pushes.setdefault(handoff, Push(next(self._numbers), now + self._lease))
+    def _push(self, handoff: str, now: float) -> PrefillHandoff:
+        return self._find(handoff) or self.pushes.setdefault(
+            handoff, PrefillHandoff(next(self._numbers), now + self._lease)
+        )
 
-    def _offer(self, handoff: str, push: Push, now: float) -> None:
+    def _offer(self, handoff: str, push: PrefillHandoff, now: float) -> None:
         if push.decode and push.prompt and push.wanted:
             if push.prompt == push.wanted:
                 self.effects.append(Send(push.decode, Offer(handoff, push.ticket)))
             else:
                 self._close(handoff, push, Outcome.MISMATCH, now)
 
-    def _write_the_rest(self, handoff: str, push: Push, now: float) -> None:
+    def _write_the_rest(self, handoff: str, push: PrefillHandoff, now: float) -> None:
         """Starts the final write. Source and target both end with the prompt, so ranks align them from the end."""
         if push.target and (pinned := push.blocks) is not None:
             push.blocks = None
             self._write(handoff, push, pinned, push.unsent_targets(), now)
 
-    def _write(self, handoff: str, push: Push, source: Blocks, target: Blocks, now: float) -> None:
+    def _write(self, handoff: str, push: PrefillHandoff, source: Blocks, target: Blocks, now: float) -> None:
         assert push.decode and push.target
         if push.is_stalled(now) or not self._may_write_to(push.decode, now):
             self.effects.append(Unpin(source))
@@ -263,7 +265,7 @@ class PrefillSide:
         pause = max(FIRST_TRIAL_SECONDS, max(stalled_at) - min(stalled_at))
         return now > max(stalled_at) + pause and not any(push.is_writing(now) for push in to_peer)
 
-    def _close(self, handoff: str, push: Push, outcome: Outcome, now: float) -> None:
+    def _close(self, handoff: str, push: PrefillHandoff, outcome: Outcome, now: float) -> None:
         if push.outcome is None:
             push.outcome = outcome
             self._unpin(push)
@@ -272,7 +274,7 @@ class PrefillSide:
             else:  # it is confirmed when its writes have ended
                 self.effects.append(StopWriting(handoff))
 
-    def _confirm(self, handoff: str, push: Push, now: float) -> None:
+    def _confirm(self, handoff: str, push: PrefillHandoff, now: float) -> None:
         assert push.outcome
         push.expires, push.target = now + self._lease, None
         self._closed[handoff] = self.pushes.pop(handoff)
@@ -281,7 +283,7 @@ class PrefillSide:
         if push.decode:
             self.effects.append(Send(push.decode, Closed(handoff, push.ticket, push.outcome)))
 
-    def _unpin(self, push: Push) -> None:
+    def _unpin(self, push: PrefillHandoff) -> None:
         if push.blocks is not None:
             self.effects.append(Unpin(push.blocks))
         push.blocks = None

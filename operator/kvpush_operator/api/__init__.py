@@ -1,1 +1,1 @@
-"""The DisaggregatedInference resource. Its typed model is the one source of the CRD."""
+"""The DisaggregatedInference resource. Its typed model is the one source of the CRD. Start at `spec`."""

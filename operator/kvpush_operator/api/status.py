@@ -41,7 +41,7 @@ class PairingStatus(Part):
     pairs: int
     """Pairs that routers may use."""
     active: int
-    """Those of them that have a weight. The rest are spares."""
+    """Those of them that have a weight. The rest are spare, slow or failing."""
     slow: int
     """Those that are measurably slower than the rest."""
     failing: int

@@ -1,1 +1,1 @@
-"""Builders: a resource goes in, and Kubernetes objects come out."""
+"""Builders: a resource goes in, and Kubernetes objects come out. Start at `children`."""

@@ -17,7 +17,7 @@ from kvpush_operator.pairing.history import History
 from kvpush_operator.pairing.pool import Pair
 
 FIRST_FIGURES_SECONDS = 5
-FRESH_FIGURES_SECONDS = 60
+MIN_REFRESH_INTERVAL_SECONDS = 60
 STALE_FIGURE = math.log(1.5)
 
 
@@ -59,7 +59,7 @@ class Publisher:
             if new and not old and waited >= FIRST_FIGURES_SECONDS:
                 return True
             drifts += [abs(math.log(new / old))] if new and old else []
-        return waited >= FRESH_FIGURES_SECONDS and max(drifts) > max(STALE_FIGURE, 3 * history.noise)
+        return waited >= MIN_REFRESH_INTERVAL_SECONDS and max(drifts) > max(STALE_FIGURE, 3 * history.noise)
 
 
 def _decisions(pairs: Mapping[Pair, PlannedPair]) -> dict[Pair, tuple[float, PairState]]:

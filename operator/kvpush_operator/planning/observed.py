@@ -21,7 +21,8 @@ class Observed:
     pods: Sequence[Pod]  # of engines and routers
     router: Deployment | None = None
     plan: Plan | None = None
-    warnings: Mapping[str, Event] = field(default_factory=dict)  # the latest about each object, by that object's uid
+    # The latest FailedCreate or FailedMount Event about each object, by that object's uid.
+    warnings: Mapping[str, Event] = field(default_factory=dict)
     identities: Mapping[tuple[Role, str], Identity] = field(default_factory=dict)  # one for each role and revision
 
     @cached_property

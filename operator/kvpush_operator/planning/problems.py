@@ -2,6 +2,8 @@
 
 It follows a pod's life and stops at the first stage that is stuck: the pod is refused, it cannot be scheduled, a
 container cannot start, or a container keeps exiting. What heals by itself, such as a single crash, is not a problem.
+
+A problem does more than fill the status: the reconcile also lifts the disruption budget of its pod's role.
 """
 
 import re

@@ -124,7 +124,7 @@ def _never_worked(plan: Plan | None) -> Problem | None:
     if not pairs or any(pair.state not in BROKEN_STATES or pair.seconds_per_token is not None for pair in pairs):
         return None
     advice = (
-        "Look in a prefill engine's log for the cause. Check that the nodes' security each allows all traffic to and"
+        "Look in a prefill engine's log for the cause. Check that the nodes' security group allows all traffic to and"
         " from itself, and that prefill.args and decode.args do not shape the KV cache differently."
     )
     return Problem("NoWorkingPair", f"No handoff has ever succeeded between these engines. {advice}")
