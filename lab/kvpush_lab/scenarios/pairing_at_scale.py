@@ -25,7 +25,7 @@ def pairing_at_scale() -> Verdict:
             rough.run(MEASURED_SECONDS)
             even.run(MEASURED_SECONDS)
         results = {
-            # The picker may leave the weights for a quieter peer, and so beat a solver that is held to fair shares.
+            # Routers may leave the weights for a quieter peer, and so beat a solver that is held to fair shares.
             "plan_cost_vs_best": (round(mean(rough.tally.plans_vs_best), 3), 1.05),
             "push_time_vs_best": (round(rough.tally.seconds / rough.tally.best_seconds, 3), 1.05),
             "changes_on_even_links": (even.planner.plan.version - 1, 1),  # after the first plan
