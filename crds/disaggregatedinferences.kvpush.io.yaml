@@ -1498,9 +1498,9 @@ spec:
                 : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
                 : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
                 : !has(oldSelf.value().decode.args))) || (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace(''_'',
-                ''-'')].exists(name, name.startsWith(''--enable-au'') || name.startsWith(''--tool-c'') || name.startsWith(''--tool-p'')
+                ''-'')].exists(name, name.startsWith(''--enable-a'') || name.startsWith(''--tool-c'') || name.startsWith(''--tool-p'')
                 || name.startsWith(''--tool-st'') || name.startsWith(''--exc'')))) == (has(self.decode.args) && self.decode.args.exists(a,
-                [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--enable-au'') || name.startsWith(''--tool-c'') ||
+                [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--enable-a'') || name.startsWith(''--tool-c'') ||
                 name.startsWith(''--tool-p'') || name.startsWith(''--tool-st'') || name.startsWith(''--exc''))))'
               message: 'prefill and decode must agree on --enable-auto-tool-choice, --tool-call-parser and the other tool-choice
                 flags: move it to engine.args'
@@ -1510,12 +1510,12 @@ spec:
                 : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
                 : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
                 : !has(oldSelf.value().decode.args))) || (has(self.prefill.args) && self.prefill.args.exists(a, [a.replace(''_'',
-                ''-'')].exists(name, name.startsWith(''--lim'') || name.startsWith(''--la'') || name.startsWith(''--med'')
+                ''-'')].exists(name, name.startsWith(''--lim'') || name.startsWith(''--la'') || name.startsWith(''--me'')
                 || name.startsWith(''--allowed-l'') || name.startsWith(''--allowed-med'') || name.startsWith(''--enable-mm'')
-                || name.startsWith(''--interl'') || name.startsWith(''--video-'')))) == (has(self.decode.args) && self.decode.args.exists(a,
-                [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--lim'') || name.startsWith(''--la'') || name.startsWith(''--med'')
+                || name.startsWith(''--in'') || name.startsWith(''--video-'')))) == (has(self.decode.args) && self.decode.args.exists(a,
+                [a.replace(''_'', ''-'')].exists(name, name.startsWith(''--lim'') || name.startsWith(''--la'') || name.startsWith(''--me'')
                 || name.startsWith(''--allowed-l'') || name.startsWith(''--allowed-med'') || name.startsWith(''--enable-mm'')
-                || name.startsWith(''--interl'') || name.startsWith(''--video-''))))'
+                || name.startsWith(''--in'') || name.startsWith(''--video-''))))'
               message: 'prefill and decode must agree on --limit-mm-per-prompt and the other flags for images, audio and video:
                 move it to engine.args'
               fieldPath: .engine.args

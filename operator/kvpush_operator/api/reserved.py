@@ -64,7 +64,7 @@ DRAFTS_WITHOUT_KV = ("ngram", "suffix")
 BOTH_ROLES_FLAG_STARTS = {
     "--attention-config": ("--attention-c", "-ac"),
     "--enable-auto-tool-choice, --tool-call-parser and the other tool-choice flags": (
-        "--enable-au",
+        "--enable-a",
         "--tool-c",
         "--tool-p",
         "--tool-st",
@@ -73,11 +73,11 @@ BOTH_ROLES_FLAG_STARTS = {
     "--limit-mm-per-prompt and the other flags for images, audio and video": (
         "--lim",
         "--la",
-        "--med",
+        "--me",
         "--allowed-l",
         "--allowed-med",
         "--enable-mm",
-        "--interl",
+        "--in",
         "--video-",
     ),
 }
