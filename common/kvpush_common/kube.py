@@ -46,9 +46,9 @@ async def connect() -> AsyncIterator["Kube"]:
 
 
 async def _log_in(configuration: Any) -> str:
-    """Logs in as the pod's ServiceAccount, or from the kubeconfig outside a pod.
+    """Logs in, and returns the default namespace.
 
-    Returns the default namespace. Setting KUBECONFIG forces the second.
+    In a pod it uses the ServiceAccount. Elsewhere, or if KUBECONFIG is set, it uses the kubeconfig.
     """
     try:
         if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:

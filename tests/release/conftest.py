@@ -15,6 +15,7 @@ from kvpush_lab.paths import CHECKOUT
 from tests.support.tiers import tier
 
 RELEASES = ["5481e4d"]
+PRODUCT_FOLDERS = ("cli", "common", "connector", "operator", "router")
 
 
 @dataclass
@@ -25,8 +26,7 @@ class Tree:
 
     @property
     def variables(self):
-        folders = ("cli", "common", "connector", "operator", "router")
-        return {"PYTHONPATH": os.pathsep.join(str(self.root / folder) for folder in folders)}
+        return {"PYTHONPATH": os.pathsep.join(str(self.root / folder) for folder in PRODUCT_FOLDERS)}
 
     def python(self, *arguments):
         """Returns what the program printed."""
@@ -43,7 +43,7 @@ def released(request, tmp_path_factory):
     tree = Tree(tmp_path_factory.mktemp(request.param))
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(tree.root, filter="data")
-    for package in ("cli", "common", "connector", "operator", "router"):
+    for package in PRODUCT_FOLDERS:
         assert tree.python("-c", f"import kvpush_{package} as p; print(p.__file__)").startswith(str(tree.root))
     return tree
 

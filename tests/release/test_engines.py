@@ -1,8 +1,5 @@
 """Today's router in front of real engines that run a release's launcher and connector."""
 
-import json
-import urllib.request
-
 import pytest
 
 from kvpush_connector.contract import IDENTITY_ROUTE, Role
@@ -28,13 +25,10 @@ def served(request, released):
 
 def chat(url, messages, **fields):
     """Returns a streamed answer's text, and how it was served."""
-    body = json.dumps({"messages": messages, "max_tokens": 8, "temperature": 0, "stream": True, **fields}).encode()
-    post = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(post, timeout=60) as response:
-        events = [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {")]
-    return "".join(each["choices"][0]["delta"].get("content") or "" for each in events), response.headers[
-        "X-KVPush-Served"
-    ]
+    body = {"messages": messages, "max_tokens": 8, "temperature": 0, "stream": True, **fields}
+    with client.request(f"{url}/v1/chat/completions", body) as response:
+        text = "".join(each["choices"][0]["delta"].get("content") or "" for each in client.events(response))
+    return text, response.headers["X-KVPush-Served"]
 
 
 def test_a_streamed_chat_is_split_and_its_follow_up_stays_on_decode(served):

@@ -28,21 +28,21 @@ class Mergeable(Protocol):
     def merge(self, other: Self) -> Self: ...
 
 
-StepOrders = TypeVar("StepOrders")
-StepReport = TypeVar("StepReport", bound=Mergeable)
+Orders = TypeVar("Orders")
+Report = TypeVar("Report", bound=Mergeable)
 
 
-class ToRanks(NixlConnectorMetadata, Generic[StepOrders]):
-    def __init__(self, orders: StepOrders) -> None:
+class ToRanks(NixlConnectorMetadata, Generic[Orders]):
+    def __init__(self, orders: Orders) -> None:
         super().__init__()
         self.orders = orders
 
 
 @dataclass
-class FromRanks(base.KVConnectorWorkerMetadata, Generic[StepReport]):
-    report: StepReport
+class FromRanks(base.KVConnectorWorkerMetadata, Generic[Report]):
+    report: Report
 
-    def aggregate(self, other: "FromRanks[StepReport]") -> "FromRanks[StepReport]":
+    def aggregate(self, other: "FromRanks[Report]") -> "FromRanks[Report]":
         return FromRanks(self.report.merge(other.report))
 
 
@@ -50,7 +50,7 @@ def scheduled_requests(step: SchedulerOutput) -> set[str]:
     return set(step.num_scheduled_tokens)
 
 
-def read_step_output(step: ConnectorOutput, kind: type[StepReport]) -> tuple[StepReport | None, set[str]]:
+def read_step_output(step: ConnectorOutput, kind: type[Report]) -> tuple[Report | None, set[str]]:
     """The ranks' report, and the requests whose receive has ended on every rank, well or badly."""
     meta = step.kv_connector_worker_meta
     return meta.report if isinstance(meta, FromRanks) else None, step.finished_recving or set()

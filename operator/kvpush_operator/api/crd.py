@@ -36,10 +36,11 @@ def build_crd() -> Manifest:
         node = spec
         for step in rule.steps:
             node = node["items"] if step == rules.EACH else node["properties"][step]
-        validation: Manifest = {"rule": rule.cel, "message": rule.message} | (
-            {"fieldPath": rule.field} if rule.field else {}
-        )
-        validation |= {"optionalOldSelf": True} if "oldSelf" in rule.cel else {}  # or a new resource would skip it
+        validation: Manifest = {"rule": rule.cel, "message": rule.message}
+        if rule.field:
+            validation["fieldPath"] = rule.field
+        if "oldSelf" in rule.cel:
+            validation["optionalOldSelf"] = True  # or a new resource would skip the rule
         node.setdefault("x-kubernetes-validations", []).append(validation)
     status: Schema = structural_schema(Status) | {"description": "What is running, and what needs attention."}
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}

@@ -199,9 +199,8 @@ def _progressing(
         return context.condition("Progressing", True, "RollingOut", f"Engines of older revisions left: {old}.")
     if any(status.updated < status.desired for status in roles.values()):
         return context.condition("Progressing", True, "StartingEngines", _counts(roles))
-    if stopping := sum(each.engines for each in observed.engine_sets) - sum(
-        status.desired for status in roles.values()
-    ):
+    desired = sum(status.desired for status in roles.values())
+    if stopping := sum(each.engines for each in observed.engine_sets) - desired:
         return context.condition("Progressing", True, "DrainingEngines", f"Engines left to stop: {stopping}.")
     if not (observed.router and observed.router.is_rolled_out(inference.spec.router.replicas)):
         return context.condition("Progressing", True, "UpdatingRouters", "The router's Deployment is rolling out.")

@@ -46,10 +46,8 @@ class Applier:
         try:
             return await self._kube.apply(kind, manifest | {"metadata": metadata | {"resourceVersion": "1"}})
         except KubeError as error:
-            if error.status not in (
-                409,
-                422,
-            ):  # an existing object can also fail validation, before its version is compared
+            # An existing object can also fail validation (422), before its version is compared (409).
+            if error.status not in (409, 422):
                 raise
         live = await self._kube.get(kind, metadata["namespace"], metadata["name"])
         return await (self._update(kind, manifest, live) if live else self._kube.apply(kind, manifest))

@@ -23,8 +23,8 @@ def is_nested_deeper(valid_json: bytes, most_levels: int) -> bool:
 
 def has_more_values(valid_json: bytes, most_values: int) -> bool:
     """Counts one value for each comma, array and object."""
-    if len(valid_json) <= most_values:
-        return False
+    if sum(map(valid_json.count, (b",", b"[", b"{"))) <= most_values:
+        return False  # even with those in strings counted
     values = 0
     return any((values := values + len(marks)) > most_values for marks in _outside_strings(valid_json, b"[{,"))
 

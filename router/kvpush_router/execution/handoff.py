@@ -51,6 +51,13 @@ class Handoff(Attempt):
             return Answered()
         return HandedOff(self.time_transfer(response))
 
+    async def run_legs_together(self) -> Response:
+        """Runs a push. Both legs leave at once, unless prefill's address has yet to be learned from its answer."""
+        self.legs.start_prefill()
+        if self.pair.prefill.push_address:
+            self.legs.start_decode(self.push_transfer())
+        return await self.finish_legs()
+
     async def finish_legs(self) -> Response:
         """Waits for prefill, sends the decode leg unless it has left already, and waits for decode's response."""
         assert self.legs.prefill

@@ -11,7 +11,7 @@ A member is a URL that discovery or the command line has listed. Each has one ta
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -49,7 +49,6 @@ class Liveness:
 
 class Fleet:
     def __init__(self, settings: Settings, session: aiohttp.ClientSession, on_change: Callable[[], None]) -> None:
-        self.usable: list[Endpoint] = []
         self._settings, self._session, self._on_change = settings, session, on_change
         self._members: Mapping[str, Role] = {}
         self._endpoints: dict[str, Endpoint] = {}  # by URL, like the next two
@@ -62,6 +61,10 @@ class Fleet:
     def settled(self) -> bool:
         """Whether the members are known, and each has been polled once."""
         return self._unasked is not None and not self._unasked
+
+    @property
+    def usable(self) -> Sequence[Endpoint]:
+        return self._snapshots.endpoints
 
     @property
     def plan(self) -> Plan | None:
@@ -195,10 +198,8 @@ class Fleet:
             self._publish()
 
     def _publish(self) -> None:
-        self.usable = [
-            endpoint for url, endpoint in self._endpoints.items() if endpoint.usable and url in self._members
-        ]
-        self._snapshots.set_endpoints(self.usable, self.settled)
+        usable = [endpoint for url, endpoint in self._endpoints.items() if endpoint.usable and url in self._members]
+        self._snapshots.set_endpoints(usable, self.settled)
         self._on_change()
 
 

@@ -10,10 +10,7 @@ class KVPushHandoff(Handoff):
     async def run_legs(self) -> Response:
         if self.placement.local_below:
             return await self._ask_decode_first()
-        self.legs.start_prefill()
-        if self.pair.prefill.push_address:
-            self.legs.start_decode(self.push_transfer())
-        return await self.finish_legs()
+        return await self.run_legs_together()
 
     async def _ask_decode_first(self) -> Response:
         """Serves a prompt that seems cached. The prefill leg leaves only if decode finds that it needs the KV.

@@ -34,10 +34,7 @@ class NixlPushHandoff(StockHandoff):
     """Both legs leave at once. The handoff cannot be called off, so it runs on after the client has left."""
 
     async def run_legs(self) -> Response:
-        self.legs.start_prefill()
-        if self.pair.prefill.push_address:
-            self.legs.start_decode(self.push_transfer())
-        return await self.finish_legs()
+        return await self.run_legs_together()
 
     def close(self, client_left: bool = False) -> None:
         if client_left and self.legs.decode and not self.legs.decode.done():
