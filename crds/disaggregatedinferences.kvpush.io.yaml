@@ -1245,6 +1245,10 @@ spec:
                     maximum: 3600
                     minimum: 1
                     type: integer
+                  resumeStreams:
+                    default: true
+                    description: A stream goes on elsewhere when its engine is lost. If false, it ends with an error event.
+                    type: boolean
                   logLevel:
                     default: info
                     description: debug adds a line for each request, with its ids and engines. No level logs a prompt or a
@@ -1424,6 +1428,7 @@ spec:
                   fallbackPolicy: Local
                   maxQueuedRequests: 4096
                   queueTimeoutSeconds: 120
+                  resumeStreams: true
                   logLevel: info
               rollout:
                 properties:

@@ -125,6 +125,20 @@ def router(
         float, Option(min=0, help="The budget for re-measuring pairs; 0 also turns warming off.")
     ] = Settings.probes_per_minute,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
+    resume_streams: Annotated[
+        bool, Option(help="Go on with a stream on another engine when its own is lost.")
+    ] = Settings.resume_streams,
+    body_memory_mib: Annotated[
+        int, Option(min=128, envvar="KVPUSH_BODY_MEMORY_MIB", help="For all the requests and answers that it holds.")
+    ] = Settings.body_memory_mib,
+    client_stall_timeout: Annotated[
+        float,
+        Option(
+            min=1,
+            envvar="KVPUSH_CLIENT_STALL_TIMEOUT",
+            help="Seconds for which a client may stop reading or uploading.",
+        ),
+    ] = Settings.client_stall_seconds,
     log_level: LogLevel = LogLevel.INFO,
 ) -> None:
     """Run a router. If KVPUSH_API_KEY is set, clients must present it."""
@@ -142,6 +156,9 @@ def router(
         handoff_seconds=handoff_timeout,
         probes_per_minute=probes_per_minute,
         drain_seconds=drain_timeout,
+        resume_streams=resume_streams,
+        body_memory_mib=body_memory_mib,
+        client_stall_seconds=client_stall_timeout,
     )
     configure_logging(log_level)
     run_router(settings, prefill or [], decode or [], namespace, instance)

@@ -8,3 +8,4 @@ TRANSFER_SECONDS = "kvpush_router_transfer_seconds"
 TRANSFER_TOKENS = "kvpush_router_transfer_tokens"
 
 OK = "ok"  # the outcome of a handoff that worked
+ENGINE_LOST = ("prefill_unreachable", "decode_unreachable")  # the outcomes that say nothing about a pair's link

@@ -31,6 +31,7 @@ PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
 
 CHUNKED_PUSH_SETTING = "push_while_prefilling"
 SEND_QUEUE_SETTING = "send_queue_entries"
+SHORTEST_HANG_SETTING = "shortest_hang_seconds"
 
 # Far above the router's idle time, so that a busy engine never closes a connection as the router reuses it.
 KEEP_ALIVE_SECONDS = 120
@@ -91,10 +92,12 @@ class Progress(StrEnum):
 
     UNKNOWN = "unknown"  # not there yet, or finished
     QUEUED = "queued"  # for room in its own cache or for its own step, which is no fault of the link
+    HELD_BACK = "held_back"  # on prefill, until decode has room. See `engine.admission`
     PREFILLING = "prefilling"  # prefill has the prompt, and its steps advance
     WAITING = "waiting"  # for its KV
     RECEIVING = "receiving"  # its KV is arriving
     GENERATING = "generating"  # it has its KV, or has chosen to compute it
+    MISMATCHED = "mismatched"  # the handoff has failed, because the two engines built different prompts
 
 
 class Topology(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -140,6 +143,10 @@ class Identity(msgspec.Struct, frozen=True):
     backend: str | None = None  # NIXL's
     fabric_provider: str | None = None  # libfabric's, such as efa
     layout: Layout | None = None
+    is_draining: bool = False  # it finishes the requests that it has. `problem` is set too
+    is_hung: bool = False  # it has work, and its steps do not advance. `problem` is set too
+    keeps_journals: bool = False  # it can resume a stream. See `journal`
+    stores_responses: bool = False  # so a stream of the Responses API belongs to this endpoint
 
     @property
     def name(self) -> EndpointName:

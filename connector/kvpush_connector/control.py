@@ -31,6 +31,7 @@ class CoreStatus(msgspec.Struct):
     quarantined_blocks: int = 0
     stuck_seconds: float | None = None  # for how long a rank has been stuck inside NIXL
     progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
+    hung_seconds: float | None = None  # for how long its steps have been overdue
 
 
 def address(host: str, port: int) -> str:

@@ -1,26 +1,17 @@
 """An ASGI middleware that adds kvpush's routes to vLLM's API server, with any connector."""
 
-import os
-from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import Any
-
 import msgspec
 from prometheus_client import generate_latest
 
 from kvpush_connector import contract
-from kvpush_connector.contract import Connector, ContainerEnded, Identity, Progress, Topology
-from kvpush_connector.control import Command, CoreStatus, GetStatus, Release, command_core
+from kvpush_connector.asgi import AsgiApp, Receive, Scope, Send
+from kvpush_connector.contract import ContainerEnded
+from kvpush_connector.control import Release
+from kvpush_connector.journal import FAULT_HEADER, Fault
 from kvpush_connector.metrics import PUSH_METRICS
-from kvpush_connector.vllm_adapter.server import Server
+from kvpush_connector.serving.engine import CoreSilent, Engine
 
-Scope = dict[str, Any]
-Receive = Callable[[], Awaitable[dict[str, Any]]]
-Send = Callable[[dict[str, Any]], Awaitable[None]]
-
-PROBLEM_GRACE_SECONDS = 20  # a peer that thaws or is reported gone may cure it without a restart
-STARVED = "quarantined KV blocks leave it no room to work; it needs a restart"
-STUCK = "a rank is stuck inside NIXL, and can push nothing; it needs a restart"
+GENERATING_ROUTES = ("/completions", "/v1/responses", "/v1/messages")
 
 
 class HttpError(Exception):
@@ -30,92 +21,46 @@ class HttpError(Exception):
 
 
 class EngineRoutes:
-    def __init__(self, app: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+    def __init__(self, app: AsgiApp) -> None:
         self.app = app
+        self._engine: Engine | None = None  # vLLM builds its middleware before its engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"] if scope["type"] == "http" else ""
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        engine = self._engine = self._engine or Engine(scope["app"])
+        method, path = scope["method"], scope["path"]
         try:
             if path == contract.METRICS_ROUTE:
                 return await _send(send, 200, b"text/plain; version=0.0.4", generate_latest(PUSH_METRICS))
             if path.startswith("/kvpush/"):
-                return await _respond(send, 200, await _answer(Server(scope["app"]), scope["method"], path, receive))
-            if path == "/health":
-                await _check_health(Server(scope["app"]))
+                return await _respond(send, 200, await _answer(engine, method, path, receive))
+            if path == "/health" and (problem := await engine.lasting_problem()):
+                raise HttpError(503, problem)
+        except CoreSilent as error:
+            return await _respond(send, 503, {"error": str(error)})
         except HttpError as error:
             return await _respond(send, error.status, {"error": str(error)})
+        if engine.is_draining and method == "POST" and path.endswith(GENERATING_ROUTES):
+            # vLLM would take the request, and answer it with an empty 200.
+            refusal = {"message": "This engine is shutting down.", "type": "ServiceUnavailable", "code": 503}
+            return await _respond(send, 503, {"error": refusal}, Fault.DRAINING)
         return await self.app(scope, receive, send)
 
 
-async def _answer(server: Server, method: str, path: str, receive: Receive) -> object:
+async def _answer(engine: Engine, method: str, path: str, receive: Receive) -> object:
     if (method, path) == ("GET", contract.IDENTITY_ROUTE):
-        return _identity(server, next(iter(await _problems(server)), None))
+        return await engine.identity()
     if method == "GET" and path.startswith(contract.PROGRESS_ROUTE):
-        return await _progress(server, path.removeprefix(contract.PROGRESS_ROUTE))
+        return await engine.progress(path.removeprefix(contract.PROGRESS_ROUTE))
     if method == "POST" and path.startswith(contract.RELEASE_ROUTE):
-        return await _command(server, Release(path.removeprefix(contract.RELEASE_ROUTE)))
+        return await engine.command(Release(path.removeprefix(contract.RELEASE_ROUTE)))
     if (method, path) == ("POST", contract.GONE_ROUTE):
         try:
-            return await _command(server, msgspec.json.decode(await _read_body(receive), type=ContainerEnded))
+            return await engine.command(msgspec.json.decode(await _read_body(receive), type=ContainerEnded))
         except msgspec.DecodeError as error:
             raise HttpError(400, str(error)) from error
     raise HttpError(404, "no such route")
-
-
-async def _check_health(server: Server) -> None:
-    """Fails /health for a problem that has lasted. vLLM's own check passes on an engine that cannot work."""
-    for problem, seconds in (await _problems(server)).items():
-        if seconds > PROBLEM_GRACE_SECONDS:
-            raise HttpError(503, problem)
-
-
-async def _problems(server: Server) -> dict[str, float]:
-    """Returns what keeps the engine from working, with how many seconds each problem has lasted."""
-    status = await _command(server, GetStatus())
-    durations = {STARVED: status.starved_seconds, STUCK: status.stuck_seconds}
-    return {problem: seconds for problem, seconds in durations.items() if seconds is not None}
-
-
-async def _command(server: Server, command: Command) -> CoreStatus:
-    if server.connector is not Connector.KV_PUSH:
-        return CoreStatus()  # a stock connector takes no commands
-    if status := await command_core(*contract.side_channel(), command):
-        return status
-    raise HttpError(503, "the engine's core does not answer")
-
-
-async def _progress(server: Server, handoff: str) -> Progress:
-    if server.connector is Connector.KV_PUSH:
-        return (await _command(server, GetStatus(handoff))).progress
-    return server.progress_of(handoff)
-
-
-def _identity(server: Server, problem: str | None) -> Identity:
-    host, port = contract.side_channel()
-    return Identity(
-        engine_id=server.engine_id,
-        role=server.role,
-        connector=server.connector,
-        side_channel_host=host,
-        side_channel_port=port,
-        tensor_parallel_size=server.ranks,
-        pairing_key=os.environ.get(contract.PAIRING_KEY_VARIABLE, ""),
-        kv_cache_tokens=server.kv_cache_tokens,
-        max_requests=server.max_requests,
-        topology=_topology(),
-        problem=problem,
-        backend=server.backend,
-        fabric_provider=os.environ.get("FI_PROVIDER") if server.backend == "LIBFABRIC" else None,
-        layout=server.layout,
-    )
-
-
-def _topology() -> Topology:
-    """Reads the topology anew each time, since the operator can supply it only after the pod has a node."""
-    try:
-        return msgspec.json.decode(Path(os.environ[contract.TOPOLOGY_FILE_VARIABLE]).read_bytes(), type=Topology)
-    except (KeyError, OSError, msgspec.DecodeError):
-        return Topology()
 
 
 async def _read_body(receive: Receive) -> bytes:
@@ -128,10 +73,11 @@ async def _read_body(receive: Receive) -> bytes:
     return body
 
 
-async def _respond(send: Send, status: int, body: object) -> None:
-    await _send(send, status, b"application/json", msgspec.json.encode(body))
+async def _respond(send: Send, status: int, body: object, fault: Fault | None = None) -> None:
+    await _send(send, status, b"application/json", msgspec.json.encode(body), fault)
 
 
-async def _send(send: Send, status: int, content_type: bytes, body: bytes) -> None:
-    await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", content_type)]})
+async def _send(send: Send, status: int, content_type: bytes, body: bytes, fault: Fault | None = None) -> None:
+    headers = [(b"content-type", content_type), *([(FAULT_HEADER.encode(), fault.encode())] if fault else [])]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})

@@ -11,10 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # never through the machine's proxy
 
 
-def request(url: str, body: object = None, timeout: float = 120) -> HTTPResponse:
+def request(url: str, body: object = None, timeout: float = 120, headers: dict[str, str] | None = None) -> HTTPResponse:
     data = None if body is None else json.dumps(body).encode()
     response: HTTPResponse = _opener.open(
-        urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=timeout
+        urllib.request.Request(url, data, {"Content-Type": "application/json", **(headers or {})}), timeout=timeout
     )
     return response
 

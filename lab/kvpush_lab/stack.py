@@ -105,10 +105,13 @@ class Stack:
     def start_router(self, *flags: Word, engines: Sequence[Server] | None = None) -> Server:
         """Starts a router for the given engines, or for all, and returns once it has warmed their pairs."""
         chosen = {role: [e for e in self.engines[role] if engines is None or e in engines] for role in Role}
+        return self.start_router_for([f"--{role}={engine.url}" for role in Role for engine in chosen[role]], *flags)
+
+    def start_router_for(self, members: Sequence[str], *flags: Word) -> Server:
+        """Takes the members as `--prefill=URL` and `--decode=URL`."""
         port = free_port()
-        members = [f"--{role}={engine.url}" for role in Role for engine in chosen[role]]
         router = self.start(f"router-{port}", port, [KVPUSH, "router", "--port", port, *members, *flags])
-        counts = {role: len(chosen[role]) for role in Role}
+        counts = {role: sum(member.startswith(f"--{role}=") for member in members) for role in Role}
         wait_until(lambda: try_json(f"{router.url}/health") == counts, "the router", needs=[router.daemon])
         pairs = math.prod(counts.values())
         wait_until(lambda: Scrape(router.url).total("kvpush_router_pairs") == pairs, "the router to warm its pairs")

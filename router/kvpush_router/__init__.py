@@ -7,5 +7,6 @@ A request goes through four packages. Each may import only those below it.
     scheduling  Decides who serves each attempt, and when to stop trying. It does no I/O.
     fleet       Knows which endpoints and pairs exist, and how they are.
 
-`router.Router` wires them together, and `main` runs it.
+They share `budget`, which bounds the memory of bodies; `clock`, which leaves out the time when the router itself was
+stalled; and `supervisor`, which keeps background tasks alive. `router.Router` wires them together, and `main` runs it.
 """

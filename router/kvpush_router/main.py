@@ -16,8 +16,9 @@ from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS = 3
 IDLE_CONNECTION_SECONDS = 4  # below the five after which a plain vLLM closes one
+READ_BUFFER_BYTES = 2**15  # for each connection. These buffers are outside the budget, so they are kept small
+LAST_WRITE_SECONDS = 0.25  # for the errors that end a drain
 
 
 @asynccontextmanager
@@ -26,7 +27,8 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
     pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_SECONDS)
     async with aiohttp.ClientSession(
         connector=pool,
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        timeout=aiohttp.ClientTimeout(total=None),  # the fleet's monitor ends a wait on a silent engine
+        read_bufsize=READ_BUFFER_BYTES,
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
         router = Router(settings, session)
@@ -37,19 +39,22 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
             max_field_size=MAX_HEADER_BYTES,
             max_line_size=MAX_HEADER_BYTES,
             max_headers=MAX_HEADERS,
-            shutdown_timeout=settings.drain_seconds,
+            read_bufsize=READ_BUFFER_BYTES,
+            shutdown_timeout=LAST_WRITE_SECONDS,
         )
         await runner.setup()
-        probing = [asyncio.create_task(router.prober.run())] if settings.probes_per_minute else []
+        router.start()
         try:
             await web.TCPSite(runner, settings.host or None, settings.port, backlog=4096).start()
             log.info("listening on %s:%d", settings.host, settings.port)
             yield router
         finally:
-            for task in probing:
-                task.cancel()
+            # Not aiohttp's own drain, which stops reading uploads, and waits for its timeout twice.
+            for site in runner.sites:
+                await site.stop()
+            await router.drain.run(settings.drain_seconds)
             await runner.cleanup()
-            await router.fleet.close()
+            await router.close()
 
 
 async def run(settings: Settings, follow_members: Callable[[Router], Awaitable[object]]) -> None:

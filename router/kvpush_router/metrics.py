@@ -12,9 +12,11 @@ from prometheus_client import (
 
 from kvpush_common import router_contract as names
 from kvpush_router.fleet.pairs import Pair
+from kvpush_router.scheduling.outcome import Trouble
 from kvpush_router.scheduling.placement import Reason
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+RESUME_CAUSES = {Trouble.ABSENT: "drained", Trouble.CRASHED: "crashed", Trouble.LOST: "lost"}
 
 
 class Metrics:
@@ -41,6 +43,16 @@ class Metrics:
         self.fallbacks = counter("fallbacks", "Requests served on one engine for want of a working pair.", "reason")
         self.unsplit = counter("unsplit_requests", "Requests served on one engine by choice.", "reason")
         self.broken_streams = counter("broken_streams", "Streams that ended with the router's error event.")
+        self._resumed = counter("resumed_streams", "Times that a stream went on, on another engine.", "cause")
+        self.stalled_clients = counter("stalled_clients", "Clients cut off for not reading or uploading.", "phase")
+        self.task_failures = counter("task_failures", "Exceptions in the router's background tasks.", "task")
+        self.body_bytes = gauge("body_bytes", "Bytes of requests and answers that the router holds.")
+        self._resume_gap = Histogram(
+            "kvpush_router_resume_seconds",
+            "Time from noticing that a stream's engine is lost to its next event.",
+            buckets=SECONDS,
+            registry=registry,
+        )
         self.engines = gauge("engines", "Engines that can take requests.", "role")
         self.pairs = gauge("pairs", "Pairs that are warm, and can take requests.")
         self.queued = gauge("queued_requests", "Requests that wait for room on an engine.")
@@ -53,6 +65,12 @@ class Metrics:
         )
         for reason in Reason:
             self.unsplit_counter(reason)  # so that a rate exists before the first fault
+        for cause in RESUME_CAUSES.values():
+            self._resumed.labels(cause)
+
+    def count_resume(self, trouble: Trouble, seconds: float) -> None:
+        self._resumed.labels(RESUME_CAUSES.get(trouble, RESUME_CAUSES[Trouble.LOST])).inc()
+        self._resume_gap.observe(seconds)
 
     def unsplit_counter(self, reason: Reason) -> Counter:
         return (self.fallbacks if reason.is_fallback else self.unsplit).labels(reason)

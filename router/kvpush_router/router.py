@@ -6,9 +6,13 @@ import aiohttp
 from aiohttp import web
 
 from kvpush_common.plan import Plan
+from kvpush_router.api.drain import Drain
 from kvpush_router.api.monitoring import Monitoring
+from kvpush_router.api.parser import Parser
 from kvpush_router.api.request import probe_request
 from kvpush_router.api.server import Server
+from kvpush_router.budget import Budget
+from kvpush_router.clock import ResponsiveClock
 from kvpush_router.execution.attempt import Context
 from kvpush_router.execution.client import EndpointClient
 from kvpush_router.execution.generation import Generation
@@ -19,25 +23,41 @@ from kvpush_router.fleet.probe_schedule import PROBE_TOKENS
 from kvpush_router.fleet.prober import Prober
 from kvpush_router.metrics import Metrics
 from kvpush_router.scheduling.scheduler import Scheduler
-from kvpush_router.settings import MAX_BODY_BYTES, Settings
+from kvpush_router.settings import Settings
+from kvpush_router.supervisor import Supervisor
 
 
 class Router:
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
         self.settings, self.metrics, self.scheduler = settings, Metrics(), Scheduler(settings)
-        self.fleet = Fleet(settings, session, self._on_fleet_change)
-        self._context = Context(settings, EndpointClient(session, self.fleet), self.metrics)
+        self.clock, self.budget = ResponsiveClock(), Budget(settings.body_memory_mib * 2**20)
+        self.supervisor = Supervisor(lambda task: self.metrics.task_failures.labels(task).inc())
+        self.fleet = Fleet(settings, session, self.clock, self.supervisor, self._on_fleet_change)
+        client = EndpointClient(session, self.fleet, self.clock, self.budget)
+        self._context = Context(settings, client, self.metrics, self.clock, self.supervisor)
+        self._parser, self.drain = Parser(), Drain()
         # A queued request may be waiting for a probe's result, or for its own patience with that probe to run out.
         self.prober = Prober(self.fleet, settings.probes_per_minute, self._send_probe, self.scheduler.queue.wake_first)
+
+    def start(self) -> None:
+        self.supervisor.keep_running("clock", self.clock.run)
+        self.supervisor.keep_running("monitor", self.fleet.run)
+        if self.settings.probes_per_minute:
+            self.supervisor.keep_running("prober", self.prober.run)
+
+    async def close(self) -> None:
+        await self.supervisor.close()
+        await self._parser.close()
 
     def set_plan(self, plan: Plan | None) -> None:
         self.fleet.set_plan(plan)
 
     def application(self) -> web.Application:
         new_generation = partial(Generation, self._context, self.scheduler, self.fleet)
-        app = web.Application(client_max_size=MAX_BODY_BYTES)
-        app.add_routes(Monitoring(self.fleet, self.prober, self.scheduler, self.metrics).routes())
-        app.add_routes(Server(self.settings.api_key, self.metrics, new_generation).routes())
+        app = web.Application()
+        monitoring = Monitoring(self.fleet, self.prober, self.scheduler, self.metrics, self.supervisor, self.budget)
+        app.add_routes(monitoring.routes())
+        app.add_routes(Server(self._context, self.budget, self._parser, self.drain, new_generation).routes())
         return app
 
     def _on_fleet_change(self) -> None:

@@ -5,12 +5,15 @@ from enum import StrEnum
 
 from kvpush_connector.contract import Connector
 
-MAX_BODY_BYTES = 64 * 2**20
+MAX_BODY_BYTES = 64 * 2**20  # after decompression
 MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 4_000_000  # enough for the longest prompt of token ids
+MAX_JSON_FIELDS = 250_000  # enough for a logit bias on every token
+MAX_FIELD_NAME_BYTES = 4 * 2**20  # all of them together
+MAX_OPTION_BYTES = 4096  # of a field such as `n` or `max_tokens`, which the router reads or rewrites
 MAX_MESSAGE_VALUES = 50_000  # JSON values in a conversation's messages; a request with more is not split
 MAX_HEADER_BYTES = 16 * 2**10
 MAX_HEADERS = 128
-MAX_QUEUED_BYTES = 256 * 2**20
 
 
 class FallbackPolicy(StrEnum):
@@ -32,3 +35,7 @@ class Settings:
     engine_silence_seconds: float = 10  # after which an engine's requests are given up
     probes_per_minute: float = 60  # 0 also turns warming off
     drain_seconds: float = 120
+    resume_streams: bool = True
+    resume_seconds: float = 10  # how long a stream waits for an engine that can resume it
+    body_memory_mib: int = 256  # for all the bytes that are being read, held and sent
+    client_stall_seconds: float = 30  # after which a client that neither reads nor uploads is cut off

@@ -79,6 +79,8 @@ class ScriptedEngine:
     async def _handle(self, request):
         if request.path.startswith("/kvpush/"):
             return self._control(request)
+        if request.path == "/health":
+            return web.Response(status=200 if self.answers_polls else 503)
         seen = Seen(request.path, request.headers, await request.read() or b"{}")
         self.seen.append(seen)
         try:

@@ -7,7 +7,7 @@ from kvpush_connector.engine.prefill_scheduler import PrefillScheduler
 from kvpush_connector.engine.prefill_worker import PrefillWorker
 from kvpush_connector.engine.steps import StepOrders, StepReport
 from kvpush_connector.vllm_adapter import protocols as vllm
-from kvpush_connector.vllm_adapter.hooks import ConnectorBase, FromRanks, ToRanks, read_step_output, scheduled_requests
+from kvpush_connector.vllm_adapter.hooks import ConnectorBase, FromRanks, ToRanks, read_step_output, scheduled_tokens
 from kvpush_connector.vllm_adapter.request import Request
 from kvpush_connector.vllm_adapter.stats import PushStats
 
@@ -34,12 +34,16 @@ class KVPushConnector(ConnectorBase):
         self.scheduler.cache_bound()
 
     def on_new_request(self, request: vllm.VllmRequest) -> None:
-        wrapped = Request(request)
-        self.scheduler.prompt_sizes[wrapped.id] = wrapped.prompt_tokens
-        self.scheduler.add_request(wrapped, wrapped.take_transfer_params())
+        self.scheduler.request_arrived(Request(request))
 
-    def get_num_new_matched_tokens(self, request: vllm.VllmRequest, num_computed_tokens: int) -> tuple[int, bool]:
-        tokens = self.scheduler.tokens_to_receive(Request(request), num_computed_tokens)
+    def get_num_new_matched_tokens(
+        self, request: vllm.VllmRequest, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        wrapped = Request(request)
+        self.scheduler.request_is_ready(wrapped)
+        if self.scheduler.must_wait(wrapped):
+            return None, False  # vLLM goes on to the next request, and asks again at the next step
+        tokens = self.scheduler.tokens_to_receive(wrapped, num_computed_tokens)
         return tokens, tokens > 0
 
     def update_state_after_alloc(
@@ -48,7 +52,7 @@ class KVPushConnector(ConnectorBase):
         self.scheduler.blocks_allocated(Request(request), blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: vllm.SchedulerOutput) -> ToRanks[StepOrders]:
-        return ToRanks(self.scheduler.take_orders(scheduled_requests(scheduler_output)))
+        return ToRanks(self.scheduler.take_orders(scheduled_tokens(scheduler_output)))
 
     def update_connector_output(self, connector_output: vllm.ConnectorOutput) -> None:
         if isinstance(self.scheduler, DecodeScheduler):
@@ -58,9 +62,7 @@ class KVPushConnector(ConnectorBase):
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(self, request: vllm.VllmRequest, block_ids: vllm.BlockIds) -> Finished:
-        wrapped = Request(request)
-        self.scheduler.prompt_sizes.pop(wrapped.id, None)
-        return False, self.scheduler.finish_request(wrapped, block_ids)  # we pin blocks, and never hold a request
+        return False, self.scheduler.request_ended(Request(request), block_ids)  # we pin blocks, and hold no request
 
     def has_pending_push_work(self) -> bool:
         return self.scheduler.has_work()

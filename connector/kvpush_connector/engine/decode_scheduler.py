@@ -6,7 +6,7 @@ reported at once, so that it holds up nothing; our pin alone keeps its blocks ou
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -105,7 +105,7 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
                     self.orders.fail.append(request.id)
                 self._leave_handoff(leg, now)
 
-    def take_orders(self, scheduled: set[str]) -> StepOrders:
+    def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
         orders = super().take_orders(scheduled)
         self._step_times.append(time.monotonic())
         if orders.is_empty and len(self._legs) == len(self.prompt_sizes):

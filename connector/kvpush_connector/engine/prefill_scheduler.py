@@ -1,11 +1,13 @@
 """Feeds vLLM's scheduler events to prefill's state machine, and sends its writes to the ranks."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
 from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress, RankIndex
+from kvpush_connector.engine.admission import Admission
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
 from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, Write
@@ -27,6 +29,8 @@ class Leg:
 
     request: Request
     handoff: str
+    may_wait_for_decode: bool
+    is_held_back: bool = False  # until decode has room for it
     is_admitted: bool = False
     cached_tokens: int | None = None  # its prefix hit, each time that it is admitted
     last_step: int = 0  # that computed any of it
@@ -54,6 +58,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         threading.Thread(target=self._hear_ranks, name="kvpush-ranks", daemon=True).start()
 
     def cache_bound(self) -> None:
+        self._admission = Admission(self.core.spare_tokens, self.side.awaits_room)
         if self.core.settings.get(CHUNKED_PUSH_SETTING, True):
             self._early_block_tokens = self.core.final_block_tokens()
         when = "when prefill has ended"
@@ -65,7 +70,8 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         if not params.get("do_remote_decode"):
             return
         try:
-            handoff = handoff_id(msgspec.convert(params, PrefillParams), request.id)
+            checked = msgspec.convert(params, PrefillParams)
+            handoff = handoff_id(checked, request.id)
         except msgspec.ValidationError as error:
             log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
             return
@@ -74,21 +80,31 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         blocks = [tokens and -(-request.prompt_tokens // tokens) for tokens in self._early_block_tokens]
         with self.event() as now:
             if self.side.request_arrived(handoff, prompt, blocks, now):
-                self._legs[request.id], self._sent[handoff] = Leg(request, handoff), Sent()
+                self._legs[request.id], self._sent[handoff] = Leg(request, handoff, checked.decode_has_leg), Sent()
             elif self.side.is_cancelled(handoff):
                 self._unwanted[request.id] = handoff
 
+    def must_wait(self, request: Request) -> bool:
+        leg = self._legs.get(request.id)
+        if leg is None or not leg.may_wait_for_decode:
+            return False
+        with self.event():
+            leg.is_held_back = not self._admission.may_start(leg.handoff, self.core.room_for(request.prompt_tokens))
+        return leg.is_held_back
+
     def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         if leg := self._legs.get(request.id):
-            leg.is_admitted, leg.cached_tokens = True, None
+            with self.event():
+                leg.is_admitted, leg.cached_tokens = True, None
+                self._admission.started(leg.handoff, self.core.room_for(request.prompt_tokens))
 
-    def take_orders(self, scheduled: set[str]) -> StepOrders:
+    def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
         if any(self._early_block_tokens) and (admitted := [leg for leg in self._legs.values() if leg.is_admitted]):
             with self.event() as now:
                 for leg in admitted:
                     self._push_finished_blocks(leg, now)
         orders = super().take_orders(scheduled)
-        for request_id in scheduled & self._legs.keys():
+        for request_id in scheduled.keys() & self._legs.keys():
             self._legs[request_id].last_step = orders.step
         orders.may_linger = not self.prompt_sizes and self.is_writing()
         return orders
@@ -165,8 +181,12 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         self.side.release(handoff, now)
 
     def progress(self, handoff: str, now: float) -> Progress:
-        push = self.side.pushes.get(handoff)
-        return Progress.PREFILLING if push and push.computing and self.is_stepping(now) else Progress.UNKNOWN
+        leg = next((leg for leg in list(self._legs.values()) if leg.handoff == handoff), None)
+        if leg is None or not self.is_stepping(now):
+            return Progress.UNKNOWN
+        if leg.is_held_back and self.side.awaits_room(handoff):
+            return Progress.HELD_BACK
+        return Progress.PREFILLING if leg.is_admitted else Progress.QUEUED
 
     def stuck_seconds(self, now: float) -> float | None:
         silence = now - min(self._heard_at.values(), default=now)

@@ -10,7 +10,8 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
@@ -20,12 +21,14 @@ import msgspec
 from kvpush_connector import contract
 from kvpush_connector.contract import Progress
 from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
+from kvpush_connector.engine.step_clock import SHORTEST_HANG_SECONDS, StepClock
 from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin
 from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Blocks, Container, Envelope, Outcome, Peer
 from kvpush_connector.handoff.peers import Peers
 from kvpush_connector.handoff.prefill import PrefillSide
+from kvpush_connector.journal import RESUMED_TOKENS_PARAMETER
 from kvpush_connector.metrics import MetricUpdate, MetricUpdates
 from kvpush_connector.side_channel import SideChannel
 from kvpush_connector.vllm_adapter.core import Core
@@ -34,8 +37,7 @@ from kvpush_connector.vllm_adapter.request import Request
 
 log = logging.getLogger("vllm.kvpush")  # below vLLM's logger, to share its handler
 
-# A step that takes longer than the first counts as a long one. One that takes longer than the second counts as a hang.
-SHORT_STEP_SECONDS, LONGEST_STEP_SECONDS = 1, 30
+SHORT_STEP_SECONDS = 1  # a step that takes longer counts as a long one
 
 Side = TypeVar("Side", PrefillSide, DecodeSide)
 
@@ -50,7 +52,11 @@ class HandoffScheduler(ABC, Generic[Side]):
         self._container = Container(os.environ.get(contract.POD_UID_VARIABLE, ""), time.time())
         self._peers, self._lock = Peers(self.me), threading.Lock()
         self._unpins: list[Blocks] = []
-        self._quarantined, self._scheduled_at = 0, time.monotonic()
+        self._quarantined = 0
+        self._mismatched: deque[str] = deque(maxlen=256)  # handoffs, for a router that asks why one failed
+        shortest_hang = self.seconds_setting(core, contract.SHORTEST_HANG_SETTING, SHORTEST_HANG_SECONDS)
+        self._clock = StepClock(shortest_hang, time.monotonic())
+        self._resumed: dict[str, list[int]] = {}  # the tokens that each resumed request's grammar has yet to see
         self._starved_since: float | None = None
         self._channel = SideChannel(self.me.host, self.me.port)
         core.serve_side_channel(partial(self._channel.serve, self))
@@ -62,8 +68,34 @@ class HandoffScheduler(ABC, Generic[Side]):
     def cache_bound(self) -> None:
         return
 
+    def request_arrived(self, request: Request) -> None:
+        params = request.take_transfer_params()
+        self.prompt_sizes[request.id] = request.prompt_tokens
+        if RESUMED_TOKENS_PARAMETER in params and not params.get("do_remote_decode"):
+            try:
+                self._resumed[request.id] = self.core.resume(request, params[RESUMED_TOKENS_PARAMETER])
+            except ValueError as error:  # the API server checks a router's journal first, so this is not one
+                log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
+        self.add_request(request, params)
+
+    def request_is_ready(self, request: Request) -> None:
+        """Notes that vLLM is trying to schedule a request, which it does only once its grammar has been compiled."""
+        if tokens := self._resumed.pop(request.id, None):
+            self.core.advance_grammar(request, tokens)
+
+    def request_ended(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
+        self.prompt_sizes.pop(request.id, None)
+        self._resumed.pop(request.id, None)
+        if not self.prompt_sizes:
+            with self.event() as now:
+                self._clock.work_ended(now)
+        return self.finish_request(request, block_ids)
+
     @abstractmethod
     def add_request(self, request: Request, params: dict[str, object]) -> None: ...
+
+    def must_wait(self, request: Request) -> bool:
+        return False
 
     def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
         return 0
@@ -93,7 +125,7 @@ class HandoffScheduler(ABC, Generic[Side]):
         return None
 
     def is_stepping(self, now: float) -> bool:
-        return now - self._scheduled_at < LONGEST_STEP_SECONDS
+        return self._clock.hung_seconds(now) is None
 
     @contextmanager
     def event(self, wake: bool = False) -> Iterator[float]:
@@ -108,13 +140,14 @@ class HandoffScheduler(ABC, Generic[Side]):
             if wake and self._needs_a_step():
                 self.core.wake()
 
-    def take_orders(self, scheduled: set[str]) -> StepOrders:
+    def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
         """Frees the unpinned blocks and returns the ranks' orders, as a step with these requests is scheduled."""
         with self._lock:
             for blocks in self._unpins:
                 self.core.unpin(blocks)
             orders, self.orders = self.orders, StepOrders(step=self.orders.step + 1)
-            self._unpins, self.step_due, self._scheduled_at = [], False, time.monotonic()
+            self._unpins, self.step_due = [], False
+            self._clock.step_scheduled(sum(scheduled.values()), time.monotonic())
         return orders
 
     def take_metric_updates(self) -> list[MetricUpdate]:
@@ -136,6 +169,7 @@ class HandoffScheduler(ABC, Generic[Side]):
 
     def on_command(self, command: Command) -> CoreStatus:
         with self.event(wake=True) as now:
+            self._note_if_idle(now)
             if isinstance(command, Release):
                 self.release(command.handoff, now)
             elif not isinstance(command, GetStatus):
@@ -144,10 +178,12 @@ class HandoffScheduler(ABC, Generic[Side]):
             starved_seconds = None if self._starved_since is None else now - self._starved_since
             handoff = command.handoff if isinstance(command, GetStatus) else None
             progress = self._progress(handoff, now) if handoff else Progress.UNKNOWN
-            return CoreStatus(starved_seconds, self._quarantined, self.stuck_seconds(now), progress)
+            hung_seconds = self._clock.hung_seconds(now)
+            return CoreStatus(starved_seconds, self._quarantined, self.stuck_seconds(now), progress, hung_seconds)
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:
+            self._note_if_idle(now)
             self.side.tick(now)
             quarantined = self.side.quarantined_blocks(now)
             if quarantined != self._quarantined:
@@ -159,13 +195,20 @@ class HandoffScheduler(ABC, Generic[Side]):
                 self._starved_since = now
                 log.error("kvpush: %d KV blocks are quarantined, which leaves no room to work", quarantined)
 
+    def _note_if_idle(self, now: float) -> None:
+        """A core that is stuck in a step reads no input, so a request that it has not taken in yet is work too."""
+        if not self.prompt_sizes and not self.core.has_unread_input:
+            self._clock.idle(now)
+
     def _progress(self, handoff: str, now: float) -> Progress:
         """Returns a handoff's progress.
 
         During a long step, an unknown one counts as queued: vLLM takes in new requests only between steps.
         """
+        if handoff in self._mismatched:
+            return Progress.MISMATCHED
         progress = self.progress(handoff, now)
-        is_in_long_step = self.prompt_sizes and now - self._scheduled_at > SHORT_STEP_SECONDS and self.is_stepping(now)
+        is_in_long_step = self._clock.waited_seconds(now) > SHORT_STEP_SECONDS and self.is_stepping(now)
         return Progress.QUEUED if progress is Progress.UNKNOWN and is_in_long_step else progress
 
     def _is_starved_by_quarantine(self) -> bool:
@@ -190,6 +233,8 @@ class HandoffScheduler(ABC, Generic[Side]):
             self._unpins.append(effect.blocks)
         elif isinstance(effect, Ended):
             self.metrics.record_outcome(effect.outcome)
+            if effect.outcome is Outcome.MISMATCH:
+                self._mismatched.append(effect.handoff)
             if effect.outcome not in (Outcome.WRITTEN, Outcome.CANCELLED, Outcome.ABORTED):
                 log.warning("kvpush: handoff %r failed: %s", effect.handoff, effect.outcome)
         self.carry_out(effect)

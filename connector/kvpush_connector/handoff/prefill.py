@@ -107,6 +107,11 @@ class PrefillSide:
         push = self._find(handoff)
         return push is not None and push.outcome is Outcome.CANCELLED
 
+    def awaits_room(self, handoff: str) -> bool:
+        """Whether the handoff is open, and decode has yet to register blocks for it."""
+        push = self.pushes.get(handoff)
+        return push is not None and push.outcome is None and push.target is None
+
     def chunk_wanted(self, handoff: str, computed_blocks: Sequence[int]) -> list[range]:
         """Returns the indexes of the blocks to write now, in each cache group.
 

@@ -11,6 +11,7 @@ _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")  # which vLLM adds to the id that 
 
 class PrefillParams(msgspec.Struct):
     handoff_id: Name | None = None
+    decode_has_leg: bool = False  # decode's leg does not wait for prefill's answer, so prefill may wait for decode
 
 
 class DecodeParams(msgspec.Struct):

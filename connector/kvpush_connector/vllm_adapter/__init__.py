@@ -4,5 +4,5 @@ vLLM's private names move with each release. `protocols` lists every one that is
 holds the running vLLM against that list at start-up. So an unknown vLLM fails clearly, and never corrupts a cache.
 
 - `hooks` has the base class of the connector, and the classes that travel with vLLM's steps and statistics.
-- `core` and `request` serve the engine core, `rank` each worker, and `server` the API server.
+- `core` and `request` serve the engine core, `rank` each worker, and `server` and `frontend` the API server.
 """

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from kvpush_connector.compatibility import UnknownVllm
 from kvpush_connector.handoff.messages import Blocks, Prompt
+from kvpush_connector.journal import check_resumed_tokens
 from kvpush_connector.vllm_adapter import protocols
 from kvpush_connector.vllm_adapter.checks import require
 from kvpush_connector.vllm_adapter.layout import draft_model
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds, CacheManager, Handshakes, VllmConfig
-from kvpush_connector.vllm_adapter.request import Request
+from kvpush_connector.vllm_adapter.request import Request, describe_prompt
 
 SPARSE_ATTENTION_FIELDS = ("index_topk", "compress_ratios")
 
@@ -25,7 +26,8 @@ class Core:
         self._stock, self._config = stock, config
         self.engine_id, self.ranks = config.kv_transfer_config.engine_id, config.parallel_config.tensor_parallel_size
         self.settings, self.block_tokens = config.kv_transfer_config.kv_connector_extra_config, stock.block_size
-        self.wake = _find_engine_waker(wake_up_message)
+        self._engine, self._wake_up_message = _find_engine(), wake_up_message
+        require(self._engine, protocols.EngineCore)
         self._prompt_variant = ""
         if any(stock.blocks_per_sw) and not stock._prefill_backoff():
             # Decode runs the prompt's last token again, and with a sliding window that token may need a block that
@@ -49,9 +51,49 @@ class Core:
         self._stock._nixl_handshake_listener = listen  # type: ignore[method-assign, assignment]
 
     def describe_prompt(self, request: Request) -> Prompt:
-        return request.describe_prompt(self._prompt_variant)
+        return describe_prompt(request.raw, self._prompt_variant)
+
+    def wake(self) -> None:
+        """Makes the core take a step. It sleeps on its input queue when idle."""
+        self._engine.input_queue.put_nowait((self._wake_up_message, None))
+
+    @property
+    def has_unread_input(self) -> bool:
+        return not self._engine.input_queue.empty()
+
+    # Resumed streams.
+
+    def resume(self, request: Request, tokens: object) -> list[int]:
+        """Gives a new request the output tokens that another engine made, and returns them. Raises ValueError.
+
+        It then looks like one that was preempted, so its penalties and its limits count those tokens.
+        """
+        model = self._config.model_config
+        most_tokens = min(request.raw.max_tokens, model.max_model_len - request.prompt_tokens)
+        checked = check_resumed_tokens(tokens, model.get_vocab_size(), most_tokens)
+        request.raw.append_output_token_ids(checked)
+        request.raw.prefill_stats = None  # with these, vLLM asserts that a cache hit ends within the prompt
+        return checked
+
+    def advance_grammar(self, request: Request, tokens: list[int]) -> None:
+        """Moves a resumed request's grammar past its tokens. Call it once, when the grammar has been compiled."""
+        structured = request.raw.structured_output_request
+        if structured and not self._engine.structured_output_manager.accept_tokens(request.raw, tokens):
+            structured.grammar.accept_tokens = lambda *_: False  # vLLM then ends the request with an error
 
     # The cache.
+
+    @property
+    def spare_tokens(self) -> int:
+        """The room that is left in an empty cache beside the longest possible prompt."""
+        whole = (
+            getattr(self._config.cache_config, "kv_cache_size_tokens", None) or self.total_blocks * self.block_tokens
+        )
+        return whole - self.room_for(self._config.model_config.max_model_len) - self.block_tokens  # vLLM keeps a block
+
+    def room_for(self, prompt_tokens: int) -> int:
+        """The most room that a prompt takes, in tokens: each cache group may need a block more than it fills."""
+        return prompt_tokens + len(self._stock.kv_cache_config.transfer_group_ids) * self.block_tokens
 
     @property
     def total_blocks(self) -> int:
@@ -112,12 +154,12 @@ class Core:
         return self._stock.get_exchange_clipped_blocks(allocated.get_unhashed_block_ids_all_groups())
 
 
-def _find_engine_waker(message: object) -> Callable[[], None]:
-    """Finds a way to wake the engine core. It sleeps on its input queue when idle, and has no hook for that."""
+def _find_engine() -> protocols.EngineCore:
+    """Finds the engine core among the callers. vLLM has no hook to wake it, or to reach its grammars."""
     frame = inspect.currentframe()
     while frame and not hasattr(frame.f_locals.get("self"), "input_queue"):
         frame = frame.f_back
     if frame is None:
         raise UnknownVllm("the engine's core does not run in a process of its own, as under `vllm serve`")
-    inputs = frame.f_locals["self"].input_queue
-    return lambda: inputs.put_nowait((message, None))
+    engine: protocols.EngineCore = frame.f_locals["self"]
+    return engine

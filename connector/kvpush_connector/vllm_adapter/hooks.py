@@ -1,5 +1,6 @@
 """The base class of the connector, and the wrappers in which our own data travels with vLLM's steps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeVar
 
@@ -46,8 +47,9 @@ class FromRanks(base.KVConnectorWorkerMetadata, Generic[Report]):
         return FromRanks(self.report.merge(other.report))
 
 
-def scheduled_requests(step: SchedulerOutput) -> set[str]:
-    return set(step.num_scheduled_tokens)
+def scheduled_tokens(step: SchedulerOutput) -> Mapping[str, int]:
+    """How many tokens the step computes for each of its requests."""
+    return step.num_scheduled_tokens
 
 
 def read_step_output(step: ConnectorOutput, kind: type[Report]) -> tuple[Report | None, set[str]]:

@@ -1,8 +1,12 @@
-"""Declares each part of vLLM and NIXL that the connector uses. `checks.require` tests the real ones against these."""
+"""Declares each part of vLLM and NIXL that the connector uses. `checks.require` tests the real ones against these.
+
+Those of the API server are in `server_protocols`.
+"""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
+from queue import Queue
 from typing import Protocol
 
 BlockIds = Sequence[Sequence[int]]  # for each cache group
@@ -38,6 +42,7 @@ class ModelConfig(Protocol):
 
     def get_sliding_window(self) -> int | None: ...
     def get_total_num_kv_heads(self) -> int: ...
+    def get_vocab_size(self) -> int: ...
 
 
 class CacheConfig(Protocol):
@@ -98,9 +103,27 @@ class Media(Protocol):
     mm_position: MediaPosition
 
 
+class HasPrompt(Protocol):
+    prompt_token_ids: list[int] | None
+    lora_request: Adapter | None
+    mm_features: Sequence[Media] | None
+    cache_salt: str | None
+
+
+class Grammar(Protocol):
+    accept_tokens: Callable[[str, list[int]], bool]
+
+
+class StructuredRequest(Protocol):
+    grammar: Grammar
+
+
 class VllmRequest(Protocol):
     request_id: str
     prompt_token_ids: list[int] | None
+    max_tokens: int
+    prefill_stats: object
+    structured_output_request: StructuredRequest | None
     num_prompt_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
@@ -110,6 +133,17 @@ class VllmRequest(Protocol):
     lora_request: Adapter | None
     mm_features: Sequence[Media] | None
     cache_salt: str | None
+
+    def append_output_token_ids(self, token_ids: list[int]) -> None: ...
+
+
+class GrammarManager(Protocol):
+    def accept_tokens(self, request: VllmRequest, new_token_ids: list[int]) -> bool: ...
+
+
+class EngineCore(Protocol):
+    input_queue: "Queue[tuple[object, None]]"
+    structured_output_manager: GrammarManager
 
 
 class BlockPool(Protocol):
@@ -250,27 +284,3 @@ class StockWorker(StockWorkerMethods, Protocol):
 class GpuEvent(Protocol):
     def record(self) -> None: ...
     def query(self) -> bool: ...
-
-
-# The API server.
-
-
-class RequestState(Protocol):
-    is_prefilling: bool
-
-
-class OutputProcessor(Protocol):
-    request_states: Mapping[str, RequestState]
-
-
-class EngineClient(Protocol):
-    output_processor: OutputProcessor
-
-
-class AppState(Protocol):
-    vllm_config: VllmConfig
-    engine_client: EngineClient
-
-
-class App(Protocol):
-    state: AppState

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from kvpush_connector.handoff.messages import Prompt
-from kvpush_connector.vllm_adapter.protocols import VllmRequest
+from kvpush_connector.vllm_adapter.protocols import HasPrompt, VllmRequest
 
 RUNNING = "RUNNING"
 COMPLETE = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")  # its one token may be a stop
@@ -49,14 +49,15 @@ class Request:
         """
         return self.raw.abort_immediately
 
-    def describe_prompt(self, variant: str = "") -> Prompt:
-        """Returns the prompt's length and a digest of all that its KV depends on, beyond the pairing key."""
-        raw, tokens = self.raw, self.raw.prompt_token_ids or ()
-        context = (
-            raw.lora_request and (raw.lora_request.lora_name, raw.lora_request.lora_path),
-            [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in raw.mm_features or ()],
-            raw.cache_salt,
-        )
-        digest = hashlib.sha256((ascii(context) + variant).encode() + b"\0")
-        digest.update(array("q", tokens))
-        return Prompt(len(tokens), digest.digest())
+
+def describe_prompt(raw: HasPrompt, variant: str = "") -> Prompt:
+    """Returns the prompt's length and a digest of all that its KV depends on, beyond the pairing key."""
+    tokens = raw.prompt_token_ids or ()
+    context = (
+        raw.lora_request and (raw.lora_request.lora_name, raw.lora_request.lora_path),
+        [(item.identifier, item.mm_position.offset, item.mm_position.length) for item in raw.mm_features or ()],
+        raw.cache_salt,
+    )
+    digest = hashlib.sha256((ascii(context) + variant).encode() + b"\0")
+    digest.update(array("q", tokens))
+    return Prompt(len(tokens), digest.digest())

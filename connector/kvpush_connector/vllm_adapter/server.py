@@ -8,7 +8,7 @@ from functools import cache
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
 from kvpush_connector.contract import Connector, Layout, Progress, Role
 from kvpush_connector.vllm_adapter.layout import read_layout
-from kvpush_connector.vllm_adapter.protocols import App
+from kvpush_connector.vllm_adapter.server_protocols import App
 
 # Where vLLM logs the error that ends an engine, and in what words.
 FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
@@ -30,7 +30,11 @@ class Server:
 
     @property
     def layout(self) -> Layout | None:
-        return read_layout(self._state.vllm_config) if _is_qualified() else None
+        return read_layout(self._state.vllm_config) if is_qualified() else None
+
+    @property
+    def stores_responses(self) -> bool:
+        return bool(getattr(getattr(self._state, "openai_serving_responses", None), "enable_store", False))
 
     def progress_of(self, handoff: str) -> Progress:
         """Returns a request's progress as the API server sees it. A stock connector's core cannot be asked."""
@@ -41,7 +45,7 @@ class Server:
 
 
 @cache
-def _is_qualified() -> bool:
+def is_qualified() -> bool:
     try:
         check_vllm_version()
     except UnknownVllm:

@@ -197,6 +197,8 @@ class Router(Part):
     """How many requests may wait in each router for room on an engine. More get 429."""
     queue_timeout_seconds: Annotated[Int, Field(ge=1, le=3600)] = 120
     """How long a request may wait for room before it gets 429."""
+    resume_streams: Bool = True
+    """A stream goes on elsewhere when its engine is lost. If false, it ends with an error event."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """debug adds a line for each request, with its ids and engines. No level logs a prompt or a key."""
     pod_template: PodTemplate = PodTemplate()

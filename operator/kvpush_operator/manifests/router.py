@@ -94,6 +94,7 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "drain-timeout": drain_seconds,
         "log-level": router.log_level,
     }
+    arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     env = [pods.env_field("POD_NAMESPACE", "metadata.namespace")]
     if router.api_key_secret_ref:
         env.append(pods.env_secret(API_KEY_VARIABLE, router.api_key_secret_ref))
@@ -101,7 +102,7 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "name": ROUTER_CONTAINER,
         "image": image,
         "command": ["kvpush", "router"],
-        "args": [f"--{name}={value}" for name, value in flags.items() if value is not None],
+        "args": arguments if router.resume_streams else [*arguments, "--no-resume-streams"],
         "env": env,
         "ports": [pods.HTTP_CONTAINER_PORT],
         "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": {"memory": "2Gi"}},

@@ -64,6 +64,8 @@ class Counters:
             elif name in PARTS and grown and labels.get("kind") in (PushKind.SMALL, PushKind.LARGE):
                 pushes = measured.pushes[pair, PushKind(labels["kind"])]
                 setattr(pushes, PARTS[name], getattr(pushes, PARTS[name]) + grown)
+            elif labels.get("outcome") in router_contract.ENGINE_LOST:
+                continue
             elif name in OUTCOMES and grown and before is not None:  # on a first page, their order is unknown
                 (measured.succeeded if labels.get("outcome") == router_contract.OK else measured.failed)[pair] += grown
 

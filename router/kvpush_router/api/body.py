@@ -1,4 +1,4 @@
-"""A request's JSON body, parsed at its top level only.
+"""A request's JSON body, checked against the limits and parsed at its top level only.
 
 Every value stays the client's own bytes, so key order, number formats and unknown fields reach the engines untouched.
 """
@@ -7,15 +7,17 @@ import codecs
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
-from kvpush_router.api.errors import BadRequest
-from kvpush_router.api.json_size import is_nested_deeper
-from kvpush_router.api.raw_json import Fields
-from kvpush_router.settings import MAX_JSON_DEPTH
+from kvpush_router import settings
+from kvpush_router.api.json_size import count_marks, measure
+from kvpush_router.api.raw_json import NULL, Fields, as_object
+from kvpush_router.errors import BadRequest
 
-# Only the router may set these: they choose where an engine connects, and which KV a request gets.
+# Only the router may set these: they choose where an engine connects, which KV a request gets, and what it resumes.
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 ROUTERS_OWN_FIELDS = (*TRANSFER_FIELDS, "request_id")
+WITHIN_EVERY_COUNT_BYTES = 2**20  # a body of this size can break no limit but that of depth
 
 _decode_fields = msgspec.json.Decoder(Fields).decode
 
@@ -23,33 +25,49 @@ _decode_fields = msgspec.json.Decoder(Fields).decode
 class Body:
     def __init__(self, raw: bytes) -> None:
         """Raises BadRequest unless `raw` is a JSON object. The fields that only the router may set are dropped."""
-        self.fields = _parse(raw)
+        _check_size(raw)
+        try:
+            self.fields = _decode_fields(memoryview(raw)[len(codecs.BOM_UTF8) * raw.startswith(codecs.BOM_UTF8) :])
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BadRequest(f"The request's body is not a JSON object: {error}") from error
         for name in ROUTERS_OWN_FIELDS:
             self.fields.pop(name, None)
-        if isinstance(extra := self.value("vllm_xargs"), dict):
+        extra = as_object(self.fields.get("vllm_xargs"))
+        if extra and not extra.keys().isdisjoint(TRANSFER_FIELDS):
             kept = {name: value for name, value in extra.items() if name not in TRANSFER_FIELDS}
-            self.fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode(kept))
+            self.fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
+
+    def has(self, name: str) -> bool:
+        return self.fields.get(name, NULL) != NULL
+
+    def option(self, name: str) -> Raw:
+        """Returns a field that is small in any real request. It reads as null if it is absent."""
+        if len(raw := self.fields.get(name, NULL)) > settings.MAX_OPTION_BYTES:
+            raise BadRequest(f"The field {name} is longer than {settings.MAX_OPTION_BYTES:,} bytes.")
+        return raw
 
     def value(self, name: str) -> Any:
-        """Parses one field in full. Returns None if it is absent."""
+        """Parses an option in full."""
         try:
-            return msgspec.json.decode(self.fields[name]) if name in self.fields else None
+            return msgspec.json.decode(self.option(name)) if name in self.fields else None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise BadRequest(f"The field {name} is not valid JSON: {error}") from error
 
-    def joined(self, *names: str) -> bytes:
-        """Returns the bytes of those fields, one after the other."""
-        return b"".join([self.fields.get(name, b"") for name in names])
+    def parts(self, *names: str) -> list[Raw]:
+        """Returns the bytes of those of the fields that are there."""
+        return [self.fields[name] for name in names if name in self.fields]
 
 
-def _parse(raw: bytes) -> Fields:
-    too_deep = f"The request's JSON is nested more than {MAX_JSON_DEPTH} levels deep."
-    try:
-        fields = _decode_fields(raw.removeprefix(codecs.BOM_UTF8))
-    except RecursionError as error:
-        raise BadRequest(too_deep) from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise BadRequest(f"The request's body is not a JSON object: {error}") from error
-    if is_nested_deeper(raw, MAX_JSON_DEPTH):
-        raise BadRequest(too_deep)
-    return fields
+def _check_size(raw: bytes) -> None:
+    if len(raw) <= WITHIN_EVERY_COUNT_BYTES and count_marks(raw, b"[{") <= settings.MAX_JSON_DEPTH:
+        return
+    size = measure(raw)
+    if size.depth > settings.MAX_JSON_DEPTH:
+        raise BadRequest(f"The request's JSON is nested more than {settings.MAX_JSON_DEPTH} levels deep.")
+    for count, most, what in (
+        (size.values, settings.MAX_JSON_VALUES, "values"),
+        (size.fields, settings.MAX_JSON_FIELDS, "fields"),
+        (size.name_bytes, settings.MAX_FIELD_NAME_BYTES, "bytes of field names"),
+    ):
+        if count > most:
+            raise BadRequest(f"The request's JSON has more than {most:,} {what}.", 413)

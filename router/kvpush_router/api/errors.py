@@ -4,23 +4,17 @@ import msgspec
 from aiohttp import web
 
 RETRY_AFTER = {"Retry-After": "1"}
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: RETRY_AFTER, 503: RETRY_AFTER}
+# The OpenAI and Anthropic clients retry a 502 unless they are told not to.
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 502: {"X-Should-Retry": "false"}, 429: RETRY_AFTER, 503: RETRY_AFTER}
 TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
     404: "not_found_error",
     405: "invalid_request_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
 }
-
-
-class BadRequest(Exception):
-    """The request cannot be read. The message is for the client."""
-
-    def __init__(self, message: str, status: int = 400) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def error_json(status: int, message: str) -> bytes:

@@ -1,40 +1,61 @@
-"""Measures the nesting and the number of values of JSON that a parser has accepted, without building any of it.
+"""Measures JSON without building any of it.
 
 The parser has no such limits to set, and building millions of tiny values would cost far more memory than their bytes.
-The measures are exact. With the escapes removed, quotation marks alternate between opening and closing a string, so it
-is known which brackets and commas lie outside strings.
+With the escapes removed, quotation marks alternate between opening and closing a string, so it is known which brackets,
+commas and colons lie outside strings. For valid JSON the measures are exact.
 """
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-WINDOW_BYTES = 2**16
+import numpy as np
+from msgspec import Raw
 
-_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+WINDOW_BYTES = 2**16  # the most that is copied at a time
+
+_IS_MARK = np.isin(np.arange(256), list(b"[]{},:"))
+_DEPTH_CHANGE = np.isin(np.arange(256), list(b"[{")).astype(int) - np.isin(np.arange(256), list(b"]}"))
 
 
-def is_nested_deeper(valid_json: bytes, most_levels: int) -> bool:
-    if valid_json.count(b"[") + valid_json.count(b"{") <= most_levels:
+@dataclass
+class JsonSize:
+    depth: int = 0
+    values: int = 0  # one for each comma, array and object
+    fields: int = 0
+    name_bytes: int = 0  # of all the fields, with the quotation marks and spaces around them
+
+
+def measure(json: bytes | Raw) -> JsonSize:
+    size, view = JsonSize(), memoryview(json)
+    depth, last_mark, is_in_string, is_escaped = 0, 0, False, False
+    for start in range(0, len(view), WINDOW_BYTES):
+        window = view[start : start + WINDOW_BYTES].tobytes()
+        window = (b"_" + window[1:] if is_escaped else window).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        is_escaped = window.endswith(b"\\")
+        if is_in_string and b'"' not in window:
+            continue
+        characters = np.frombuffer(window, np.uint8)
+        in_string = np.logical_xor.accumulate(characters == ord('"')) ^ is_in_string
+        is_in_string = bool(in_string[-1])
+        places = np.flatnonzero(_IS_MARK[characters] & ~in_string)
+        if not len(places):
+            continue
+        marks = characters[places]
+        changes, is_colon = _DEPTH_CHANGE[marks], marks == ord(":")
+        depths = depth + changes.cumsum()
+        size.depth = max(size.depth, int(depths.max()))
+        size.values += int(((changes > 0) | (marks == ord(","))).sum())
+        size.fields += int(is_colon.sum())
+        size.name_bytes += int(np.diff(start + places, prepend=last_mark)[is_colon].sum())
+        depth, last_mark = int(depths[-1]), start + int(places[-1])
+    return size
+
+
+def count_marks(json: bytes, marks: bytes) -> int:
+    """Counts those characters, in strings too. It is a quick upper bound."""
+    return sum(map(json.count, marks))
+
+
+def has_more_values(json: Raw, most_values: int) -> bool:
+    if len(json) <= most_values or (len(json) <= 2**20 and count_marks(bytes(json), b",[{") <= most_values):
         return False
-    brackets = b"".join(_outside_strings(valid_json, b"[]{}"))
-    for _ in range(most_levels):
-        brackets = brackets.replace(b"[]", b"")  # removes the innermost level
-    return bool(brackets)
-
-
-def has_more_values(valid_json: bytes, most_values: int) -> bool:
-    """Counts one value for each comma, array and object."""
-    if sum(map(valid_json.count, (b",", b"[", b"{"))) <= most_values:
-        return False  # even with those in strings counted
-    values = 0
-    return any((values := values + len(marks)) > most_values for marks in _outside_strings(valid_json, b"[{,"))
-
-
-def _outside_strings(valid_json: bytes, wanted: bytes) -> Iterator[bytes]:
-    """Yields those of the wanted characters that are not in a string, a window at a time, with braces as brackets."""
-    unescaped = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(_ONE_KIND_OF_BRACKET, bytes(set(range(256)) - set(wanted + b'"')))
-    starts_in_string = 0
-    for start in range(0, len(marks), WINDOW_BYTES):
-        parts = marks[start : start + WINDOW_BYTES].split(b'"')
-        yield b"".join(parts[starts_in_string::2])
-        starts_in_string = (starts_in_string + len(parts) - 1) % 2
+    return measure(json).values > most_values

@@ -7,10 +7,15 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvpush_connector.contract import Role
+from kvpush_router.api.errors import error_response
+from kvpush_router.budget import Budget
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.fleet.prober import Prober
 from kvpush_router.metrics import Metrics
 from kvpush_router.scheduling.scheduler import Scheduler
+from kvpush_router.supervisor import Supervisor
+
+LONGEST_WARMING_SECONDS = 60
 
 
 @dataclass
@@ -19,7 +24,10 @@ class Monitoring:
     prober: Prober
     scheduler: Scheduler
     metrics: Metrics
+    supervisor: Supervisor
+    budget: Budget
     has_started: bool = False
+    warm_by: float | None = None
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/health", self._health), web.get("/metrics", self._metrics)]
@@ -28,9 +36,14 @@ class Monitoring:
         """Answers 200 from the time that the router has polled its first members and warmed their pairs.
 
         That is so even with no engines, because clients should then get the router's 503 and not a refused connection.
+        It fails again only if a background task keeps failing.
         """
+        if failing := self.supervisor.failing:
+            return error_response(503, f"The router's {failing[0]} keeps failing. Its log says why.")
         if self.fleet.settled and not self.has_started:
-            self.has_started = not (self.scheduler.probing and self.prober.is_warming())
+            self.warm_by = self.warm_by or time.monotonic() + LONGEST_WARMING_SECONDS
+            is_warming = self.scheduler.probing and self.prober.is_warming()
+            self.has_started = not is_warming or time.monotonic() > self.warm_by
         return web.json_response(self._usable_by_role(), status=200 if self.has_started else 503)
 
     async def _metrics(self, http: web.Request) -> web.Response:
@@ -38,6 +51,7 @@ class Monitoring:
         for role, count in self._usable_by_role().items():
             self.metrics.engines.labels(role).set(count)
         self.metrics.pairs.set(sum(pair.health.works(now, probing) for pair in self.fleet.snapshot(now).pairs()))
+        self.metrics.body_bytes.set(self.budget.used)
         self.metrics.queued.set(len(self.scheduler.queue))
         self.metrics.keep_pairs_of(self.fleet.names())
         return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -43,3 +43,8 @@ first_two_items = _lenient(msgspec.json.Decoder(_FirstTwo).decode)
 def objects_in(value: Raw | None) -> list[Fields]:
     """Returns the objects in an array. A lone object counts as an array of one."""
     return [fields for item in as_array(value) or [value or NULL] if (fields := as_object(item))]
+
+
+def as_word(value: Raw | None) -> str | None:
+    """Reads a string that is only of interest if it is short, such as a role."""
+    return as_string(value) if value and len(value) <= 128 else None

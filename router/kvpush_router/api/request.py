@@ -1,4 +1,4 @@
-"""A client's request, read once with its route's codec. It implements `execution.request.Request`."""
+"""A client's request, once its body has been parsed. It implements `execution.request.Request`."""
 
 import random
 import re
@@ -7,48 +7,66 @@ from collections.abc import Mapping
 
 import msgspec
 from aiohttp import web
+from msgspec import Raw
 
-from kvpush_router.api.body import Body
 from kvpush_router.api.codecs.base import Json
-from kvpush_router.api.errors import BadRequest
+from kvpush_router.api.parsing import Summary, parse_body
 from kvpush_router.api.routes import COMPLETIONS, Route
+from kvpush_router.execution.request import Pieces
 from kvpush_router.execution.sse import Event
-from kvpush_router.settings import MAX_BODY_BYTES
+from kvpush_router.scheduling.prefixes import NO_PREFIX
 
 PASSED_HEADERS = ("traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority", "anthropic-version", "anthropic-beta")
 PLAIN_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
-TOO_LARGE = f"The request's body is larger than {MAX_BODY_BYTES // 2**20} MiB."
 
 
 class ApiRequest:
     def __init__(
         self,
         route: Route,
-        raw: bytes,
+        summary: Summary,
+        shared: Pieces,
         client_id: str = "",
         target: str | None = None,
         headers: Mapping[str, str] | None = None,
-        path_parameters: Mapping[str, str] | None = None,
     ) -> None:
-        """Raises BadRequest if the body cannot be read."""
+        """`summary` and `shared` are what `parsing.parse_body` returns."""
         self.codec, self.method, self.target = route.codec, route.method, target or route.path
         self.headers: Mapping[str, str] = headers or {}
-        self.client_id, self.size = client_id, len(raw)
-        self._body = Body(raw if raw or self.codec.generates else b"{}")
-        self.facts = self.codec.read(self._body, path_parameters or {})
-        self.is_streamed = bool(self._body.value("stream"))
+        self.client_id, self.facts, self.is_streamed = client_id, summary.facts, summary.is_streamed
+        self._leg_fields = {name: Raw(value) for name, value in summary.leg_fields.items()}
+        self._shared = shared
 
-    def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> bytes:
-        return _encode(self.codec.prefill_fields(self._body, attempt_id), transfer)
+    @staticmethod
+    def of(route: Route, raw: bytes, client_id: str = "") -> "ApiRequest":
+        """Parses a body on the spot. Raises BadRequest."""
+        summary, shared = parse_body(route.codec, raw, {})
+        return ApiRequest(route, summary, [b"".join(shared)], client_id)
 
-    def answer_body(self, attempt_id: str, transfer: Mapping[str, object] | None = None) -> bytes:
-        return _encode(self.codec.answer_fields(self._body, attempt_id), transfer)
+    def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> Pieces:
+        return self._encode(self.codec.prefill_fields(self._leg_fields, attempt_id), transfer)
+
+    def answer_body(self, attempt_id: str, transfer: Mapping[str, object] | None = None) -> Pieces:
+        return self._encode(self.codec.answer_fields(self._leg_fields, attempt_id), transfer)
+
+    def forget_body(self) -> None:
+        self._shared.clear()
+        self.facts.prefix = NO_PREFIX
 
     def is_preamble(self, event: Event) -> bool:
         return self.codec.is_preamble(event)
 
     def is_engine_error(self, event: Event) -> bool:
         return self.codec.is_engine_error(event)
+
+    def is_aborted(self, answer: bytes) -> bool:
+        return self.codec.is_aborted(answer)
+
+    def _encode(self, fields: Json, transfer: Mapping[str, object] | None) -> Pieces:
+        if transfer:
+            fields["kv_transfer_params"] = transfer
+        comma = b"," if fields and any(self._shared) else b""
+        return [b"{", *self._shared, comma + msgspec.json.encode(fields)[1:]]
 
 
 def client_id_of(http: web.Request) -> str:
@@ -57,28 +75,12 @@ def client_id_of(http: web.Request) -> str:
     return given if PLAIN_ID.fullmatch(given) else secrets.token_hex(16)
 
 
-async def read_request(route: Route, http: web.Request, client_id: str, passes_authorization: bool) -> ApiRequest:
-    """Reads the body, and keeps the headers that engines may see. Raises BadRequest."""
-    if (http.content_length or 0) > MAX_BODY_BYTES:
-        raise BadRequest(TOO_LARGE, 413)
-    try:
-        raw = await http.read()
-    except web.HTTPRequestEntityTooLarge as error:
-        raise BadRequest(TOO_LARGE, 413) from error
-    except web.RequestPayloadError as error:
-        raise BadRequest("The request's body is cut short or wrongly encoded.") from error
+def headers_for_engines(http: web.Request, passes_authorization: bool) -> dict[str, str]:
     passed = (*PASSED_HEADERS, "Authorization") if passes_authorization else PASSED_HEADERS
-    headers = {name: value for name in passed if (value := http.headers.get(name)) and value.isascii()}
-    return ApiRequest(route, raw, client_id, http.rel_url.raw_path_qs, headers, http.match_info)
+    return {name: value for name in passed if (value := http.headers.get(name)) and value.isascii()}
 
 
 def probe_request(tokens: int) -> ApiRequest:
     """Returns a request for one token. Its prompt is random ids, which every vocabulary has and no cache holds."""
     prompt = random.choices(range(100, 1000), k=tokens)
-    return ApiRequest(COMPLETIONS, msgspec.json.encode({"prompt": prompt, "max_tokens": 1, "stream": True}), "probe")
-
-
-def _encode(fields: Json, transfer: Mapping[str, object] | None) -> bytes:
-    if transfer:
-        fields["kv_transfer_params"] = transfer
-    return msgspec.json.encode(fields)
+    return ApiRequest.of(COMPLETIONS, msgspec.json.encode({"prompt": prompt, "max_tokens": 1, "stream": True}), "probe")

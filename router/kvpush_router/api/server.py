@@ -10,14 +10,17 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from kvpush_router.api.auth import is_authorized, unauthorized
-from kvpush_router.api.errors import BadRequest, error_response
-from kvpush_router.api.relay import relay, served_headers
-from kvpush_router.api.request import ApiRequest, client_id_of, read_request
+from kvpush_router.api.drain import Drain
+from kvpush_router.api.errors import error_response
+from kvpush_router.api.parser import Parser
+from kvpush_router.api.reply import ClientGone, Reply, served_headers
+from kvpush_router.api.request import ApiRequest, client_id_of, headers_for_engines
 from kvpush_router.api.routes import ROUTES, Route
+from kvpush_router.api.upload import UploadStalled, receive_body
+from kvpush_router.budget import Budget, Lease
+from kvpush_router.errors import Refusal
+from kvpush_router.execution.attempt import Context
 from kvpush_router.execution.generation import Generation
-from kvpush_router.metrics import Metrics
-from kvpush_router.scheduling.placement import Unservable
-from kvpush_router.scheduling.queue import Overloaded
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +29,11 @@ CLIENT_LEFT = 499
 
 @dataclass
 class Server:
-    api_key: str | None
-    metrics: Metrics
-    new_generation: Callable[[ApiRequest], Generation]
+    context: Context
+    budget: Budget
+    parser: Parser
+    drain: Drain
+    new_generation: Callable[[ApiRequest, Lease], Generation]
 
     def routes(self) -> list[web.RouteDef]:
         """The last one catches every other path, so add these after any others."""
@@ -40,39 +45,56 @@ class Server:
 
         async def handle(http: web.Request) -> web.StreamResponse:
             status = 500
-            self.metrics.active.inc()
+            self.context.metrics.active.inc()
             try:
                 response = await self._serve(route, http)
                 status = response.status
+                if self.drain.has_begun:
+                    response.force_close()
                 return response
+            except ClientGone:
+                status = CLIENT_LEFT
+                raise asyncio.CancelledError from None  # as aiohttp itself ends a handler whose client has left
             except (asyncio.CancelledError, ConnectionError):
                 status = CLIENT_LEFT
                 raise
             finally:
-                self.metrics.active.dec()
-                self.metrics.requests.labels(route_label, status).inc()
+                self.context.metrics.active.dec()
+                self.context.metrics.requests.labels(route_label, status).inc()
 
         return handle
 
     async def _serve(self, route: Route, http: web.Request) -> web.StreamResponse:
-        if not is_authorized(http, self.api_key):
+        if not is_authorized(http, self.context.settings.api_key):
             return unauthorized()
-        began, client_id = time.monotonic(), client_id_of(http)
+        began, client_id, lease = time.monotonic(), client_id_of(http), Lease(self.budget)
+        reply = Reply(http, route.codec, client_id, self.context, self.budget)
         try:
-            # With no key of its own, the router leaves the check to engines that may have one.
-            request = await read_request(route, http, client_id, passes_authorization=not self.api_key)
-            async with self.new_generation(request) as generation:
-                if log.isEnabledFor(logging.DEBUG):
-                    _log_answer(route, client_id, generation)
-                if generation.response.stream:
-                    self.metrics.first_byte.observe(time.monotonic() - began)
-                return await relay(http, request, generation, self.metrics)
-        except (BadRequest, Overloaded, Unservable) as error:
-            status = error.status if isinstance(error, BadRequest) else 429 if isinstance(error, Overloaded) else 503
-            return error_response(status, str(error), {"X-Request-Id": client_id})
+            async with self.drain.request():
+                request = await self._read(route, http, client_id, lease)
+                async with self.new_generation(request, lease) as generation:
+                    if log.isEnabledFor(logging.DEBUG):
+                        _log_answer(route, client_id, generation)
+                    if generation.response.events:
+                        self.context.metrics.first_byte.observe(time.monotonic() - began)
+                    return await reply.relay(generation)
+        except Refusal as refusal:
+            if isinstance(refusal, UploadStalled):
+                self.context.metrics.stalled_clients.labels("upload").inc()
+            return await reply.fail(refusal.status, str(refusal))
+        finally:
+            lease.release()
+
+    async def _read(self, route: Route, http: web.Request, client_id: str, lease: Lease) -> ApiRequest:
+        settings = self.context.settings
+        pieces = await receive_body(http, lease, self.context.clock, settings)
+        summary, shared = await self.parser.parse(route.codec, pieces, http.match_info)
+        # With no key of its own, the router leaves the check to engines that may have one.
+        headers = headers_for_engines(http, passes_authorization=not settings.api_key)
+        return ApiRequest(route, summary, shared, client_id, http.rel_url.raw_path_qs, headers)
 
     async def _unlisted(self, http: web.Request) -> web.Response:
-        if not is_authorized(http, self.api_key):
+        if not is_authorized(http, self.context.settings.api_key):
             return unauthorized()
         if allowed := [route.method for route in ROUTES if route.path == http.path]:
             return error_response(405, f"This route takes {allowed[0]}.", {"Allow": allowed[0]})

@@ -2,18 +2,25 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvpush_router.execution.client import EndpointClient, Response
+from kvpush_connector.journal import Watch
+from kvpush_router.clock import ResponsiveClock
+from kvpush_router.execution.client import EndpointClient
+from kvpush_router.execution.failures import failure_in, loss_of
+from kvpush_router.execution.journal import Journal
 from kvpush_router.execution.request import Request
+from kvpush_router.execution.response import Response
 from kvpush_router.fleet.endpoint import Endpoint
-from kvpush_router.fleet.monitor import EndpointUnreachable
+from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.metrics import Metrics
 from kvpush_router.scheduling.load import Reservation
-from kvpush_router.scheduling.outcome import Answered, Outcome, Unreachable
+from kvpush_router.scheduling.outcome import Answered, Outcome
 from kvpush_router.scheduling.placement import Reason, Unsplit
 from kvpush_router.settings import Settings
+from kvpush_router.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Context:
     settings: Settings
     client: EndpointClient
     metrics: Metrics
+    clock: ResponsiveClock
+    supervisor: Supervisor
 
 
 class Attempt(ABC):
@@ -32,8 +41,10 @@ class Attempt(ABC):
     unsplit_reason: Reason | None = None  # set if it is served with no handoff
     response: Response | None = None
 
-    def __init__(self, context: Context, request: Request, endpoint: Endpoint, reservation: Reservation) -> None:
-        self.context, self.request, self.reservation = context, request, reservation
+    def __init__(
+        self, context: Context, request: Request, endpoint: Endpoint, reservation: Reservation, journal: Journal | None
+    ) -> None:
+        self.context, self.request, self.reservation, self._journal = context, request, reservation, journal
         self.endpoint = endpoint  # the one that answers
         # Never the client's id: a push matches KV to a request by id, so two requests must not share one.
         self.id = endpoint.id_prefix + secrets.token_hex(12)
@@ -41,6 +52,14 @@ class Attempt(ABC):
     @abstractmethod
     async def run(self) -> Outcome:
         """Sends the request, and returns once the attempt has failed or `response` is ready for the client."""
+
+    async def ask_for_answer(self, transfer: Mapping[str, object]) -> Response:
+        """Sends the client's request to the endpoint that answers, with `transfer` as its `kv_transfer_params`."""
+        watch = Watch.FAULTS
+        if self._journal:
+            watch, transfer = self._journal.watch(self.endpoint), {**transfer, **self._journal.parameters()}
+        body = self.request.answer_body(self.id, transfer)
+        return await self.context.client.send(self.endpoint, self.request, self.id, body, watch)
 
     async def prefill_usage(self) -> dict[str, Any] | None:
         """Returns prefill's `usage` figures, if another endpoint computed the prompt."""
@@ -53,14 +72,15 @@ class Attempt(ABC):
 
 
 class UnsplitAttempt(Attempt):
-    def __init__(self, context: Context, request: Request, placement: Unsplit, reservation: Reservation) -> None:
-        super().__init__(context, request, placement.endpoint, reservation)
+    def __init__(
+        self, context: Context, request: Request, placement: Unsplit, reservation: Reservation, journal: Journal
+    ) -> None:
+        super().__init__(context, request, placement.endpoint, reservation, journal)
         self.unsplit_reason = placement.reason
 
     async def run(self) -> Outcome:
-        body = self.request.answer_body(self.id)
         try:
-            self.response = await self.context.client.send(self.endpoint, self.request, self.id, body)
+            self.response = await self.ask_for_answer({})
         except EndpointUnreachable as error:
-            return Unreachable(str(error))
-        return Answered(self.response.is_engine_error)
+            return loss_of(self.endpoint, error)
+        return failure_in(self.response, self.endpoint) or Answered(is_error=not self.response.is_good)

@@ -1,118 +1,128 @@
 """The router's HTTP calls to endpoints."""
 
-import contextlib
-import time
+import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 
 import aiohttp
 import msgspec
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from kvpush_connector.contract import PROGRESS_ROUTE, RELEASE_ROUTE, Progress
-from kvpush_router.execution import sse
-from kvpush_router.execution.request import Request
-from kvpush_router.execution.sse import EVENT_END, Event
+from kvpush_connector.journal import WATCH_HEADER, Watch
+from kvpush_router.budget import Budget, Lease
+from kvpush_router.clock import ResponsiveClock
+from kvpush_router.execution.request import Pieces, Request
+from kvpush_router.execution.response import Response, read_head
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.liveness import Wait
 from kvpush_router.fleet.monitor import Fleet
 
-CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=3)
-
-
-@dataclass
-class Response:
-    """An endpoint's response, read just far enough to know whether it is good."""
-
-    status: int
-    content_type: str
-    head: bytes  # the whole body, or a stream's first events
-    stream: aiohttp.ClientResponse | None = None  # the rest, still open
-    is_engine_error: bool = False  # in a stream this can be so although the status is 200
-
-    def close(self) -> None:
-        if self.stream:
-            self.stream.close()  # a stream that was read to its end has given its connection back already
+CONTROL_SECONDS = 3
+JOINED_BYTES = 8192  # a smaller body is copied, to go out with its headers in one packet
 
 
 class EndpointClient:
-    def __init__(self, session: aiohttp.ClientSession, fleet: Fleet) -> None:
-        self._session, self._fleet = session, fleet
+    def __init__(self, session: aiohttp.ClientSession, fleet: Fleet, clock: ResponsiveClock, budget: Budget) -> None:
+        self._session, self._fleet, self._clock, self._budget = session, fleet, clock, budget
 
-    async def send(self, endpoint: Endpoint, request: Request, attempt_id: str, body: bytes) -> Response:
+    async def send(
+        self,
+        endpoint: Endpoint,
+        request: Request,
+        attempt_id: str,
+        body: Pieces,
+        watch: Watch = Watch.FAULTS,
+        must_be_whole: bool = False,
+    ) -> Response:
         """Sends one request, or raises EndpointUnreachable. Cancelling this hangs up, which makes vLLM abort."""
-        headers = {**request.headers, "X-Request-Id": attempt_id, "Content-Type": "application/json"}
-        async with self._fleet.waiting_on(endpoint):
-            response = await self._session.request(
-                request.method,
-                _url(endpoint.url, request.target),
-                data=body if request.method == "POST" else None,
-                headers=headers,
-                allow_redirects=False,
-            )
-            try:
-                status, content_type = response.status, response.headers.get("Content-Type", "application/json")
-                if not content_type.startswith(sse.CONTENT_TYPE):
-                    return Response(status, content_type, await response.read(), is_engine_error=status >= 500)
-                head, first = await _read_past_preamble(response, request)
-                return Response(status, content_type, head, response, request.is_engine_error(first))
-            except BaseException:
-                response.close()
-                raise
+        ours = {"X-Request-Id": attempt_id, "Content-Type": "application/json", WATCH_HEADER: watch.value}
+        timeout = asyncio.timeout(None)
+        with self._fleet.waiting_on(endpoint, Wait(lambda: timeout.reschedule(0), lambda: True)), ExitStack() as at_end:
+            at_end.callback(body.clear)  # or a traceback could keep the body long after its lease has ended
+            async with timeout:
+                http = await self._session.request(
+                    request.method,
+                    _url(endpoint.url, request.target),
+                    data=_payload(body) if request.method == "POST" else None,
+                    headers={**request.headers, **ours},
+                    allow_redirects=False,
+                )
+                return await read_head(http, request, Lease(self._budget), must_be_whole)
 
-    async def pump(self, endpoint: Endpoint, response: Response, write: Callable[[bytes], Awaitable[None]]) -> None:
-        """Passes a stream to `write` until it ends or the client leaves, or raises EndpointUnreachable.
+    async def pump(
+        self,
+        endpoint: Endpoint,
+        response: Response,
+        write: Callable[[bytes], Awaitable[None]],
+        is_movable: Callable[[], bool],
+    ) -> None:
+        """Passes the rest of a response to `write`, until it ends or reports a fault. Raises EndpointUnreachable.
 
-        It passes whole events only, so that the caller can add an error event at any point.
+        A stream is passed in whole events, so that the caller can add an error event at any point. Cutting the wait
+        short closes the connection and does not interrupt `write`, so no committed event is lost.
         """
-        assert response.stream
-        read, events, unfinished = response.stream.content.readany, response.head, b""
-        async with self._fleet.waiting_on(endpoint) as liveness:
-            while events:
-                liveness.heard_at = time.monotonic()
-                if unfinished or not events.endswith(EVENT_END):
-                    whole, end, unfinished = (unfinished + events).rpartition(EVENT_END)
-                    events = whole + end
-                try:
-                    await write(events)
-                except ConnectionError:
-                    return  # the client left, which is no fault of the endpoint
-                events = await read()
-        if unfinished:
-            await write(unfinished)
+        assert response.rest
+        read, stream, now = response.rest.content.readany, response.events, self._clock.now
+        with self._fleet.waiting_on(endpoint, Wait(response.rest.close, is_movable)) as liveness:
+            while not (stream and stream.has_failed) and (chunk := await read()):
+                liveness.heard_at = now()
+                await write(stream.feed(chunk) if stream else chunk)
+            if stream and stream.is_journalled and not (stream.is_complete or stream.has_failed):
+                raise aiohttp.ClientPayloadError("the stream ended before its last event")
+        if stream:
+            await write(stream.unfinished())
 
     async def progress(self, endpoint: Endpoint, attempt_id: str) -> Progress:
         """Asks an endpoint how far it has got with its leg of a handoff."""
-        url = endpoint.url + PROGRESS_ROUTE + attempt_id
         try:
-            async with self._session.get(url, timeout=CONTROL_TIMEOUT) as response:
-                return msgspec.json.decode(await response.read(), type=Progress)
+            return msgspec.json.decode(await self._control("GET", endpoint, PROGRESS_ROUTE + attempt_id), type=Progress)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
             return Progress.UNKNOWN
 
     async def release(self, prefill: Endpoint, attempt_id: str) -> None:
         """Tells a prefill endpoint that nobody will ask for a handoff's KV, so that it can free the blocks."""
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with self._session.post(
-                prefill.url + RELEASE_ROUTE + attempt_id, timeout=CONTROL_TIMEOUT
-            ) as response:
-                await response.read()
+        with suppress(aiohttp.ClientError, TimeoutError):
+            await self._control("POST", prefill, RELEASE_ROUTE + attempt_id)
+
+    async def is_healthy(self, endpoint: Endpoint) -> bool:
+        try:
+            await self._control("GET", endpoint, "/health")
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+        return True
+
+    async def _control(self, method: str, endpoint: Endpoint, path: str) -> bytes:
+        async with self._clock.timeout(CONTROL_SECONDS), self._session.request(method, endpoint.url + path) as response:
+            response.raise_for_status()
+            return await response.read()
+
+
+class _PiecesPayload(aiohttp.Payload):
+    """A body that is sent a piece at a time, as the connection takes them. It empties the list."""
+
+    _autoclose = True
+
+    def __init__(self, pieces: Pieces, size: int) -> None:
+        pieces.reverse()
+        super().__init__(pieces)
+        self._size = size
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        while self._value:
+            await writer.write(self._value.pop())
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(reversed(self._value)).decode(encoding, errors)
+
+
+def _payload(body: Pieces) -> bytes | aiohttp.Payload:
+    size = sum(map(len, body))
+    return b"".join(body) if size <= JOINED_BYTES else _PiecesPayload(body, size)
 
 
 @lru_cache(maxsize=4096)
 def _url(base: str, target: str) -> URL:
     return URL(base + target, encoded=True)
-
-
-async def _read_past_preamble(response: aiohttp.ClientResponse, request: Request) -> tuple[bytes, Event]:
-    """Reads a stream up to the first event that shows work, and returns all that was read along with that event.
-
-    vLLM sends a stream's headers before it has the prompt's KV, so they do not show that the handoff worked.
-    """
-    head = b""
-    while chunk := await response.content.readany():
-        head += chunk
-        for event in map(Event.parse, head.split(EVENT_END)[:-1]):
-            if any(event) and not request.is_preamble(event):
-                return head, event
-    raise aiohttp.ClientPayloadError("the stream ended before its first event")

@@ -1,10 +1,11 @@
 """One request from its admission to the end of its answer, over as many attempts as that takes.
 
     async with Generation(...) as generation:
-        ...  # pass generation.response to the client
+        await generation.pass_on(write)
 
-Entering waits in the queue if need be, then runs attempts until one has a response for the client. The scheduler places
-each attempt and is told how it ended, so no rule about who serves a request is here. Leaving releases the endpoints.
+Entering waits in the queue if need be, then runs attempts until one has a response for the client. If a stream then
+breaks off, further attempts resume it from its journal. The scheduler places each attempt and is told how it ended, so
+no rule about who serves a request is here. Leaving releases the endpoints.
 """
 
 import asyncio
@@ -15,40 +16,68 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from kvpush_common import router_contract
+from kvpush_router.budget import Lease
+from kvpush_router.errors import Overloaded, Refusal, Unservable
 from kvpush_router.execution.attempt import Attempt, Context, UnsplitAttempt
-from kvpush_router.execution.client import Response
+from kvpush_router.execution.failures import loss_of, named_failure
+from kvpush_router.execution.journal import Journal
 from kvpush_router.execution.request import Request
+from kvpush_router.execution.response import Response
 from kvpush_router.execution.strategies import STRATEGIES
+from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.fleet.monitor import Fleet
-from kvpush_router.scheduling.outcome import Answered, HandedOff, HandoffFailed, Outcome, Unreachable
+from kvpush_router.scheduling import blame
+from kvpush_router.scheduling.outcome import Answered, EndpointFailed, Failure, HandedOff, Outcome, Trouble
 from kvpush_router.scheduling.placement import Busy, Placement, Split
-from kvpush_router.scheduling.queue import Overloaded
 from kvpush_router.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+MOST_RESUMES = 8  # drains cast no suspicion on a request, so they need a bound of their own
+RESUME_PAUSE_SECONDS = 0.5  # between looks for an engine that can resume a stream
+ENGINE_LOST = "The engine was lost in the middle of the answer."
+
+
+class AnswerBroken(Refusal):
+    """An answer broke off after its first byte, and cannot be resumed."""
+
+    status = 502
+
 
 class Generation:
     attempt: Attempt  # the latest one
-    response: Response  # of the attempt that succeeded
+    opener: Attempt  # the one that gave the client its first byte, and so its headers and its cache figures
+    response: Response  # that the client is getting
 
-    def __init__(self, context: Context, scheduler: Scheduler, fleet: Fleet, request: Request) -> None:
+    def __init__(self, context: Context, scheduler: Scheduler, fleet: Fleet, request: Request, lease: Lease) -> None:
+        """`lease` holds the request's body."""
         self._context, self._scheduler, self._fleet, self._request = context, scheduler, fleet, request
         self._state = scheduler.begin(request.facts)
+        self._journal = Journal(request, lease, context.settings.resume_streams)
+        self._resumes = 0
 
     async def __aenter__(self) -> Self:
-        """Raises Overloaded or Unservable if the request cannot be served."""
-        placement = await self._admit()
-        while not await self._run_attempt(placement):
-            placement = self._schedule()
+        """Raises a Refusal if the request cannot be served."""
+        try:
+            await self._run_attempts(await self._admit())
+        except BaseException:
+            self._request.forget_body()
+            raise
+        self.opener = self.attempt
+        if not self.response.events:
+            self._request.forget_body()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.attempt.close()
+        self._request.forget_body()  # now, and not whenever the garbage collector next runs
 
-    async def stream_to(self, write: Callable[[bytes], Awaitable[None]]) -> None:
-        """Passes a streamed response to `write`, in whole events. Raises EndpointUnreachable if it breaks off."""
-        await self._context.client.pump(self.attempt.endpoint, self.response, write)
+    async def pass_on(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        """Passes the response to `write`, a stream in whole events. Raises AnswerBroken."""
+        while failure := await self._pump(write):
+            await self._resume(failure)
+
+    # Attempts.
 
     def _schedule(self) -> Placement:
         now = time.monotonic()
@@ -60,7 +89,7 @@ class Generation:
             with contextlib.suppress(Busy):
                 return self._schedule()
         turn, most_seconds = asyncio.Event(), self._context.settings.queue_seconds
-        self._scheduler.queue.join(turn.set, self._request.size)
+        self._scheduler.queue.join(turn.set)
         try:
             async with asyncio.timeout(most_seconds):
                 while True:
@@ -73,43 +102,135 @@ class Generation:
         finally:
             self._scheduler.queue.leave(turn.set)
 
-    async def _run_attempt(self, placement: Placement) -> bool:
-        """Returns whether the attempt has a response for the client. If not, it is closed."""
-        reservation = self._scheduler.reserve(self._state, placement)
+    async def _run_attempts(self, placement: Placement) -> None:
+        """Runs attempts until one has a response for the client, or raises a Refusal."""
+        while isinstance(outcome := await self._run_attempt(placement), Failure):
+            try:
+                following = self._schedule()
+            except Refusal as refusal:
+                if isinstance(refusal, Unservable) and self._may_pass_error_on(placement, outcome):
+                    break
+                self._count(blame.blame_suspects(self._state, time.monotonic()))
+                self.attempt.close()
+                raise
+            self.attempt.close()
+            placement = following
+        assert self.attempt.response
+        self.response = self.attempt.response
+
+    def _may_pass_error_on(self, placement: Placement, failure: Failure) -> bool:
+        """Whether the last attempt's error says more than the router's own 503 would."""
+        response = self.attempt.response
+        if self._journal.is_resuming or response is None or not isinstance(failure, EndpointFailed):
+            return False
+        is_telling = failure.trouble is Trouble.UNEXPLAINED or (
+            failure.trouble is Trouble.DECLINED and response.status >= 500
+        )
+        return is_telling and (not isinstance(placement, Split) or blame.is_at_fault(self._state))
+
+    async def _run_attempt(self, placement: Placement) -> Outcome:
+        context, request, reservation = self._context, self._request, self._scheduler.reserve(self._state, placement)
         if isinstance(placement, Split):
-            self.attempt = STRATEGIES[placement.endpoint.connector](
-                self._context, self._request, placement, reservation
-            )
+            strategy = STRATEGIES[placement.endpoint.connector]
+            self.attempt = strategy(context, request, placement, reservation, self._journal)
         else:
-            self.attempt = UnsplitAttempt(self._context, self._request, placement, reservation)
+            self.attempt = UnsplitAttempt(context, request, placement, reservation, self._journal)
         try:
             outcome = await self.attempt.run()
         except BaseException:
             self.attempt.close(client_left=True)
             raise
-        self._scheduler.report(self._state, placement, outcome, time.monotonic())
-        self._count_and_log(placement, outcome)
-        if isinstance(outcome, HandoffFailed | Unreachable):
-            self.attempt.close()
-            return False
-        assert self.attempt.response
-        self.response = self.attempt.response
-        return True
+        if self._journal.is_resuming and not isinstance(outcome, Failure):
+            stream = self.attempt.response and self.attempt.response.events
+            if not (stream and stream.has_committed):  # whatever else it is, it does not follow what the client has
+                outcome = EndpointFailed(placement.endpoint, Trouble.DECLINED, "it did not resume the stream")
+        self._report(placement, outcome)
+        return outcome
 
-    def _count_and_log(self, placement: Placement, outcome: Outcome) -> None:
+    # Resuming.
+
+    async def _pump(self, write: Callable[[bytes], Awaitable[None]]) -> EndpointFailed | None:
+        """Passes on one attempt's response. Returns why it broke off, if it did."""
+        response, stream, endpoint, journal = self.response, self.response.events, self.attempt.endpoint, self._journal
+
+        async def keep_and_write(data: bytes) -> None:
+            if stream:
+                journal.pay_for(stream)
+            await write(data)
+
+        if stream:
+            journal.follow(stream)
+        await keep_and_write(response.take_head())
+        response.lease.release()
+        try:
+            if response.rest:
+                await self._context.client.pump(endpoint, response, keep_and_write, journal.can_resume)
+        except EndpointUnreachable as error:
+            return None if stream and stream.is_complete else loss_of(endpoint, error)
+        return named_failure(endpoint, stream.fault) if stream and stream.fault and stream.has_failed else None
+
+    async def _resume(self, failure: EndpointFailed) -> None:
+        lost, began = failure.endpoint, time.monotonic()
+        about = {"request_id": self._request.client_id, "engine": lost.name, "error": failure.error}
+        self.attempt.close()
+        if failure.trouble in (Trouble.ABSENT, Trouble.CRASHED):
+            self._fleet.set_aside(lost)
+        try:
+            if not self._journal.can_resume() or self._resumes >= MOST_RESUMES:
+                raise AnswerBroken(self._why_not_resumable())
+            self._resumes += 1
+            self._journal.begin_resume()
+            blame.note_loss(self._state, failure)
+            await self._run_attempts(await self._place_resume(failure))
+        except Refusal as refusal:
+            log.warning("stream broken", extra=about | {"reason": str(refusal)})
+            raise AnswerBroken(f"{ENGINE_LOST} {refusal}") from refusal
+        self._context.metrics.count_resume(failure.trouble, time.monotonic() - began)
+        log.info("stream resumed", extra=about | {"resumed_on": self.attempt.endpoint.name})
+
+    async def _place_resume(self, failure: EndpointFailed) -> Placement:
+        """Waits a little if no other endpoint is ready. The lost one will then do too, if it is well after all."""
+        self._scheduler.begin_resume(self._state, failure.endpoint)
+        give_up_at = self._context.clock.now() + self._context.settings.resume_seconds
+        while True:
+            try:
+                return self._schedule()
+            except Unservable:
+                if self._context.clock.now() >= give_up_at:
+                    raise
+            await asyncio.sleep(RESUME_PAUSE_SECONDS)
+            self._state.avoided.clear()
+
+    def _why_not_resumable(self) -> str:
+        if self._journal.was_dropped:
+            return "The router was short of memory, and had let go of the request."
+        return "It has been resumed too often." if self._resumes >= MOST_RESUMES else "This one cannot be resumed."
+
+    # Counting.
+
+    def _report(self, placement: Placement, outcome: Outcome) -> None:
         attempt, metrics = self.attempt, self._context.metrics
-        about = {
-            "request_id": self._request.client_id,
-            "engine_request_id": attempt.id,
-            "engine": attempt.endpoint.name,
-        }
+        self._count(self._scheduler.report(self._state, placement, outcome, time.monotonic()))
+        if isinstance(outcome, EndpointFailed) and outcome.trouble in (Trouble.ABSENT, Trouble.CRASHED):
+            self._fleet.set_aside(outcome.endpoint)
         match placement, outcome:
             case Split(pair), HandedOff():
                 metrics.count_handoff(pair, router_contract.OK)
-            case Split(pair), HandoffFailed(reason):
-                metrics.count_handoff(pair, reason)
-                log.warning("handoff failed", extra=about | {"prefill": pair.prefill.name, "reason": reason})
-            case _, Unreachable(error):
-                log.warning("engine unreachable", extra=about | {"error": error})
-            case _, Answered() if attempt.unsplit_reason and self._request.facts.generates:
-                metrics.unsplit_counter(attempt.unsplit_reason).inc()
+            case _, Answered():
+                if attempt.unsplit_reason and self._request.facts.generates and not self._resumes:
+                    metrics.unsplit_counter(attempt.unsplit_reason).inc()
+            case _ if isinstance(outcome, Failure):
+                self._log_failure(placement, outcome)
+
+    def _count(self, failed: list[blame.FailedHandoff]) -> None:
+        for each in failed:
+            self._context.metrics.count_handoff(each.pair, each.reason)
+
+    def _log_failure(self, placement: Placement, failure: Failure) -> None:
+        about = {"request_id": self._request.client_id, "engine_request_id": self.attempt.id}
+        about |= {"engine": placement.endpoint.name} | (
+            {"error": failure.error} if isinstance(failure, EndpointFailed) else {}
+        )
+        if isinstance(placement, Split):
+            about |= {"prefill": placement.pair.prefill.name, "reason": blame.reason_for(failure)}
+        log.warning("handoff failed" if isinstance(placement, Split) else "engine failed", extra=about)

@@ -8,23 +8,39 @@ import asyncio
 from abc import abstractmethod
 from typing import Any
 
+from kvpush_connector.contract import Progress
+from kvpush_connector.journal import Fault
 from kvpush_router.execution.attempt import Attempt, Context
-from kvpush_router.execution.client import Response
 from kvpush_router.execution.deadlines import Deadlines
+from kvpush_router.execution.failures import failure_in, loss_of
+from kvpush_router.execution.journal import Journal
 from kvpush_router.execution.legs import LegFailed, Legs, PrefillRejected
 from kvpush_router.execution.request import Request
-from kvpush_router.fleet.monitor import EndpointUnreachable
+from kvpush_router.execution.response import Response
+from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.scheduling.load import Reservation
-from kvpush_router.scheduling.outcome import Answered, HandedOff, HandoffFailed, Outcome
+from kvpush_router.scheduling.outcome import (
+    Answered,
+    EndpointFailed,
+    Failure,
+    HandedOff,
+    HandoffFailed,
+    Outcome,
+    Trouble,
+)
 from kvpush_router.scheduling.placement import Reason, Split
+
+OTHER_LEG_SECONDS = 0.25  # how long to wait, after one leg's unexplained error, to see whether the other gives it too
 
 
 class Handoff(Attempt):
-    def __init__(self, context: Context, request: Request, placement: Split, reservation: Reservation) -> None:
-        super().__init__(context, request, placement.endpoint, reservation)
+    def __init__(
+        self, context: Context, request: Request, placement: Split, reservation: Reservation, journal: Journal | None
+    ) -> None:
+        super().__init__(context, request, placement.endpoint, reservation, journal)
         self.placement, self.pair, self.prefill = placement, placement.pair, placement.pair.prefill
         self.legs = Legs(context.client, request, self.pair, self.id, reservation)
-        self.deadlines = Deadlines(context.settings, context.client, self.pair, self.id)
+        self.deadlines = Deadlines(context.settings, context.client, context.clock, self.pair, self.id)
 
     @abstractmethod
     async def run_legs(self) -> Response:
@@ -39,23 +55,26 @@ class Handoff(Attempt):
             response = await self.run_legs()
         except PrefillRejected as rejected:
             response = rejected.response
-        except LegFailed as failure:
-            return self._fail(failure.reason)
-        except EndpointUnreachable:  # the prefill leg raises LegFailed instead
-            return self._fail(Reason.DECODE_UNREACHABLE)
+        except LegFailed as failed:
+            self.response = failed.response
+            return await self._examine(failed.failure)
+        except EndpointUnreachable as error:  # the prefill leg raises LegFailed instead
+            return await self._examine(loss_of(self.endpoint, error))
         self.response = response
-        if response.is_engine_error:
-            return self._fail(Reason.DECODE_ERROR)
+        if response.fault is Fault.HANDOFF:
+            return await self._examine(HandoffFailed(Reason.DECODE_ERROR))
+        if failure := failure_in(response, self.endpoint):
+            return await self._examine(failure)
         self.reservation.end_handoff()
-        if self.unsplit_reason or response.status >= 400:
-            return Answered()
+        if self.unsplit_reason or not response.is_good:
+            return Answered(is_error=not response.is_good)
         return HandedOff(self.time_transfer(response))
 
     async def run_legs_together(self) -> Response:
         """Runs a push. Both legs leave at once, unless prefill's address has yet to be learned from its answer."""
         self.legs.start_prefill()
         if self.pair.prefill.push_address:
-            self.legs.start_decode(self.push_transfer())
+            self.start_decode(self.push_transfer())
         return await self.finish_legs()
 
     async def finish_legs(self) -> Response:
@@ -65,7 +84,7 @@ class Handoff(Attempt):
         if self.legs.decode and not self.legs.prefill.done():
             return self.legs.decode.result()
         transfer = self.legs.prefill.result().kv_transfer_params
-        decode = self.legs.decode or self.legs.start_decode(transfer)
+        decode = self.legs.decode or self.start_decode(transfer)
         allowance = self.deadlines.transfer_allowance()
         if not self.request.is_streamed:
             # A whole answer shows nothing until its end, which is too long to count the KV as on its way.
@@ -75,13 +94,20 @@ class Handoff(Attempt):
             await self.deadlines.wait_for_transfer(decode, allowance)
         return await decode
 
+    def start_decode(self, transfer: dict[str, Any]) -> asyncio.Task[Response]:
+        transfer = transfer | {"handoff_id": self.id}
+        if "local_below" not in transfer:  # or decode would report every token that it received as a cache hit
+            transfer.setdefault("remote_prefill_cached_tokens", 0)
+        self.legs.decode = asyncio.create_task(self.ask_for_answer(transfer))
+        return self.legs.decode
+
     def push_transfer(self) -> dict[str, Any]:
         """Returns the `kv_transfer_params` that let a push's decode leg leave before prefill has answered."""
         return {"do_remote_prefill": True, **(self.pair.prefill.push_address or {}), "remote_request_id": self.id}
 
     @property
     def is_delivered(self) -> bool:
-        return self.response is not None and self.response.status < 400 and not self.response.is_engine_error
+        return self.response is not None and self.response.is_good
 
     async def prefill_usage(self) -> dict[str, Any] | None:
         if self.legs.prefill:
@@ -93,7 +119,18 @@ class Handoff(Attempt):
         self.legs.cancel(prefill_grace_seconds=self.context.settings.handoff_seconds if self.is_delivered else 0)
         super().close()
 
-    def _fail(self, reason: Reason) -> HandoffFailed:
+    async def _examine(self, failure: Failure) -> Outcome:
+        """Looks for evidence that it was the request, and not the pair, that made the handoff fail."""
+        client, (prefill, decode) = self.context.client, (self.pair.prefill, self.pair.decode)
+        match failure:
+            case HandoffFailed(Reason.PREFILL_ERROR | Reason.DECODE_ERROR as reason):
+                reporter = prefill if reason is Reason.PREFILL_ERROR else decode
+                if reporter.keeps_journals and await client.progress(reporter, self.id) is Progress.MISMATCHED:
+                    return HandoffFailed(Reason.PROMPT_MISMATCH)
+            case EndpointFailed(trouble=Trouble.UNEXPLAINED) if self.response and self.response.status == 500:
+                is_same = await self.legs.both_give(self.response, OTHER_LEG_SECONDS)
+                if is_same and all(await asyncio.gather(client.is_healthy(prefill), client.is_healthy(decode))):
+                    return Answered(is_error=True)
         if self.pair.prefill.identity is None:
             self.pair.prefill.push_address = None  # a plain vLLM may have restarted unnoticed
-        return HandoffFailed(reason)
+        return failure

@@ -6,11 +6,15 @@ from typing import Any
 
 import msgspec
 
-from kvpush_router.execution.client import EndpointClient, Response
+from kvpush_connector.contract import Connector
+from kvpush_router.execution.client import EndpointClient
+from kvpush_router.execution.failures import failure_in, loss_of
 from kvpush_router.execution.request import Request
-from kvpush_router.fleet.monitor import EndpointUnreachable
+from kvpush_router.execution.response import Response
+from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.scheduling.load import Reservation
+from kvpush_router.scheduling.outcome import Failure, HandoffFailed
 from kvpush_router.scheduling.placement import Reason
 
 PUSH_ADDRESS_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "pp_size")
@@ -19,13 +23,12 @@ PUSH_ADDRESS_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "tp_siz
 class LegFailed(Exception):
     """One leg failed or is overdue, which fails the handoff."""
 
-    def __init__(self, reason: Reason) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    def __init__(self, failure: Failure, response: Response | None = None) -> None:
+        self.failure, self.response = failure, response
 
 
 class PrefillRejected(Exception):
-    """Prefill answered with a 4xx. That is the client's own error, so the client gets it as it is."""
+    """Prefill answered with an error that is the request's own, so the client gets it as it is."""
 
     def __init__(self, response: Response) -> None:
         self.response = response
@@ -38,7 +41,12 @@ class PrefillAnswer(msgspec.Struct):
 
 class Legs:
     def __init__(
-        self, client: EndpointClient, request: Request, pair: Pair, attempt_id: str, reservation: Reservation
+        self,
+        client: EndpointClient,
+        request: Request,
+        pair: Pair,
+        attempt_id: str,
+        reservation: Reservation,
     ) -> None:
         self.prefill: asyncio.Task[PrefillAnswer] | None = None
         self.decode: asyncio.Task[Response] | None = None
@@ -50,20 +58,23 @@ class Legs:
         self.prefill = asyncio.create_task(self._run_prefill())
         return self.prefill
 
-    def start_decode(self, transfer: dict[str, Any]) -> asyncio.Task[Response]:
-        """Sends the client's request to decode, with `transfer` as its `kv_transfer_params`."""
-        transfer = transfer | {"handoff_id": self._id}
-        if "local_below" not in transfer:  # or decode would report every token that it received as a cache hit
-            transfer.setdefault("remote_prefill_cached_tokens", 0)
-        body = self._request.answer_body(self._id, transfer)
-        self.decode = asyncio.create_task(self._client.send(self._pair.decode, self._request, self._id, body))
-        return self.decode
-
     def started(self) -> list[asyncio.Task[Any]]:
         return [leg for leg in (self.prefill, self.decode) if leg]
 
     def prefill_usage(self) -> dict[str, Any] | None:
         return self.prefill.result().usage if self.prefill and _has_succeeded(self.prefill) else None
+
+    async def both_give(self, error: Response, most_seconds: float) -> bool:
+        """Whether both legs end with this very error."""
+        if not (self.prefill and self.decode):
+            return False
+        _, running = await asyncio.wait(self.started(), timeout=most_seconds)
+        failure = None if running else self.prefill.exception()
+        if not (isinstance(failure, LegFailed) and failure.response and _has_succeeded(self.decode)):
+            return False
+        return all(
+            (each.status, each.head) == (error.status, error.head) for each in (failure.response, self.decode.result())
+        )
 
     def cancel(self, prefill_grace_seconds: float) -> None:
         """Hangs up on both endpoints. Prefill's leg may first go on for the grace period."""
@@ -82,21 +93,26 @@ class Legs:
 
     async def _run_prefill(self) -> PrefillAnswer:
         prefill = self._pair.prefill
-        body = self._request.prefill_body(self._id, {"do_remote_decode": True, "handoff_id": self._id})
+        transfer = {"do_remote_decode": True, "handoff_id": self._id}
+        if self.decode and prefill.connector is Connector.KV_PUSH:
+            transfer["decode_has_leg"] = True
+        body = self._request.prefill_body(self._id, transfer)
         try:
-            response = await self._client.send(prefill, self._request, self._id, body)
+            response = await self._client.send(prefill, self._request, self._id, body, must_be_whole=True)
         except EndpointUnreachable as error:
-            raise LegFailed(Reason.PREFILL_UNREACHABLE) from error
+            raise LegFailed(loss_of(prefill, error)) from error
         finally:
             self._reservation.end_prefill()
         self.prefilled_at = time.monotonic()
         response.close()
-        if 400 <= response.status < 500:
+        if failure := failure_in(response, prefill):
+            raise LegFailed(failure, response)
+        if not response.is_good:
             raise PrefillRejected(response)
         try:
             answer = msgspec.json.decode(response.head, type=PrefillAnswer)
-        except msgspec.DecodeError as error:  # an error, or an answer with no transfer in it
-            raise LegFailed(Reason.PREFILL_ERROR) from error
+        except msgspec.DecodeError as error:  # an answer with no transfer in it
+            raise LegFailed(HandoffFailed(Reason.PREFILL_ERROR)) from error
         # A plain vLLM serves no identity, so its answers are the only place to learn its address for later pushes.
         if prefill.identity is None and answer.kv_transfer_params.get("transfer_mode") == "push":
             prefill.push_address = {name: answer.kv_transfer_params.get(name) for name in PUSH_ADDRESS_FIELDS}

@@ -14,8 +14,9 @@ from kvpush_router.execution.handoff import Handoff
 from kvpush_router.execution.request import Request
 from kvpush_router.execution.strategies import STRATEGIES
 from kvpush_router.fleet.pairs import Pair
+from kvpush_router.scheduling.blame import reason_for
 from kvpush_router.scheduling.load import Reservation
-from kvpush_router.scheduling.outcome import HandedOff, HandoffFailed
+from kvpush_router.scheduling.outcome import EndpointFailed, HandedOff, HandoffFailed
 from kvpush_router.scheduling.placement import Split
 
 log = logging.getLogger(__name__)
@@ -24,16 +25,17 @@ log = logging.getLogger(__name__)
 async def send_probe(context: Context, pair: Pair, requests: Iterable[Request], on_room: Callable[[], None]) -> bool:
     """Sends the requests in turn, and returns false if a handoff fails.
 
-    A 4xx counts as a pass. An engine that rejects the request itself cannot be probed, which is no reason to keep users
-    away from it.
+    An error that is the request's own counts as a pass. An engine that rejects the request itself cannot be
+    probed, which is no reason to keep users away from it.
     """
     placement = Split(pair)
     for request in requests:
         reservation = Reservation(placement, request.facts.tokens, on_room)
-        handoff = STRATEGIES[pair.decode.connector](context, request, placement, reservation)
+        handoff = STRATEGIES[pair.decode.connector](context, request, placement, reservation, None)
         try:
             match await handoff.run():
-                case HandoffFailed(reason):
+                case HandoffFailed() | EndpointFailed() as failure:
+                    reason = reason_for(failure)
                     context.metrics.count_probe(pair, reason)
                     about = {"prefill": pair.prefill.name, "engine": pair.decode.name, "reason": reason}
                     log.warning("probe failed", extra=about)
@@ -49,7 +51,7 @@ async def send_probe(context: Context, pair: Pair, requests: Iterable[Request], 
 
 async def _let_legs_end(handoff: Handoff, most_seconds: float) -> None:
     """Waits for both legs to end by themselves, so that neither engine counts an abort."""
-    if handoff.response and handoff.response.stream and handoff.legs.prefill:
+    if handoff.response and handoff.response.rest and handoff.legs.prefill:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            await asyncio.wait_for(handoff.response.stream.read(), most_seconds)
+            await asyncio.wait_for(handoff.response.rest.read(), most_seconds)
         await asyncio.wait([handoff.legs.prefill], timeout=most_seconds)

@@ -42,17 +42,25 @@ class Endpoint:
                 "pp_size": 1,
             }
 
+    @property
+    def zone(self) -> str | None:
+        return self.identity.topology.zone if self.identity else None
+
+    @property
+    def keeps_journals(self) -> bool:
+        return self.identity is not None and self.identity.keeps_journals
+
     def health_with(self, decode: "Endpoint", now: float) -> PairHealth:
         """The health of this prefill endpoint's pair with that decode endpoint. The first call makes it."""
         return self.pair_health.get(decode) or self.pair_health.setdefault(decode, PairHealth(awaits_probe_since=now))
 
     def can_push_to(self, decode: "Endpoint") -> bool:
-        zones = {endpoint.identity.topology.zone for endpoint in (self, decode) if endpoint.identity}
+        ours, theirs = self.zone, decode.zone
         roles_fit = self.role is Role.PREFILL and decode.role is Role.DECODE
         return (
             roles_fit
             and self.pairing_group == decode.pairing_group
-            and len(zones - {None}) <= 1
+            and (ours == theirs or ours is None or theirs is None)
             and not self.conflict_with(decode)
         )
 

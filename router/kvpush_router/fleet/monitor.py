@@ -1,60 +1,60 @@
-"""Polls every member of the fleet for its identity, to learn who it is and whether it answers.
+"""Polls every member of the fleet for its identity, to learn who it is and how it is.
 
-A member is a URL that discovery or the command line has listed. Each has one task that polls it:
+A member is a URL that discovery or the command line has listed.
 
 - The first answer makes an Endpoint. An answer with another engine id is a restart, and makes a new Endpoint.
-- A failed poll or a refused connection makes the endpoint unusable, until it answers a poll again.
-- An endpoint that stays silent, or is replaced, has the requests that wait on it cut short.
+- A failed poll, a refused connection or a reported problem makes the endpoint unusable, until a poll finds it well.
+- An endpoint that hangs, stays silent or is replaced has the requests that wait on it cut short. Those that can move
+  to another endpoint are cut first, since a false alarm costs them little.
 - A member that is no longer listed gets no new requests, but is polled until its last one has ended.
 """
 
 import asyncio
+import errno
 import logging
+import random
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
 
 import aiohttp
 import msgspec
 
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import IDENTITY_ROUTE, Identity, Role
+from kvpush_router.clock import ResponsiveClock
+from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.liveness import EndpointUnreachable, Liveness, Wait
+from kvpush_router.fleet.member import Member
 from kvpush_router.fleet.snapshot import Snapshot, SnapshotCache
 from kvpush_router.settings import Settings
+from kvpush_router.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 1.0
-RETRY_SECONDS = 0.25
-POLL_TIMEOUT = aiohttp.ClientTimeout(total=3)
-
-
-class EndpointUnreachable(Exception):
-    """The connection broke, or the endpoint fell silent or was replaced."""
-
-
-class Liveness:
-    """When an endpoint was last heard from, and the requests that are waiting on it."""
-
-    def __init__(self) -> None:
-        self.heard_at = time.monotonic()
-        self.waits: set[asyncio.Timeout] = set()
-
-    def cut_waits_short(self) -> None:
-        for wait in self.waits:
-            if not wait.expired():
-                wait.reschedule(0)
+SWEEP_SECONDS = 0.25
+POLL_TIMEOUT_SECONDS = 3
+HUNG_PATIENCE_SECONDS = 30  # for a stream that cannot be resumed, in case the hang is only a very long step
+# The router has run out of files, ports or memory, which says nothing about an engine.
+OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Fleet:
-    def __init__(self, settings: Settings, session: aiohttp.ClientSession, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        session: aiohttp.ClientSession,
+        clock: ResponsiveClock,
+        supervisor: Supervisor,
+        on_change: Callable[[], None],
+    ) -> None:
         self._settings, self._session, self._on_change = settings, session, on_change
-        self._members: Mapping[str, Role] = {}
-        self._endpoints: dict[str, Endpoint] = {}  # by URL, like the next two
-        self._pollers: dict[str, asyncio.Task[None]] = {}
+        self._clock, self._supervisor = clock, supervisor
+        self._listed: Mapping[str, Role] = {}
+        self._members: dict[str, Member] = {}  # by URL
         self._unasked: set[str] | None = None  # none until the members are known
-        self._liveness: dict[Endpoint, Liveness] = {}
         self._snapshots = SnapshotCache()
 
     @property
@@ -75,51 +75,69 @@ class Fleet:
 
     def names(self) -> set[str]:
         """The names of all endpoints, usable or not."""
-        return {endpoint.name for endpoint in self._endpoints.values()}
+        return {endpoint.name for endpoint in self._endpoints()}
 
     def set_members(self, members: Mapping[str, Role]) -> None:
         """Takes the role of each member, by its URL."""
-        self._members = members
+        self._listed = members
         self._unasked = self._unasked or set()
-        for url in members.keys() - self._pollers.keys():
+        for url in members.keys() - self._members.keys():
             self._unasked.add(url)
-            self._pollers[url] = asyncio.create_task(self._keep_polling(url))
+            self._members[url] = Member(url, Liveness(self._clock.now()))
+            self._start_poll(self._members[url])
         self._publish()
 
     def set_plan(self, plan: Plan | None) -> None:
         self._snapshots.set_plan(plan)
         self._on_change()
 
-    async def close(self) -> None:
-        for poller in self._pollers.values():
-            poller.cancel()
-        await asyncio.gather(*self._pollers.values(), return_exceptions=True)
+    def set_aside(self, endpoint: Endpoint) -> None:
+        """Stops using an endpoint that has shown itself unwell, until a poll says otherwise."""
+        if member := self._member_of(endpoint):
+            member.has_answered = False
+            self._set_usable(endpoint, False)
+            self._start_poll(member)
 
-    @asynccontextmanager
-    async def waiting_on(self, endpoint: Endpoint) -> AsyncIterator[Liveness]:
+    @contextmanager
+    def waiting_on(self, endpoint: Endpoint, wait: Wait) -> Iterator[Liveness]:
         """Wraps I/O with an endpoint. Raises EndpointUnreachable if the connection breaks or the wait is cut short."""
-        if (liveness := self._liveness.get(endpoint)) is None:
-            raise EndpointUnreachable(f"{endpoint.name} is gone")
+        if (member := self._member_of(endpoint)) is None:
+            raise EndpointUnreachable(f"{endpoint.name} is gone", had_request=False)
+        liveness = member.liveness
+        liveness.waits.add(wait)
         try:
-            async with asyncio.timeout(None) as wait:
-                liveness.waits.add(wait)
-                try:
-                    yield liveness
-                finally:
-                    liveness.waits.discard(wait)
+            yield liveness
         except (aiohttp.ClientError, TimeoutError) as error:
-            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-                self._set_usable(endpoint, False)  # until it answers the next poll
-            raise EndpointUnreachable(f"{endpoint.name}: {str(error) or 'it stopped answering'}") from error
+            if _is_own(error):
+                raise Overloaded("The router cannot open a connection now. Try again shortly.") from error
+            if is_refused := isinstance(error, aiohttp.ClientConnectorError):
+                self.set_aside(endpoint)
+            else:
+                self._start_poll(member)
+            why = str(error) if wait in liveness.waits else "it hung, fell silent or restarted"
+            raise EndpointUnreachable(f"{endpoint.name}: {why}", had_request=not is_refused) from error
+        finally:
+            liveness.waits.discard(wait)
 
-    async def _keep_polling(self, url: str) -> None:
-        while url in self._members or (url in self._endpoints and self._endpoints[url].requests):
-            answered = await self._poll(url)
-            self._mark_asked(url)
-            await asyncio.sleep(POLL_SECONDS if answered else RETRY_SECONDS)
-        del self._pollers[url]
-        self._mark_asked(url)
-        self._remove(url)
+    async def run(self) -> NoReturn:
+        """Starts the polls that are due, and drops the members that are neither listed nor in use."""
+        while True:
+            now, count = self._clock.now(), len(self._members)
+            for url, member in list(self._members.items()):
+                if url not in self._listed and not (member.endpoint and member.endpoint.requests):
+                    del self._members[url]
+                    self._mark_asked(url)
+                    self._remove_endpoint(member)
+                elif member.is_due(count, now):
+                    self._start_poll(member)
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    def _endpoints(self) -> Iterator[Endpoint]:
+        return (member.endpoint for member in self._members.values() if member.endpoint)
+
+    def _member_of(self, endpoint: Endpoint) -> Member | None:
+        member = self._members.get(endpoint.url)
+        return member if member and member.endpoint is endpoint else None
 
     def _mark_asked(self, url: str) -> None:
         if self._unasked and url in self._unasked:
@@ -127,45 +145,72 @@ class Fleet:
             if self.settled:
                 self._publish()
 
-    async def _poll(self, url: str) -> bool:
-        """Returns whether the member answered."""
-        endpoint = self._endpoints.get(url)
+    def _start_poll(self, member: Member) -> None:
+        if not member.is_polling:
+            member.is_polling = True
+            self._supervisor.start("poll", self._poll(member))
+
+    async def _poll(self, member: Member) -> None:
+        is_first = member.endpoint is None
         try:
-            identity = await self._fetch_identity(url)
+            identity = await self._fetch_identity(member.url)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-            if endpoint:
-                self._missed_poll(endpoint, error)
-            return False
-        if endpoint and _engine_id(endpoint.identity) == _engine_id(identity):
-            endpoint.identity = identity  # its topology may arrive late
-            self._liveness[endpoint].heard_at = time.monotonic()
-            self._set_usable(endpoint, not (identity and identity.problem))
-            return True
-        self._remove(url)
-        if url in self._members:
-            self._add(url, identity)
-        return True
+            if not _is_own(error):
+                self._missed_poll(member, error)
+        else:
+            if self._members.get(member.url) is member:
+                self._answered_poll(member, identity)
+        finally:
+            member.is_polling, member.polled_at = False, self._clock.now()
+            member.stagger = random.random() if is_first else 1
+            self._mark_asked(member.url)
 
     async def _fetch_identity(self, url: str) -> Identity | None:
         """Returns None for a plain vLLM, which does not have the route."""
-        async with self._session.get(url + IDENTITY_ROUTE, timeout=POLL_TIMEOUT) as response:
+        async with self._clock.timeout(POLL_TIMEOUT_SECONDS), self._session.get(url + IDENTITY_ROUTE) as response:
             if response.status == 404:
                 return None
             response.raise_for_status()
             return msgspec.json.decode(await response.read(), type=Identity)
 
-    def _missed_poll(self, endpoint: Endpoint, error: Exception) -> None:
-        if endpoint.usable:
-            log.warning("engine does not answer", extra={"engine": endpoint.name, "error": repr(error)})
-        self._set_usable(endpoint, False)
-        if time.monotonic() - self._liveness[endpoint].heard_at > self._settings.engine_silence_seconds:
-            self._liveness[endpoint].cut_waits_short()
+    def _answered_poll(self, member: Member, identity: Identity | None) -> None:
+        if member.endpoint and _engine_id(member.endpoint.identity) != _engine_id(identity):
+            self._remove_endpoint(member)
+        if member.endpoint is None and member.url in self._listed:
+            self._add_endpoint(member, identity)
+        if (endpoint := member.endpoint) is None:
+            return
+        liveness, now, problem = member.liveness, self._clock.now(), identity and identity.problem
+        if problem and problem != (endpoint.identity and endpoint.identity.problem):
+            log.warning("engine reports a problem", extra={"engine": endpoint.name, "error": problem})
+        endpoint.identity = identity  # its topology may arrive late
+        member.has_answered, liveness.heard_at = True, now
+        self._set_usable(endpoint, not problem)
+        liveness.hung_since = (liveness.hung_since or now) if identity and identity.is_hung else None
+        if liveness.hung_since:
+            self._cut_waits(endpoint, liveness, everything=now - liveness.hung_since > HUNG_PATIENCE_SECONDS)
 
-    def _add(self, url: str, identity: Identity | None) -> None:
-        connector = identity.connector if identity else self._settings.connector
-        endpoint = self._endpoints[url] = Endpoint(url, self._members[url], connector, identity, time.monotonic())
+    def _missed_poll(self, member: Member, error: Exception) -> None:
+        member.has_answered = False
+        if endpoint := member.endpoint:
+            if endpoint.usable:
+                log.warning("engine does not answer", extra={"engine": endpoint.name, "error": repr(error)})
+            self._set_usable(endpoint, False)
+            silence, most = self._clock.now() - member.liveness.heard_at, self._settings.engine_silence_seconds
+            if silence > most / 2:
+                self._cut_waits(endpoint, member.liveness, everything=silence > most)
+
+    def _cut_waits(self, endpoint: Endpoint, liveness: Liveness, everything: bool) -> None:
+        """Cuts every wait short, or else those that can move, provided that they have somewhere to go."""
+        if everything or (
+            liveness.waits and any(other.pairing_group == endpoint.pairing_group for other in self.usable)
+        ):
+            liveness.cut_waits_short(only_movable=not everything)
+
+    def _add_endpoint(self, member: Member, identity: Identity | None) -> None:
+        url, connector = member.url, identity.connector if identity else self._settings.connector
+        endpoint = member.endpoint = Endpoint(url, self._listed[url], connector, identity, time.monotonic())
         endpoint.usable = not (identity and identity.problem)
-        self._liveness[endpoint] = Liveness()
         log.info("engine joined", extra={"engine": endpoint.name, "role": endpoint.role, "connector": connector})
         if identity and identity.role is not endpoint.role:
             log.error("%s was listed as %s, but is a %s engine, and is used as one", url, endpoint.role, identity.role)
@@ -174,7 +219,7 @@ class Fleet:
         self._publish()
 
     def _log_first_conflict(self, new: Endpoint) -> None:
-        for other in self._endpoints.values():
+        for other in self._endpoints():
             prefill, decode = (new, other) if new.role is Role.PREFILL else (other, new)
             if (
                 other.role is not new.role
@@ -184,11 +229,12 @@ class Fleet:
                 log.warning("engines cannot pair", extra={"prefill": prefill.name, "engine": decode.name, "error": why})
                 return
 
-    def _remove(self, url: str) -> None:
-        if endpoint := self._endpoints.pop(url, None):
+    def _remove_endpoint(self, member: Member) -> None:
+        if endpoint := member.endpoint:
             log.info("engine left", extra={"engine": endpoint.name})
-            self._liveness.pop(endpoint).cut_waits_short()
-            for other in self._endpoints.values():
+            member.liveness.cut_waits_short()
+            member.endpoint, member.liveness = None, Liveness(self._clock.now())
+            for other in self._endpoints():
                 other.pair_health.pop(endpoint, None)
             self._publish()
 
@@ -198,10 +244,14 @@ class Fleet:
             self._publish()
 
     def _publish(self) -> None:
-        usable = [endpoint for url, endpoint in self._endpoints.items() if endpoint.usable and url in self._members]
+        usable = [endpoint for endpoint in self._endpoints() if endpoint.usable and endpoint.url in self._listed]
         self._snapshots.set_endpoints(usable, self.settled)
         self._on_change()
 
 
 def _engine_id(identity: Identity | None) -> str | None:
     return identity.engine_id if identity else None
+
+
+def _is_own(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in OWN_ERRORS

@@ -51,5 +51,5 @@ class PairHealth:
             self.failures += 1
 
     def clear_failures(self) -> None:
-        """Forgets the pair's failures, because it works again or because a request was at fault."""
+        """Forgets the pair's failures, because it works again."""
         self.failures, self.backoff_until, self.awaits_probe_since = 0, 0.0, None

@@ -1,7 +1,7 @@
 """Lists the pairs that a router may use: those in the plan, and a few for each endpoint that the plan leaves out."""
 
-import heapq
-import zlib
+import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -59,21 +59,23 @@ def _unplanned_pairs(
     """Finds peers for the endpoints that the plan leaves out.
 
     In a small fleet they pair with everyone. In a large one each pair uses up one of an endpoint's limited peer slots,
-    so a new endpoint first waits a little for the plan. After that it gets a few peers, chosen by a hash of the names
-    so that every router chooses the same ones.
+    so a new endpoint first waits a little for the plan. After that it gets a few peers: those that follow it on a ring
+    ordered by the hashes of the names. So every router chooses the same ones, and a change moves only its neighbours.
     """
-    by_role = {role: [endpoint for endpoint in endpoints if endpoint.role is role] for role in Role}
-    is_small = max(map(len, by_role.values())) <= FULL_MESH
+    rings = {role: sorted((each for each in endpoints if each.role is role), key=_place_on_ring) for role in Role}
+    is_small = max(map(len, rings.values())) <= FULL_MESH
     for endpoint in endpoints:
         if endpoint in in_plan or (has_plan and not is_small and now < endpoint.joined_at + PLAN_GRACE_SECONDS):
             continue
-        if endpoint.role is Role.PREFILL:
-            possible = [(endpoint, decode) for decode in by_role[Role.DECODE] if endpoint.can_push_to(decode)]
-        else:
-            possible = [(prefill, endpoint) for prefill in by_role[Role.PREFILL] if prefill.can_push_to(endpoint)]
-        yield from possible if is_small else heapq.nsmallest(UNPLANNED_PEERS, possible, key=_pair_hash)
+        is_prefill = endpoint.role is Role.PREFILL
+        ring = rings[Role.DECODE if is_prefill else Role.PREFILL]
+        start = bisect.bisect(ring, _place_on_ring(endpoint), key=_place_on_ring)
+        others = (ring[(start + step) % len(ring)] for step in range(len(ring)))
+        possible = ((endpoint, other) if is_prefill else (other, endpoint) for other in others)
+        fitting = ((prefill, decode) for prefill, decode in possible if prefill.can_push_to(decode))
+        yield from itertools.islice(fitting, None if is_small else UNPLANNED_PEERS)
 
 
-def _pair_hash(both: tuple[Endpoint, Endpoint]) -> int:
-    """Hashes two names. The CRC is squared because it is linear: similar names would get related values."""
-    return zlib.crc32(f"{both[0].id_prefix} {both[1].id_prefix}".encode()) ** 2 % 2_147_483_647
+def _place_on_ring(endpoint: Endpoint) -> int:
+    """The CRC is squared because it is linear: similar names would get related values."""
+    return endpoint.name_hash**2 % 2_147_483_647

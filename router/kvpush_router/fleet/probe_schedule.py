@@ -5,10 +5,13 @@ a failed pair works again, and keeps the operator's measurements fresh where use
 probed at once. All other probes share a budget, and the most urgent go first.
 """
 
+from collections import deque
 from collections.abc import Iterable
 from enum import IntEnum
+from itertools import takewhile
 
 from kvpush_common.plan import PairState
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
 
 # On EFA, small and large writes take different paths, and each has been seen to fail alone.
@@ -44,20 +47,34 @@ def next_probe(pair: Pair) -> tuple[Urgency, float]:
 
 
 class ProbeSchedule:
+    """Looking at every pair is costly in a large fleet. So `review` lists those that are due, for many a `take`."""
+
     def __init__(self, probes_per_minute: float, now: float) -> None:
         self._probes_per_second = probes_per_minute / 60
         self._budget, self._refilled_at = float(BURST), now
+        self._due: deque[Pair] = deque()
 
-    def take_due(self, pairs: Iterable[Pair], most: int, now: float) -> list[Pair]:
+    def review(self, pairs: Iterable[Pair], now: float) -> None:
+        due = [(when, pair) for pair in pairs if (when := next_probe(pair))[1] <= now]
+        in_order = [pair for _, pair in sorted(due, key=lambda each: each[0])]
+        # New pairs that give an endpoint its first warm pair go ahead, so that the whole fleet can serve soon.
+        covered: set[Endpoint] = set()
+        first: dict[Pair, None] = {}
+        for pair in takewhile(lambda pair: next_probe(pair)[0] is Urgency.NEW, in_order):
+            if not (pair.prefill in covered and pair.decode in covered):
+                covered |= {pair.prefill, pair.decode}
+                first[pair] = None
+        self._due = deque(first | dict.fromkeys(in_order))
+
+    def take(self, most: int, now: float) -> list[Pair]:
         """Returns the pairs to probe now, and charges them to the budget."""
         earned = (now - self._refilled_at) * self._probes_per_second
         self._budget, self._refilled_at = min(BURST, self._budget + earned), now
-        due: list[Pair] = []
-        for (urgency, due_at), pair in sorted(((next_probe(pair), pair) for pair in pairs), key=lambda each: each[0]):
-            cost = 0 if urgency is Urgency.NEW else 1
-            if len(due) >= most or self._budget < cost:
+        taken: list[Pair] = []
+        while self._due and len(taken) < most:
+            cost = 0 if next_probe(self._due[0])[0] is Urgency.NEW else 1
+            if self._budget < cost:
                 break
-            if due_at <= now:
-                self._budget -= cost
-                due.append(pair)
-        return due
+            self._budget -= cost
+            taken.append(self._due.popleft())
+        return taken

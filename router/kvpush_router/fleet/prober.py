@@ -6,13 +6,16 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
+from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.probe_schedule import ProbeSchedule
+from kvpush_router.fleet.snapshot import Snapshot
 
 MOST_AT_ONCE = 16
 TICK_SECONDS = 0.5
+PAIRS_REVIEWED_PER_SECOND = 2000
 
 
 class Prober:
@@ -28,27 +31,40 @@ class Prober:
         self._schedule = ProbeSchedule(probes_per_minute, time.monotonic())
         self._running: set[tuple[Endpoint, Endpoint]] = set()
         self._woken = asyncio.Event()
+        self._reviewed: Snapshot | None = None
+        self._review_at = 0.0
 
     def wake(self) -> None:
         """Looks for due probes now, without waiting for the next tick."""
         self._woken.set()
 
     def is_warming(self) -> bool:
+        """Whether probes of new pairs are about to end, or some endpoint has yet to have any of its pairs probed."""
         now = time.monotonic()
-        return any(pair.health.awaits_probe(now) for pair in self._fleet.snapshot(now).pairs())
+        pairs = list(self._fleet.snapshot(now).pairs())
+        tested = [pair for pair in pairs if pair.health.is_warm or pair.health.failures]
+        return any(pair.health.awaits_probe(now) for pair in pairs) or _endpoints_of(tested) != _endpoints_of(pairs)
 
     async def run(self) -> NoReturn:
+        self._running.clear()  # after a failure, which cancelled them all
         async with asyncio.TaskGroup() as group:
             while True:
                 self._woken.clear()
                 now = time.monotonic()
-                idle = (p for p in self._fleet.snapshot(now).pairs() if (p.prefill, p.decode) not in self._running)
-                for pair in self._schedule.take_due(idle, MOST_AT_ONCE - len(self._running), now):
+                self._review_if_due(now)
+                for pair in self._schedule.take(MOST_AT_ONCE - len(self._running), now):
                     self._running.add((pair.prefill, pair.decode))
                     group.create_task(self._probe(pair))
                 self._on_tick()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), TICK_SECONDS)
+
+    def _review_if_due(self, now: float) -> None:
+        snapshot = self._fleet.snapshot(now)
+        if snapshot is not self._reviewed or now >= self._review_at:
+            idle = [pair for pair in snapshot.pairs() if (pair.prefill, pair.decode) not in self._running]
+            self._schedule.review(idle, now)
+            self._reviewed, self._review_at = snapshot, now + len(idle) / PAIRS_REVIEWED_PER_SECOND
 
     async def _probe(self, pair: Pair) -> None:
         try:
@@ -56,6 +72,12 @@ class Prober:
                 pair.health.record_passed_probe(time.monotonic())
             else:
                 pair.health.record_failure(time.monotonic())
+        except Overloaded:  # the router's own trouble says nothing about the pair
+            await asyncio.sleep(TICK_SECONDS)
         finally:
             self._running.remove((pair.prefill, pair.decode))
             self.wake()
+
+
+def _endpoints_of(pairs: list[Pair]) -> set[Endpoint]:
+    return {endpoint for pair in pairs for endpoint in (pair.prefill, pair.decode)}

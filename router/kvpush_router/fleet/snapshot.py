@@ -6,7 +6,10 @@ from collections.abc import Iterator, Sequence
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
+from kvpush_router.fleet.hash_order import HashOrder
 from kvpush_router.fleet.pairs import PLAN_GRACE_SECONDS, Pair, build_pairs
+
+NO_SHARE = 1e-9  # the weight of an endpoint that the plan sends nothing to
 
 
 class Snapshot:
@@ -22,7 +25,10 @@ class Snapshot:
         for pair in self.pairs():
             if pair.weight:
                 self.pairs_to.setdefault(pair.decode, []).append(pair)
-        self.decode_shares = {decode: sum(pair.weight for pair in pairs) for decode, pairs in self.pairs_to.items()}
+        self.prefills = list(self.pairs_from)  # those with a pair
+        self._shares = {decode: sum(pair.weight for pair in pairs) for decode, pairs in self.pairs_to.items()}
+        self.paired_decodes = HashOrder(self._shares)
+        self.for_unsplit = self.order_for_unsplit(endpoints)
 
         # During a rollout there are several pairing groups, and some may have no prefill endpoint.
         with_prefill = {endpoint.pairing_group for endpoint in endpoints if endpoint.role is Role.PREFILL}
@@ -40,6 +46,11 @@ class Snapshot:
 
     def pairs(self) -> Iterator[Pair]:
         return (pair for pairs in self.pairs_from.values() for pair in pairs)
+
+    def order_for_unsplit(self, allowed: Sequence[Endpoint]) -> HashOrder:
+        """Orders the decode endpoints among these. If there are none, it orders the prefill endpoints."""
+        candidates = [endpoint for endpoint in allowed if endpoint.role is Role.DECODE] or allowed
+        return HashOrder({endpoint: self._shares.get(endpoint, NO_SHARE) for endpoint in candidates})
 
 
 class SnapshotCache:

@@ -2,5 +2,6 @@
 
 Start at `scheduler`, which takes a request and a snapshot of the fleet, and returns a `placement`. It chooses endpoints
 with `picker`, which weighs their `load` against the `affinity` of the prompt for their caches. A request that finds no
-room waits in the `queue`. Each attempt's `outcome` is reported back to the scheduler.
+room waits in the `queue`. Each attempt's `outcome` is reported back to the scheduler, and `blame` decides
+whose fault a failure was.
 """

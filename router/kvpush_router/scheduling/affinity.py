@@ -1,15 +1,12 @@
 """Sends a conversation back to its decode endpoint, and a shared prompt to its prefill endpoint, if load allows."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.hash_order import HashOrder, hash_rank
 from kvpush_router.fleet.pairs import Pair
-from kvpush_router.scheduling.load import has_room, overload_threshold
+from kvpush_router.scheduling.load import SAMPLE, has_room, overload_threshold
 from kvpush_router.scheduling.prefixes import Prefix, PrefixMemory
-
-MASK = 2**64 - 1
 
 
 @dataclass(frozen=True)
@@ -34,16 +31,15 @@ def estimate_affinity(prefix: Prefix, tokens: int, memory: PrefixMemory) -> Affi
     return Affinity(prefix.head, prefix.conversation, shared, new, decode if continues else None)
 
 
-def preferred_decode(affinity: Affinity, shares: Mapping[Endpoint, float], handoff_tokens: int) -> Endpoint | None:
+def preferred_decode(affinity: Affinity, decodes: HashOrder, handoff_tokens: int) -> Endpoint | None:
     """Returns the conversation's decode endpoint. One that is full or overloaded is skipped for its next choice."""
-    if not shares or (affinity.conversation is None and affinity.last_decode is None):
+    if not decodes.endpoints or (affinity.conversation is None and affinity.last_decode is None):
         return None
-    threshold = overload_threshold(shares)
-    free = [decode for decode in shares if decode.requests < threshold and has_room(decode, handoff_tokens)]
-    for decode in free:
-        if decode.name == affinity.last_decode:
-            return decode
-    return min(free, key=lambda decode: _hash_order(affinity.conversation or 0, decode, shares[decode]), default=None)
+    choices = decodes.first(affinity.conversation or 0, SAMPLE)  # in a large fleet, these also stand for its load
+    threshold = overload_threshold(choices)
+    if last := decodes.by_name.get(affinity.last_decode or ""):
+        choices = [last, *choices]
+    return next((each for each in choices if each.requests < threshold and has_room(each, handoff_tokens)), None)
 
 
 def preferred_pair(affinity: Affinity, pairs: list[Pair]) -> Pair:
@@ -54,12 +50,4 @@ def preferred_pair(affinity: Affinity, pairs: list[Pair]) -> Pair:
     key = affinity.conversation if affinity.head is None else affinity.head
     shortest_queue = min(pair.prefill.handoff_tokens for pair in pairs)
     worthwhile = [pair for pair in pairs if pair.prefill.handoff_tokens <= shortest_queue + affinity.shared_tokens]
-    return min(worthwhile, key=lambda pair: _hash_order((key or 0) + 1, pair.prefill, pair.weight))
-
-
-def _hash_order(key: int, endpoint: Endpoint, weight: float) -> float:
-    """Weighted rendezvous hashing: each endpoint has the lowest value for its share of all keys, on every router."""
-    mixed = (key << 32 ^ endpoint.name_hash) * 0x9E3779B97F4A7C15 & MASK
-    mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9 & MASK
-    mixed = (mixed ^ mixed >> 29) * 0x94D049BB133111EB & MASK
-    return -math.log((mixed + 1) / 2**64) / weight
+    return min(worthwhile, key=lambda pair: hash_rank((key or 0) + 1, pair.prefill, pair.weight))

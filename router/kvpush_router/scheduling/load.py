@@ -7,6 +7,7 @@ from kvpush_router.scheduling.placement import Placement, Split
 
 OVERLOAD_REQUESTS = 2
 OVERLOAD_SHARE = 0.25
+SAMPLE = 16  # the most endpoints that a choice looks at, so that its cost does not grow with the fleet
 
 
 def has_room(endpoint: Endpoint, handoff_tokens: int = 0) -> bool:

@@ -1,7 +1,9 @@
-"""How one attempt at a request ended, as far as the scheduler needs to know."""
+"""How one attempt at a request ended, as far as the scheduler needs to know. Each failure says where the fault lies."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.scheduling.placement import Reason
 
 
@@ -14,23 +16,34 @@ class HandedOff:
 
 @dataclass(slots=True)
 class Answered:
-    """One endpoint answered with no handoff. The client gets that answer, even if it is an error."""
+    """An endpoint answered with no handoff. The client gets that answer."""
 
-    is_engine_error: bool = False
+    is_error: bool = False  # then the request itself was at fault
 
 
 @dataclass(slots=True)
 class HandoffFailed:
-    """A split attempt failed before its first byte."""
+    """The KV did not get from one working endpoint to the other."""
 
     reason: Reason
 
 
+class Trouble(Enum):
+    DECLINED = auto()  # it is well, but turned the request away
+    ABSENT = auto()  # it is draining, or was gone before the request came
+    LOST = auto()  # it vanished, hung or fell silent while it had the request
+    CRASHED = auto()  # its core died while it had the request
+    UNEXPLAINED = auto()  # it gave an error, and cannot say whose fault that is
+
+
 @dataclass(slots=True)
-class Unreachable:
-    """An unsplit attempt could not reach its endpoint."""
+class EndpointFailed:
+    """One endpoint failed, before or after its first byte."""
 
-    error: str
+    endpoint: Endpoint
+    trouble: Trouble
+    error: str  # for the log
 
 
-Outcome = HandedOff | Answered | HandoffFailed | Unreachable
+Failure = HandoffFailed | EndpointFailed
+Outcome = HandedOff | Answered | Failure

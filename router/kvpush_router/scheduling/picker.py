@@ -4,17 +4,17 @@ import random
 from collections.abc import Collection, Sequence
 
 from kvpush_common.plan import PairState
-from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
+from kvpush_router.fleet.hash_order import HashOrder
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.affinity import Affinity, preferred_decode, preferred_pair
-from kvpush_router.scheduling.load import has_room, mean_requests, overload_threshold
+from kvpush_router.scheduling.load import SAMPLE, has_room, mean_requests, overload_threshold
 from kvpush_router.scheduling.placement import Busy
+from kvpush_router.scheduling.request import RequestState
 
 SECONDS_PER_OPEN_REQUEST = 0.005  # what one more request on a decode endpoint is taken to cost the next
 WORTH_LEAVING_THE_PLAN_SECONDS = 0.02
-NO_SHARE = 1e-9  # the weight of an endpoint that the plan sends nothing to
 
 
 class Picker:
@@ -26,11 +26,12 @@ class Picker:
 
         With `handoff_tokens` 0, decode is expected to have the prompt already, so prefill's load does not matter.
         """
-        if (decode := preferred_decode(affinity, snapshot.decode_shares, handoff_tokens)) is None:
+        if (decode := preferred_decode(affinity, snapshot.paired_decodes, handoff_tokens)) is None:
             return None
         pairs = [pair for pair in snapshot.pairs_to[decode] if pair.health.works(now, self._probing)]
         if handoff_tokens:
-            longest_queue = min(prefill.handoff_tokens for prefill in snapshot.pairs_from) + affinity.shared_tokens
+            shortest_queue = min(prefill.handoff_tokens for prefill in self._sample(snapshot.prefills))
+            longest_queue = shortest_queue + affinity.shared_tokens
             pairs = [pair for pair in pairs if has_room(pair.prefill) and pair.prefill.handoff_tokens <= longest_queue]
         return preferred_pair(affinity, pairs) if pairs else None
 
@@ -39,8 +40,15 @@ class Picker:
 
         Raises Busy if it is worth waiting: some pair works but is full, or is about to be probed.
         """
+        sample = self._sample(snapshot.prefills)
+        pair = self._pair_from(snapshot, sample, tokens, now)
+        if pair or sample is snapshot.prefills:
+            return pair
+        return self._pair_from(snapshot, snapshot.prefills, tokens, now)
+
+    def _pair_from(self, snapshot: Snapshot, prefills: Sequence[Endpoint], tokens: int, now: float) -> Pair | None:
         is_worth_waiting = False
-        for prefill in self._prefills_by_load(snapshot):
+        for prefill in self._by_load(snapshot, prefills):
             pairs = snapshot.pairs_from[prefill]
             working = self._working(pairs, now)
             if has_room(prefill) and (free := [pair for pair in working if has_room(pair.decode, tokens)]):
@@ -51,12 +59,17 @@ class Picker:
             raise Busy
         return None
 
-    def pair_for_retry(self, snapshot: Snapshot, tokens: int, failed: Collection[Pair], now: float) -> Pair | None:
+    def pair_for_retry(self, snapshot: Snapshot, request: RequestState, now: float) -> Pair | None:
         """Returns another working pair, if possible with other endpoints. A retry was admitted, so it needs no room."""
+        failed, tokens = request.failed_pairs, request.facts.tokens
         suspects = {endpoint for pair in failed for endpoint in (pair.prefill, pair.decode)}
         tried = {(pair.prefill, pair.decode) for pair in failed}
-        for prefill in self._prefills_by_load(snapshot, last=suspects):
-            working = self._working(snapshot.pairs_from[prefill], now)
+        prefills = self._by_load(snapshot, snapshot.prefills, last=suspects)
+        if request.prefilled_on in snapshot.pairs_from and request.prefilled_on not in suspects:
+            prefills.insert(0, request.prefilled_on)  # a resume then waits for no prefill, but only for the push
+        for prefill in prefills:
+            allowed = [pair for pair in snapshot.pairs_from[prefill] if request.may_answer_on(pair.decode)]
+            working = [] if prefill in request.avoided else self._working(allowed, now)
             if untried := [pair for pair in working if (prefill, pair.decode) not in tried]:
                 return self._draw(
                     snapshot, [pair for pair in untried if pair.decode not in suspects] or untried, tokens
@@ -70,36 +83,43 @@ class Picker:
         """
         if not snapshot.unpaired_decodes or not snapshot.decodes_by_group:
             return None
-        idlest = self._least_loaded(snapshot.unpaired_decodes)
+        idlest = self._least_loaded(self._sample(snapshot.unpaired_decodes))
         is_needed = all(
             mean_requests(decodes) >= overload_threshold([idlest]) or not any(map(has_room, decodes))
-            for decodes in snapshot.decodes_by_group.values()
+            for decodes in map(self._sample, snapshot.decodes_by_group.values())
         )
         return idlest if is_needed and has_room(idlest) else None
 
-    def single_endpoint(
-        self, snapshot: Snapshot, allowed: Sequence[Endpoint], affinity: Affinity, needs_room: bool
-    ) -> Endpoint:
-        """Returns the conversation's decode endpoint, or else the least loaded one. Raises Busy if all are full.
-
-        A prefill endpoint is chosen only when no decode endpoint is allowed.
-        """
-        candidates = [endpoint for endpoint in allowed if endpoint.role is Role.DECODE] or allowed
-        shares = {endpoint: snapshot.decode_shares.get(endpoint, NO_SHARE) for endpoint in candidates}
-        if preferred := preferred_decode(affinity, shares, 0):
+    def single_endpoint(self, candidates: HashOrder, affinity: Affinity, needs_room: bool) -> Endpoint:
+        """Returns the conversation's endpoint, or else the least loaded one. Raises Busy if all are full."""
+        if preferred := preferred_decode(affinity, candidates, 0):
             return preferred
-        if free := [endpoint for endpoint in candidates if not needs_room or has_room(endpoint)]:
+        if free := [
+            endpoint for endpoint in self._sample(candidates.endpoints) if not needs_room or has_room(endpoint)
+        ]:
             return self._least_loaded(free)
         raise Busy
 
     def _least_loaded(self, endpoints: Sequence[Endpoint]) -> Endpoint:
         return min(endpoints, key=lambda endpoint: (endpoint.requests, self._chance.random()))
 
-    def _prefills_by_load(self, snapshot: Snapshot, last: Collection[Endpoint] = ()) -> list[Endpoint]:
-        overloaded, draw = _overloaded_groups(snapshot), self._chance.random
-        return sorted(
-            snapshot.pairs_from, key=lambda p: (p in last, p.pairing_group in overloaded, p.handoff_tokens, draw())
-        )
+    def _sample(self, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """The best of a few drawn at random is nearly as good as the best of all."""
+        return endpoints if len(endpoints) <= SAMPLE else self._chance.choices(endpoints, k=SAMPLE)
+
+    def _by_load(
+        self, snapshot: Snapshot, prefills: Sequence[Endpoint], last: Collection[Endpoint] = ()
+    ) -> list[Endpoint]:
+        overloaded, draw = self._overloaded_groups(snapshot), self._chance.random
+        return sorted(prefills, key=lambda p: (p in last, p.pairing_group in overloaded, p.handoff_tokens, draw()))
+
+    def _overloaded_groups(self, snapshot: Snapshot) -> set[PairingGroup]:
+        """Returns the groups whose decode endpoints are much busier than those of the quietest group."""
+        if len(snapshot.decodes_by_group) < 2:
+            return set()
+        groups = {group: self._sample(decodes) for group, decodes in snapshot.decodes_by_group.items()}
+        threshold = overload_threshold(min(groups.values(), key=mean_requests))
+        return {group for group, decodes in groups.items() if mean_requests(decodes) >= threshold}
 
     def _working(self, pairs: list[Pair], now: float) -> list[Pair]:
         """Returns the pairs that work. Those that the plan quarantines are a last resort, since it may be stale."""
@@ -126,12 +146,3 @@ class Picker:
         quieter = [pair for pair in pairs if queue_seconds(pair) < queue_seconds(planned)]
         other = min(quieter, key=total_seconds, default=planned)
         return other if total_seconds(other) + WORTH_LEAVING_THE_PLAN_SECONDS < total_seconds(planned) else planned
-
-
-def _overloaded_groups(snapshot: Snapshot) -> set[PairingGroup]:
-    """Returns the groups whose decode endpoints are much busier than those of the quietest group."""
-    groups = snapshot.decodes_by_group
-    if len(groups) < 2:
-        return set()
-    threshold = overload_threshold(min(groups.values(), key=mean_requests))
-    return {group for group, decodes in groups.items() if mean_requests(decodes) >= threshold}

@@ -20,6 +20,7 @@ class Reason(StrEnum):
     DECODE_UNREACHABLE = "decode_unreachable"
     DECODE_ERROR = "decode_error"
     TRANSFER_TIMEOUT = "transfer_timeout"
+    PROMPT_MISMATCH = "prompt_mismatch"
 
     @property
     def is_fallback(self) -> bool:
@@ -54,7 +55,3 @@ Placement = Split | Unsplit
 
 class Busy(Exception):
     """There are endpoints for this request, but none can take it now. It should wait in the queue."""
-
-
-class Unservable(Exception):
-    """No endpoint may serve this request, and waiting would not help. The message is for the client."""

@@ -35,19 +35,23 @@ class Prefix:
 NO_PREFIX = Prefix(0, (), None, None, 0)
 
 
-def hash_prefix(prompt: bytes, turns: Sequence[Turn] = (), salt: bytes = b"") -> Prefix:
-    """Hashes a prompt. Prompts with different salts, such as those for two LoRA adapters, share no hash."""
+def hash_prefix(prompt: bytes, turns: Sequence[Turn] = (), salt: bytes = b"", size: int | None = None) -> Prefix:
+    """Hashes a prompt. Prompts with different salts, such as those for two LoRA adapters, share no hash.
+
+    If `prompt` is only the start of a very long one, `size` is that of the whole.
+    """
+    size = len(prompt) if size is None else size
     view, chain, running = memoryview(prompt), [], zlib.crc32(salt)
     for end in range(CHUNK_BYTES, len(prompt), CHUNK_BYTES):
         chain.append(running := zlib.crc32(view[end - CHUNK_BYTES : end], running))
     head = chain[HEAD_BYTES // CHUNK_BYTES - 1] if len(prompt) > HEAD_BYTES else None
     if not turns:
-        return Prefix(len(prompt), chain, head, head, 0)
+        return Prefix(size, chain, head, head, 0)
     # Every request of a conversation repeats its opening: all that comes before the second turn.
     opening = view[: turns[1].offset] if len(turns) > 1 else view
     last_answer = max((number for number, turn in enumerate(turns) if turn.is_answer), default=None)
     history = 0 if last_answer is None else turns[min(last_answer + 1, len(turns) - 1)].offset
-    return Prefix(len(prompt), chain, head, zlib.crc32(opening, zlib.crc32(salt)), history)
+    return Prefix(size, chain, head, zlib.crc32(opening, zlib.crc32(salt)), history)
 
 
 class PrefixMemory:

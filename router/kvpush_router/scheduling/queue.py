@@ -5,36 +5,30 @@ Requests wait here and not on an engine, because a request that waits on an engi
 
 from collections.abc import Callable
 
-from kvpush_router.settings import MAX_QUEUED_BYTES
+from kvpush_router.errors import Overloaded
 
 Waker = Callable[[], None]  # tells one waiting request to ask the scheduler again
-
-
-class Overloaded(Exception):
-    """The request cannot wait, or has waited too long. The message is for the client."""
 
 
 class Queue:
     def __init__(self, max_requests: int) -> None:
         self._max_requests = max_requests
-        self._sizes: dict[Waker, int] = {}  # in order of arrival
-        self._bytes = 0
+        self._waiting: dict[Waker, None] = {}  # in order of arrival
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._waiting)
 
-    def join(self, waker: Waker, size: int) -> None:
-        if len(self._sizes) >= self._max_requests or self._bytes + size > MAX_QUEUED_BYTES:
+    def join(self, waker: Waker) -> None:
+        if len(self._waiting) >= self._max_requests:
             raise Overloaded("Every engine is busy and the router's queue is full. Try again shortly.")
-        self._sizes[waker] = size
-        self._bytes += size
+        self._waiting[waker] = None
 
     def leave(self, waker: Waker) -> None:
         """Takes a request out, and gives the next one its turn."""
-        self._bytes -= self._sizes.pop(waker)
+        del self._waiting[waker]
         self.wake_first()
 
     def wake_first(self) -> None:
         """Lets the first request in line ask again. Call this whenever there may be room."""
-        if self._sizes:
-            next(iter(self._sizes))()
+        if self._waiting:
+            next(iter(self._waiting))()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.scheduling.affinity import Affinity
 from kvpush_router.scheduling.placement import Reason
@@ -17,6 +17,8 @@ class RequestFacts:
     prefix: Prefix = NO_PREFIX
     generates: bool = True  # false for routes such as /tokenize, which need no room in a cache
     can_split: bool = True
+    can_resume: bool = False  # it is a stream of one sequence, which another endpoint could go on with
+    may_be_stored: bool = False  # by an engine whose Responses store is on
     stored_id: str | None = None  # the id of an earlier request, if this one needs what that one's endpoint stored
 
 
@@ -28,8 +30,20 @@ class RequestState:
     affinity: Affinity
     unsplit_reason: Reason | None  # why it should not be split, or why its last handoff failed
     failed_pairs: list[Pair] = field(default_factory=list)
-    unreachable: list[Endpoint] = field(default_factory=list)
+    avoided: list[Endpoint] = field(default_factory=list)
+    unsplit_failures: int = 0
+    prefilled_on: Endpoint | None = None  # where its prompt is probably still cached
+    resumes_in: PairingGroup | None = None  # set once its stream has begun: only the same model can go on with it
+    # The evidence that `blame` keeps.
+    suspects: list[tuple[Pair, Reason]] = field(default_factory=list)
+    unexplained_errors: int = 0
+    suspicion: int = 0
 
     @property
     def is_retry(self) -> bool:
-        return bool(self.failed_pairs or self.unreachable)
+        return bool(self.failed_pairs or self.avoided or self.resumes_in)
+
+    def may_answer_on(self, endpoint: Endpoint) -> bool:
+        if self.resumes_in and not (endpoint.pairing_group == self.resumes_in and endpoint.keeps_journals):
+            return False
+        return endpoint not in self.avoided

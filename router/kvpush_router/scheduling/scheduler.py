@@ -10,19 +10,23 @@ this list, and takes the first that applies:
 4. After a failed handoff, the request goes to another pair, once.
 5. With no pair left, it falls back to one endpoint, unless the fallback policy is Fail.
 
-Only a first attempt needs room on its endpoints. When there is none, `schedule` raises Busy, and the caller waits in
-the queue.
+A stream that is resumed starts again at the top, as a retry. Only a first attempt needs room on its endpoints. When
+there is none, `schedule` raises Busy, and the caller waits in the queue.
 """
 
 import random
 
 from kvpush_connector.contract import Connector
+from kvpush_router.errors import Harmful, Unservable
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.affinity import estimate_affinity
+from kvpush_router.scheduling.blame import FailedHandoff
 from kvpush_router.scheduling.load import Reservation
-from kvpush_router.scheduling.outcome import Answered, HandedOff, HandoffFailed, Outcome, Unreachable
+from kvpush_router.scheduling.outcome import HandedOff, Outcome
 from kvpush_router.scheduling.picker import Picker
-from kvpush_router.scheduling.placement import Busy, Placement, Reason, Split, Unservable, Unsplit
+from kvpush_router.scheduling.placement import Busy, Placement, Reason, Split, Unsplit
 from kvpush_router.scheduling.prefixes import PrefixMemory
 from kvpush_router.scheduling.queue import Queue
 from kvpush_router.scheduling.request import RequestFacts, RequestState
@@ -41,12 +45,8 @@ class Scheduler:
         self._memory = PrefixMemory()
 
     def begin(self, facts: RequestFacts) -> RequestState:
-        reason = None
-        if not facts.generates or not facts.can_split:
-            reason = Reason.UNSPLITTABLE
-        elif facts.tokens < self._settings.min_remote_prefill_tokens:
-            reason = Reason.SHORT_PROMPT
-        return RequestState(facts, estimate_affinity(facts.prefix, facts.tokens, self._memory), reason)
+        affinity = estimate_affinity(facts.prefix, facts.tokens, self._memory)
+        return RequestState(facts, affinity, self._reason_not_to_split(facts))
 
     def must_queue(self, request: RequestState) -> bool:
         """Whether a new request has to wait behind those in the queue, without asking for a placement first.
@@ -56,7 +56,11 @@ class Scheduler:
         return bool(self.queue) and request.unsplit_reason is None and not self._seems_cached(request)
 
     def schedule(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
-        """Places the request's next attempt, and changes nothing. Raises Busy or Unservable if it cannot."""
+        """Places the request's next attempt, and changes nothing. Raises Busy, Harmful or Unservable if it cannot."""
+        if blame.is_harmful(request):
+            raise Harmful("Several engines were lost while they served this request, so it is not given to another.")
+        if blame.is_at_fault(request):
+            raise Unservable("Two engines failed to serve this request.")
         reason = request.unsplit_reason
         if reason and not reason.is_fallback:
             return self._place_unsplit(request, snapshot, reason)
@@ -72,23 +76,25 @@ class Scheduler:
         self._memory.remember(request.facts.prefix, placement.endpoint.name)
         return Reservation(placement, request.facts.tokens, self.queue.wake_first)
 
-    def report(self, request: RequestState, placement: Placement, outcome: Outcome, now: float) -> None:
-        """Updates the pairs' health, and what the request's next attempt must avoid."""
-        match placement, outcome:
-            case Split(pair), HandedOff(is_timed):
-                pair.health.record_push(request.facts.tokens, is_timed, now)
-                if not self.probing:
-                    pair.health.clear_failures()
-            case Split(pair), HandoffFailed(reason):
-                pair.health.record_failure(now)
-                request.failed_pairs.append(pair)
-                request.unsplit_reason = reason
-            case Unsplit(endpoint), Unreachable():
-                request.unreachable.append(endpoint)
-            case Unsplit(), Answered(is_engine_error=True):
-                # The request fails with no handoff too, so it was at fault, and not the pairs.
-                for pair in request.failed_pairs:
-                    pair.health.clear_failures()
+    def report(self, request: RequestState, placement: Placement, outcome: Outcome, now: float) -> list[FailedHandoff]:
+        """Updates the pairs' health and the request's state. Returns the handoffs that are now known to have failed."""
+        if isinstance(placement, Split) and isinstance(outcome, HandedOff):
+            request.prefilled_on = placement.pair.prefill
+            placement.pair.health.record_push(request.facts.tokens, outcome.is_timed, now)
+            if not self.probing:
+                placement.pair.health.clear_failures()
+        return blame.record_outcome(request, placement, outcome, now)
+
+    def begin_resume(self, request: RequestState, lost: Endpoint) -> None:
+        """Starts the request's attempts afresh, after its stream has broken off. The suspicion on it stays."""
+        request.resumes_in, request.unsplit_reason = lost.pairing_group, self._reason_not_to_split(request.facts)
+        request.failed_pairs, request.avoided = [], [lost]
+        request.unsplit_failures = request.unexplained_errors = 0
+
+    def _reason_not_to_split(self, facts: RequestFacts) -> Reason | None:
+        if not facts.generates or not facts.can_split:
+            return Reason.UNSPLITTABLE
+        return Reason.SHORT_PROMPT if facts.tokens < self._settings.min_remote_prefill_tokens else None
 
     def _place_first(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement | None:
         may_fall_back = self._settings.fallback_policy is FallbackPolicy.LOCAL
@@ -105,18 +111,20 @@ class Scheduler:
         return None
 
     def _place_retry(self, request: RequestState, snapshot: Snapshot, now: float) -> Split | None:
-        if request.unreachable or len(request.failed_pairs) >= MAX_SPLIT_ATTEMPTS:
+        if request.unsplit_reason is Reason.PROMPT_MISMATCH or len(request.failed_pairs) >= MAX_SPLIT_ATTEMPTS:
             return None
-        pair = self._picker.pair_for_retry(snapshot, request.facts.tokens, request.failed_pairs, now)
+        pair = self._picker.pair_for_retry(snapshot, request, now)
         return Split(pair) if pair else None
 
     def _place_unsplit(self, request: RequestState, snapshot: Snapshot, reason: Reason) -> Unsplit:
-        allowed = [endpoint for endpoint in snapshot.endpoints if endpoint not in request.unreachable]
-        if stored_id := request.facts.stored_id:
-            allowed = [endpoint for endpoint in allowed if stored_id.startswith(endpoint.id_prefix)] or allowed
+        candidates, stored_id = snapshot.for_unsplit, request.facts.stored_id
+        if request.is_retry or stored_id:
+            allowed = [endpoint for endpoint in snapshot.endpoints if request.may_answer_on(endpoint)]
+            holders = [endpoint for endpoint in allowed if stored_id and stored_id.startswith(endpoint.id_prefix)]
+            candidates = snapshot.order_for_unsplit(holders or allowed)
         needs_room = request.facts.generates and not request.is_retry
-        if allowed and len(request.unreachable) < MAX_UNSPLIT_ATTEMPTS:
-            return Unsplit(self._picker.single_endpoint(snapshot, allowed, request.affinity, needs_room), reason)
+        if candidates.endpoints and request.unsplit_failures < MAX_UNSPLIT_ATTEMPTS:
+            return Unsplit(self._picker.single_endpoint(candidates, request.affinity, needs_room), reason)
         if needs_room and not snapshot.settled:
             raise Busy  # the last endpoint has left, and its successor has just joined
         raise Unservable("No engine is ready to serve this request.")

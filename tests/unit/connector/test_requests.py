@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from kvpush_connector.handoff.requests import PrefillParams, handoff_id
-from kvpush_connector.vllm_adapter.request import Request
+from kvpush_connector.vllm_adapter.request import Request, describe_prompt
 
 
 def request(**changes):
@@ -25,8 +25,10 @@ def test_whatever_changes_the_kv_changes_the_digest():
         {"mm_features": image("dog", offset=0)},
         {"cache_salt": "tenant \ud800"},
     ]
-    assert len({request(**variant).describe_prompt() for variant in variants}) == len(variants)
-    assert request().describe_prompt() == request().describe_prompt() != request().describe_prompt("one token short")
+    assert len({describe_prompt(request(**variant).raw) for variant in variants}) == len(variants)
+    assert (
+        describe_prompt(request().raw) == describe_prompt(request().raw) != describe_prompt(request().raw, "one short")
+    )
 
 
 def test_with_no_id_of_its_own_a_handoff_goes_by_the_requests():

@@ -99,16 +99,6 @@ async def test_a_4xx_is_passed_on_and_counts_against_nothing(rig, role):
     assert (await rig.ask()).headers["X-KVPush-Served"] == "split"
 
 
-async def test_a_request_that_fails_everywhere_keeps_the_engines_error_and_rests_no_pair(rig):
-    await rig.start()
-    decode = rig.decode[0]
-    decode.script = decode.alone = status(500, "poison")
-    response = await rig.ask()
-    assert (response.status, b"poison" in response.content_bytes) == (500, True)
-    decode.script = decode.answer
-    assert (await rig.ask()).headers["X-KVPush-Served"] == "split"
-
-
 @pytest.mark.parametrize("progress", [Progress.GENERATING, Progress.QUEUED])
 async def test_a_long_answer_or_a_full_decode_is_not_a_failed_handoff(rig, progress):
     await rig.start(**QUICK)

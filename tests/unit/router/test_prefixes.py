@@ -26,7 +26,7 @@ def chat(opening, turns, role_first=True):
 
 def facts(prompt):
     route, field = (routes.COMPLETIONS, "prompt") if isinstance(prompt, str) else (routes.CHAT, "messages")
-    return ApiRequest(route, json.dumps({field: prompt}).encode()).facts
+    return ApiRequest.of(route, json.dumps({field: prompt}).encode()).facts
 
 
 def affinity(prompt, memory=None):

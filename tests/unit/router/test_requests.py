@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 from kvpush_common.logs import JsonFormatter
 from kvpush_router.api import routes
-from kvpush_router.api.errors import BadRequest
 from kvpush_router.api.request import ApiRequest
+from kvpush_router.errors import BadRequest
 from kvpush_router.settings import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_JSON_DEPTH
 from tests.support.scripted_engines import status
 
 
 def body(route=routes.COMPLETIONS, **fields):
-    return ApiRequest(route, json.dumps(fields).encode())
+    return ApiRequest.of(route, json.dumps(fields).encode())
 
 
 def image(url):
@@ -52,22 +52,22 @@ def test_what_is_split(route, fields, splits):
 def test_the_prefill_leg_stops_after_one_token_whatever_limits_were_given():
     limits = {"max_tokens": 9, "max_completion_tokens": 9, "min_tokens": 5, "stream": True, "stream_options": {}}
     request = body(routes.CHAT, messages=[], **limits)
-    assert json.loads(request.prefill_body("id", {})) == {"messages": [], "max_tokens": 1, "stream": False}
-    assert json.loads(request.answer_body("id")) == {"messages": [], **limits}
+    assert json.loads(b"".join(request.prefill_body("id", {}))) == {"messages": [], "max_tokens": 1, "stream": False}
+    assert json.loads(b"".join(request.answer_body("id"))) == {"messages": [], **limits}
 
 
 def test_values_reach_both_legs_byte_for_byte():
     tools = b'[{"z": 1.10, "a": 1e400, "big": 123456789012345678901234567890, "text": "\\u00e9\\/"}]'
-    request = ApiRequest(routes.CHAT, b'{"unknown": 1, "tools": ' + tools + b', "messages": []}')
+    request = ApiRequest.of(routes.CHAT, b'{"unknown": 1, "tools": ' + tools + b', "messages": []}')
     for leg in (request.prefill_body("id", {}), request.answer_body("id")):
-        assert leg.startswith(b'{"unknown":1,"tools":' + tools)
+        assert b"".join(leg).startswith(b'{"unknown":1,"tools":' + tools)
 
 
 def test_a_clients_transfer_parameters_are_dropped_wherever_they_hide():
     raw = rb"""{"kv_transfer_params": {"a": "theirs"}, "kv_transfer\u005fparams": {"a": "theirs"},
         "request_id": "theirs", "ec_transfer_params": {"a": "theirs"},
         "vllm_xargs": {"kv_transfer_params": "theirs", "kept": 1}}"""
-    assert json.loads(ApiRequest(routes.COMPLETIONS, raw).answer_body("id")) == {"vllm_xargs": {"kept": 1}}
+    assert json.loads(b"".join(ApiRequest.of(routes.COMPLETIONS, raw).answer_body("id"))) == {"vllm_xargs": {"kept": 1}}
 
 
 @given(depth=st.integers(MAX_JSON_DEPTH - 3, MAX_JSON_DEPTH + 3), text=st.text('[]{}"\\a'))

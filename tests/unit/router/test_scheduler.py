@@ -2,36 +2,31 @@
 
 import pytest
 
-from kvpush_router.scheduling.outcome import Answered, HandoffFailed, Unreachable
-from kvpush_router.scheduling.placement import Reason, Split, Unservable
+from kvpush_router.errors import Unservable
+from kvpush_router.scheduling.outcome import EndpointFailed, HandoffFailed, Trouble
+from kvpush_router.scheduling.placement import Reason, Split
 from kvpush_router.scheduling.request import RequestFacts
 from tests.support.fleets import fleet_of
 
 
-def attempts_of_a_failing_request(fleet, unsplit_outcome):
+def attempts_of_a_failing_request(fleet):
     scheduler, request = fleet.scheduler, fleet.scheduler.begin(RequestFacts(1000))
     while True:
         placement = scheduler.schedule(request, fleet.snapshot, now=0)
-        outcome = HandoffFailed(Reason.DECODE_ERROR) if isinstance(placement, Split) else unsplit_outcome
+        refused = EndpointFailed(placement.endpoint, Trouble.ABSENT, "refused")
+        outcome = HandoffFailed(Reason.DECODE_ERROR) if isinstance(placement, Split) else refused
         scheduler.report(request, placement, outcome, now=0)
         yield placement
 
 
 def test_a_request_gets_two_pairs_with_no_endpoint_in_common_and_then_three_single_endpoints():
-    attempts = attempts_of_a_failing_request(fleet_of(4, 4), Unreachable("refused"))
+    attempts = attempts_of_a_failing_request(fleet_of(4, 4))
     first, second, *unsplit = (next(attempts) for _ in range(5))
     assert len({first.pair.prefill, first.pair.decode, second.pair.prefill, second.pair.decode}) == 4
     assert len({each.endpoint for each in unsplit}) == 3
     assert {each.reason for each in unsplit} == {Reason.DECODE_ERROR}
     with pytest.raises(Unservable):
         next(attempts)
-
-
-@pytest.mark.parametrize("fails_unsplit_too", [False, True])
-def test_a_pair_keeps_the_blame_only_if_the_request_works_without_it(fails_unsplit_too):
-    attempts = attempts_of_a_failing_request(fleet_of(1, 1), Answered(is_engine_error=fails_unsplit_too))
-    split, _ = next(attempts), next(attempts)
-    assert split.pair.health.works(now=0, probing=False) == fails_unsplit_too
 
 
 def test_only_a_reservation_counts_as_load_and_each_phase_gives_its_part_back():

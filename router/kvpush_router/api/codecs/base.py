@@ -5,14 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from msgspec import Raw
+
 from kvpush_router.api.body import Body
-from kvpush_router.api.raw_json import NULL, as_code, as_object
+from kvpush_router.api.raw_json import NULL, Fields, as_code, as_object
 from kvpush_router.execution.sse import Event
 from kvpush_router.scheduling.prefixes import Turn, hash_prefix
 from kvpush_router.scheduling.request import RequestFacts
 
 BYTES_PER_TOKEN = 4
 NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options")
+# All the fields that a codec may change for a leg. The rest of a body is shared by its legs.
+LEG_FIELDS = (*NOT_FOR_PREFILL, "max_tokens", "max_output_tokens", "store", "stream")
+HASHED_BYTES = 8 * 2**20  # of a prompt, which is more than any model's context
 Json = dict[str, Any]
 
 
@@ -26,13 +31,13 @@ class Codec:
     def read(self, body: Body, path_parameters: Mapping[str, str]) -> RequestFacts:
         return RequestFacts(tokens=0, generates=False, can_split=False)
 
-    def answer_fields(self, body: Body, attempt_id: str) -> Json:
-        """Returns the body for the engine that answers the client."""
-        return dict(body.fields)
+    def answer_fields(self, leg_fields: Fields, attempt_id: str) -> Json:
+        """Takes the client's `LEG_FIELDS`, and returns those for the engine that answers."""
+        return dict(leg_fields)
 
-    def prefill_fields(self, body: Body, attempt_id: str) -> Json:
-        """Returns the body that makes an engine compute the prompt and stop."""
-        fields = self.answer_fields(body, attempt_id)
+    def prefill_fields(self, leg_fields: Fields, attempt_id: str) -> Json:
+        """Returns the fields that make an engine compute the prompt and stop."""
+        fields = self.answer_fields(leg_fields, attempt_id)
         for name in NOT_FOR_PREFILL:
             fields.pop(name, None)
         return fields | self.stop_after_one_token() | {"stream": False}
@@ -43,6 +48,10 @@ class Codec:
     def is_preamble(self, event: Event) -> bool:
         """Whether an engine sends this event before it has done any work."""
         return False
+
+    def is_aborted(self, answer: bytes) -> bool:
+        """Whether the engine stopped the request short, as one that is shutting down does, with the status 200."""
+        return self.generates and b'"finish_reason":"abort"' in answer
 
     def is_error(self, event: Event) -> bool:
         return bool(event.name) and event.name == self.error_event_name
@@ -62,10 +71,11 @@ class Codec:
 
 @dataclass(slots=True)
 class Prompt:
-    data: bytes  # all that shapes the prompt, as JSON and in the order that a model reads it
+    parts: Sequence[Raw]  # all that shapes the prompt, as JSON and in the order that a model reads it
     tokens: int  # an estimate: the router has no tokenizer, and load and deadlines need only the order of magnitude
     turns: Sequence[Turn] = ()
-    can_split: bool = True  # whether it is one prompt, which both engines are sure to build alike
+    is_one: bool = True  # and not a list of prompts
+    is_fixed: bool = True  # two engines are sure to build it alike
 
 
 class GeneratingCodec(Codec, ABC):
@@ -76,8 +86,10 @@ class GeneratingCodec(Codec, ABC):
 
     def read(self, body: Body, path_parameters: Mapping[str, str]) -> RequestFacts:
         prompt = self.read_prompt(body)
-        prefix = hash_prefix(prompt.data, prompt.turns, salt=body.joined("model", "cache_salt"))
-        return RequestFacts(prompt.tokens, prefix, can_split=prompt.can_split and not self.needs_one_engine(body))
+        salt = _start_of(body.parts("model", "cache_salt"))
+        prefix = hash_prefix(_start_of(prompt.parts), prompt.turns, salt, size_of(prompt.parts))
+        is_portable = prompt.is_one and not self.needs_one_engine(body)
+        return RequestFacts(prompt.tokens, prefix, can_split=is_portable and prompt.is_fixed, can_resume=is_portable)
 
     def needs_one_engine(self, body: Body) -> bool:
         """Whether the request asks for several sequences, or for the prompt's logits, which no handoff carries."""
@@ -88,6 +100,18 @@ class GeneratingCodec(Codec, ABC):
             or body.value("prompt_logprobs") is not None
             or (body.value("echo") and (body.value("logprobs") is not None or body.value("max_tokens") == 0))
         )
+
+
+def size_of(parts: Iterable[Raw]) -> int:
+    return sum(map(len, parts))
+
+
+def _start_of(parts: Iterable[Raw]) -> bytes:
+    views, room = [], HASHED_BYTES
+    for part in parts:
+        views.append(memoryview(part)[:room])
+        room -= len(views[-1])
+    return b"".join(views)
 
 
 def estimate_tokens(text_bytes: int) -> int:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from kvpush_router.api.codecs.base import Prompt, estimate_tokens
+from kvpush_router.api.codecs.base import Prompt, estimate_tokens, size_of
 from kvpush_router.api.json_size import has_more_values
-from kvpush_router.api.raw_json import Fields, as_array, as_object, as_string
+from kvpush_router.api.raw_json import Fields, as_array, as_object, as_word
 from kvpush_router.scheduling.prefixes import Turn
 from kvpush_router.settings import MAX_MESSAGE_VALUES
 
@@ -23,27 +23,28 @@ class Media(NamedTuple):
 
     @staticmethod
     def at(url: Raw) -> "Media":
-        text = as_string(url)
-        return Media(len(url), is_remote=text is not None and not text.startswith("data:"))
+        start = bytes(memoryview(url)[:6])  # the rest may be many megabytes
+        return Media(len(url), is_remote=start.startswith(b'"') and start != b'"data:')
 
 
-def read_conversation(preface: bytes, messages: Raw | None, media_in: Callable[[Fields], Iterable[Media]]) -> Prompt:
+def read_conversation(
+    preface: list[Raw], messages: Raw | None, media_in: Callable[[Fields], Iterable[Media]]
+) -> Prompt:
     """`preface` is what comes before the messages, such as the tools. `media_in` lists one message's media."""
-    whole = bytes(messages or b"")
+    whole = messages or Raw(b"")
     if has_more_values(whole, MAX_MESSAGE_VALUES):
-        # Reading so many would stall every other request. Unread, it may hold remote media, so it is not split.
-        return Prompt(preface + whole, estimate_tokens(len(preface) + len(whole)), can_split=False)
-    items = as_array(messages) or [Raw(whole)]  # Responses also takes one plain text
-    offset, turns, media = len(preface), [], list[Media]()
+        # Reading so many would take long. Unread, it may hold remote media, so it is not split.
+        return Prompt([*preface, whole], estimate_tokens(size_of(preface) + len(whole)), is_fixed=False)
+    items = as_array(messages) or [whole]  # Responses also takes one plain text
+    offset, turns, media = size_of(preface), [], list[Media]()
     for item in items:
         if message := as_object(item):
-            if (role := as_string(message.get("role"))) in ("user", "assistant"):
+            if (role := as_word(message.get("role"))) in ("user", "assistant"):
                 turns.append(Turn(offset, is_answer=role == "assistant"))
             media += media_in(message)
         offset += len(item)
-    data = b"".join([preface, *items])
-    tokens = estimate_tokens(len(data) - sum(each.size for each in media))
-    return Prompt(data, tokens, turns, can_split=not any(each.is_remote for each in media))
+    tokens = estimate_tokens(offset - sum(each.size for each in media))
+    return Prompt([*preface, *items], tokens, turns, is_fixed=not any(each.is_remote for each in media))
 
 
 def media_in_openai_parts(parts: Iterable[Fields]) -> Iterator[Media]:

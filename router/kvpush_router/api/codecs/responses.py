@@ -7,12 +7,16 @@ id, which begins with a hash of that endpoint's name. Any router can then find t
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from msgspec import Raw
+
 from kvpush_router.api.body import Body
 from kvpush_router.api.codecs.base import Codec, GeneratingCodec, Json, Prompt, copy_details
 from kvpush_router.api.codecs.conversation import Media, media_in_openai_parts, read_conversation
-from kvpush_router.api.raw_json import Fields, objects_in
+from kvpush_router.api.json_size import has_more_values
+from kvpush_router.api.raw_json import NULL, Fields, as_array, as_object, as_word, objects_in
 from kvpush_router.execution.sse import Event
 from kvpush_router.scheduling.request import RequestFacts
+from kvpush_router.settings import MAX_MESSAGE_VALUES
 
 ID_PREFIX = "resp_"
 
@@ -35,26 +39,35 @@ class ResponsesCodec(_ResponsesEvents, GeneratingCodec):
     def read(self, body: Body, path_parameters: Mapping[str, str]) -> RequestFacts:
         facts = super().read(body, path_parameters)
         facts.stored_id = _attempt_id(body.value("previous_response_id"))
+        facts.may_be_stored = body.value("store") is not False
         return facts
 
     def read_prompt(self, body: Body) -> Prompt:
-        return read_conversation(body.joined("tools", "instructions"), body.fields.get("input"), _media_in)
+        return read_conversation(body.parts("tools", "instructions"), body.fields.get("input"), _media_in)
 
     def needs_one_engine(self, body: Body) -> bool:
         """Adds the requests that use one engine's store, and built-in tools, which generate several times."""
-        tools = body.value("tools")
-        has_built_in_tool = isinstance(tools, list) and not all(map(_is_function, tools))
+        tools = body.fields.get("tools", NULL)
+        has_built_in_tool = has_more_values(tools, MAX_MESSAGE_VALUES) or not all(
+            map(_is_function, as_array(tools) or ())
+        )
         uses_store = bool(body.value("background") or body.value("previous_response_id"))
         return super().needs_one_engine(body) or uses_store or has_built_in_tool
 
-    def answer_fields(self, body: Body, attempt_id: str) -> Json:
-        return super().answer_fields(body, attempt_id) | {"request_id": ID_PREFIX + attempt_id}
+    def answer_fields(self, leg_fields: Fields, attempt_id: str) -> Json:
+        return super().answer_fields(leg_fields, attempt_id) | {"request_id": ID_PREFIX + attempt_id}
 
     def stop_after_one_token(self) -> Json:
         return {"max_output_tokens": 1, "store": False}
 
     def is_preamble(self, event: Event) -> bool:
         return event.name in (b"response.created", b"response.in_progress")
+
+    def is_aborted(self, answer: bytes) -> bool:
+        if b'"cancelled"' not in answer:
+            return False
+        fields = as_object(answer) or {}
+        return as_word((as_object(fields.get("response")) or fields).get("status")) == "cancelled"
 
     def correct_usage(self, answer: Json, prefill_usage: Json) -> None:
         response = answer.get("response", answer)  # an event wraps the response
@@ -66,8 +79,8 @@ def _attempt_id(response_id: object) -> str | None:
     return response_id.removeprefix(ID_PREFIX) if isinstance(response_id, str) else None
 
 
-def _is_function(tool: object) -> bool:
-    return isinstance(tool, dict) and tool.get("type") == "function"
+def _is_function(tool: Raw) -> bool:
+    return as_word((as_object(tool) or {}).get("type")) == "function"
 
 
 def _media_in(item: Fields) -> Iterator[Media]:

@@ -1,8 +1,7 @@
 """The handoff of kvpush's own connector. Both legs leave at once, and either engine can call the handoff off."""
 
-from kvpush_router.execution.background import in_background
-from kvpush_router.execution.client import Response
 from kvpush_router.execution.handoff import Handoff
+from kvpush_router.execution.response import Response
 from kvpush_router.scheduling.placement import Reason
 
 
@@ -17,7 +16,7 @@ class KVPushHandoff(Handoff):
 
         Only decode knows its cache. Asking it means that a wrong guess costs a short delay, not a long prefill there.
         """
-        decode = self.legs.start_decode(self.push_transfer() | {"local_below": self.placement.local_below})
+        decode = self.start_decode(self.push_transfer() | {"local_below": self.placement.local_below})
         if await self.deadlines.wait_for_cache_check(decode):
             self.unsplit_reason = Reason.CACHED_PREFIX
             return await decode
@@ -31,5 +30,5 @@ class KVPushHandoff(Handoff):
     def close(self, client_left: bool = False) -> None:
         if self.legs.prefill and not self.is_delivered:
             # Decode releases prefill's blocks too, but only if it saw the request. If both fail, a lease runs out.
-            in_background(self.context.client.release(self.pair.prefill, self.id))
+            self.context.supervisor.start("release", self.context.client.release(self.pair.prefill, self.id))
         super().close()

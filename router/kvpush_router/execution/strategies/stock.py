@@ -4,9 +4,8 @@ import asyncio
 import time
 
 from kvpush_connector.contract import PushKind
-from kvpush_router.execution.background import in_background
-from kvpush_router.execution.client import Response
 from kvpush_router.execution.handoff import Handoff
+from kvpush_router.execution.response import Response
 
 LINGER_SECONDS = 2
 
@@ -14,12 +13,12 @@ LINGER_SECONDS = 2
 class StockHandoff(Handoff):
     def time_transfer(self, response: Response) -> bool:
         """Times from prefill's answer to decode's first event, since these connectors give no figures by pair."""
-        if response.stream and self.legs.prefilled_at:
+        if response.events and self.legs.prefilled_at:
             tokens, seconds = self.request.facts.tokens, time.monotonic() - self.legs.prefilled_at
             self.context.metrics.time_transfer(
                 self.pair, PushKind.of(tokens, self.pair.health.has_met), tokens, seconds
             )
-        return response.stream is not None
+        return response.events is not None
 
 
 class NixlPullHandoff(StockHandoff):
@@ -38,7 +37,7 @@ class NixlPushHandoff(StockHandoff):
 
     def close(self, client_left: bool = False) -> None:
         if client_left and self.legs.decode and not self.legs.decode.done():
-            in_background(self._close_after_the_write())
+            self.context.supervisor.start("linger", self._close_after_the_write())
         else:
             super().close()
 
@@ -46,7 +45,9 @@ class NixlPushHandoff(StockHandoff):
         """Lets the write happen first, because decode frees its blocks only when the write lands."""
         assert self.legs.prefill and self.legs.decode
         try:
-            await asyncio.wait([self.legs.prefill], timeout=max(0, self.deadlines.prefill_due_at - time.monotonic()))
+            await asyncio.wait(
+                [self.legs.prefill], timeout=max(0, self.deadlines.prefill_due_at - self.context.clock.now())
+            )
             await asyncio.wait([self.legs.decode], timeout=LINGER_SECONDS)
         finally:
             super().close()

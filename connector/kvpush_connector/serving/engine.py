@@ -1,0 +1,92 @@
+"""What an API server can say about its own engine: who it is, how it is, and how far it has got with a request."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from kvpush_connector import contract
+from kvpush_connector.contract import Connector, Identity, Progress, Role, Topology
+from kvpush_connector.control import Command, CoreStatus, GetStatus, command_core
+from kvpush_connector.serving.watcher import Watcher
+from kvpush_connector.vllm_adapter.server import Server, is_qualified
+from kvpush_connector.vllm_adapter.server_protocols import App
+
+PROBLEM_GRACE_SECONDS = 20  # a peer that thaws or is reported gone may cure it without a restart
+STARVED = "quarantined KV blocks leave it no room to work; it needs a restart"
+STUCK = "a rank is stuck inside NIXL, and can push nothing; it needs a restart"
+HUNG = "it has work, and its steps do not advance; it needs a restart"
+DRAINING = "it is shutting down"
+
+
+class CoreSilent(Exception):
+    """The engine's core does not answer."""
+
+
+class Engine:
+    def __init__(self, app: App) -> None:
+        self._server = server = Server(app)
+        self._has_our_connector = server.connector is Connector.KV_PUSH
+        self._watcher = Watcher(app, server.connector) if is_qualified() else None
+
+    @property
+    def is_draining(self) -> bool:
+        return self._watcher is not None and self._watcher.frontend.is_draining
+
+    async def command(self, command: Command) -> CoreStatus:
+        if not self._has_our_connector:
+            return CoreStatus()  # a stock connector takes no commands
+        if status := await command_core(*contract.side_channel(), command):
+            return status
+        raise CoreSilent("the engine's core does not answer")
+
+    async def lasting_problem(self) -> str | None:
+        """Returns a problem that only a restart will cure. vLLM's own /health passes on an engine that cannot work."""
+        problems = await self._problems()
+        return next((problem for problem, seconds in problems.items() if seconds > PROBLEM_GRACE_SECONDS), None)
+
+    async def progress(self, handoff: str) -> Progress:
+        if self._watcher and self._watcher.is_preparing(handoff):
+            return Progress.QUEUED
+        if self._has_our_connector:
+            return (await self.command(GetStatus(handoff))).progress
+        progress = self._server.progress_of(handoff)
+        is_in_line = self._server.role is Role.PREFILL and self._watcher and self._watcher.is_working()
+        return Progress.QUEUED if progress is Progress.WAITING and is_in_line else progress
+
+    async def identity(self) -> Identity:
+        server, (host, port), problems = self._server, contract.side_channel(), await self._problems()
+        return Identity(
+            engine_id=server.engine_id,
+            role=server.role,
+            connector=server.connector,
+            side_channel_host=host,
+            side_channel_port=port,
+            tensor_parallel_size=server.ranks,
+            pairing_key=os.environ.get(contract.PAIRING_KEY_VARIABLE, ""),
+            kv_cache_tokens=server.kv_cache_tokens,
+            max_requests=server.max_requests,
+            topology=_topology(),
+            problem=next(iter(problems), DRAINING if self.is_draining else None),
+            backend=server.backend,
+            fabric_provider=os.environ.get("FI_PROVIDER") if server.backend == "LIBFABRIC" else None,
+            layout=server.layout,
+            is_draining=self.is_draining,
+            is_hung=HUNG in problems,
+            keeps_journals=self._has_our_connector,
+            stores_responses=server.stores_responses,
+        )
+
+    async def _problems(self) -> dict[str, float]:
+        """Returns what keeps the engine from working, with how many seconds each problem has lasted."""
+        status = await self.command(GetStatus())
+        durations = {HUNG: status.hung_seconds, STARVED: status.starved_seconds, STUCK: status.stuck_seconds}
+        return {problem: seconds for problem, seconds in durations.items() if seconds is not None}
+
+
+def _topology() -> Topology:
+    """Reads the topology anew each time, since the operator can supply it only after the pod has a node."""
+    try:
+        return msgspec.json.decode(Path(os.environ[contract.TOPOLOGY_FILE_VARIABLE]).read_bytes(), type=Topology)
+    except (KeyError, OSError, msgspec.DecodeError):
+        return Topology()

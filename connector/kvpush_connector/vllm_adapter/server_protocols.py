@@ -1,0 +1,94 @@
+"""Declares each part of vLLM's API server that kvpush uses, as `protocols` does for the core and the ranks."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping, MutableSequence, Sequence
+from typing import Protocol
+
+from kvpush_connector.asgi import AsgiApp
+from kvpush_connector.vllm_adapter.protocols import HasPrompt, VllmConfig
+
+
+class SamplingParams(Protocol):
+    max_tokens: int | None
+    prompt_logprobs: int | None
+    extra_args: dict[str, object] | None
+
+
+class CoreRequest(HasPrompt, Protocol):
+    request_id: str
+    sampling_params: SamplingParams | None  # none for an embedding
+    prompt_embeds: object
+
+
+class TokenLogprob(Protocol):
+    logprob: float
+    rank: int | None
+    decoded_token: str | None
+
+
+class CompletionOutput(Protocol):
+    token_ids: Sequence[int]
+    logprobs: Sequence[Mapping[int, TokenLogprob]] | None
+    finish_reason: str | None
+
+
+class RequestOutput(Protocol):
+    outputs: Sequence[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int | None
+    num_cache_creation_tokens: int | None
+
+
+Outputs = AsyncGenerator[RequestOutput, None]
+
+
+class Detokenizer(Protocol):
+    def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None: ...
+
+
+class LogprobsProcessor(Protocol):
+    logprobs: MutableSequence[Mapping[int, TokenLogprob]] | None
+
+
+class RequestState(Protocol):
+    is_prefilling: bool
+    parent_req: object  # set for each of several sequences
+    detokenizer: Detokenizer
+    logprobs_processor: LogprobsProcessor
+
+    def make_request_output(
+        self, new_token_ids: list[int], pooling_output: None, finish_reason: None, stop_reason: None
+    ) -> RequestOutput | None: ...
+
+
+class OutputProcessor(Protocol):
+    request_states: Mapping[str, RequestState]
+
+    def abort_requests(self, request_ids: Sequence[str], internal: bool) -> object: ...
+
+
+class CoreClient(Protocol):
+    async def add_request_async(self, request: CoreRequest) -> None: ...
+
+
+class EngineClient(Protocol):
+    output_processor: OutputProcessor
+    engine_core: CoreClient
+    errored: bool
+    generate: Callable[..., Outputs]
+
+    def shutdown(self, timeout: float | None = None) -> None: ...
+
+
+class AppState(Protocol):
+    vllm_config: VllmConfig
+    engine_client: EngineClient
+
+
+class Routes(Protocol):
+    middleware_stack: AsgiApp
+
+
+class App(Protocol):
+    state: AppState
+    router: Routes
+    exception_handlers: Mapping[object, object]

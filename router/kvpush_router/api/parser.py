@@ -1,0 +1,98 @@
+"""Parses bodies without stalling the router's streams.
+
+The JSON parser holds Python's lock for as long as it runs, so a thread would not help. A body that could take long goes
+to `parser_process`. The others are parsed here, and take turns with everything else.
+"""
+
+import asyncio
+import contextlib
+import logging
+import pickle
+import sys
+import time
+from collections.abc import Mapping
+
+from kvpush_router.api import parser_process
+from kvpush_router.api.codecs.base import Codec
+from kvpush_router.api.json_size import count_marks
+from kvpush_router.api.parser_process import LENGTH, Job, Result, pack
+from kvpush_router.api.parsing import Summary, parse_body
+from kvpush_router.api.upload import LARGE_BYTES, PIECE_BYTES
+from kvpush_router.errors import BadRequest, Unservable
+from kvpush_router.execution.request import Pieces
+
+log = logging.getLogger(__name__)
+
+MOST_VALUES_HERE = 10_000  # which take about 20 ms at worst
+TURN_SECONDS = 0.005  # after this much parsing, the event loop gets a turn
+
+
+class Parser:
+    def __init__(self) -> None:
+        self._here, self._spent_seconds = asyncio.Lock(), 0.0
+        self._elsewhere = asyncio.Lock()
+        self._process: asyncio.subprocess.Process | None = None  # started when it is first needed
+
+    async def parse(self, codec: Codec, pieces: Pieces, path_parameters: Mapping[str, str]) -> tuple[Summary, Pieces]:
+        """Is `parsing.parse_body`. It empties `pieces` as it goes, so that the body is never held twice."""
+        size = sum(map(len, pieces))
+        if size <= MOST_VALUES_HERE or (
+            size <= LARGE_BYTES and sum(count_marks(piece, b",[{") for piece in pieces) <= MOST_VALUES_HERE
+        ):
+            return await self._parse_here(codec, pieces, path_parameters)
+        async with self._elsewhere:
+            try:
+                return await self._parse_elsewhere(Job(codec, dict(path_parameters), size), pieces)
+            except BadRequest:
+                raise
+            except (OSError, RuntimeError, asyncio.IncompleteReadError) as error:
+                log.error("the parser's process failed", extra={"error": repr(error)})
+                await self.close()
+                raise Unservable("The router could not read this request. Try again shortly.") from error
+            except BaseException:
+                await self.close()  # it is in the middle of a message
+                raise
+
+    async def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.communicate()
+
+    async def _parse_here(self, codec: Codec, pieces: Pieces, parameters: Mapping[str, str]) -> tuple[Summary, Pieces]:
+        async with self._here:
+            if self._spent_seconds > TURN_SECONDS:
+                self._spent_seconds = 0
+                await asyncio.sleep(0)
+            began, raw = time.perf_counter(), b"".join(pieces)
+            pieces.clear()
+            try:
+                summary, shared = parse_body(codec, raw, parameters)
+                return summary, [b"".join(shared)]
+            finally:
+                self._spent_seconds += time.perf_counter() - began
+
+    async def _parse_elsewhere(self, job: Job, pieces: Pieces) -> tuple[Summary, Pieces]:
+        if self._process is None or self._process.returncode is not None:
+            self._process = await _start_process()
+        jobs, results = self._process.stdin, self._process.stdout
+        assert jobs and results
+        jobs.write(pack(job))
+        while pieces:
+            jobs.write(pieces.pop(0))
+            await jobs.drain()
+        result: Result = pickle.loads(await results.readexactly(*LENGTH.unpack(await results.readexactly(LENGTH.size))))
+        if isinstance(result.summary, BadRequest):
+            raise result.summary
+        sizes = (min(PIECE_BYTES, result.size - start) for start in range(0, result.size, PIECE_BYTES))
+        return result.summary, [await results.readexactly(size) for size in sizes]
+
+
+async def _start_process() -> asyncio.subprocess.Process:
+    """It has a session of its own, so that a signal which drains the router does not end it first."""
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {parser_process.__name__} import main; main()"
+    pipe = asyncio.subprocess.PIPE
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-c", code, *sys.path, stdin=pipe, stdout=pipe, limit=PIECE_BYTES, start_new_session=True
+    )

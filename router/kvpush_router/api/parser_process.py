@@ -1,0 +1,54 @@
+"""The process that parses large bodies, one at a time, and the format in which the router talks to it.
+
+Each message is a length, a pickled header, and then as many bytes as the header says. The router sends a `Job` with the
+body, and gets a `Result` with the fields that the legs share. The process ends when its input does.
+"""
+
+import pickle
+import struct
+import sys
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from kvpush_router.api.codecs.base import Codec
+from kvpush_router.api.parsing import Summary, parse_body
+from kvpush_router.errors import BadRequest
+
+LENGTH = struct.Struct("!I")
+
+
+@dataclass
+class Job:
+    codec: Codec
+    path_parameters: dict[str, str]
+    size: int
+
+
+@dataclass
+class Result:
+    summary: Summary | BadRequest
+    size: int = 0
+
+
+def pack(header: Job | Result) -> bytes:
+    pickled = pickle.dumps(header)
+    return LENGTH.pack(len(pickled)) + pickled
+
+
+def main() -> None:
+    jobs, results = sys.stdin.buffer, sys.stdout.buffer
+    while length := jobs.read(LENGTH.size):
+        job = pickle.loads(jobs.read(*LENGTH.unpack(length)))
+        _parse(job, jobs.read(job.size), results)
+        results.flush()
+
+
+def _parse(job: Job, raw: bytes, results: BinaryIO) -> None:
+    try:
+        summary, shared = parse_body(job.codec, raw, job.path_parameters)
+    except BadRequest as error:
+        results.write(pack(Result(error)))
+        return
+    parts = list(shared)
+    results.write(pack(Result(summary, sum(map(len, parts)))))
+    results.writelines(parts)

@@ -1,0 +1,31 @@
+"""The ways in which the router itself refuses a request. Each message is for the client."""
+
+
+class Refusal(Exception):
+    status = 500
+
+
+class BadRequest(Refusal):
+    """The request cannot be read."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Overloaded(Refusal):
+    """The request cannot wait, or has waited too long."""
+
+    status = 429
+
+
+class Unservable(Refusal):
+    """No endpoint may serve this request, and waiting would not help."""
+
+    status = 503
+
+
+class Harmful(Refusal):
+    """Too many engines were lost while they had this request, so it may be the cause."""
+
+    status = 502

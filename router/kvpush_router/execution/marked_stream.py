@@ -1,0 +1,75 @@
+"""Reads an engine's stream: takes its marks out, and holds events back until a mark commits them. It does no I/O.
+
+`kvpush_connector.journal` describes the marks. A stream that has none, from an older engine, passes in whole events.
+"""
+
+from kvpush_connector import journal
+from kvpush_connector.journal import MARK_END, MARK_START, Fault
+from kvpush_router.execution.sse import EVENT_END
+
+
+class MarkedStream:
+    def __init__(self) -> None:
+        self.steps = bytearray()  # those that have been committed, as JSON, each with a comma after it
+        self.is_journalled = False  # so that every event that has been returned belongs to one of the steps
+        self.has_committed = False  # a step or the end
+        self.is_complete = False
+        self.fault: Fault | None = None
+        self._held = bytearray()
+        self._searched = 0  # how much of what is held is known to start no mark
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Returns the events that the client may now have. After a fault that is not the request's, there are none."""
+        held, events = self._held, b""
+        held += chunk
+        while not self.has_failed:
+            if (start := held.find(MARK_START, self._searched)) < 0:
+                events += b"" if self.is_journalled else self._take_whole_events()
+                self._searched = max(0, len(held) - len(MARK_START))
+                break
+            if (end := held.find(MARK_END, start + 1)) < 0:
+                self._searched = start
+                break
+            kind_at = start + len(MARK_START)
+            events += self._read_mark(held[kind_at : kind_at + 1], held[kind_at + 1 : end], held[:start])
+            del held[: end + len(MARK_END)]
+            self._searched = 0
+        return events
+
+    @property
+    def has_failed(self) -> bool:
+        return self.fault is not None and self.fault is not Fault.REQUEST
+
+    def unfinished(self) -> bytes:
+        """What a stream with no journal has sent after its last whole event."""
+        return b"" if self.is_journalled or self.has_failed else bytes(self._held)
+
+    def _read_mark(self, kind: bytearray, payload: bytearray, events_before: bytearray) -> bytearray | bytes:
+        if kind == journal.STEP:
+            self.steps += payload + b","
+            self.has_committed = True
+        elif kind == journal.OPEN:
+            self.is_journalled = True
+        elif kind == journal.END:
+            self.has_committed = self.is_complete = True
+        elif kind == journal.FAULT:
+            self.fault = read_fault(payload.decode())
+            if self.has_failed:
+                return b"" if self.is_journalled else events_before
+            self.is_journalled = False
+        return events_before
+
+    def _take_whole_events(self) -> bytes:
+        """Events start with a letter or a colon, so the first blank line after each is its own, and no mark's."""
+        end = self._held.rfind(EVENT_END, max(0, self._searched - 1))
+        if end < 0:
+            return b""
+        end += len(EVENT_END) - self._held[:end].endswith(b"\n")
+        events = bytes(self._held[:end])
+        del self._held[:end]
+        return events
+
+
+def read_fault(name: str) -> Fault:
+    """A fault that only a later release knows is a reason to try another engine."""
+    return Fault(name) if name in list(Fault) else Fault.DECLINED

@@ -1,0 +1,96 @@
+"""An endpoint's response, read just far enough to know whether it is good, and whose fault it is if not."""
+
+from dataclasses import dataclass
+
+import aiohttp
+
+from kvpush_connector.journal import FAULT_HEADER, Fault
+from kvpush_router.budget import Lease
+from kvpush_router.execution import sse
+from kvpush_router.execution.marked_stream import MarkedStream, read_fault
+from kvpush_router.execution.request import Request
+from kvpush_router.execution.sse import EVENT_END, Event
+
+MOST_HELD_BYTES = 8 * 2**20  # of a whole answer. The rest of a longer one is passed on as it comes
+ALWAYS_HELD_BYTES = 2**16  # even when the budget is spent
+
+
+@dataclass
+class Response:
+    status: int
+    content_type: str
+    lease: Lease  # for the head
+    head: bytes = b""  # a whole answer, or the start of one, or a stream's first events
+    rest: aiohttp.ClientResponse | None = None  # still open
+    events: MarkedStream | None = None  # set for a stream
+    fault: Fault | None = None  # as the engine has named it
+    is_unexplained_error: bool = False  # in a stream this can be so although the status is 200
+
+    @property
+    def is_good(self) -> bool:
+        return self.status < 400 and self.fault is None and not self.is_unexplained_error
+
+    def take_head(self) -> bytes:
+        head, self.head = self.head, b""
+        return head
+
+    def close(self) -> None:
+        self.lease.release()
+        if self.rest:
+            self.rest.close()  # one that was read to its end has given its connection back already
+
+
+async def read_head(http: aiohttp.ClientResponse, request: Request, lease: Lease, must_be_whole: bool) -> Response:
+    response = Response(http.status, http.headers.get("Content-Type", "application/json"), lease, rest=http)
+    try:
+        if response.content_type.startswith(sse.CONTENT_TYPE):
+            await _read_past_preamble(http, request, response)
+        else:
+            await _read_whole(http, request, response, must_be_whole)
+    except BaseException:
+        response.close()
+        raise
+    return response
+
+
+async def _read_whole(http: aiohttp.ClientResponse, request: Request, response: Response, must_be_whole: bool) -> None:
+    """Holds the answer back until it has all come, so that the request can be retried if it does not."""
+    chunks, lease = [], response.lease
+    while chunk := await http.content.readany():
+        chunks.append(chunk)
+        size = lease.size + len(chunk)
+        if size > MOST_HELD_BYTES or not lease.try_grow(len(chunk), may_take_last=False):
+            lease.resize(size)
+            if size > ALWAYS_HELD_BYTES and not must_be_whole and not http.content.at_eof():
+                break
+    else:
+        response.rest = None
+    response.head = b"".join(chunks)
+    if named := http.headers.get(FAULT_HEADER):
+        response.fault = read_fault(named)
+    elif response.status >= 500:
+        response.is_unexplained_error = True
+    elif request.is_aborted(response.head):
+        response.fault = Fault.DECLINED
+
+
+async def _read_past_preamble(http: aiohttp.ClientResponse, request: Request, response: Response) -> None:
+    """Reads a stream up to the first event that shows work.
+
+    vLLM sends a stream's headers before it has the prompt's KV, and its opening event before it looks for an error. So
+    neither shows that the handoff worked.
+    """
+    stream = response.events = MarkedStream()
+    while chunk := await http.content.readany():
+        events = stream.feed(chunk)
+        response.head += events
+        response.lease.resize(len(response.head))
+        response.fault = stream.fault
+        if stream.fault or stream.has_committed:
+            return
+        for event in map(Event.parse, events.split(EVENT_END)[:-1]):
+            if any(event) and not request.is_preamble(event):
+                response.is_unexplained_error = request.is_engine_error(event)
+                response.fault = Fault.DECLINED if request.is_aborted(event.data) else None
+                return
+    raise aiohttp.ClientPayloadError("the stream ended before its first event")
