@@ -130,7 +130,7 @@ app.add_typer(scenario, name="scenario")
 
 @scenario.command()
 def chaos(connector: Connector = Connector.KV_PUSH) -> None:
-    """Kill, freeze, restart and cut off the engines of a 2P2D deployment, under checked load."""
+    """Kill, hang, drain and cut off the engines of a 2P2D deployment, singly and in pairs, under checked load."""
     from kvpush_lab.scenarios.chaos import chaos
     from kvpush_lab.scenarios.stage import lab_cluster
 

@@ -57,7 +57,8 @@ class Workloads:
             background = asyncio.gather(*(self._keep_busy(system, others, ttfts) for _ in range(2)))
             while len(ttfts) < 7:
                 await asyncio.sleep(own.uniform(0.1, 0.3))  # the user reads
-                turn = await self.ask(system, turn.prompt + turn.tokens + random_tokens(own, 20), 4)
+                assert isinstance(turn.prompt, list)
+                turn = await self.ask(system, turn.prompt + turn.answer.tokens + random_tokens(own, 20), 4)
                 ttfts.append(turn.ttft)
             await background
             self._add(FOLLOW_UP, system, ttfts)

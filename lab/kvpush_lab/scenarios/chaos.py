@@ -1,12 +1,10 @@
-"""Kills, freezes, restarts and cuts off the engines of a 2P2D deployment in turn, under checked load."""
+"""Kills, hangs, drains and cuts off the engines of a 2P2D deployment, singly and in pairs, under checked load."""
 
 import contextlib
-import random
-import signal
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from kvpush_connector.contract import IDENTITY_ROUTE, Connector, Role
 from kvpush_lab import client, deploy
@@ -15,110 +13,147 @@ from kvpush_lab.engines import PACED_CACHE_BLOCKS, Model
 from kvpush_lab.errors import LabError
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import console, step
+from kvpush_lab.scenarios.chaos_faults import Blow, Fault, blows, struck
+from kvpush_lab.scenarios.chaos_load import LONG_ANSWER_TOKENS, ChaosLoad
 from kvpush_lab.scenarios.faults import Pod
-from kvpush_lab.scenarios.load import End, Exchange, background_load, random_tokens
+from kvpush_lab.scenarios.load import End, Exchange, background_load
 from kvpush_lab.scenarios.reference import count_wrong_answers
 from kvpush_lab.scenarios.stage import Verdict, deployed
 
 NAME = "chaos"
-REQUESTS = 1000
-FAULT_SECONDS = 15  # longer than the router's patience with a silent engine
-FAULTS = ("freeze", "cut off", "cut one link", "kill", "restart")
-PROMISES = ("wrong_answers", "hung_requests", "leaked_blocks", "unhealed_pairs", "failed_before_first_byte")
+REQUESTS, CLIENTS = 3000, 8
+FAULT_SECONDS = 18  # longer than a stream may wait after a hang, so that a thaw cannot be what ends the wait
+DRAIN_SECONDS = 2
 PAIRS = 4
 HEALING_SECONDS = 60
+NEVER = ("wrong_answers", "hung_requests", "leaked_blocks", "unhealed_pairs", "failed_before_first_byte")
+TARGETS = {
+    **dict.fromkeys((*NEVER, "broken_streams", "silent_cuts", "decode_faults_with_no_resume"), ("==", 0)),
+    "requests": (">=", REQUESTS),
+    "split_share": (">=", 0.9),
+    "longest_resume_gap_seconds": ("<=", 15),
+    "longest_resume_gap_after_a_kill_seconds": ("<=", 2),
+}
 
 
 @dataclass(frozen=True)
-class Hit:
-    engine: str
+class Turn:
+    blows: list[Blow]
+    engines: list[str]  # those that could not go on with their streams
     began: float
-    ended: float
+    ended: float  # when every engine was back
+    resumes: int
+
+    @property
+    def left_a_pair(self) -> bool:
+        return len({blow.role for blow in self.blows}) == len(self.blows)
+
+    def longest_gap(self, exchanges: list[Exchange]) -> float:
+        """The longest silence that a client saw, in the streams that those engines had."""
+        hit = (e for e in exchanges if e.engine in self.engines and e.began <= self.ended and e.ended >= self.began)
+        return max((exchange.longest_gap for exchange in hit), default=0)
 
 
 def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
-    two = {"replicas": 2}
-    settings = {"kvTransfer": {"connector": connector}, "router": {"minRemotePrefillTokens": 0}}
-    with deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, (), prefill=two, decode=two, **settings)) as url:
-        next_request, exchanges, hits, leaks = _requests(), list[Exchange](), [], Counter[str]()
-        unhealed = 0
-        for turn, fault in enumerate(FAULTS):
-            for role in Role:
-                with background_load(url, next_request, clients=6) as ended:
-                    hits.append(_strike(kubectl, fault, role, turn, ended))
-                exchanges += ended
-                # Both are checked now, since a later restart would hide them.
-                unhealed = max(unhealed, _count_unhealed_pairs(kubectl))
-                _note_leaks(kubectl, leaks)
-        with step(f"Go on to {REQUESTS} requests"), background_load(url, next_request, clients=6) as ended:
-            wait_until(lambda: len(exchanges) + len(ended) >= REQUESTS, "the load to end", timeout=900)
-        exchanges += ended
+    role = {"replicas": 2, "drainTimeoutSeconds": DRAIN_SECONDS}
+    settings = {"kvTransfer": {"connector": connector}, "model": {"servedNames": [Model.PACED.served_name]}}
+    flags = ["--distributed-executor-backend=mp"]  # as with several GPUs, so that a worker can hang by itself
+    resource = deploy.lab_resource(NAME, Model.PACED, flags, prefill=role, decode=role, **settings)
+    load, turns, leaks, unhealed = ChaosLoad(), list[Turn](), Counter[str](), 0
+    with deployed(kubectl, resource) as url:
+        for each in blows():
+            with background_load(url, load.next_request, CLIENTS):
+                turns.append(_take_turn(kubectl, each, load))
+            console.print(f"  {turns[-1].resumes} resumed, with a gap of {turns[-1].longest_gap(load.sent):.1f} s")
+            # Both are checked now, since a later restart would hide them.
+            unhealed = max(unhealed, _count_unhealed_pairs(kubectl))
+            _note_leaks(kubectl, leaks)
+        with step(f"Go on to {REQUESTS} requests"), background_load(url, load.next_request, CLIENTS):
+            wait_until(lambda: len(load.sent) >= REQUESTS, "the load to end", timeout=1200)
         _note_leaks(kubectl, leaks)
+        resumes = _count_resumes(kubectl)
 
-    ends = Counter(exchange.end for exchange in exchanges)
-    interrupted = [exchange for exchange in exchanges if exchange.end in (End.BROKEN, End.CUT)]
-    collateral = [exchange for exchange in interrupted if not any(_was_hit(exchange, hit) for hit in hits)]
-    for exchange in [*collateral, *(each for each in exchanges if each.end in (End.FAILED, End.HUNG))][:10]:
-        console.print(f"{exchange.end}: {exchange.served} {exchange.engine} {exchange.error}", markup=False)
-    figures: dict[str, object] = {
-        "connector": connector,
+    figures = {"connector": connector, **_figures(load, turns), "resumed_streams": resumes}
+    return Verdict(figures | {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed}, TARGETS)
+
+
+def _figures(load: ChaosLoad, turns: list[Turn]) -> dict[str, object]:
+    exchanges, ends = load.sent, Counter(exchange.end for exchange in load.sent)
+    for exchange in [each for each in exchanges if each.end not in (End.COMPLETE, End.REFUSED)][:10]:
+        console.print(
+            f"{exchange.end}: {exchange.api} {exchange.served} {exchange.engine} {exchange.error}", markup=False
+        )
+    pairless = [turn for turn in turns if not turn.left_a_pair]
+    splittable = [each for each in load.splittable if not any(t.began <= each.began <= t.ended for t in pairless)]
+    kills = [turn for turn in turns if not any(blow.fault.is_silent for blow in turn.blows)]
+    return {
         "requests": len(exchanges),
+        "malformed_requests": sum(bool(exchange.flaw) for exchange in exchanges),
         "wrong_answers": count_wrong_answers(exchanges),
         "hung_requests": ends[End.HUNG],
-        "leaked_blocks": leaks.total(),
-        "unhealed_pairs": unhealed,
         "failed_before_first_byte": ends[End.FAILED],
-        "broken_streams": len(interrupted),
-        "broken_streams_on_other_engines": len(collateral),
+        "broken_streams": ends[End.BROKEN] + ends[End.CUT],
         "silent_cuts": ends[End.CUT],
+        "split_share": round(sum(each.served == "split" for each in splittable) / len(splittable), 3),
         "fallbacks": sum(exchange.served.startswith("fallback") for exchange in exchanges),
-        "slowest_first_token_seconds": round(max(exchange.ttft for exchange in exchanges), 1),
+        "decode_faults_with_no_resume": sum(bool(turn.engines) and not turn.resumes for turn in turns),
+        "longest_resume_gap_seconds": round(max(turn.longest_gap(exchanges) for turn in turns), 1),
+        "longest_resume_gap_after_a_kill_seconds": round(max(turn.longest_gap(exchanges) for turn in kills), 2),
+        "slowest_first_token_seconds": round(max(each.ttft for each in exchanges if each.is_streamed), 1),
     }
-    return Verdict(figures, dict.fromkeys((*PROMISES, "broken_streams_on_other_engines", "silent_cuts"), ("==", 0)))
 
 
-def _requests() -> Callable[[], Exchange]:
-    """Makes the load.
+def _take_turn(kubectl: Kubectl, these: list[Blow], load: ChaosLoad) -> Turn:
+    def find(role: Role, number: int) -> Pod:
+        return Pod.find(kubectl, sorted(deploy.pod_urls(kubectl, NAME, role))[number])
 
-    Some prompts share a prefix, so that cached and pushed blocks mix, and some take several chunks.
-    """
-    chance = random.Random(1)
-    prefixes = [[], [], *(random_tokens(chance, count) for count in (70, 200, 640))]
-    lengths = (1, 40, 150, 300, 600, 1100)
-    return lambda: Exchange(
-        chance.choice(prefixes) + random_tokens(chance, chance.choice(lengths)), chance.randint(2, 24)
-    )
-
-
-def _strike(kubectl: Kubectl, fault: str, role: Role, turn: int, ended: list[Exchange]) -> Hit:
-    pods = {each: Pod.find(kubectl, sorted(deploy.pod_urls(kubectl, NAME, each))[turn % 2]) for each in Role}
-    pod = pods.pop(role)
-    with step(f"{fault.capitalize()}: {pod.name}"):
-        _wait_until_used(pod, ended)
+    first, targets = these[0], [(blow.fault, find(blow.role, blow.engine)) for blow in these]
+    peer = find(next(role for role in Role if role is not first.role), first.engine)
+    with step(", and ".join(f"{fault} {pod.name}" for fault, pod in targets).capitalize()):
+        resumes = _count_resumes(kubectl)
+        _wait_until_used(targets[0][1], first, load)
         began = time.monotonic()
-        if fault == "kill":
-            pod.signal(signal.SIGKILL)
-            wait_until(
-                lambda: Pod.find(kubectl, pod.name).container_id != pod.container_id, "a new container", interval=1
-            )
-        elif fault == "restart":
-            kubectl("delete", "pod", pod.name, "--grace-period=1")
-        else:
-            with pod.frozen() if fault == "freeze" else pod.cut_off(*pods.values() if fault == "cut one link" else ()):
+        with struck(kubectl, targets, peer):
+            if any(blow.fault.is_silent for blow in these):
                 time.sleep(FAULT_SECONDS)
-        hit = Hit("" if fault == "cut one link" else pod.name, began, time.monotonic())  # a link must break no stream
+        for pod in (pod for fault, pod in targets if not fault.is_silent):
+            wait_until(partial(_is_replaced, kubectl, pod), "a new container", timeout=200, interval=1)
         wait_until(lambda: _all_serve(kubectl), "every engine to be back", timeout=400, interval=1)
-    return hit
+    hit = [
+        pod.name
+        for blow, (fault, pod) in zip(these, targets, strict=True)
+        if blow.role is Role.DECODE and fault is not Fault.CUT_LINK
+    ]
+    return Turn(these, hit, began, time.monotonic(), _count_resumes(kubectl) - resumes)
 
 
-def _wait_until_used(pod: Pod, exchanges: list[Exchange]) -> None:
-    """Waits until the engine has handoffs under way for the fault to hit.
+def _wait_until_used(pod: Pod, blow: Blow, load: ChaosLoad) -> None:
+    """Waits until the engine has handoffs under way for the fault to hit, and on decode, a long stream just begun.
 
     If an earlier fault has wedged it, this gives up and lets the fault come anyway.
     """
-    seen = len(exchanges)
+    seen = len(load.sent)
+
+    def is_used() -> bool:
+        own = [each for each in load.sent[seen:] if pod.name in (each.prefill, each.engine)]
+        long_streams = (each for each in own if each.is_streamed and each.max_tokens == LONG_ANSWER_TOKENS)
+        is_streaming = any(each.first_token and time.monotonic() - each.first_token < 0.5 for each in long_streams)
+        return len(own) >= 5 and (is_streaming or blow.role is Role.PREFILL)
+
     with contextlib.suppress(LabError):
-        wait_until(lambda: sum(pod.name in (e.prefill, e.engine) for e in exchanges[seen:]) >= 5, "traffic", timeout=45)
+        wait_until(is_used, "traffic", timeout=90)
+
+
+def _is_replaced(kubectl: Kubectl, pod: Pod) -> bool:
+    try:
+        return Pod.find(kubectl, pod.name).container_id != pod.container_id
+    except (LabError, KeyError):  # its successor has no container yet
+        return False
+
+
+def _count_resumes(kubectl: Kubectl) -> int:
+    routers = deploy.pod_urls(kubectl, NAME, "router").values()
+    return round(sum(client.Scrape(url).total("kvpush_router_resumed_streams_total") for url in routers))
 
 
 def _all_serve(kubectl: Kubectl) -> bool:
@@ -154,7 +189,3 @@ def _note_leaks(kubectl: Kubectl, leaks: Counter[str]) -> None:
             quarantined = client.Scrape(engines[engine]).total("kvpush_quarantined_blocks")
             console.print(f"{engine} holds {blocks} more blocks, and has {quarantined:.0f} in quarantine", markup=False)
         leaks |= in_use()
-
-
-def _was_hit(exchange: Exchange, hit: Hit) -> bool:
-    return exchange.engine == hit.engine and exchange.began <= hit.ended and exchange.ended >= hit.began

@@ -36,18 +36,29 @@ class Pod:
             raise LabError(f"{self.name} has no process")
         return sorted(found)
 
-    def signal(self, number: int) -> None:
-        for process in self.processes():
+    def server(self) -> int:
+        """The container's first process, which is vLLM's API server."""
+        return next(each for each in self.processes() if _status(each, "NSpid").split()[-1] == "1")
+
+    def workers(self) -> list[int]:
+        """The processes that run the model. An engine has them only with the `mp` executor."""
+        found = [each for each in self.processes() if _status(each, "Name").startswith("VLLM::Worker")]
+        if not found:
+            raise LabError(f"{self.name} has no worker process")
+        return found
+
+    def signal(self, number: int, only: list[int] | None = None) -> None:
+        for process in only or self.processes():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, number)
 
     @contextmanager
-    def frozen(self) -> Iterator[None]:
-        self.signal(signal.SIGSTOP)
+    def frozen(self, only: list[int] | None = None) -> Iterator[None]:
+        self.signal(signal.SIGSTOP, only)
         try:
             yield
         finally:
-            self.signal(signal.SIGCONT)
+            self.signal(signal.SIGCONT, only)
 
     @contextmanager
     def cut_off(self, peer: "Pod | None" = None) -> Iterator[None]:
@@ -102,6 +113,10 @@ def kept_dead(pod: Pod, kubelet: int) -> Iterator[None]:
         yield
     finally:
         os.kill(kubelet, signal.SIGCONT)
+
+
+def _status(process: int, name: str) -> str:
+    return Path(f"/proc/{process}/status").read_text().partition(f"{name}:")[2].partition("\n")[0].strip()
 
 
 def _process_with(*arguments: str) -> int:

@@ -1,4 +1,4 @@
-"""Streaming load from a background thread, with a record of what each client saw."""
+"""Load from a background thread, with a record of what each client saw."""
 
 import asyncio
 import json
@@ -12,12 +12,15 @@ from enum import StrEnum
 
 import aiohttp
 
+from kvpush_lab.scenarios.apis import Answer, Api, Json
+
 HUNG_SECONDS = 90
 LONGEST_LOAD_SECONDS = 3600
 
 
 class End(StrEnum):
     COMPLETE = "complete"
+    REFUSED = "refused"  # by an engine, as a malformed request should be
     FAILED = "failed"  # before its first byte
     BROKEN = "broken"  # with an error event
     CUT = "cut"  # without one
@@ -26,22 +29,30 @@ class End(StrEnum):
 
 @dataclass
 class Exchange:
-    prompt: list[int]
+    prompt: list[int] | str
     max_tokens: int
+    api: Api = Api.COMPLETIONS
+    is_streamed: bool = True
+    flaw: Json | None = None  # fields that make the request malformed
+    cache_salt: str | None = None
     began: float = field(default_factory=time.monotonic)
     first_token: float | None = None
+    longest_gap: float = 0.0  # between two events
     ended: float = 0.0
     end: End = End.HUNG
-    tokens: list[int] = field(default_factory=list)
+    status: int = 0
+    answer: Answer = field(default_factory=Answer)
     served: str = ""
     prefill: str = ""
     engine: str = ""
     error: str = ""
-    cache_salt: str | None = None
 
     @property
     def ttft(self) -> float:
         return (self.first_token or self.ended) - self.began
+
+    def again(self) -> "Exchange":
+        return Exchange(self.prompt, self.max_tokens, self.api, self.is_streamed, self.flaw)
 
 
 def random_tokens(chance: random.Random, count: int) -> list[int]:
@@ -49,20 +60,24 @@ def random_tokens(chance: random.Random, count: int) -> list[int]:
 
 
 async def stream(session: aiohttp.ClientSession, url: str, exchange: Exchange) -> Exchange:
-    body = {"prompt": exchange.prompt, "max_tokens": exchange.max_tokens, "temperature": 0}
-    body |= {"stream": True, "return_token_ids": True, "cache_salt": exchange.cache_salt}
+    body = exchange.api.body(exchange.prompt, exchange.max_tokens, exchange.is_streamed)
+    body |= {"cache_salt": exchange.cache_salt, **(exchange.flaw or {})}
     try:
-        async with asyncio.timeout(HUNG_SECONDS), session.post(f"{url}/v1/completions", json=body) as response:
+        async with asyncio.timeout(HUNG_SECONDS), session.post(url + exchange.api, json=body) as response:
+            exchange.status = response.status
             exchange.served, exchange.prefill, exchange.engine = (
                 response.headers.get(f"X-KVPush-{name}", "") for name in ("Served", "Prefill", "Engine")
             )
             if response.status != 200:
                 exchange.error = await response.text()
-            else:
+            elif exchange.is_streamed:
                 await _read_events(response, exchange)
+            else:
+                exchange.answer.add(await response.json())
+                exchange.first_token = time.monotonic()
         exchange.end = _judge(exchange)
     except aiohttp.ClientError as error:
-        exchange.end, exchange.error = End.CUT if exchange.tokens else End.FAILED, repr(error)
+        exchange.end, exchange.error = End.CUT if exchange.first_token else End.FAILED, repr(error)
     except TimeoutError:
         exchange.end = End.HUNG
     exchange.ended = time.monotonic()
@@ -70,22 +85,26 @@ async def stream(session: aiohttp.ClientSession, url: str, exchange: Exchange) -
 
 
 async def _read_events(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
+    previous = None
     async for line in response.content:
         if line.startswith(b"data: {"):
-            event = json.loads(line.removeprefix(b"data: "))
-            if "error" in event:
+            event, now = json.loads(line.removeprefix(b"data: ")), time.monotonic()
+            if event.get("error") or event.get("type") in ("error", "response.failed"):
                 exchange.error = json.dumps(event)
             else:
-                exchange.first_token = exchange.first_token or time.monotonic()
-                exchange.tokens += event["choices"][0]["token_ids"] or ()
+                exchange.first_token = exchange.first_token or now
+                exchange.longest_gap, previous = max(exchange.longest_gap, now - (previous or now)), now
+                exchange.answer.add(event)
 
 
 def _judge(exchange: Exchange) -> End:
-    if not exchange.tokens:
+    if exchange.flaw and exchange.engine and exchange.status != 200:
+        return End.REFUSED
+    if not exchange.answer.text and not exchange.answer.tokens:
         return End.FAILED
     if exchange.error:
         return End.BROKEN
-    return End.COMPLETE if len(exchange.tokens) == exchange.max_tokens else End.CUT
+    return End.COMPLETE if exchange.answer.output_tokens == exchange.max_tokens else End.CUT
 
 
 @contextmanager

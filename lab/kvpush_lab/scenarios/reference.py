@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 import aiohttp
 
@@ -16,7 +17,7 @@ from kvpush_lab.stack import process_stack
 
 def count_wrong_answers(exchanges: Sequence[Exchange]) -> int:
     """Counts the answers that differ from the unsplit ones. A stream that broke off is checked as far as it got."""
-    answered = [exchange for exchange in exchanges if exchange.tokens]
+    answered = [exchange for exchange in exchanges if exchange.first_token or exchange.end is End.REFUSED]
     unpaced = json.dumps({"pace_base_ms": 0, "pace_token_ms": 0})
     with step(f"Check {len(answered)} answers against an unsplit engine"), process_stack() as stack:
         flags = ["--no-enable-prefix-caching", f"--hf-overrides={unpaced}"]
@@ -26,14 +27,19 @@ def count_wrong_answers(exchanges: Sequence[Exchange]) -> int:
 
 
 async def _differences(url: str, answered: Sequence[Exchange]) -> list[bool]:
-    turns = asyncio.Semaphore(16)
+    turns = asyncio.Semaphore(32)
     async with aiohttp.ClientSession(read_bufsize=2**20) as session:
 
         async def differs(exchange: Exchange) -> bool:
             async with turns:
-                expected = await stream(session, url, Exchange(exchange.prompt, len(exchange.tokens)))
+                expected = await stream(session, url, exchange.again())
+            if exchange.flaw:
+                return expected.status != exchange.status
             if expected.end is not End.COMPLETE:
                 raise LabError(f"the reference engine failed: {expected.error}")
-            return expected.tokens != exchange.tokens
+            ours, theirs = exchange.answer, expected.answer
+            if exchange.end is not End.COMPLETE:
+                return not theirs.text.startswith(ours.text) or theirs.tokens[: len(ours.tokens)] != ours.tokens
+            return len(ours.ids) != 1 or replace(ours, ids=theirs.ids) != theirs
 
         return await asyncio.gather(*map(differs, answered))

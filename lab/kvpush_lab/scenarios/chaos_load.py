@@ -1,0 +1,49 @@
+"""The requests of the chaos scenario: all four APIs, streamed and whole, short and long, and some malformed."""
+
+import random
+
+from kvpush_lab.scenarios.apis import Api, Json
+from kvpush_lab.scenarios.load import Exchange
+
+# Each of these words is one token.
+WORDS = """
+about after again always animal answer before begin between change country different earth enough every example
+family father follow found great house large learn letter little mother never number other people picture place
+plant point right school should small sound still study thing think three through water where which world write
+""".split()  # noqa: SIM905
+NEW_WORDS = (1, 40, 150, 300, 300, 600, 1100, 2000)
+SHARED_WORDS = (0, 0, 70, 200, 640)  # so that cached and pushed blocks mix
+SPLITTABLE_WORDS = 300  # with this many new ones, a request is well over the router's default threshold
+LONG_ANSWER_TOKENS = 200  # which outlasts the scenario's drain timeout
+MALFORMED_SHARE, LONG_ANSWER_SHARE, STREAMED_SHARE = 0.05, 0.06, 0.7
+FLAWS: list[Json] = [
+    {"temperature": -1},
+    {"model": "another"},
+    {"max_tokens": 10**6},
+    # vLLM answers this one with a 500.
+    {"tools": [{"type": "function"}], "tool_choice": {"type": "function", "function": {"name": "f"}}},
+]
+
+
+class ChaosLoad:
+    def __init__(self) -> None:
+        self.sent: list[Exchange] = []
+        self.splittable: list[Exchange] = []
+        self._chance = random.Random(1)
+        self._prefixes = [self._words(count) for count in SHARED_WORDS]
+
+    def next_request(self) -> Exchange:
+        chance = self._chance
+        new_words, is_streamed = chance.choice(NEW_WORDS), chance.random() < STREAMED_SHARE
+        prompt = chance.choice(self._prefixes) + self._words(new_words)
+        tokens = LONG_ANSWER_TOKENS if chance.random() < LONG_ANSWER_SHARE else chance.randint(2, 24)
+        if chance.random() < MALFORMED_SHARE:
+            exchange = Exchange(prompt, tokens, Api.CHAT, is_streamed, chance.choice(FLAWS))
+        else:
+            exchange = Exchange(prompt, tokens, chance.choice(list(Api)), is_streamed)
+            self.splittable += [exchange] if new_words >= SPLITTABLE_WORDS else []
+        self.sent.append(exchange)
+        return exchange
+
+    def _words(self, count: int) -> str:
+        return "".join(f" {word}" for word in self._chance.choices(WORDS, k=count))
