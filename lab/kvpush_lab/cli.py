@@ -194,6 +194,22 @@ def fleet(
 
 
 @scenario.command()
+def flood() -> None:
+    """Flood a router that has 1 GiB with costly bodies and stalled clients. Uses mock engines, and needs root."""
+    from kvpush_lab.scenarios.flood import flood
+
+    flood().announce()
+
+
+@scenario.command()
+def large_fleet() -> None:
+    """Compare a router's cost at 256 by 256 mock engines with its cost at 2 by 2. Needs no cluster."""
+    from kvpush_lab.scenarios.large_fleet import large_fleet
+
+    large_fleet().announce()
+
+
+@scenario.command()
 def pairing_at_scale() -> None:
     """Simulate the estimator, the planner and the router's scheduler at up to 256 by 256 engines. Needs no cluster."""
     from kvpush_lab.scenarios.pairing_at_scale import pairing_at_scale

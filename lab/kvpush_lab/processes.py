@@ -59,13 +59,40 @@ class Daemon:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
+    def processes(self) -> list[int]:
+        """Lists its own process, and all that descend from it."""
+        parents = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                parents[int(folder.name)] = int(process_status(int(folder.name), "PPid"))
+        family = [self.pid]
+        for member in family:
+            family += [process for process, parent in parents.items() if parent == member]
+        return family
+
     def peak_mib(self) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+        """Adds up the peaks of its processes, although they may have come at different times."""
+        return sum(int(process_status(each, "VmHWM").split()[0]) for each in self.processes()) / 1024
+
+    def cpu_seconds(self) -> float:
+        times = (Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()[11:13] for each in self.processes())
+        return sum(int(user) + int(system) for user, system in times) / os.sysconf("SC_CLK_TCK")
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
         self.process.wait()
+
+
+def process_status(process: int, name: str) -> str:
+    return Path(f"/proc/{process}/status").read_text().partition(f"{name}:")[2].partition("\n")[0].strip()
+
+
+def workers_among(processes: list[int]) -> list[int]:
+    """Picks the processes that run an engine's model. It has them only with the `mp` executor."""
+    found = [each for each in processes if process_status(each, "Name").startswith("VLLM::Worker")]
+    if not found:
+        raise LabError("the engine has no worker process")
+    return found
 
 
 def supervise(daemons: Sequence[Daemon]) -> NoReturn:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from yarl import URL
 
+from kvpush_common.plan import FULL_MESH
 from kvpush_connector import contract
 from kvpush_connector.contract import Connector, Role
 from kvpush_connector.payload import install_payload
@@ -114,7 +115,8 @@ class Stack:
         counts = {role: sum(member.startswith(f"--{role}=") for member in members) for role in Role}
         wait_until(lambda: try_json(f"{router.url}/health") == counts, "the router", needs=[router.daemon])
         pairs = math.prod(counts.values())
-        wait_until(lambda: Scrape(router.url).total("kvpush_router_pairs") == pairs, "the router to warm its pairs")
+        if max(counts.values()) <= FULL_MESH:
+            wait_until(lambda: Scrape(router.url).total("kvpush_router_pairs") == pairs, "the router to warm its pairs")
         return router
 
     def start(
@@ -130,8 +132,15 @@ def process_stack(backend: Backend | None = None) -> Iterator[Stack]:
     """Yields an empty stack, and kills its processes at the end. Its logs are kept after an error."""
     engine_env.fetch_engine()
     fetch_models()
-    paths.RUNS.mkdir(exist_ok=True)
-    stack = Stack(Path(tempfile.mkdtemp(prefix="processes-", dir=paths.RUNS)), backend or default_backend())
+    with mock_stack(backend or default_backend()) as stack:
+        yield stack
+
+
+@contextmanager
+def mock_stack(backend: Backend = Backend.UCX) -> Iterator[Stack]:
+    """Is `process_stack` with nothing fetched, which is enough for routers and mock engines."""
+    paths.RUNS.mkdir(parents=True, exist_ok=True)
+    stack = Stack(Path(tempfile.mkdtemp(prefix="processes-", dir=paths.RUNS)), backend)
     try:
         yield stack
     except Exception:

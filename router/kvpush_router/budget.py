@@ -16,7 +16,7 @@ from collections.abc import Callable
 from kvpush_router.errors import Overloaded
 
 KEPT_BACK = 1 / 8  # of the budget for small requests, and as much again for optional leases, against large bodies
-MOST_WAITING = 32  # each holds the start of its body, and its connection's buffers
+MOST_WAITING = 32  # each holds its connection's buffers, and perhaps the start of its body
 NO_MEMORY = "The router has no memory for this request now. Try again shortly."
 
 

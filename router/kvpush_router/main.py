@@ -5,12 +5,14 @@ import gc
 import logging
 import resource
 import signal
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import aiohttp
 from aiohttp import web
 
+from kvpush_router.api.paced_reading import PacedReading
 from kvpush_router.router import Router
 from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
 
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 
 IDLE_CONNECTION_SECONDS = 4  # below the five after which a plain vLLM closes one
 READ_BUFFER_BYTES = 2**15  # for each connection. These buffers are outside the budget, so they are kept small
+UNSENT_BYTES = 2**16  # or the kernel would hold megabytes for each client that does not read
 LAST_WRITE_SECONDS = 0.25  # for the errors that end a drain
 
 
@@ -39,22 +42,30 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
             max_field_size=MAX_HEADER_BYTES,
             max_line_size=MAX_HEADER_BYTES,
             max_headers=MAX_HEADERS,
+            auto_decompress=False,
             read_bufsize=READ_BUFFER_BYTES,
             shutdown_timeout=LAST_WRITE_SECONDS,
         )
         await runner.setup()
-        router.start()
+        assert runner.server
+        router.start(runner.server)
         try:
-            await web.TCPSite(runner, settings.host or None, settings.port, backlog=4096).start()
-            log.info("listening on %s:%d", settings.host, settings.port)
-            yield router
+            with closing(await _listen(PacedReading(runner.server, router.turns), settings)):
+                yield router
         finally:
             # Not aiohttp's own drain, which stops reading uploads, and waits for its timeout twice.
-            for site in runner.sites:
-                await site.stop()
             await router.drain.run(settings.drain_seconds)
             await runner.cleanup()
             await router.close()
+
+
+async def _listen(reading: PacedReading, settings: Settings) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
+    listener = await loop.create_server(reading.new_connection, settings.host or None, settings.port, backlog=4096)
+    for each in listener.sockets:  # connections inherit it
+        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    log.info("listening on %s:%d", settings.host, settings.port)
+    return listener
 
 
 async def run(settings: Settings, follow_members: Callable[[Router], Awaitable[object]]) -> None:

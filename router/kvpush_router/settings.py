@@ -37,5 +37,5 @@ class Settings:
     drain_seconds: float = 120
     resume_streams: bool = True
     resume_seconds: float = 10  # how long a stream waits for an engine that can resume it
-    body_memory_mib: int = 256  # for all the bytes that are being read, held and sent
+    body_memory_mib: int = 192  # for all the bytes that are being read, held and sent
     client_stall_seconds: float = 30  # after which a client that neither reads nor uploads is cut off

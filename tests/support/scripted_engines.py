@@ -10,6 +10,7 @@ from aiohttp import web
 
 from kvpush_connector import contract
 from kvpush_connector.contract import Connector, Identity, Progress
+from kvpush_connector.journal import FAULT_HEADER
 
 
 @dataclass
@@ -38,15 +39,21 @@ async def open_stream(request):
     return response
 
 
+async def drop_the_connection(request, seen):
+    request.transport.abort()
+    return web.Response()
+
+
 async def hang(request, seen):
     if seen.body.get("stream"):
         await open_stream(request)
     await asyncio.Event().wait()
 
 
-def status(code, message="scripted"):
+def status(code, message="scripted", fault=None):
     async def answer(request, seen):
-        return web.json_response({"error": {"message": message, "code": code}}, status=code)
+        headers = {FAULT_HEADER: fault} if fault else {}
+        return web.json_response({"error": {"message": message, "code": code}}, status=code, headers=headers)
 
     return answer
 
@@ -72,6 +79,9 @@ class ScriptedEngine:
         await web.TCPSite(self.runner, "127.0.0.1", 0).start()
         self.url = f"http://127.0.0.1:{self.runner.addresses[0][1]}"
         return self
+
+    def report(self, **identity):
+        self.identity = msgspec.structs.replace(self.identity, **identity)
 
     async def stop(self):
         await self.runner.cleanup()

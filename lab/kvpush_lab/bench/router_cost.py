@@ -2,20 +2,18 @@
 
 import asyncio
 import io
-import os
 import random
 import resource
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import aiohttp
 import msgspec
 
 from kvpush_connector.contract import Role
 from kvpush_lab.bench import bare_relay
-from kvpush_lab.bench.mock_engines import HOLD
+from kvpush_lab.bench.mock_engines import HOLD, as_members, start_mock_engines
 from kvpush_lab.bench.results import BARE_RELAY, KVPUSH, VLLM_ROUTER, Results
 from kvpush_lab.bench.systems import start_vllm_router
 from kvpush_lab.client import try_json
@@ -28,11 +26,6 @@ STREAM_COUNTS, PROMPT_KILOBYTES = (1000, 10_000), (100, 1000)
 JSON = {"Content-Type": "application/json"}
 
 
-def cpu_seconds(router: Server) -> float:
-    fields = Path(f"/proc/{router.daemon.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def body(prompt_bytes: int, max_tokens: int) -> bytes:
     prompt = random.randbytes(prompt_bytes // 2).hex()
     return msgspec.json.encode({"model": "paced", "prompt": prompt, "max_tokens": max_tokens, "stream": True})
@@ -40,14 +33,9 @@ def body(prompt_bytes: int, max_tokens: int) -> bytes:
 
 async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    for role in Role:
-        port = free_port()
-        engine = stack.start(f"mock-{role}", port, [sys.executable, "-m", "kvpush_lab.bench.mock_engines", role, port])
-        stack.engines[role].append(engine)
-        wait_until(partial(try_json, f"{engine.url}/kvpush/identity"), "a mock engine", needs=[engine.daemon])
-    prefill, decode = (stack.engines[role][0].url for role in Role)
-    routers = {KVPUSH: stack.start_router(), VLLM_ROUTER: start_vllm_router(stack, prefill, decode)}
+    urls = start_mock_engines(stack)
+    members, (prefill, decode) = as_members(urls), (urls[role][0] for role in Role)
+    routers = {KVPUSH: stack.start_router_for(members), VLLM_ROUTER: start_vllm_router(stack, prefill, decode)}
     port = free_port()
     routers[BARE_RELAY] = stack.start(
         "bare-relay", port, [sys.executable, "-m", bare_relay.__name__, port, prefill, decode]
@@ -57,28 +45,28 @@ async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         for _ in range(repeats + 2):  # these are quick, and noisier than the rest
             for name, router in routers.items():
-                request = await _cpu_per_request(session, router, count=3000, clients=8, prompt_bytes=2048, chunks=1)
-                stream = await _cpu_per_request(session, router, count=100, clients=100, prompt_bytes=2048, chunks=201)
+                request = await cpu_per_request(session, router, count=3000, clients=8, prompt_bytes=2048, chunks=1)
+                stream = await cpu_per_request(session, router, count=100, clients=100, prompt_bytes=2048, chunks=201)
                 results.add(PER_REQUEST, name, 1e6 * request)
                 results.add(PER_CHUNK, name, 1e6 * (stream - request) / 200)
                 for kilobytes in PROMPT_KILOBYTES:
-                    cost = await _cpu_per_request(session, router, 50_000 // kilobytes, 4, 1000 * kilobytes, chunks=1)
+                    cost = await cpu_per_request(session, router, 50_000 // kilobytes, 4, 1000 * kilobytes, chunks=1)
                     results.add(f"Router CPU µs: a {kilobytes:,} KB prompt", name, 1e6 * cost)
         for count in STREAM_COUNTS:
             # New ones, for their peak memory. A stream takes two files, so a low limit on those needs more routers.
-            fresh = [stack.start_router() for _ in range(-(-(2 * count + 500) // most_files))]
+            fresh = [stack.start_router_for(members) for _ in range(-(-(2 * count + 500) // most_files))]
             began, dropped = time.monotonic(), await _hold_streams(session, fresh, decode, count)
             results.add(f"Routers that shared {count:,} streams", KVPUSH, len(fresh))
             results.add(f"Seconds to open and end {count:,} streams", KVPUSH, time.monotonic() - began)
             results.add(f"Router MiB with {count:,} open streams", KVPUSH, max(r.daemon.peak_mib() for r in fresh))
             results.add(f"Dropped of {count:,} open streams", KVPUSH, dropped)
         for kilobytes in PROMPT_KILOBYTES:
-            router = stack.start_router()
-            await _cpu_per_request(session, router, 200, 50, 1000 * kilobytes, chunks=5)
+            router = stack.start_router_for(members)
+            await cpu_per_request(session, router, 200, 50, 1000 * kilobytes, chunks=5)
             results.add(f"Router MiB with 50 prompts of {kilobytes:,} KB", KVPUSH, router.daemon.peak_mib())
 
 
-async def _cpu_per_request(
+async def cpu_per_request(
     session: aiohttp.ClientSession, router: Server, count: int, clients: int, prompt_bytes: int, chunks: int
 ) -> float:
     bodies = [body(prompt_bytes, chunks) for _ in range(count)]
@@ -91,9 +79,9 @@ async def _cpu_per_request(
                 if (await response.read()).count(b"data: {") != chunks:
                     raise LabError(f"{router.name} answered {response.status}, without all its chunks")
 
-    before = cpu_seconds(router)
+    before = router.daemon.cpu_seconds()
     await asyncio.gather(*(client() for _ in range(clients)))
-    return (cpu_seconds(router) - before) / count
+    return (router.daemon.cpu_seconds() - before) / count
 
 
 async def _hold_streams(session: aiohttp.ClientSession, routers: list[Server], decode_url: str, count: int) -> int:

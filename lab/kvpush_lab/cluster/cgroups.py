@@ -1,6 +1,8 @@
 """Gives each node a cgroup of its own, which it sees as the root. Handles both cgroup v1 and v2."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from kvpush_lab.errors import UnsupportedMachine
@@ -33,6 +35,21 @@ def create(cgroup: Path) -> None:
                 (cgroup / name).write_text((cgroup.parent / name).read_text())
     except OSError as error:
         raise UnsupportedMachine(f"cannot make the cgroup {cgroup}: {error.strerror}") from error
+
+
+@contextmanager
+def memory_cap(process: int, most_bytes: int) -> Iterator[None]:
+    """Caps the memory of a process and of its later children. They must have ended by the end of the block."""
+    cgroups = cluster_cgroups(f"kvpush-lab-{process}")
+    (cgroup,) = (each for each in cgroups if is_v2() or each.relative_to(ROOT).parts[0] == "memory")
+    create(cgroup)
+    try:
+        (cgroup / ("memory.max" if is_v2() else "memory.limit_in_bytes")).write_text(str(most_bytes))
+        (cgroup / "cgroup.procs").write_text(str(process))
+        yield
+    finally:
+        wait_until(lambda: not (cgroup / "cgroup.procs").read_text(), "the capped processes to end")
+        cgroup.rmdir()
 
 
 def enter(cgroups: list[Path]) -> None:

@@ -109,7 +109,8 @@ def _take_turn(kubectl: Kubectl, these: list[Blow], load: ChaosLoad) -> Turn:
 
     first, targets = these[0], [(blow.fault, find(blow.role, blow.engine)) for blow in these]
     peer = find(next(role for role in Role if role is not first.role), first.engine)
-    with step(", and ".join(f"{fault} {pod.name}" for fault, pod in targets).capitalize()):
+    title = ", and ".join(f"{fault} {pod.name}" for fault, pod in targets)
+    with step(title[0].upper() + title[1:]):
         resumes = _count_resumes(kubectl)
         _wait_until_used(targets[0][1], first, load)
         began = time.monotonic()

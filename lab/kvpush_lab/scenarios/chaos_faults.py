@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from kvpush_connector.contract import Role
 from kvpush_lab.cluster.kubectl import Kubectl
+from kvpush_lab.processes import workers_among
 from kvpush_lab.scenarios.faults import Pod
 
 
@@ -50,7 +51,8 @@ def struck(kubectl: Kubectl, targets: list[tuple[Fault, Pod]], link_to: Pod) -> 
         for fault, pod in targets:
             match fault:
                 case Fault.FREEZE | Fault.HANG_WORKER:
-                    lasting.enter_context(pod.frozen(pod.workers() if fault is Fault.HANG_WORKER else None))
+                    only = workers_among(pod.processes()) if fault is Fault.HANG_WORKER else None
+                    lasting.enter_context(pod.frozen(only))
                 case Fault.CUT_OFF | Fault.CUT_LINK:
                     lasting.enter_context(pod.cut_off(link_to if fault is Fault.CUT_LINK else None))
                 case Fault.KILL:

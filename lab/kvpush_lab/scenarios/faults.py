@@ -11,7 +11,7 @@ from pathlib import Path
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.debian import tool_environment
-from kvpush_lab.processes import Word, run
+from kvpush_lab.processes import Word, process_status, run
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,7 @@ class Pod:
 
     def server(self) -> int:
         """The container's first process, which is vLLM's API server."""
-        return next(each for each in self.processes() if _status(each, "NSpid").split()[-1] == "1")
-
-    def workers(self) -> list[int]:
-        """The processes that run the model. An engine has them only with the `mp` executor."""
-        found = [each for each in self.processes() if _status(each, "Name").startswith("VLLM::Worker")]
-        if not found:
-            raise LabError(f"{self.name} has no worker process")
-        return found
+        return next(each for each in self.processes() if process_status(each, "NSpid").split()[-1] == "1")
 
     def signal(self, number: int, only: list[int] | None = None) -> None:
         for process in only or self.processes():
@@ -113,10 +106,6 @@ def kept_dead(pod: Pod, kubelet: int) -> Iterator[None]:
         yield
     finally:
         os.kill(kubelet, signal.SIGCONT)
-
-
-def _status(process: int, name: str) -> str:
-    return Path(f"/proc/{process}/status").read_text().partition(f"{name}:")[2].partition("\n")[0].strip()
 
 
 def _process_with(*arguments: str) -> int:

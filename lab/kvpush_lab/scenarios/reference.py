@@ -28,7 +28,8 @@ def count_wrong_answers(exchanges: Sequence[Exchange]) -> int:
 
 async def _differences(url: str, answered: Sequence[Exchange]) -> list[bool]:
     turns = asyncio.Semaphore(32)
-    async with aiohttp.ClientSession(read_bufsize=2**20) as session:
+    connector = aiohttp.TCPConnector(force_close=True)  # vLLM closes a connection after a 500, and does not say so
+    async with aiohttp.ClientSession(connector=connector, read_bufsize=2**20) as session:
 
         async def differs(exchange: Exchange) -> bool:
             async with turns:

@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from kvpush_router import settings
 from kvpush_router.api.json_size import count_marks, measure
-from kvpush_router.api.raw_json import NULL, Fields, as_object
+from kvpush_router.api.raw_json import NULL, Fields
 from kvpush_router.errors import BadRequest
 
 # Only the router may set these: they choose where an engine connects, which KV a request gets, and what it resumes.
@@ -24,7 +24,7 @@ _decode_fields = msgspec.json.Decoder(Fields).decode
 
 class Body:
     def __init__(self, raw: bytes) -> None:
-        """Raises BadRequest unless `raw` is a JSON object. The fields that only the router may set are dropped."""
+        """Raises BadRequest unless `raw` is a JSON object. It drops the fields that only the router may set."""
         _check_size(raw)
         try:
             self.fields = _decode_fields(memoryview(raw)[len(codecs.BOM_UTF8) * raw.startswith(codecs.BOM_UTF8) :])
@@ -32,10 +32,6 @@ class Body:
             raise BadRequest(f"The request's body is not a JSON object: {error}") from error
         for name in ROUTERS_OWN_FIELDS:
             self.fields.pop(name, None)
-        extra = as_object(self.fields.get("vllm_xargs"))
-        if extra and not extra.keys().isdisjoint(TRANSFER_FIELDS):
-            kept = {name: value for name, value in extra.items() if name not in TRANSFER_FIELDS}
-            self.fields["vllm_xargs"] = Raw(msgspec.json.encode(kept))
 
     def has(self, name: str) -> bool:
         return self.fields.get(name, NULL) != NULL

@@ -9,14 +9,14 @@ import contextlib
 import logging
 import pickle
 import sys
-import time
 from collections.abc import Mapping
 
 from kvpush_router.api import parser_process
 from kvpush_router.api.codecs.base import Codec
 from kvpush_router.api.json_size import count_marks
 from kvpush_router.api.parser_process import LENGTH, Job, Result, pack
-from kvpush_router.api.parsing import Summary, parse_body
+from kvpush_router.api.parsing import Summary, encode_fields, parse_body
+from kvpush_router.api.turns import Turns
 from kvpush_router.api.upload import LARGE_BYTES, PIECE_BYTES
 from kvpush_router.errors import BadRequest, Unservable
 from kvpush_router.execution.request import Pieces
@@ -24,22 +24,23 @@ from kvpush_router.execution.request import Pieces
 log = logging.getLogger(__name__)
 
 MOST_VALUES_HERE = 10_000  # which take about 20 ms at worst
-TURN_SECONDS = 0.005  # after this much parsing, the event loop gets a turn
 
 
 class Parser:
-    def __init__(self) -> None:
-        self._here, self._spent_seconds = asyncio.Lock(), 0.0
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
         self._elsewhere = asyncio.Lock()
         self._process: asyncio.subprocess.Process | None = None  # started when it is first needed
 
     async def parse(self, codec: Codec, pieces: Pieces, path_parameters: Mapping[str, str]) -> tuple[Summary, Pieces]:
         """Is `parsing.parse_body`. It empties `pieces` as it goes, so that the body is never held twice."""
         size = sum(map(len, pieces))
-        if size <= MOST_VALUES_HERE or (
-            size <= LARGE_BYTES and sum(count_marks(piece, b",[{") for piece in pieces) <= MOST_VALUES_HERE
-        ):
-            return await self._parse_here(codec, pieces, path_parameters)
+        async with self._turns:
+            if size <= MOST_VALUES_HERE or (size <= LARGE_BYTES and _most_values(pieces) <= MOST_VALUES_HERE):
+                raw = b"".join(pieces)
+                pieces.clear()
+                summary, shared = parse_body(codec, raw, path_parameters)
+                return summary, [b"".join(encode_fields(shared))]
         async with self._elsewhere:
             try:
                 return await self._parse_elsewhere(Job(codec, dict(path_parameters), size), pieces)
@@ -60,19 +61,6 @@ class Parser:
                 process.kill()
             await process.communicate()
 
-    async def _parse_here(self, codec: Codec, pieces: Pieces, parameters: Mapping[str, str]) -> tuple[Summary, Pieces]:
-        async with self._here:
-            if self._spent_seconds > TURN_SECONDS:
-                self._spent_seconds = 0
-                await asyncio.sleep(0)
-            began, raw = time.perf_counter(), b"".join(pieces)
-            pieces.clear()
-            try:
-                summary, shared = parse_body(codec, raw, parameters)
-                return summary, [b"".join(shared)]
-            finally:
-                self._spent_seconds += time.perf_counter() - began
-
     async def _parse_elsewhere(self, job: Job, pieces: Pieces) -> tuple[Summary, Pieces]:
         if self._process is None or self._process.returncode is not None:
             self._process = await _start_process()
@@ -87,6 +75,10 @@ class Parser:
             raise result.summary
         sizes = (min(PIECE_BYTES, result.size - start) for start in range(0, result.size, PIECE_BYTES))
         return result.summary, [await results.readexactly(size) for size in sizes]
+
+
+def _most_values(pieces: Pieces) -> int:
+    return sum(count_marks(piece, b",[{") for piece in pieces)
 
 
 async def _start_process() -> asyncio.subprocess.Process:

@@ -4,6 +4,7 @@ Each message is a length, a pickled header, and then as many bytes as the header
 body, and gets a `Result` with the fields that the legs share. The process ends when its input does.
 """
 
+import os
 import pickle
 import struct
 import sys
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from kvpush_router.api.codecs.base import Codec
-from kvpush_router.api.parsing import Summary, parse_body
+from kvpush_router.api.parsing import Summary, encode_fields, parse_body
 from kvpush_router.errors import BadRequest
 
 LENGTH = struct.Struct("!I")
@@ -36,6 +37,7 @@ def pack(header: Job | Result) -> bytes:
 
 
 def main() -> None:
+    os.nice(10)  # if CPU is short, the router's streams come first
     jobs, results = sys.stdin.buffer, sys.stdout.buffer
     while length := jobs.read(LENGTH.size):
         job = pickle.loads(jobs.read(*LENGTH.unpack(length)))
@@ -49,6 +51,5 @@ def _parse(job: Job, raw: bytes, results: BinaryIO) -> None:
     except BadRequest as error:
         results.write(pack(Result(error)))
         return
-    parts = list(shared)
-    results.write(pack(Result(summary, sum(map(len, parts)))))
-    results.writelines(parts)
+    results.write(pack(Result(summary, sum(map(len, encode_fields(shared))))))
+    results.writelines(encode_fields(shared))

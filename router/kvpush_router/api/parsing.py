@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import msgspec
 from msgspec import Raw
 
-from kvpush_router.api.body import Body
+from kvpush_router.api.body import TRANSFER_FIELDS, Body
 from kvpush_router.api.codecs.base import LEG_FIELDS, Codec
-from kvpush_router.api.raw_json import Fields
+from kvpush_router.api.raw_json import Fields, as_object
 from kvpush_router.scheduling.request import RequestFacts
+
+Shared = dict[str, Raw | Fields]
 
 
 @dataclass
@@ -19,17 +22,21 @@ class Summary:
     leg_fields: dict[str, bytes]  # those that may differ between the request's legs
 
 
-def parse_body(codec: Codec, raw: bytes, path_parameters: Mapping[str, str]) -> tuple[Summary, Iterator[bytes | Raw]]:
-    """Also returns the fields that all legs share, as JSON with no braces. Raises BadRequest."""
+def parse_body(codec: Codec, raw: bytes, path_parameters: Mapping[str, str]) -> tuple[Summary, Shared]:
+    """Also returns the fields that all legs share. Raises BadRequest."""
     body = Body(raw if raw or codec.generates else b"{}")
     facts, is_streamed = codec.read(body, path_parameters), bool(body.value("stream"))
     facts.can_resume &= is_streamed
     leg_fields = {name: bytes(body.option(name)) for name in LEG_FIELDS if name in body.fields}
-    shared = {name: value for name, value in body.fields.items() if name not in leg_fields}
-    return Summary(facts, is_streamed, leg_fields), _encode_without_copies(shared)
+    shared: Shared = {name: value for name, value in body.fields.items() if name not in leg_fields}
+    extra = as_object(body.fields.get("vllm_xargs"))  # vLLM reads transfer parameters from there too
+    if extra and [extra.pop(name) for name in TRANSFER_FIELDS if name in extra]:
+        shared["vllm_xargs"] = extra
+    return Summary(facts, is_streamed, leg_fields), shared
 
 
-def _encode_without_copies(fields: Fields) -> Iterator[bytes | Raw]:
+def encode_fields(fields: Shared | Fields) -> Iterator[bytes | Raw]:
+    """Yields the fields as JSON with no braces, and copies no value."""
     for number, (name, value) in enumerate(fields.items()):
         yield b"," * bool(number) + msgspec.json.encode(name) + b":"
-        yield value
+        yield from [value] if isinstance(value, Raw) else chain([b"{"], encode_fields(value), [b"}"])

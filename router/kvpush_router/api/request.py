@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec import Raw
 
 from kvpush_router.api.codecs.base import Json
-from kvpush_router.api.parsing import Summary, parse_body
+from kvpush_router.api.parsing import Summary, encode_fields, parse_body
 from kvpush_router.api.routes import COMPLETIONS, Route
 from kvpush_router.execution.request import Pieces
 from kvpush_router.execution.sse import Event
@@ -30,7 +30,7 @@ class ApiRequest:
         target: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        """`summary` and `shared` are what `parsing.parse_body` returns."""
+        """`shared` is the JSON of the fields that all legs share, with no braces."""
         self.codec, self.method, self.target = route.codec, route.method, target or route.path
         self.headers: Mapping[str, str] = headers or {}
         self.client_id, self.facts, self.is_streamed = client_id, summary.facts, summary.is_streamed
@@ -41,7 +41,7 @@ class ApiRequest:
     def of(route: Route, raw: bytes, client_id: str = "") -> "ApiRequest":
         """Parses a body on the spot. Raises BadRequest."""
         summary, shared = parse_body(route.codec, raw, {})
-        return ApiRequest(route, summary, [b"".join(shared)], client_id)
+        return ApiRequest(route, summary, [b"".join(encode_fields(shared))], client_id)
 
     def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> Pieces:
         return self._encode(self.codec.prefill_fields(self._leg_fields, attempt_id), transfer)

@@ -16,6 +16,7 @@ from kvpush_router.api.parser import Parser
 from kvpush_router.api.reply import ClientGone, Reply, served_headers
 from kvpush_router.api.request import ApiRequest, client_id_of, headers_for_engines
 from kvpush_router.api.routes import ROUTES, Route
+from kvpush_router.api.turns import Turns
 from kvpush_router.api.upload import UploadStalled, receive_body
 from kvpush_router.budget import Budget, Lease
 from kvpush_router.errors import Refusal
@@ -31,6 +32,7 @@ CLIENT_LEFT = 499
 class Server:
     context: Context
     budget: Budget
+    turns: Turns
     parser: Parser
     drain: Drain
     new_generation: Callable[[ApiRequest, Lease], Generation]
@@ -87,7 +89,7 @@ class Server:
 
     async def _read(self, route: Route, http: web.Request, client_id: str, lease: Lease) -> ApiRequest:
         settings = self.context.settings
-        pieces = await receive_body(http, lease, self.context.clock, settings)
+        pieces = await receive_body(http, lease, self.context.clock, self.turns, settings)
         summary, shared = await self.parser.parse(route.codec, pieces, http.match_info)
         # With no key of its own, the router leaves the check to engines that may have one.
         headers = headers_for_engines(http, passes_authorization=not settings.api_key)

@@ -1,7 +1,11 @@
 """Receives a request's body, within the limits on its size, on the router's memory, and on the client's time."""
 
+from collections.abc import Iterator
+
 from aiohttp import web
 
+from kvpush_router.api.decompression import WRONGLY_ENCODED, Decompressor
+from kvpush_router.api.turns import Turns
 from kvpush_router.budget import NO_MEMORY, Lease
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.errors import BadRequest, Overloaded
@@ -9,7 +13,7 @@ from kvpush_router.execution.request import Pieces
 from kvpush_router.settings import MAX_BODY_BYTES, Settings
 
 LARGE_BYTES = 2**20  # a body over this reserves its whole size, and may wait for it
-PIECE_BYTES = 2**18
+SMALLEST_PIECE_BYTES, PIECE_BYTES = 2**14, 2**18
 SLOWEST_BYTES_PER_SECOND = 2**14  # on average, or a trickle could keep a reservation for ever
 TOO_LARGE = f"The request's body is larger than {MAX_BODY_BYTES // 2**20} MiB."
 
@@ -19,32 +23,74 @@ class UploadStalled(BadRequest):
         super().__init__("The request's body stopped arriving, or came too slowly.", 408)
 
 
-async def receive_body(http: web.Request, lease: Lease, clock: ResponsiveClock, settings: Settings) -> Pieces:
+async def receive_body(
+    http: web.Request, lease: Lease, clock: ResponsiveClock, turns: Turns, settings: Settings
+) -> Pieces:
     """Returns the body, decompressed, and leaves its size on the lease. Raises BadRequest or Overloaded."""
     if (http.content_length or 0) > MAX_BODY_BYTES:
         raise BadRequest(TOO_LARGE, 413)
-    known_size = None if "Content-Encoding" in http.headers else http.content_length
-    pieces, piece, size = Pieces(), bytearray(), 0
+    decompressor = Decompressor.of(http.headers.get("Content-Encoding", ""))
+    body = _GrowingBody(lease, None if decompressor else http.content_length, settings.queue_seconds)
     patience = settings.client_stall_seconds  # it runs down while the router waits, and each byte earns some back
-    while not http.content.at_eof():
-        began = clock.now()
-        chunk = await _next_chunk(http, clock, patience)
-        earned = len(chunk) / SLOWEST_BYTES_PER_SECOND
-        patience = min(settings.client_stall_seconds, patience - (clock.now() - began) + earned)
-        size += len(chunk)
-        if size > MAX_BODY_BYTES:
+    try:
+        await body.reserve_if_large()
+        while not http.content.at_eof():
+            began = clock.now()
+            chunk = await _next_chunk(http, clock, patience)
+            earned = len(chunk) / SLOWEST_BYTES_PER_SECOND
+            patience = min(settings.client_stall_seconds, patience - (clock.now() - began) + earned)
+            if http.content.total_bytes > MAX_BODY_BYTES:
+                raise BadRequest(TOO_LARGE, 413)
+            await (body.add_opened(decompressor.open(chunk, PIECE_BYTES), turns) if decompressor else body.add(chunk))
+        if decompressor:
+            decompressor.finish()
+        return body.finish()
+    finally:
+        body.clear()
+
+
+class _GrowingBody:
+    def __init__(self, lease: Lease, known_size: int | None, most_seconds: float) -> None:
+        self._lease, self._known_size, self._most_seconds = lease, known_size, most_seconds
+        self._pieces, self._last, self._size = Pieces(), bytearray(), 0
+
+    async def reserve_if_large(self) -> None:
+        if self._known_size and self._known_size > LARGE_BYTES:
+            await self._lease.reserve(self._known_size, self._most_seconds)
+
+    async def add(self, data: bytes) -> None:
+        self._size += len(data)
+        if self._size > MAX_BODY_BYTES:
             raise BadRequest(TOO_LARGE, 413)
-        if size > lease.size:
-            if size > LARGE_BYTES:
-                await lease.reserve(known_size or MAX_BODY_BYTES, settings.queue_seconds)
-            elif not lease.try_grow(len(chunk)):
+        if self._size > self._lease.size:
+            if self._size > LARGE_BYTES:  # and its size was not known
+                await self._lease.reserve(MAX_BODY_BYTES, self._most_seconds)
+            elif not self._lease.try_grow(len(data)):
                 raise Overloaded(NO_MEMORY)
-        piece += chunk
-        if len(piece) >= PIECE_BYTES:
-            pieces.append(bytes(piece))
-            piece.clear()
-    lease.resize(size)
-    return [*pieces, bytes(piece)]
+        if len(data) >= SMALLEST_PIECE_BYTES and not self._last:
+            self._pieces.append(data)
+            return
+        self._last += data  # a trickle of bytes would otherwise cost an object each
+        if len(self._last) >= SMALLEST_PIECE_BYTES:
+            self._pieces.append(bytes(self._last))
+            self._last.clear()
+
+    async def add_opened(self, pieces: Iterator[bytes], turns: Turns) -> None:
+        """Takes a turn for each piece, because a little compressed input can hold a lot of work."""
+        while True:
+            async with turns:
+                data = next(pieces, None)
+            if data is None:
+                return
+            await self.add(data)
+
+    def finish(self) -> Pieces:
+        self._lease.resize(self._size)
+        return [*self._pieces, bytes(self._last)]
+
+    def clear(self) -> None:
+        """Frees the pieces now, since a traceback may keep this object long after the lease has ended."""
+        self._pieces.clear()
 
 
 async def _next_chunk(http: web.Request, clock: ResponsiveClock, most_seconds: float) -> bytes:
@@ -56,4 +102,4 @@ async def _next_chunk(http: web.Request, clock: ResponsiveClock, most_seconds: f
     except TimeoutError:
         raise UploadStalled from None
     except web.RequestPayloadError as error:
-        raise BadRequest("The request's body is cut short or wrongly encoded.") from error
+        raise BadRequest(WRONGLY_ENCODED) from error

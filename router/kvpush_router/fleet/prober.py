@@ -57,7 +57,8 @@ class Prober:
                     group.create_task(self._probe(pair))
                 self._on_tick()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), TICK_SECONDS)
+                    async with asyncio.timeout(TICK_SECONDS):  # not wait_for, which can swallow a cancellation
+                        await self._woken.wait()
 
     def _review_if_due(self, now: float) -> None:
         snapshot = self._fleet.snapshot(now)

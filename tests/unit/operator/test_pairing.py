@@ -258,6 +258,16 @@ def page(count, seconds, tokens):
     )
 
 
+def test_the_loss_of_an_engine_is_not_counted_against_its_links():
+    counters, outcomes = Counters(), ("decode_error", "decode_unreachable", "prefill_unreachable")
+    for count in (0, 5):
+        lines = (
+            f'kvpush_router_handoffs_total{{prefill="p",decode="d",outcome="{each}"}} {count}\n' for each in outcomes
+        )
+        counters.read("router", "".join(lines), measured := Measurements())
+    assert measured.failed == {("p", "d"): 5}
+
+
 def test_counter_resets_missed_scrapes_and_first_contacts():
     counters, seen = Counters(), []
     for totals in ((1, 0.5, 100), (4, 2.0, 400), (4, 2.0, 400), (1, 3.0, 50)):

@@ -26,13 +26,19 @@ class Rig:
         settings = Settings(
             port=port,
             connector=connector,
-            drain_seconds=0.01,
-            **{"min_remote_prefill_tokens": 0, "probes_per_minute": 0} | settings,
+            **{"drain_seconds": 0.01, "min_remote_prefill_tokens": 0, "probes_per_minute": 0} | settings,
         )
-        self.router = await self._stack.enter_async_context(serving(settings))
+        self._serving = await self._stack.enter_async_context(AsyncExitStack())
+        self.router = await self._serving.enter_async_context(serving(settings))
         self.http = await self._stack.enter_async_context(aiohttp.ClientSession(f"http://127.0.0.1:{port}"))
         await self.announce(*self.prefill, *self.decode)
         return self
+
+    async def stop_router(self):
+        await self._serving.aclose()
+
+    def at_end(self, clean_up):
+        self._stack.callback(clean_up)
 
     async def add(self, role, connector=Connector.KV_PUSH, **identity):
         engines = getattr(self, role)

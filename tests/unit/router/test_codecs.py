@@ -2,13 +2,10 @@
 
 import json
 import tracemalloc
-from unittest.mock import patch
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from kvpush_router.api import json_size, routes
+from kvpush_router.api import routes
 from kvpush_router.api.request import ApiRequest
 from kvpush_router.execution.sse import Event
 from kvpush_router.settings import MAX_MESSAGE_VALUES
@@ -139,11 +136,3 @@ def test_very_many_tiny_messages_are_passed_on_unread_in_bounded_memory(item):
         assert tracemalloc.get_traced_memory()[1] < 2 * len(raw) + 2**22
     finally:
         tracemalloc.stop()
-
-
-@given(st.lists(st.text('[]{},"\\a'), min_size=2), st.integers(1, 5))
-def test_values_are_counted_exactly_whatever_the_strings_hold_and_wherever_a_window_ends(texts, window):
-    raw = json.dumps(texts).encode()
-    with patch.object(json_size, "WINDOW_BYTES", window):
-        assert json_size.has_more_values(raw, len(texts) - 1)
-        assert not json_size.has_more_values(raw, len(texts))

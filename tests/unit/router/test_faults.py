@@ -7,14 +7,9 @@ from aiohttp import web
 
 from kvpush_connector.contract import Connector, Layout, Progress, Role
 from kvpush_router.settings import FallbackPolicy
-from tests.support.scripted_engines import event, hang, open_stream, status
+from tests.support.scripted_engines import drop_the_connection, event, hang, open_stream, status
 
 QUICK = {"handoff_seconds": 0.05}
-
-
-async def drop_the_connection(request, seen):
-    request.transport.abort()
-    return web.Response()
 
 
 async def answer_without_a_transfer(request, seen):

@@ -1,0 +1,39 @@
+"""A hang is noticed within seconds, and a long step is not taken for one."""
+
+import pytest
+
+from kvpush_connector.engine.step_clock import SHORTEST_HANG_SECONDS, StepClock
+
+
+def seconds_to_count_as_hung(earlier_steps, tokens):
+    """`earlier_steps` lists the tokens and the seconds of each."""
+    clock, now = StepClock(SHORTEST_HANG_SECONDS, now=0), 0
+    for size, seconds in earlier_steps:
+        clock.step_scheduled(size, now)
+        now += seconds
+    clock.work_ended(now)
+    clock.idle(now := now + 1000)
+    clock.step_scheduled(tokens, now)
+    return next(waited for waited in range(1000) if clock.hung_seconds(now + waited))
+
+
+@pytest.mark.parametrize(
+    ("earlier_steps", "tokens", "least", "most"),
+    [
+        ([(8, 0.03)] * 5, 8, 6, 7),
+        ([(8, 0.03)] * 5 + [(8, 60)] + [(8, 0.03)] * 2, 8, 6, 7),  # an earlier hang does not become the usual
+        ([(8192, 0.5)] * 5, 8192, 14, 15),
+        ([(8, 12)] * 5, 8, 36, 37),  # a slow engine
+        ([(512, 2.6)], 2048, 11, 31),  # larger than any step so far
+        ([], 8, 30, 31),  # the first step
+    ],
+)
+def test_the_allowance_follows_the_engines_own_steps(earlier_steps, tokens, least, most):
+    assert least <= seconds_to_count_as_hung(earlier_steps, tokens) <= most
+
+
+def test_with_async_scheduling_a_small_step_waits_for_the_large_one_before_it():
+    clock = StepClock(SHORTEST_HANG_SECONDS, now=0)
+    for tokens in (1, 1, 1, 16384, 1):
+        clock.step_scheduled(tokens, now=0)
+    assert clock.hung_seconds(now=20) is None
