@@ -20,7 +20,7 @@ from tests.support.asking import complete, fresh_prompt, identity, kv_use, unspl
 
 # The longest prompt nearly fills the cache. The worker has a process of its own, as with several GPUs.
 FLAGS = ["--max-model-len=8000", "--num-gpu-blocks-override=140", "--distributed-executor-backend=mp"]
-FLAGS += ["--shutdown-timeout=3", f"--served-model-name={Model.PACED.served_name}"]
+FLAGS += ["--shutdown-timeout=3", f"--served-model-name={Model.PACED.served_name}", "--trust-request-chat-template"]
 ROUTER_FLAGS = ["--min-remote-prefill-tokens=0", "--handoff-timeout=0.5"]
 
 
@@ -75,9 +75,11 @@ def test_a_request_that_vllm_answers_with_500_gets_that_answer_and_costs_bystand
 
 
 def test_a_request_that_makes_the_two_prompts_differ_blames_no_pair(fleet):
-    """Truncation leaves room for the answer, and prefill's answer is one token."""
-    prompt = " hello" * 8100
-    assert complete(fleet.lenient, prompt, truncate_prompt_tokens=-1)[1] == "fallback; reason=prompt_mismatch"
+    template = "{% for _ in range(50) %} {{ range(1000) | random }}{% endfor %}"
+    with client.request(
+        fleet.lenient + Api.CHAT, Api.CHAT.body("Hello", 4, True) | {"chat_template": template}
+    ) as response:
+        assert (response.headers["X-KVPush-Served"], read(response)[1]) == ("fallback; reason=prompt_mismatch", 4)
     assert failed_handoffs(fleet.lenient) == 0
 
 

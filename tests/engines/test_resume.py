@@ -59,7 +59,7 @@ CASES = {
     "chat, structured": (
         "chat/completions",
         CHAT | {"messages": MESSAGES, "response_format": {"type": "json_schema", "json_schema": JSON_FORMAT}},
-        b'"content":"zone"',
+        b"of the river",
     ),
     "chat, tool": (
         "chat/completions",
@@ -106,7 +106,7 @@ async def passing(request, call_next):
 
 
 def make_thinking_tokenizer(folder):
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(paths.MODELS / Model.PACED / name, folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     model, spare = tokenizer["model"], [tokenizer["added_tokens"].pop() for _ in range(2)]
@@ -175,7 +175,7 @@ def assert_unbroken(engines, streams):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_case_uses_its_feature(engines, case):
-    assert CASES[case][2] in engines.unbroken[case]
+    assert CASES[case][2] in engines.unbroken[case] + repr(folded(engines.unbroken[case])).encode()
     assert b'"error":{' not in engines.unbroken[case]
 
 

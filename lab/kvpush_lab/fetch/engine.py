@@ -13,6 +13,7 @@ from kvpush_lab.processes import Word, run
 
 VLLM_VERSION = "0.35.0"
 TORCH = "torch==2.13.0"
+DROPPED_SINCE = ("lm-format-enforcer==0.11.3", "interegular==0.3.3")  # which 0.34 needs for structured output
 PYTHON = paths.ENGINE_ENV / "bin" / "python3"
 
 
@@ -36,7 +37,8 @@ def vllm_overlay() -> dict[str, str]:
     if version == VLLM_VERSION:
         return {}
     folder = paths.LAB / f"vllm-{version}"
-    build_once(folder, f"Install vLLM {version}", version, lambda: _install("--target", folder, f"vllm=={version}"))
+    wanted = [f"vllm=={version}", *DROPPED_SINCE]
+    build_once(folder, f"Install vLLM {version}", " ".join(wanted), lambda: _install("--target", folder, *wanted))
     return {"PYTHONPATH": str(folder)}
 
 
