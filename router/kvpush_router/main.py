@@ -13,11 +13,13 @@ import aiohttp
 from aiohttp import web
 
 from kvpush_router.api.paced_reading import PacedReading
+from kvpush_router.fleet.monitor import POLL_TIMEOUT_SECONDS
 from kvpush_router.router import Router
 from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
 
 log = logging.getLogger(__name__)
 
+CONNECT_SECONDS = POLL_TIMEOUT_SECONDS  # an engine that takes no connection in this time fails its poll
 IDLE_CONNECTION_SECONDS = 4  # below the five after which a plain vLLM closes one
 READ_BUFFER_BYTES = 2**15  # for each connection. These buffers are outside the budget, so they are kept small
 UNSENT_BYTES = 2**16  # or the kernel would hold megabytes for each client that does not read

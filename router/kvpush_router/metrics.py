@@ -32,6 +32,9 @@ class Metrics:
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(f"kvpush_router_{name}", text, labels, registry=registry)
 
+        def seconds(name: str, text: str) -> Histogram:
+            return Histogram(f"kvpush_router_{name}_seconds", text, buckets=SECONDS, registry=registry)
+
         self.requests = counter("requests", "Requests ended; 499 means that the client left.", "route", "status")
         outcome, kind = ["prefill", "decode", "outcome"], ["prefill", "decode", "kind"]
         self._handoffs = Counter(names.HANDOFFS, "Users' handoffs that have ended.", outcome, registry=registry)
@@ -47,22 +50,12 @@ class Metrics:
         self.stalled_clients = counter("stalled_clients", "Clients cut off for not reading or uploading.", "phase")
         self.task_failures = counter("task_failures", "Exceptions in the router's background tasks.", "task")
         self.body_bytes = gauge("body_bytes", "Bytes of requests and answers that the router holds.")
-        self._resume_gap = Histogram(
-            "kvpush_router_resume_seconds",
-            "Time from noticing that a stream's engine is lost to its next event.",
-            buckets=SECONDS,
-            registry=registry,
-        )
+        self._resume_gap = seconds("resume", "Time from noticing that a stream's engine is lost to its next event.")
         self.engines = gauge("engines", "Engines that can take requests.", "role")
         self.pairs = gauge("pairs", "Pairs that are warm, and can take requests.")
         self.queued = gauge("queued_requests", "Requests that wait for room on an engine.")
         self.active = gauge("active_requests", "Requests under way, queued ones included.")
-        self.first_byte = Histogram(
-            "kvpush_router_first_byte_seconds",
-            "Time to a stream's first event, queueing and retries included.",
-            buckets=SECONDS,
-            registry=registry,
-        )
+        self.first_byte = seconds("first_byte", "Time to a stream's first event, queueing and retries included.")
         for reason in Reason:
             self.unsplit_counter(reason)  # so that a rate exists before the first fault
         for cause in RESUME_CAUSES.values():

@@ -14,6 +14,7 @@ MAX_OPTION_BYTES = 4096  # of a field such as `n` or `max_tokens`, which the rou
 MAX_MESSAGE_VALUES = 50_000  # JSON values in a conversation's messages; a request with more is not split
 MAX_HEADER_BYTES = 16 * 2**10
 MAX_HEADERS = 128
+MAX_QUEUED_BYTES = 256 * 2**20  # however large the memory budget is made
 
 
 class FallbackPolicy(StrEnum):

@@ -44,11 +44,18 @@ BOUNDS = {"maximum": 1, "maxLength": 1, "maxItems": 1, "minimum": -1, "minLength
 bounds = {}
 
 
+def default_facts(default, path, within=""):
+    """An object's default is listed field by field, because it gains one with each new field that has a default."""
+    yield f"{path} defaults{within} to {'an object' if isinstance(default, dict) else json.dumps(default, sort_keys=True)}"
+    for name, inner in default.items() if isinstance(default, dict) else ():
+        yield from default_facts(inner, path, f"{within} in {name}")
+
+
 def schema_facts(schema, path=""):
     if schema.get("type"):
         yield f"{path}: {schema['type']}"
     if "default" in schema:
-        yield f"{path} defaults to {json.dumps(schema['default'], sort_keys=True)}"
+        yield from default_facts(schema["default"], path)
     if "pattern" in schema:
         yield f"{path} matches {schema['pattern']}"
     for bound in schema.keys() & BOUNDS:

@@ -1,5 +1,7 @@
 """Today's router in front of real engines that run a release's launcher and connector."""
 
+from urllib.error import HTTPError
+
 import pytest
 
 from kvpush_connector.contract import IDENTITY_ROUTE, Role
@@ -39,3 +41,13 @@ def test_a_streamed_chat_is_split_and_its_follow_up_stays_on_decode(served):
 
     messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Again?"}]
     assert chat(router, messages) == (chat(prefill, messages, cache_salt="unsplit")[0], "local; reason=cached_prefix")
+
+
+def test_a_request_that_an_old_engine_answers_with_500_gets_that_answer_and_blames_no_pair(served):
+    router, _ = served
+    messages = [{"role": "user", "content": "Count the goats in this field. " * 150}]
+    with pytest.raises(HTTPError, match="500"):
+        chat(
+            router, messages, tools=[{"type": "function"}], tool_choice={"type": "function", "function": {"name": "f"}}
+        )
+    assert client.Scrape(router).values_of("kvpush_router_handoffs_total", "outcome") <= {"ok"}

@@ -35,7 +35,7 @@ class ApiRequest:
         self.headers: Mapping[str, str] = headers or {}
         self.client_id, self.facts, self.is_streamed = client_id, summary.facts, summary.is_streamed
         self._leg_fields = {name: Raw(value) for name, value in summary.leg_fields.items()}
-        self._shared = shared
+        self._shared, self.size = shared, sum(map(len, shared))
 
     @staticmethod
     def of(route: Route, raw: bytes, client_id: str = "") -> "ApiRequest":

@@ -89,7 +89,7 @@ class Generation:
             with contextlib.suppress(Busy):
                 return self._schedule()
         turn, most_seconds = asyncio.Event(), self._context.settings.queue_seconds
-        self._scheduler.queue.join(turn.set)
+        self._scheduler.queue.join(turn.set, self._request.size)
         try:
             async with asyncio.timeout(most_seconds):
                 while True:

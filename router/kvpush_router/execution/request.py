@@ -15,6 +15,7 @@ class Request(Protocol):
     target: str  # the path and the query
     headers: Mapping[str, str]  # those that engines get
     client_id: str  # for logs only, since engines get a fresh id with each attempt
+    size: int  # of the body, in bytes
     is_streamed: bool
 
     def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> Pieces:

@@ -6,6 +6,7 @@ Requests wait here and not on an engine, because a request that waits on an engi
 from collections.abc import Callable
 
 from kvpush_router.errors import Overloaded
+from kvpush_router.settings import MAX_QUEUED_BYTES
 
 Waker = Callable[[], None]  # tells one waiting request to ask the scheduler again
 
@@ -13,22 +14,24 @@ Waker = Callable[[], None]  # tells one waiting request to ask the scheduler aga
 class Queue:
     def __init__(self, max_requests: int) -> None:
         self._max_requests = max_requests
-        self._waiting: dict[Waker, None] = {}  # in order of arrival
+        self._sizes: dict[Waker, int] = {}  # in order of arrival
+        self._bytes = 0
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._sizes)
 
-    def join(self, waker: Waker) -> None:
-        if len(self._waiting) >= self._max_requests:
+    def join(self, waker: Waker, size: int) -> None:
+        if len(self._sizes) >= self._max_requests or self._bytes + size > MAX_QUEUED_BYTES:
             raise Overloaded("Every engine is busy and the router's queue is full. Try again shortly.")
-        self._waiting[waker] = None
+        self._sizes[waker] = size
+        self._bytes += size
 
     def leave(self, waker: Waker) -> None:
         """Takes a request out, and gives the next one its turn."""
-        del self._waiting[waker]
+        self._bytes -= self._sizes.pop(waker)
         self.wake_first()
 
     def wake_first(self) -> None:
         """Lets the first request in line ask again. Call this whenever there may be room."""
-        if self._waiting:
-            next(iter(self._waiting))()
+        if self._sizes:
+            next(iter(self._sizes))()
