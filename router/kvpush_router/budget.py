@@ -15,7 +15,9 @@ from collections.abc import Callable
 
 from kvpush_router.errors import Overloaded
 
-KEPT_BACK = 1 / 8  # of the budget for small requests, and as much again for optional leases, against large bodies
+# This share of the budget is only for small requests. As much again is kept from large bodies, for answers. Optional
+# leases of up to this share are taken back only for small requests.
+KEPT_BACK = 1 / 8
 MOST_WAITING = 32  # each holds its connection's buffers, and perhaps the start of its body
 NO_MEMORY = "The router has no memory for this request now. Try again shortly."
 
@@ -31,7 +33,7 @@ class Budget:
     def _make_room(self, size: int, kept_back: int) -> bool:
         """Takes optional leases back until `size` more bytes fit. If that would not be enough, it takes none."""
         limit = self._total - kept_back - size
-        if self.used - max(0, self._optional_bytes - kept_back) > limit:
+        if self.used - max(0, self._optional_bytes - min(kept_back, self._kept_back)) > limit:
             return False
         while self.used > limit:
             largest = max(self._optional, key=lambda lease: lease.size)
@@ -64,7 +66,7 @@ class Lease:
         budget._waiting += 1
         try:
             async with asyncio.timeout(most_seconds), budget._line:
-                while not budget._make_room(size - self.size, budget._kept_back):
+                while not budget._make_room(size - self.size, 2 * budget._kept_back):
                     budget._freed.clear()
                     await budget._freed.wait()
                 self.resize(size)

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, closing
 import aiohttp
 from aiohttp import web
 
-from kvpush_router.api.paced_reading import PacedReading
+from kvpush_router.api.connections import Connections
 from kvpush_router.fleet.monitor import POLL_TIMEOUT_SECONDS
 from kvpush_router.router import Router
 from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
@@ -50,9 +50,11 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
         )
         await runner.setup()
         assert runner.server
-        router.start(runner.server)
+        connections = Connections(runner.server, router.budget, router.clock, settings.client_stall_seconds)
+        router.start()
+        router.supervisor.keep_running("connection sweeper", connections.close_stalled)
         try:
-            with closing(await _listen(PacedReading(runner.server, router.turns), settings)):
+            with closing(await _listen(connections, settings)):
                 yield router
         finally:
             # Not aiohttp's own drain, which stops reading uploads, and waits for its timeout twice.
@@ -61,9 +63,9 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
             await router.close()
 
 
-async def _listen(reading: PacedReading, settings: Settings) -> asyncio.Server:
+async def _listen(connections: Connections, settings: Settings) -> asyncio.Server:
     loop = asyncio.get_running_loop()
-    listener = await loop.create_server(reading.new_connection, settings.host or None, settings.port, backlog=4096)
+    listener = await loop.create_server(connections.new_connection, settings.host or None, settings.port, backlog=4096)
     for each in listener.sockets:  # connections inherit it
         each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     log.info("listening on %s:%d", settings.host, settings.port)

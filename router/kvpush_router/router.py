@@ -11,7 +11,6 @@ from kvpush_router.api.monitoring import Monitoring
 from kvpush_router.api.parser import Parser
 from kvpush_router.api.request import probe_request
 from kvpush_router.api.server import Server
-from kvpush_router.api.silent_connections import SilentConnections
 from kvpush_router.api.turns import Turns
 from kvpush_router.budget import Budget
 from kvpush_router.clock import ResponsiveClock
@@ -37,15 +36,13 @@ class Router:
         self.fleet = Fleet(settings, session, self.clock, self.supervisor, self._on_fleet_change)
         client = EndpointClient(session, self.fleet, self.clock, self.budget)
         self._context = Context(settings, client, self.metrics, self.clock, self.supervisor)
-        self.turns, self.drain = Turns(), Drain()
-        self._parser = Parser(self.turns)
-        self._silent = SilentConnections(self.clock, settings.client_stall_seconds)
+        self._turns, self.drain = Turns(), Drain()
+        self._parser = Parser(self._turns)
         # A queued request may be waiting for a probe's result, or for its own patience with that probe to run out.
         self.prober = Prober(self.fleet, settings.probes_per_minute, self._send_probe, self.scheduler.queue.wake_first)
 
-    def start(self, server: web.Server) -> None:
+    def start(self) -> None:
         """Starts the background tasks."""
-        self.supervisor.keep_running("connection sweeper", partial(self._silent.run, server))
         self.supervisor.keep_running("clock", self.clock.run)
         self.supervisor.keep_running("monitor", self.fleet.run)
         if self.settings.probes_per_minute:
@@ -60,10 +57,10 @@ class Router:
 
     def application(self) -> web.Application:
         new_generation = partial(Generation, self._context, self.scheduler, self.fleet)
-        app = web.Application(middlewares=[self._silent.note_request])
+        app = web.Application()
         monitoring = Monitoring(self.fleet, self.prober, self.scheduler, self.metrics, self.supervisor, self.budget)
         app.add_routes(monitoring.routes())
-        server = Server(self._context, self.budget, self.turns, self._parser, self.drain, new_generation)
+        server = Server(self._context, self.budget, self._turns, self._parser, self.drain, new_generation)
         app.add_routes(server.routes())
         return app
 

@@ -46,7 +46,8 @@ bounds = {}
 
 def default_facts(default, path, within=""):
     """An object's default is listed field by field, because it gains one with each new field that has a default."""
-    yield f"{path} defaults{within} to {'an object' if isinstance(default, dict) else json.dumps(default, sort_keys=True)}"
+    value = "an object" if isinstance(default, dict) else json.dumps(default, sort_keys=True)
+    yield f"{path} defaults{within} to {value}"
     for name, inner in default.items() if isinstance(default, dict) else ():
         yield from default_facts(inner, path, f"{within} in {name}")
 

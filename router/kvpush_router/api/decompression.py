@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from kvpush_router.errors import BadRequest
 
 WRONGLY_ENCODED = "The request's body is cut short or wrongly encoded."
+MOST_MEMBERS = 2048  # each costs a copy of the rest of its chunk
 
 
 class Decompressor:
     def __init__(self, encoding: str) -> None:
         self._is_gzip = encoding == "gzip"
         self._member: zlib._Decompress | None = None  # a gzip file may have several
+        self._members = 0
 
     @staticmethod
     def of(content_encoding: str) -> "Decompressor | None":
@@ -30,6 +32,9 @@ class Decompressor:
             bits = (
                 16 + zlib.MAX_WBITS if self._is_gzip else zlib.MAX_WBITS * (1 if chunk and chunk[0] % 16 == 8 else -1)
             )
+            self._members += self._member is None
+            if self._members > MOST_MEMBERS:
+                raise BadRequest(f"The request's body has more than {MOST_MEMBERS:,} compressed parts.", 413)
             member = self._member = self._member or zlib.decompressobj(bits)
             try:
                 piece = member.decompress(chunk, most_bytes)

@@ -10,6 +10,7 @@ import logging
 import pickle
 import sys
 from collections.abc import Mapping
+from functools import partial
 
 from kvpush_router.api import parser_process
 from kvpush_router.api.codecs.base import Codec
@@ -35,23 +36,17 @@ class Parser:
     async def parse(self, codec: Codec, pieces: Pieces, path_parameters: Mapping[str, str]) -> tuple[Summary, Pieces]:
         """Is `parsing.parse_body`. It empties `pieces` as it goes, so that the body is never held twice."""
         size = sum(map(len, pieces))
-        async with self._turns:
-            if size <= MOST_VALUES_HERE or (size <= LARGE_BYTES and _most_values(pieces) <= MOST_VALUES_HERE):
-                raw = b"".join(pieces)
-                pieces.clear()
-                summary, shared = parse_body(codec, raw, path_parameters)
-                return summary, [b"".join(encode_fields(shared))]
+        if size <= LARGE_BYTES and (
+            parsed := await self._turns.run(partial(_parse_if_quick, codec, pieces, path_parameters))
+        ):
+            return parsed
         async with self._elsewhere:
+            exchange = asyncio.create_task(self._parse_elsewhere(Job(codec, dict(path_parameters), size), pieces))
             try:
-                return await self._parse_elsewhere(Job(codec, dict(path_parameters), size), pieces)
-            except BadRequest:
-                raise
-            except (OSError, RuntimeError, asyncio.IncompleteReadError) as error:
-                log.error("the parser's process failed", extra={"error": repr(error)})
-                await self.close()
-                raise Unservable("The router could not read this request. Try again shortly.") from error
-            except BaseException:
-                await self.close()  # it is in the middle of a message
+                return await asyncio.shield(exchange)
+            except asyncio.CancelledError:
+                # The client has left. The exchange goes on, since to break it off would cost the next one a restart.
+                await asyncio.gather(exchange, return_exceptions=True)
                 raise
 
     async def close(self) -> None:
@@ -62,6 +57,17 @@ class Parser:
             await process.communicate()
 
     async def _parse_elsewhere(self, job: Job, pieces: Pieces) -> tuple[Summary, Pieces]:
+        try:
+            return await self._exchange(job, pieces)
+        except (OSError, RuntimeError, asyncio.IncompleteReadError) as error:
+            log.error("the parser's process failed", extra={"error": repr(error)})
+            await self.close()
+            raise Unservable("The router could not read this request. Try again shortly.") from error
+        except asyncio.CancelledError:
+            await self.close()  # it is in the middle of a message
+            raise
+
+    async def _exchange(self, job: Job, pieces: Pieces) -> tuple[Summary, Pieces]:
         if self._process is None or self._process.returncode is not None:
             self._process = await _start_process()
         jobs, results = self._process.stdin, self._process.stdout
@@ -77,8 +83,13 @@ class Parser:
         return result.summary, [await results.readexactly(size) for size in sizes]
 
 
-def _most_values(pieces: Pieces) -> int:
-    return sum(count_marks(piece, b",[{") for piece in pieces)
+def _parse_if_quick(codec: Codec, pieces: Pieces, path_parameters: Mapping[str, str]) -> tuple[Summary, Pieces] | None:
+    raw = b"".join(pieces)
+    if len(raw) > MOST_VALUES_HERE and count_marks(raw, b",[{") > MOST_VALUES_HERE:
+        return None
+    pieces.clear()
+    summary, shared = parse_body(codec, raw, path_parameters)
+    return summary, [b"".join(encode_fields(shared))]
 
 
 async def _start_process() -> asyncio.subprocess.Process:

@@ -84,7 +84,10 @@ class Reply:
     async def _begin(self, response: web.StreamResponse) -> web.StreamResponse:
         if transport := self._http.transport:
             transport.set_write_buffer_limits(0)  # so that nothing is left behind for a client that does not read
-        self._writer = cast(StreamWriter, await response.prepare(self._http))
+        try:
+            self._writer = cast(StreamWriter, await response.prepare(self._http))
+        except ConnectionError:
+            raise ClientGone from None
         self._begun = response
         return response
 

@@ -6,33 +6,49 @@ milliseconds in each round of the loop, in the order that they asked.
 
 import asyncio
 import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 TURN_SECONDS = 0.005
 
 
 class Turns:
-    """`async with turns:` goes round one piece of work, which must not await."""
-
     def __init__(self) -> None:
         self._spent_seconds = 0.0  # in this round
-        self._began = 0.0
+        self._waiting: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
 
     @property
     def is_spent(self) -> bool:
         return self._spent_seconds > TURN_SECONDS
 
-    async def __aenter__(self) -> None:
-        while self.is_spent:  # noqa: ASYNC110
-            await asyncio.sleep(0)
-        self._began = time.perf_counter()
-
-    async def __aexit__(self, *_: object) -> None:
-        self.charge(time.perf_counter() - self._began)
+    async def run(self, work: Callable[[], T]) -> T:
+        if not self.is_spent:  # then nothing is waiting either
+            return self._timed(work)
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((work, result))
+        return await result
 
     def charge(self, seconds: float) -> None:
         if seconds and not self._spent_seconds:
             asyncio.get_running_loop().call_soon(self._next_round)
         self._spent_seconds += seconds
 
+    def _timed(self, work: Callable[[], T]) -> T:
+        began = time.perf_counter()
+        try:
+            return work()
+        finally:
+            self.charge(time.perf_counter() - began)
+
     def _next_round(self) -> None:
         self._spent_seconds = 0.0
+        while self._waiting and not self.is_spent:
+            work, result = self._waiting.popleft()
+            if not result.cancelled():
+                try:
+                    result.set_result(self._timed(work))
+                except Exception as error:
+                    result.set_exception(error)

@@ -14,7 +14,8 @@ from kvpush_router.settings import MAX_BODY_BYTES, Settings
 
 LARGE_BYTES = 2**20  # a body over this reserves its whole size, and may wait for it
 SMALLEST_PIECE_BYTES, PIECE_BYTES = 2**14, 2**18
-SLOWEST_BYTES_PER_SECOND = 2**14  # on average, or a trickle could keep a reservation for ever
+# An upload must keep up with both of these, or a trickle could keep its room from others for hours.
+SLOWEST_BYTES_PER_SECOND, LONGEST_UPLOAD_SECONDS = 2**14, 120
 TOO_LARGE = f"The request's body is larger than {MAX_BODY_BYTES // 2**20} MiB."
 
 
@@ -37,7 +38,7 @@ async def receive_body(
         while not http.content.at_eof():
             began = clock.now()
             chunk = await _next_chunk(http, clock, patience)
-            earned = len(chunk) / SLOWEST_BYTES_PER_SECOND
+            earned = len(chunk) / max(SLOWEST_BYTES_PER_SECOND, lease.size / LONGEST_UPLOAD_SECONDS)
             patience = min(settings.client_stall_seconds, patience - (clock.now() - began) + earned)
             if http.content.total_bytes > MAX_BODY_BYTES:
                 raise BadRequest(TOO_LARGE, 413)
@@ -77,11 +78,7 @@ class _GrowingBody:
 
     async def add_opened(self, pieces: Iterator[bytes], turns: Turns) -> None:
         """Takes a turn for each piece, because a little compressed input can hold a lot of work."""
-        while True:
-            async with turns:
-                data = next(pieces, None)
-            if data is None:
-                return
+        while (data := await turns.run(lambda: next(pieces, None))) is not None:
             await self.add(data)
 
     def finish(self) -> Pieces:

@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,7 @@ class Attempt(ABC):
     ) -> None:
         self.context, self.request, self.reservation, self._journal = context, request, reservation, journal
         self.endpoint = endpoint  # the one that answers
+        self.is_movable: Callable[[], bool] = lambda: True  # whether other endpoints could take the request over
         # Never the client's id: a push matches KV to a request by id, so two requests must not share one.
         self.id = endpoint.id_prefix + secrets.token_hex(12)
 
@@ -59,7 +60,7 @@ class Attempt(ABC):
         if self._journal:
             watch, transfer = self._journal.watch(self.endpoint), {**transfer, **self._journal.parameters()}
         body = self.request.answer_body(self.id, transfer)
-        return await self.context.client.send(self.endpoint, self.request, self.id, body, watch)
+        return await self.context.client.send(self.endpoint, self.request, self.id, body, self.is_movable, watch)
 
     async def prefill_usage(self) -> dict[str, Any] | None:
         """Returns prefill's `usage` figures, if another endpoint computed the prompt."""

@@ -34,13 +34,14 @@ class EndpointClient:
         request: Request,
         attempt_id: str,
         body: Pieces,
+        is_movable: Callable[[], bool],
         watch: Watch = Watch.FAULTS,
         must_be_whole: bool = False,
     ) -> Response:
         """Sends one request, or raises EndpointUnreachable. Cancelling this hangs up, which makes vLLM abort."""
         ours = {"X-Request-Id": attempt_id, "Content-Type": "application/json", WATCH_HEADER: watch.value}
         timeout = asyncio.timeout(None)
-        with self._fleet.waiting_on(endpoint, Wait(lambda: timeout.reschedule(0), lambda: True)), ExitStack() as at_end:
+        with self._fleet.waiting_on(endpoint, Wait(lambda: timeout.reschedule(0), is_movable)), ExitStack() as at_end:
             at_end.callback(body.clear)  # or a traceback could keep the body long after its lease has ended
             async with timeout:
                 http = await self._session.request(
@@ -67,6 +68,7 @@ class EndpointClient:
         assert response.rest
         read, stream, now = response.rest.content.readany, response.events, self._clock.now
         with self._fleet.waiting_on(endpoint, Wait(response.rest.close, is_movable)) as liveness:
+            liveness.heard_at = now()
             while not (stream and stream.has_failed) and (chunk := await read()):
                 liveness.heard_at = now()
                 await write(stream.feed(chunk) if stream else chunk)

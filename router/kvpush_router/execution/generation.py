@@ -13,6 +13,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Self
 
 from kvpush_common import router_contract
@@ -24,11 +25,13 @@ from kvpush_router.execution.journal import Journal
 from kvpush_router.execution.request import Request
 from kvpush_router.execution.response import Response
 from kvpush_router.execution.strategies import STRATEGIES
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.outcome import Answered, EndpointFailed, Failure, HandedOff, Outcome, Trouble
 from kvpush_router.scheduling.placement import Busy, Placement, Split
+from kvpush_router.scheduling.request import RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -55,6 +58,7 @@ class Generation:
         self._state = scheduler.begin(request.facts)
         self._journal = Journal(request, lease, context.settings.resume_streams)
         self._resumes = 0
+        self._can_move = partial(_can_move, scheduler, fleet, self._state)
 
     async def __aenter__(self) -> Self:
         """Raises a Refusal if the request cannot be served."""
@@ -74,8 +78,11 @@ class Generation:
 
     async def pass_on(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         """Passes the response to `write`, a stream in whole events. Raises AnswerBroken."""
-        while failure := await self._pump(write):
-            await self._resume(failure)
+        while True:
+            began = time.monotonic()
+            if (failure := await self._pump(write)) is None:
+                return
+            await self._resume(failure, streamed_seconds=time.monotonic() - began)
 
     # Attempts.
 
@@ -135,6 +142,7 @@ class Generation:
             self.attempt = strategy(context, request, placement, reservation, self._journal)
         else:
             self.attempt = UnsplitAttempt(context, request, placement, reservation, self._journal)
+        self.attempt.is_movable = self._can_move
         try:
             outcome = await self.attempt.run()
         except BaseException:
@@ -158,18 +166,21 @@ class Generation:
                 journal.pay_for(stream)
             await write(data)
 
+        def is_movable() -> bool:
+            return journal.can_resume() and self._can_move(endpoint)
+
         if stream:
             journal.follow(stream)
         await keep_and_write(response.take_head())
         response.lease.release()
         try:
             if response.rest:
-                await self._context.client.pump(endpoint, response, keep_and_write, journal.can_resume)
+                await self._context.client.pump(endpoint, response, keep_and_write, is_movable)
         except EndpointUnreachable as error:
             return None if stream and stream.is_complete else loss_of(endpoint, error)
         return named_failure(endpoint, stream.fault) if stream and stream.fault and stream.has_failed else None
 
-    async def _resume(self, failure: EndpointFailed) -> None:
+    async def _resume(self, failure: EndpointFailed, streamed_seconds: float) -> None:
         lost, began = failure.endpoint, time.monotonic()
         about = {"request_id": self._request.client_id, "engine": lost.name, "error": failure.error}
         self.attempt.close()
@@ -180,26 +191,26 @@ class Generation:
                 raise AnswerBroken(self._why_not_resumable())
             self._resumes += 1
             self._journal.begin_resume()
-            blame.note_loss(self._state, failure)
-            await self._run_attempts(await self._place_resume(failure))
+            blame.note_loss(self._state, failure, streamed_seconds)
+            await self._run_attempts_to_resume(lost)
         except Refusal as refusal:
             log.warning("stream broken", extra=about | {"reason": str(refusal)})
             raise AnswerBroken(f"{ENGINE_LOST} {refusal}") from refusal
         self._context.metrics.count_resume(failure.trouble, time.monotonic() - began)
         log.info("stream resumed", extra=about | {"resumed_on": self.attempt.endpoint.name})
 
-    async def _place_resume(self, failure: EndpointFailed) -> Placement:
-        """Waits a little if no other endpoint is ready. The lost one will then do too, if it is well after all."""
-        self._scheduler.begin_resume(self._state, failure.endpoint)
-        give_up_at = self._context.clock.now() + self._context.settings.resume_seconds
+    async def _run_attempts_to_resume(self, lost: Endpoint) -> None:
+        """Tries again for a while if no endpoint will do. The lost one is then allowed, in case it is well."""
+        give_up_at, avoided = self._context.clock.now() + self._context.settings.resume_seconds, [lost]
         while True:
+            self._scheduler.begin_resume(self._state, lost.pairing_group, avoided)
             try:
-                return self._schedule()
+                return await self._run_attempts(self._schedule())
             except Unservable:
                 if self._context.clock.now() >= give_up_at:
                     raise
+            avoided = []
             await asyncio.sleep(RESUME_PAUSE_SECONDS)
-            self._state.avoided.clear()
 
     def _why_not_resumable(self) -> str:
         if self._journal.was_dropped:
@@ -234,3 +245,8 @@ class Generation:
         if isinstance(placement, Split):
             about |= {"prefill": placement.pair.prefill.name, "reason": blame.reason_for(failure)}
         log.warning("handoff failed" if isinstance(placement, Split) else "engine failed", extra=about)
+
+
+def _can_move(scheduler: Scheduler, fleet: Fleet, request: RequestState, streaming_on: Endpoint | None = None) -> bool:
+    now = time.monotonic()
+    return scheduler.can_move(request, fleet.snapshot(now), now, streaming_on)

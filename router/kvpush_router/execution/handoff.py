@@ -72,7 +72,7 @@ class Handoff(Attempt):
 
     async def run_legs_together(self) -> Response:
         """Runs a push. Both legs leave at once, unless prefill's address has yet to be learned from its answer."""
-        self.legs.start_prefill()
+        self.legs.start_prefill(self.is_movable)
         if self.pair.prefill.push_address:
             self.start_decode(self.push_transfer())
         return await self.finish_legs()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -54,8 +55,8 @@ class Legs:
         self._client, self._request, self._pair = client, request, pair
         self._id, self._reservation = attempt_id, reservation
 
-    def start_prefill(self) -> asyncio.Task[PrefillAnswer]:
-        self.prefill = asyncio.create_task(self._run_prefill())
+    def start_prefill(self, is_movable: Callable[[], bool]) -> asyncio.Task[PrefillAnswer]:
+        self.prefill = asyncio.create_task(self._run_prefill(is_movable))
         return self.prefill
 
     def started(self) -> list[asyncio.Task[Any]]:
@@ -91,14 +92,14 @@ class Legs:
             else:
                 leg.add_done_callback(_discard)
 
-    async def _run_prefill(self) -> PrefillAnswer:
+    async def _run_prefill(self, is_movable: Callable[[], bool]) -> PrefillAnswer:
         prefill = self._pair.prefill
         transfer = {"do_remote_decode": True, "handoff_id": self._id}
         if self.decode and prefill.connector is Connector.KV_PUSH:
             transfer["decode_has_leg"] = True
         body = self._request.prefill_body(self._id, transfer)
         try:
-            response = await self._client.send(prefill, self._request, self._id, body, must_be_whole=True)
+            response = await self._client.send(prefill, self._request, self._id, body, is_movable, must_be_whole=True)
         except EndpointUnreachable as error:
             raise LegFailed(loss_of(prefill, error)) from error
         finally:

@@ -9,7 +9,7 @@ class EndpointUnreachable(Exception):
 
     def __init__(self, message: str, had_request: bool = True) -> None:
         super().__init__(message)
-        self.had_request = had_request  # false if it is sure that the request never arrived
+        self.had_request = had_request  # false if it has not been heard from since before the request was sent
 
 
 @dataclass(eq=False, slots=True)

@@ -103,7 +103,7 @@ class Fleet:
         """Wraps I/O with an endpoint. Raises EndpointUnreachable if the connection breaks or the wait is cut short."""
         if (member := self._member_of(endpoint)) is None:
             raise EndpointUnreachable(f"{endpoint.name} is gone", had_request=False)
-        liveness = member.liveness
+        liveness, began = member.liveness, self._clock.now()
         liveness.waits.add(wait)
         try:
             yield liveness
@@ -114,8 +114,10 @@ class Fleet:
                 self.set_aside(endpoint)
             else:
                 self._start_poll(member)
-            why = str(error) if wait in liveness.waits else "it hung, fell silent or restarted"
-            raise EndpointUnreachable(f"{endpoint.name}: {why}", had_request=not is_refused) from error
+            was_cut = wait not in liveness.waits
+            was_gone_already = is_refused or (was_cut and liveness.heard_at < began)
+            why = "it hung, fell silent or restarted" if was_cut else error
+            raise EndpointUnreachable(f"{endpoint.name}: {why}", had_request=not was_gone_already) from error
         finally:
             liveness.waits.discard(wait)
 
@@ -188,7 +190,7 @@ class Fleet:
         self._set_usable(endpoint, not problem)
         liveness.hung_since = (liveness.hung_since or now) if identity and identity.is_hung else None
         if liveness.hung_since:
-            self._cut_waits(endpoint, liveness, everything=now - liveness.hung_since > HUNG_PATIENCE_SECONDS)
+            liveness.cut_waits_short(only_movable=now - liveness.hung_since <= HUNG_PATIENCE_SECONDS)
 
     def _missed_poll(self, member: Member, error: Exception) -> None:
         member.has_answered = False
@@ -198,14 +200,7 @@ class Fleet:
             self._set_usable(endpoint, False)
             silence, most = self._clock.now() - member.liveness.heard_at, self._settings.engine_silence_seconds
             if silence > most / 2:
-                self._cut_waits(endpoint, member.liveness, everything=silence > most)
-
-    def _cut_waits(self, endpoint: Endpoint, liveness: Liveness, everything: bool) -> None:
-        """Cuts every wait short, or else those that can move, provided that they have somewhere to go."""
-        if everything or (
-            liveness.waits and any(other.pairing_group == endpoint.pairing_group for other in self.usable)
-        ):
-            liveness.cut_waits_short(only_movable=not everything)
+                member.liveness.cut_waits_short(only_movable=silence <= most)
 
     def _add_endpoint(self, member: Member, identity: Identity | None) -> None:
         url, connector = member.url, identity.connector if identity else self._settings.connector

@@ -29,6 +29,7 @@ from kvpush_router.scheduling.request import RequestState
 # A request is stopped after two crashes or three losses. A crash weighs more, as requests seldom make a node fail.
 SUSPICION = {Trouble.CRASHED: 3, Trouble.LOST: 2}
 MOST_SUSPICION = 6
+HARMLESS_SECONDS = 60  # a stream that has run on one engine for this long did not cause the losses before it
 
 ERRORS = {Role.PREFILL: Reason.PREFILL_ERROR, Role.DECODE: Reason.DECODE_ERROR}
 LOSSES = {Role.PREFILL: Reason.PREFILL_UNREACHABLE, Role.DECODE: Reason.DECODE_UNREACHABLE}
@@ -95,7 +96,9 @@ def _record_endpoint_failure(request: RequestState, pair: Pair | None, failure: 
     return [FailedHandoff(pair, reason)] if reason in LOSSES.values() else []
 
 
-def note_loss(request: RequestState, failure: EndpointFailed) -> None:
+def note_loss(request: RequestState, failure: EndpointFailed, streamed_seconds: float = 0) -> None:
+    if streamed_seconds > HARMLESS_SECONDS:
+        request.suspicion = 0
     request.suspicion += SUSPICION.get(failure.trouble, 0)
 
 

@@ -15,10 +15,11 @@ there is none, `schedule` raises Busy, and the caller waits in the queue.
 """
 
 import random
+from dataclasses import replace
 
 from kvpush_connector.contract import Connector
-from kvpush_router.errors import Harmful, Unservable
-from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.errors import Harmful, Refusal, Unservable
+from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.affinity import estimate_affinity
@@ -85,11 +86,24 @@ class Scheduler:
                 placement.pair.health.clear_failures()
         return blame.record_outcome(request, placement, outcome, now)
 
-    def begin_resume(self, request: RequestState, lost: Endpoint) -> None:
+    def begin_resume(self, request: RequestState, group: PairingGroup, avoided: list[Endpoint]) -> None:
         """Starts the request's attempts afresh, after its stream has broken off. The suspicion on it stays."""
-        request.resumes_in, request.unsplit_reason = lost.pairing_group, self._reason_not_to_split(request.facts)
-        request.failed_pairs, request.avoided = [], [lost]
+        request.resumes_in, request.unsplit_reason = group, self._reason_not_to_split(request.facts)
+        request.failed_pairs, request.avoided = [], avoided
         request.unsplit_failures = request.unexplained_errors = 0
+
+    def can_move(self, request: RequestState, snapshot: Snapshot, now: float, streaming_on: Endpoint | None) -> bool:
+        """Whether the request would find a place, if its attempt on an unusable endpoint were given up now."""
+        trial = replace(request)
+        if streaming_on:
+            self.begin_resume(trial, streaming_on.pairing_group, [])
+        try:
+            self.schedule(trial, snapshot, now)
+        except Refusal:
+            return False
+        except Busy:
+            pass  # a retry needs no room
+        return not request.facts.stored_id
 
     def _reason_not_to_split(self, facts: RequestFacts) -> Reason | None:
         if not facts.generates or not facts.can_split:

@@ -156,3 +156,34 @@ async def test_a_hung_engine_loses_the_requests_that_it_has_and_gets_no_more(rig
     well.alone = well.answer
     hung.report(is_hung=True, problem="hung")
     assert [(await each).headers["X-KVPush-Engine"] for each in (asking, rig.ask(), rig.ask())] == [well.name] * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields"), [({"fallback_policy": FallbackPolicy.FAIL}, {}), ({}, {"previous_response_id": "resp_0"})]
+)
+async def test_a_request_with_nowhere_else_to_go_waits_for_an_engine_that_seems_hung(rig, settings, fields):
+    await rig.start(**settings)
+    (decode,) = rig.decode
+
+    async def after_a_very_long_step(request, seen):
+        decode.report(is_hung=True, problem="hung")
+        await rig.until(lambda: len(rig.router.fleet.usable) == 1)
+        return await decode.answer(request, seen)
+
+    decode.script = decode.alone = after_a_very_long_step
+    assert (await rig.ask("/v1/responses", **fields)).headers["X-KVPush-Engine"] == decode.name
+
+
+async def test_engines_that_were_silent_before_a_request_came_cast_no_suspicion_on_it(rig):
+    await rig.start(0, 3, engine_silence_seconds=0)
+
+    def gone(engine):
+        async def script(request, seen):
+            engine.answers_polls = False
+            return await hang(request, seen)
+
+        return script
+
+    for engine in rig.decode:
+        engine.alone = gone(engine)
+    assert (await rig.ask()).status == 503  # which clients retry

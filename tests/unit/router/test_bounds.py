@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from kvpush_router import settings
 from kvpush_router.api import json_size
+from kvpush_router.api.turns import Turns
 from kvpush_router.budget import Budget, Lease
 from kvpush_router.errors import Overloaded
 from tests.support.scripted_engines import event, open_stream
@@ -126,14 +127,29 @@ async def test_an_upload_that_stalls_gets_408(rig):
     assert (rig.metric("stalled_clients_total", phase="upload"), rig.router.budget.used) == (1, 0)
 
 
-async def test_a_connection_that_never_ends_its_headers_is_closed_and_an_idle_one_is_not(rig):
-    await rig.start(client_stall_seconds=0.1)
-    used, _ = await connect(rig, b'{"prompt": "a"}')
-    await used.readuntil(b"}}")
-    silent, writer = await asyncio.open_connection("127.0.0.1", rig.router.settings.port)
-    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost")
-    assert (await silent.read(), used.at_eof()) == (b"", False)
+@pytest.mark.parametrize("is_first_request", [True, False])
+async def test_headers_that_never_end_are_on_the_budget_until_their_connection_is_closed(rig, is_first_request):
+    await rig.start(client_stall_seconds=0.3)
+    (idle, _), (stalled, writer) = [await connect(rig, b'{"prompt": "a"}') for _ in range(2)]
+    for reader in (idle, stalled):
+        await reader.readuntil(b"}}")
+    if is_first_request:
+        stalled, writer = await asyncio.open_connection("127.0.0.1", rig.router.settings.port)
+    writer.write(b"POST /v1/completions HTTP/1.1" + (b"\r\nA: " + b"a" * 10_000) * 100)
+    await rig.until(lambda: rig.router.budget.used > MIB)
+    assert (await stalled.read(), idle.at_eof(), rig.router.budget.used) == (b"", False, 0)
     writer.close()
+
+
+async def test_work_that_keeps_coming_goes_behind_what_is_waiting():
+    turns, done = Turns(), []
+
+    async def work(name, pieces):
+        for _ in range(pieces):
+            await turns.run(lambda: (turns.charge(1), done.append(name)))
+
+    await asyncio.gather(work("long", 5), work("short", 1))
+    assert done.index("short") <= 2
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

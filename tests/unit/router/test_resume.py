@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -194,6 +195,23 @@ async def test_with_no_other_pair_it_waits_and_tries_the_same_one_again(rig):
     asked = counting(rig, killed)
     assert (await rig.ask(stream=True)).content_bytes == WHOLE
     assert asked == rig.decode * 2
+
+
+async def test_when_the_other_engines_fail_too_it_waits_for_a_new_one(rig):
+    await rig.start(identity=JOURNALS)
+
+    async def everything_drains(engine, request, response):
+        for each in rig.prefill + rig.decode:
+            each.script = each.alone = status(503, fault=Fault.DRAINING)
+        await reports(Fault.DRAINING)(engine, request, response)
+
+    counting(rig, everything_drains)
+    asking = asyncio.create_task(rig.ask(stream=True))
+    await rig.until(lambda: len(rig.prefill[0].seen) > 1)
+    successor = await rig.add(Role.DECODE, **JOURNALS)
+    counting(SimpleNamespace(prefill=[], decode=[successor]))
+    await rig.announce(successor)
+    assert (await asking).content_bytes == WHOLE
 
 
 async def test_a_client_can_neither_supply_a_journal_nor_ask_for_marks(rig):

@@ -21,7 +21,7 @@ class KVPushHandoff(Handoff):
             self.unsplit_reason = Reason.CACHED_PREFIX
             return await decode
         self.reservation.start_handoff(self.pair.prefill)
-        self.legs.start_prefill()
+        self.legs.start_prefill(self.is_movable)
         return await self.finish_legs()
 
     def time_transfer(self, response: Response) -> bool:

@@ -25,7 +25,7 @@ class NixlPullHandoff(StockHandoff):
     """The legs run in turn, because decode needs the block ids in prefill's answer to read the KV."""
 
     async def run_legs(self) -> Response:
-        self.legs.start_prefill()
+        self.legs.start_prefill(self.is_movable)
         return await self.finish_legs()
 
 
