@@ -105,7 +105,8 @@ def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
     assert len(upgrade.before.resources) >= 10
     for name, before in upgrade.before.resources.items():
         after = upgrade.after.resources[name]
-        assert after["spec"] == before["spec"]
+        # The API server shows the default of each field that has been added since.
+        assert after["spec"] == before["spec"] | {"router": {"resumeStreams": True} | before["spec"]["router"]}
         assert conditions(after)["Degraded"]["reason"] not in ("InvalidSpec", "ChildRefused", "NameTaken")
         assert after["status"]["pairingKey"] == before["status"]["pairingKey"]
         assert all(
