@@ -19,6 +19,13 @@ class Overloaded(Refusal):
     status = 429
 
 
+class NoRoom(Overloaded):
+    """The request has waited for the whole queue timeout, in the router or on an engine."""
+
+    def __init__(self, queue_seconds: float) -> None:
+        super().__init__(f"No engine had room within {queue_seconds:g} s. Try again shortly.")
+
+
 class Unservable(Refusal):
     """No endpoint may serve this request, and waiting would not help."""
 

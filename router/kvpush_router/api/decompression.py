@@ -28,14 +28,7 @@ class Decompressor:
 
     def open(self, chunk: bytes, most_bytes: int) -> Iterator[bytes]:
         while chunk or self._member:
-            # "deflate" is sent both with zlib's header and without it.
-            bits = (
-                16 + zlib.MAX_WBITS if self._is_gzip else zlib.MAX_WBITS * (1 if chunk and chunk[0] % 16 == 8 else -1)
-            )
-            self._members += self._member is None
-            if self._members > MOST_MEMBERS:
-                raise BadRequest(f"The request's body has more than {MOST_MEMBERS:,} compressed parts.", 413)
-            member = self._member = self._member or zlib.decompressobj(bits)
+            member = self._member or self._begin_member(chunk)
             try:
                 piece = member.decompress(chunk, most_bytes)
             except zlib.error as error:
@@ -48,3 +41,12 @@ class Decompressor:
     def finish(self) -> None:
         if self._member:
             raise BadRequest(WRONGLY_ENCODED)
+
+    def _begin_member(self, start: bytes) -> "zlib._Decompress":
+        self._members += 1
+        if self._members > MOST_MEMBERS:
+            raise BadRequest(f"The request's body has more than {MOST_MEMBERS:,} compressed parts.", 413)
+        if self._is_gzip:
+            return zlib.decompressobj(16 + zlib.MAX_WBITS)
+        has_zlib_header = start[0] % 16 == zlib.DEFLATED  # clients send "deflate" both with it and without
+        return zlib.decompressobj(zlib.MAX_WBITS if has_zlib_header else -zlib.MAX_WBITS)

@@ -30,7 +30,9 @@ def parse_body(codec: Codec, raw: bytes, path_parameters: Mapping[str, str]) -> 
     leg_fields = {name: bytes(body.option(name)) for name in LEG_FIELDS if name in body.fields}
     shared: Shared = {name: value for name, value in body.fields.items() if name not in leg_fields}
     extra = as_object(body.fields.get("vllm_xargs"))  # vLLM reads transfer parameters from there too
-    if extra and [extra.pop(name) for name in TRANSFER_FIELDS if name in extra]:
+    if extra and not extra.keys().isdisjoint(TRANSFER_FIELDS):
+        for name in TRANSFER_FIELDS:
+            extra.pop(name, None)
         shared["vllm_xargs"] = extra
     return Summary(facts, is_streamed, leg_fields), shared
 

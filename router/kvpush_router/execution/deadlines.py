@@ -1,8 +1,8 @@
 """How long a handoff waits in each of its phases.
 
 A phase starts with an allowance: a fixed part, plus a part for each token that this router has sent the endpoint. When
-that runs out, the router asks the endpoint for the leg's progress. Only the endpoint knows its queue,
-which other routers fill too.
+that runs out, the router asks the endpoint for the leg's progress. Only the endpoint knows its queue, which other
+routers fill too.
 
 - A leg that is moving is waited for without limit, so a deadline ends a hang and does not hurry a slow endpoint.
 - One that is queued is waited for until the queue timeout. The client then gets a 429, and nothing is blamed.
@@ -14,7 +14,7 @@ from typing import Any
 
 from kvpush_connector.contract import Progress
 from kvpush_router.clock import ResponsiveClock
-from kvpush_router.errors import Overloaded
+from kvpush_router.errors import NoRoom
 from kvpush_router.execution.client import EndpointClient
 from kvpush_router.execution.legs import LegFailed
 from kvpush_router.execution.response import Response
@@ -101,7 +101,7 @@ class Deadlines:
 
     def _check_time_in_queue(self, queued_at: float) -> None:
         if self.clock.now() - queued_at > self.settings.queue_seconds:
-            raise Overloaded(f"No engine had room within {self.settings.queue_seconds:g} s. Try again shortly.")
+            raise NoRoom(self.settings.queue_seconds)
 
     async def _any_ends(self, legs: list[asyncio.Task[Any]], seconds: float) -> bool:
         due_at = self.clock.now() + seconds

@@ -18,7 +18,7 @@ from typing import Self
 
 from kvpush_common import router_contract
 from kvpush_router.budget import Lease
-from kvpush_router.errors import Overloaded, Refusal, Unservable
+from kvpush_router.errors import NoRoom, Refusal, Unservable
 from kvpush_router.execution.attempt import Attempt, Context, UnsplitAttempt
 from kvpush_router.execution.failures import loss_of, named_failure
 from kvpush_router.execution.journal import Journal
@@ -105,7 +105,7 @@ class Generation:
                     with contextlib.suppress(Busy):
                         return self._schedule()
         except TimeoutError:
-            raise Overloaded(f"No engine had room within {most_seconds:g} s. Try again shortly.") from None
+            raise NoRoom(most_seconds) from None
         finally:
             self._scheduler.queue.leave(turn.set)
 
@@ -155,6 +155,10 @@ class Generation:
         self._report(placement, outcome)
         return outcome
 
+    def _set_aside_if_unwell(self, failure: EndpointFailed) -> None:
+        if failure.trouble in (Trouble.ABSENT, Trouble.CRASHED):
+            self._fleet.set_aside(failure.endpoint)
+
     # Resuming.
 
     async def _pump(self, write: Callable[[bytes], Awaitable[None]]) -> EndpointFailed | None:
@@ -184,8 +188,7 @@ class Generation:
         lost, began = failure.endpoint, time.monotonic()
         about = {"request_id": self._request.client_id, "engine": lost.name, "error": failure.error}
         self.attempt.close()
-        if failure.trouble in (Trouble.ABSENT, Trouble.CRASHED):
-            self._fleet.set_aside(lost)
+        self._set_aside_if_unwell(failure)
         try:
             if not self._journal.can_resume() or self._resumes >= MOST_RESUMES:
                 raise AnswerBroken(self._why_not_resumable())
@@ -222,8 +225,8 @@ class Generation:
     def _report(self, placement: Placement, outcome: Outcome) -> None:
         attempt, metrics = self.attempt, self._context.metrics
         self._count(self._scheduler.report(self._state, placement, outcome, time.monotonic()))
-        if isinstance(outcome, EndpointFailed) and outcome.trouble in (Trouble.ABSENT, Trouble.CRASHED):
-            self._fleet.set_aside(outcome.endpoint)
+        if isinstance(outcome, EndpointFailed):
+            self._set_aside_if_unwell(outcome)
         match placement, outcome:
             case Split(pair), HandedOff():
                 metrics.count_handoff(pair, router_contract.OK)

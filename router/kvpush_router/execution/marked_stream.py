@@ -60,11 +60,11 @@ class MarkedStream:
         return events_before
 
     def _take_whole_events(self) -> bytes:
-        """Events start with a letter or a colon, so the first blank line after each is its own, and no mark's."""
+        """Returns the held events that are whole. A third line break after one is left, as it may start a mark."""
         end = self._held.rfind(EVENT_END, max(0, self._searched - 1))
         if end < 0:
             return b""
-        end += len(EVENT_END) - self._held[:end].endswith(b"\n")
+        end += 1 if self._held.endswith(b"\n", 0, end) else len(EVENT_END)
         events = bytes(self._held[:end])
         del self._held[:end]
         return events
