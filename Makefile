@@ -4,7 +4,7 @@ READY := .venv/ready
 BUILDER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
 VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)')
-SCENARIOS := bad-peer long-prompt chaos flood large-fleet slow-link rollout fleet pairing-at-scale
+SCENARIOS := bad-peer long-prompt chaos flood large-fleet slow-link rollout node-loss gitops fleet pairing-at-scale
 
 .PHONY: demo test test-api-server test-install qualify test-compat check bench image setup generate lock clean
 

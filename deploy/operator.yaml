@@ -106,6 +106,19 @@ rules:
   - list
   - watch
   - patch
+  - delete
+- apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - persistentvolumeclaims
+  verbs:
+  - get
 - apiGroups:
   - discovery.k8s.io
   resources:
@@ -127,6 +140,13 @@ rules:
   - ''
   resources:
   - nodes
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
   verbs:
   - get
 ---

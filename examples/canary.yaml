@@ -1,4 +1,8 @@
 # Two resources that serve one model name, and a Gateway API route that sends a tenth of the requests to the second.
+# Not run. With the AWS Load Balancer Controller's Gateway, two things differ:
+# - It ignores a route's timeouts. Raise idle_timeout.timeout_seconds in the Gateway's LoadBalancerConfiguration.
+# - Its default target type needs a NodePort, which the Services here have. With a TargetGroupConfiguration that sets
+#   targetType: ip, they can be of the default type.
 apiVersion: kvpush.io/v1alpha1
 kind: DisaggregatedInference
 metadata:
@@ -8,6 +12,7 @@ spec:
   engine: {image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2}
   prefill: {replicas: 2}
   decode: {replicas: 2, parallelism: {tensor: 2}}
+  router: {service: {type: NodePort}}
 ---
 apiVersion: kvpush.io/v1alpha1
 kind: DisaggregatedInference
@@ -16,6 +21,7 @@ metadata:
 spec:
   model: {uri: hf://Qwen/Qwen3-32B-FP8, servedNames: [qwen]}
   engine: {image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2}
+  router: {service: {type: NodePort}}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute

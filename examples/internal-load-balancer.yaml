@@ -1,5 +1,8 @@
 # An internal Network Load Balancer, by the AWS Load Balancer Controller, with an API key:
 #   kubectl create secret generic qwen-api --from-literal=key="$(openssl rand -hex 32)"
+# A new target takes minutes to register, and routers roll in seconds. So turn on the controller's readiness gate, which
+# makes a rollout wait for that. It applies to pods that are made once the balancer exists:
+#   kubectl label namespace NAMESPACE elbv2.k8s.aws/pod-readiness-gate-inject=enabled
 apiVersion: kvpush.io/v1alpha1
 kind: DisaggregatedInference
 metadata:

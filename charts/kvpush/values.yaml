@@ -11,7 +11,7 @@ image:
 # exist in every namespace that has a resource.
 imagePullSecrets: []
 
-# The namespaces to serve. Empty means all. With a list, the only cluster-wide right is to read a Node.
+# The namespaces to serve. Empty means all. With a list, its only cluster-wide rights are to read Nodes and Leases.
 watchNamespaces: []
 
 # One replica leads, and the others stand by.

@@ -51,13 +51,17 @@ def kvpush(
 
 @app.command()
 def render(
-    filename: Annotated[str, Option("--filename", "-f", help="YAML or JSON; - reads standard input.")],
+    filename: Annotated[
+        list[str],
+        Option("--filename", "-f", help="YAML or JSON, or a folder of it; - reads standard input. Repeatable."),
+    ],
     image: Image = LOCAL_IMAGE,
+    recursive: Annotated[bool, Option("--recursive", "-R", help="Also read the folders within a folder.")] = False,
 ) -> None:
     """Check a DisaggregatedInference with no cluster, and print what it becomes."""
-    from kvpush_cli.render import render_file
+    from kvpush_cli.render import render_files
 
-    print(render_file(filename, image), end="")
+    print(render_files(filename, recursive, image), end="")
 
 
 @app.command()
@@ -166,7 +170,7 @@ def router(
 
 @app.command()
 def status(
-    name: str,
+    name: Annotated[str | None, Argument(help="With none, the namespace's resources are listed.")] = None,
     namespace: Namespace = None,
     watch: Annotated[bool, Option("--watch", "-w", help="Show it again whenever it changes.")] = False,
     output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
@@ -174,6 +178,8 @@ def status(
     """Show a resource's conditions, and the weight, latency, bandwidth and state of each pair."""
     from kvpush_cli.status import show_status
 
+    if watch and not name:
+        fail("--watch needs a resource's name")
     show_status(name, namespace, watch, as_json=output is Output.JSON)
 
 

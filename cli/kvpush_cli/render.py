@@ -1,4 +1,4 @@
-"""`kvpush render`: prints the children that each resource in a file would get."""
+"""`kvpush render`: prints the children that each resource in some files would get."""
 
 import re
 from typing import Any
@@ -20,6 +20,7 @@ _LOOKS_TYPED = re.compile(r"^([-+]?[\d._]+([eE][-+]?\d+)?|0[box][\da-fA-F_]+|[yY
 PlainDumper.add_implicit_resolver("tag:yaml.org,2002:float", _LOOKS_TYPED, None)
 
 
-def render_file(filename: str, image: str) -> str:
-    children = [child for each in read_inferences(filename) for child in build_children(each, Installation(image))]
+def render_files(filenames: list[str], is_recursive: bool, image: str) -> str:
+    inferences = read_inferences(filenames, is_recursive)
+    children = [child for each in inferences for child in build_children(each, Installation(image))]
     return yaml.dump_all(children, Dumper=PlainDumper, sort_keys=False, width=120)

@@ -7,19 +7,36 @@ import json
 from rich.console import Console
 
 from kvpush_cli.exits import fail
-from kvpush_cli.status_view import draw, summarise
+from kvpush_cli.status_view import draw, draw_list, summarise
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, connect
 from kvpush_common.plan import config_map_name, read_plan
 
 
-def show_status(name: str, namespace: str | None, watch: bool, as_json: bool) -> None:
+def show_status(name: str | None, namespace: str | None, watch: bool, as_json: bool) -> None:
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            asyncio.run(_show(name, namespace, watch, as_json))
-    except TRANSIENT_ERRORS as error:
+            asyncio.run(_show(name, namespace, watch, as_json) if name else _list(namespace, as_json))
+    except (FileNotFoundError, *TRANSIENT_ERRORS) as error:
         fail(str(error) or "the API server did not answer")
+
+
+async def _list(namespace: str | None, as_json: bool) -> None:
+    async with connect() as kube:
+        namespace = namespace or kube.namespace
+        resources, _ = await kube.list(kinds.INFERENCE, namespace)
+        plans = [
+            await kube.get(kinds.CONFIG_MAP, namespace, config_map_name(each["metadata"]["name"]))
+            for each in resources
+            if as_json
+        ]
+    if as_json:
+        print(json.dumps(list(map(summarise, resources, map(read_plan, plans))), indent=2))
+    elif resources:
+        Console(highlight=False).print(draw_list([summarise(each, None) for each in resources]))
+    else:
+        print(f"There is no DisaggregatedInference in namespace {namespace!r}.")
 
 
 async def _show(name: str, namespace: str | None, watch: bool, as_json: bool) -> None:

@@ -42,6 +42,18 @@ def _figures(pair: PlannedPair, plan: Plan) -> Summary:
     }
 
 
+def draw_list(summaries: list[Summary]) -> RenderableType:
+    table = Table("NAME", "READY", "PREFILL", "DECODE", "PROBLEM", "MODEL", box=None, pad_edge=False)
+    for summary in summaries:
+        status = summary["status"]
+        true = {each["type"]: each["reason"] for each in status.get("conditions", ()) if each["status"] == "True"}
+        counts = (status.get(role, {}).get("summary", "") for role in Role)
+        table.add_row(
+            *map(Text, (summary["name"], str("Ready" in true), *counts, true.get("Degraded", ""), summary["model"]))
+        )
+    return table
+
+
 def draw(summary: Summary, width: int) -> RenderableType:
     status, pairs = summary["status"], summary["pairs"]
     facts = Table.grid(padding=(0, 2))

@@ -5,8 +5,9 @@ import logging
 import math
 import os
 import random
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlencode
@@ -17,7 +18,8 @@ import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
-from kvpush_common.kinds import Kind, Manifest
+from kvpush_common.kinds import POD, Kind, Manifest
+from kvpush_common.text import plain_text
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ TRANSIENT_ERRORS = (KubeError, aiohttp.ClientError, TimeoutError)
 @asynccontextmanager
 async def connect() -> AsyncIterator["Kube"]:
     configuration = Configuration()
+    # Python 3.13 refuses a CA with no key identifier, which some EKS clusters have. All other checks stay on.
+    configuration.disable_strict_ssl_verification = True
     namespace = await _log_in(configuration)
     async with ApiClient(configuration) as client:
         yield Kube(client, namespace)
@@ -55,12 +59,30 @@ async def _log_in(configuration: Any) -> str:
             config.load_incluster_config(client_configuration=configuration)
             return await asyncio.to_thread(OWN_NAMESPACE.read_text)
         # The library reads this variable only once, when it is imported.
-        loader = await config.load_kube_config(os.environ.get("KUBECONFIG") or None, client_configuration=configuration)
+        kubeconfig = os.environ.get("KUBECONFIG") or None
+        with _raising_logged_errors():
+            loader = await config.load_kube_config(kubeconfig, client_configuration=configuration)
         return str(loader.current_context["context"].get("namespace", "default"))
     except config.ConfigException as error:
         raise KubeError(401, f"cannot log in to Kubernetes: {error}") from error
     except (yaml.YAMLError, TypeError) as error:  # the library raises the second for a file that is not a mapping
         raise KubeError(401, f"cannot log in to Kubernetes: the kubeconfig is malformed: {error}") from error
+
+
+@contextmanager
+def _raising_logged_errors() -> Iterator[None]:
+    """The library only logs the failure of a credential plugin, and then goes on with no credentials."""
+    library_log, records = logging.getLogger(config.kube_config.__name__), BufferingHandler(capacity=100)
+    records.setLevel(logging.ERROR)
+    library_log.addHandler(records)
+    try:
+        yield
+    finally:
+        library_log.removeHandler(records)
+    if records.buffer:
+        raise config.ConfigException(
+            f"the kubeconfig's exec plugin failed: {plain_text(records.buffer[0].getMessage())}"
+        )
 
 
 class Kube:
@@ -116,13 +138,29 @@ class Kube:
         query = {"fieldManager": FIELD_MANAGER}
         return await self._call("PATCH", kind.path(namespace, name), query, patch, "application/merge-patch+json")
 
-    async def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
-        """Deletes the object with that uid, never a later one of the same name. It may be gone already."""
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str, force: bool = False) -> None:
+        """Deletes the object with that uid, never a later one of the same name. It may be gone already.
+
+        With `force`, a pod is removed without waiting for its kubelet to say that it has stopped.
+        """
+        options = {"preconditions": {"uid": uid}, **({"gracePeriodSeconds": 0} if force else {})}
         try:
-            await self._call("DELETE", kind.path(namespace, name), body={"preconditions": {"uid": uid}})
+            await self._call("DELETE", kind.path(namespace, name), body=options)
         except KubeError as error:
             if error.status not in (404, 409):
                 raise
+
+    async def evict(self, namespace: str, name: str, uid: str) -> bool:
+        """Evicts the pod with that uid, as a node drain does. Returns false if it is refused, or has gone."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        body = eviction | {"deleteOptions": {"preconditions": {"uid": uid}}}
+        try:
+            await self._call("POST", f"{POD.path(namespace, name)}/eviction", body=body)
+        except KubeError as error:
+            if error.status not in (404, 409, 429):
+                raise
+            return False
+        return True
 
     async def follow(
         self, kind: Kind, namespace: str | None, on_change: Callable[[dict[str, Manifest]], None], **selectors: str

@@ -7,8 +7,13 @@ INSTANCE = "kvpush.io/instance"  # the resource's name
 ROLE = "kvpush.io/role"  # prefill, decode or router
 PAIRING_KEY = "kvpush.io/pairing-key"
 REVISION = "kvpush.io/revision"
+SUSPENDED = (
+    "kvpush.io/suspended"  # on the engines' Services. Kubernetes copies it to the EndpointSlices that routers read
+)
 
-IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet
+IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet, like the next two
+TEMPLATE_VERSION_ANNOTATION = "kvpush.io/template-version"
+HAS_SERVED_ANNOTATION = "kvpush.io/has-served"  # one of its engines has been ready, so its revision can work
 RANKS_ANNOTATION = "kvpush.io/ranks"  # on an engine's pod, like the next
 TOPOLOGY_ANNOTATION = "kvpush.io/topology"
 

@@ -28,6 +28,7 @@ PUSH_TOKENS_METRIC = "kvpush_push_tokens"
 PUSH_FAILURES_METRIC = "kvpush_push_failures"
 EARLY_TOKENS_METRIC = "kvpush_early_push_tokens"
 PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
+QUARANTINED_BLOCKS_METRIC = "kvpush_quarantined_blocks"
 
 CHUNKED_PUSH_SETTING = "push_while_prefilling"
 SEND_QUEUE_SETTING = "send_queue_entries"

@@ -49,7 +49,9 @@ class PushMetrics(Collector):
         self._tokens = Counter(contract.PUSH_TOKENS_METRIC, "The tokens that those bytes hold.", labels, registry=None)
         self.peer_slots = Gauge(contract.PEER_SLOTS_METRIC, "Peers that a rank has met since its start.", registry=None)
         self.handoffs = Counter("kvpush_handoffs", "Handoffs ended, as this engine saw it.", ["outcome"], registry=None)
-        self.quarantined = Gauge("kvpush_quarantined_blocks", "KV blocks that a write may still touch.", registry=None)
+        self.quarantined = Gauge(
+            contract.QUARANTINED_BLOCKS_METRIC, "KV blocks that a write may still touch.", registry=None
+        )
         self.early_tokens = Counter(
             contract.EARLY_TOKENS_METRIC, "Tokens whose push began while prefill still ran.", registry=None
         )

@@ -12,7 +12,8 @@ spec:
     path: models
   destination: {server: https://kubernetes.default.svc, namespace: models}
   syncPolicy:
-    automated: {prune: true, selfHeal: true}
+    # Without allowEmpty, removing the last model from Git would leave it running.
+    automated: {prune: true, selfHeal: true, allowEmpty: true}
     # The CRD comes from the other Application, which may sync later.
     syncOptions: [CreateNamespace=true, SkipDryRunOnMissingResource=true]
     retry: {limit: 10}

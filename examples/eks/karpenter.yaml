@@ -28,12 +28,20 @@ metadata:
   name: p5en
 spec:
   limits: {nvidia.com/gpu: 16}
-  disruption: {consolidationPolicy: WhenEmpty, consolidateAfter: 30m}  # a rollout leaves a node empty for a moment
+  # Set these in a pool of your own too. By default Karpenter moves engines as soon as they would fit on fewer nodes.
+  disruption:
+    consolidationPolicy: WhenEmpty
+    consolidateAfter: 30m  # a rollout leaves a node empty for a moment
+    budgets: [{nodes: "1"}]
   template:
     spec:
+      # By default nodes that were launched together expire together, after 720 h, and wait for no replacement.
+      expireAfter: Never
       nodeClassRef: {group: karpenter.k8s.aws, kind: EC2NodeClass, name: p5en}
       taints: [{key: nvidia.com/gpu, value: "true", effect: NoSchedule}]
       requirements:
         - {key: node.kubernetes.io/instance-type, operator: In, values: [p5en.48xlarge]}
         - {key: topology.kubernetes.io/zone, operator: In, values: [us-west-2a]}
-        - {key: karpenter.sh/capacity-type, operator: In, values: [reserved, on-demand]}
+        # With a reservation, change this to [reserved]. A Capacity Block is drained 40 minutes before its end, and with
+        # on-demand in the list, Karpenter would then buy new nodes at the full price.
+        - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}

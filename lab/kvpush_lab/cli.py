@@ -174,13 +174,33 @@ def long_prompt() -> None:
 
 @scenario.command()
 def rollout() -> None:
-    """Edit, scale, drain, move and upgrade a deployment, under checked load."""
+    """Upgrade a deployment from the first release, then edit, scale, drain and move it, under checked load."""
+    from kvpush_lab.releases import RELEASES
     from kvpush_lab.scenarios.rollout import rollout
     from kvpush_lab.scenarios.stage import lab_cluster
 
-    with lab_cluster() as kubectl:
+    with lab_cluster(RELEASES[0]) as kubectl:
         verdict = rollout(kubectl)
     verdict.announce()
+
+
+@scenario.command()
+def node_loss() -> None:
+    """Unplug the node of a whole deployment, then one during a stuck rollout, then cut off only the kubelets."""
+    from kvpush_lab.scenarios.node_loss import node_loss
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = node_loss(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def gitops() -> None:
+    """Let Argo CD install the chart and a model from Git, then roll, revert, suspend and prune the model."""
+    from kvpush_lab.scenarios.gitops import gitops
+
+    gitops().announce()
 
 
 @scenario.command()

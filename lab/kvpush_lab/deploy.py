@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from kvpush_common import kinds, labels
@@ -22,9 +23,9 @@ from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 MODELS_CLAIM = "models"
 
 
-def install_chart(kubectl: Kubectl, *flags: str) -> None:
+def install_chart(kubectl: Kubectl, *flags: str, chart: Path = paths.CHART) -> None:
     image = [f"--set=image.repository={images.KVPUSH_REPOSITORY}", f"--set=image.tag={images.KVPUSH_TAG}"]
-    release = ["kvpush", str(paths.CHART), "--create-namespace"]
+    release = ["kvpush", str(chart), "--create-namespace"]
     kubectl.within(DEFAULT_NAMESPACE).helm("upgrade", "--install", *release, *image, *flags)
 
 
@@ -100,6 +101,32 @@ def wait_for_routers(kubectl: Kubectl, name: str) -> None:
 def service_url(kubectl: Kubectl, name: str) -> str:
     service = kubectl.get("service", name)["spec"]
     return f"http://{service['clusterIP']}:{service['ports'][0]['port']}"
+
+
+def engine_pods(kubectl: Kubectl, name: str) -> list[Manifest]:
+    return kubectl.items("pods", f"{labels.INSTANCE}={name},{labels.ROLE} in ({','.join(Role)})")
+
+
+def engine_containers(kubectl: Kubectl, name: str, role: Role | None = None) -> set[str]:
+    """The ids of the vLLM containers, in the pods that are not being deleted. A restart changes them."""
+    pods = (pod for pod in engine_pods(kubectl, name) if "deletionTimestamp" not in pod["metadata"])
+    pods = (pod for pod in pods if role in (None, kinds.label(pod, labels.ROLE)))
+    return {
+        each["containerID"]
+        for pod in pods
+        for each in pod["status"].get("containerStatuses", ())
+        if "containerID" in each
+    }
+
+
+def wait_for_problem(kubectl: Kubectl, name: str, reason: str, timeout: float = 300) -> str:
+    """Waits until the resource is Degraded for that reason, and returns the message."""
+
+    def message() -> str | None:
+        degraded = current_conditions(kubectl, name).get("Degraded", {})
+        return degraded["message"] if degraded.get("reason") == reason else None
+
+    return wait_until(message, f"{name} to report {reason}", timeout, interval=1)
 
 
 def pod_urls(kubectl: Kubectl, name: str, role: str) -> dict[str, str]:

@@ -47,8 +47,9 @@ class Engine:
         return self.pods[0].revision
 
     @property
-    def is_ready(self) -> bool:
-        return all(pod.is_ready for pod in self.pods)
+    def is_placed(self) -> bool:
+        """Whether the scheduler has given it a node, and so GPUs."""
+        return any(pod.spec.node_name for pod in self.pods)
 
     @property
     def has_started(self) -> bool:
@@ -66,5 +67,5 @@ def engines_of(pods: Iterable[Pod]) -> list[Engine]:
     return [Engine((pod,)) for pod in pods if pod.role in tuple(Role)]
 
 
-def ready_endpoints(pods: Iterable[Pod]) -> list[Endpoint]:
-    return [endpoint for engine in engines_of(pods) if engine.is_ready for endpoint in engine.endpoints]
+def endpoints_of(pods: Iterable[Pod]) -> list[Endpoint]:
+    return [endpoint for engine in engines_of(pods) for endpoint in engine.endpoints]

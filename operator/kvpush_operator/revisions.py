@@ -8,6 +8,7 @@ import hashlib
 import json
 
 from kvpush_connector.contract import Role
+from kvpush_operator.api.rules import shared_flags_in
 from kvpush_operator.api.spec import Spec
 
 KEY_VERSION = 1
@@ -22,7 +23,7 @@ def pairing_key(spec: Spec) -> str:
         spec.kv_transfer.explicit(),
         spec.hardware.explicit(),
         spec.placement.explicit(),
-        *filter(None, [spec.engine.restart_token]),
+        *filter(None, [spec.engine.restart_token, shared_flags_in(spec.prefill.args)]),  # decode has the same flags
     )
 
 

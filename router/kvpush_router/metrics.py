@@ -36,6 +36,7 @@ class Metrics:
             return Histogram(f"kvpush_router_{name}_seconds", text, buckets=SECONDS, registry=registry)
 
         self.requests = counter("requests", "Requests ended; 499 means that the client left.", "route", "status")
+        self.server_errors = counter("server_errors", "Requests that ended with a 5xx, unless the model is suspended.")
         outcome, kind = ["prefill", "decode", "outcome"], ["prefill", "decode", "kind"]
         self._handoffs = Counter(names.HANDOFFS, "Users' handoffs that have ended.", outcome, registry=registry)
         self._probes = Counter(names.PROBES, "Synthetic handoffs that have ended.", outcome, registry=registry)

@@ -60,7 +60,15 @@ class Router:
         app = web.Application()
         monitoring = Monitoring(self.fleet, self.prober, self.scheduler, self.metrics, self.supervisor, self.budget)
         app.add_routes(monitoring.routes())
-        server = Server(self._context, self.budget, self._turns, self._parser, self.drain, new_generation)
+        server = Server(
+            self._context,
+            self.budget,
+            self._turns,
+            self._parser,
+            self.drain,
+            new_generation,
+            lambda: self.fleet.is_suspended,
+        )
         app.add_routes(server.routes())
         return app
 

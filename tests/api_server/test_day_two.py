@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvpush_lab.errors import LabError
-from tests.support.cluster_state import CHILDREN, ENGINES, engine_uids, events, reason, settle
+from tests.support.cluster_state import CHILDREN, ENGINES, engine_uids, events, message, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
 from tests.support.resources import resource
 
@@ -67,6 +67,38 @@ def test_a_broken_revision_stops_with_the_old_one_serving_and_a_third_edit_mends
     assert len(events(kubectl, "RollingOut")) == 1
 
 
+def test_no_engine_is_stopped_for_a_revision_that_fits_no_node(kubectl, eventually):
+    kubectl.apply(resource())
+    settle(kubectl, eventually)
+    before = engine_uids(kubectl)
+    for spec, why, words in [
+        ({"engine": {"podTemplate": {"spec": {"nodeSelector": {"pool": "oops"}}}}}, "NoMatchingNode", "pool=oops"),
+        ({"decode": {"resources": {"limits": {"nvidia.com/gpu": 9}}}}, "InsufficientGPUs", "Add a node"),
+        ({"model": {"uri": "pvc://absent/qwen"}}, "MissingClaim", "absent"),
+    ]:
+        kubectl.apply(resource(**spec))
+        eventually(lambda why=why: reason(kubectl, "Degraded") == why, PretendKubelet(kubectl))
+        assert all(each in message(kubectl, "Degraded") for each in (words, "revert the last edit"))
+        assert before <= engine_uids(kubectl)
+    kubectl.apply(resource())
+    settle(kubectl, eventually)
+    assert engine_uids(kubectl) == before
+
+
+def test_an_edit_takes_unready_engines_first_whatever_their_ordinals(kubectl, eventually):
+    kubectl.apply(resource(decode={"replicas": 3}))
+    settle(kubectl, eventually)
+    *unready, ready = kubectl.items("pods", DECODE)
+    for pod in unready:
+        PretendKubelet(kubectl).report(pod["metadata"]["name"], {"conditions": [{"type": "Ready", "status": "False"}]})
+    eventually(lambda: kubectl.get("di", "qwen")["status"]["decode"]["ready"] == 1)
+    kubectl.apply(resource(decode={"replicas": 3, "args": ["--seed=1"]}))
+    nothing_starts = PretendKubelet(kubectl, starts=lambda pod: False)
+    eventually(lambda: any("--seed=1" in json.dumps(pod) for pod in kubectl.items("pods", DECODE)), nothing_starts)
+    assert ready["metadata"]["uid"] in engine_uids(kubectl)
+    settle(kubectl, eventually)
+
+
 def test_suspend_frees_every_gpu_and_resumes_to_the_same_revision(kubectl, eventually):
     def names():
         return {pod["metadata"]["name"] for pod in kubectl.items("pods", ENGINES)}
@@ -91,6 +123,7 @@ def test_drift_is_repaired_and_fields_that_others_own_are_left(kubectl, eventual
     kubectl("delete", "networkpolicy/qwen-engines", "rolebinding/qwen-router")
     eventually(lambda: len(kubectl.items("networkpolicies,rolebindings,services", "kvpush.io/instance")) == 5)
     eventually(lambda: [each["spec"]["replicas"] for each in kubectl.items("statefulsets")] == [1, 1])
+    eventually(lambda: events(kubectl, "ReplicasReset"))
     eventually(lambda: kubectl.get("service", "qwen")["metadata"]["labels"]["team"] == "a")
 
     kubectl.apply(resource(networkPolicy={"enabled": False}))
@@ -99,22 +132,30 @@ def test_drift_is_repaired_and_fields_that_others_own_are_left(kubectl, eventual
     assert ("team" in service["labels"], service["annotations"]) == (False, {"theirs": "kept"})
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_budget_lets_one_engine_go_and_is_lifted_while_its_replacement_has_no_room(admin, kubectl, eventually, size):
-    kubectl.apply(resource(prefill={"replicas": size}, decode={"replicas": size}))
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_budget_lets_one_engine_go_and_is_lifted_late_and_never_to_nothing(admin, kubectl, eventually, size):
+    kubectl.apply(resource(decode={"replicas": size}))
     settle(kubectl, eventually)
-    first, second = kubectl.items("pods", DECODE if size == 2 else ENGINES)
+    first, *others, last = kubectl.items("pods", DECODE if size > 1 else ENGINES)
     eventually(lambda: all(budget["status"]["disruptionsAllowed"] for budget in kubectl.items("pdb")))
     admin("cordon", "--selector=node.kubernetes.io/instance-type=p5en.48xlarge")
     try:
         assert evict(kubectl, first)
-        assert not evict(kubectl, second)
-        eventually(lambda: evict(kubectl, second), PretendKubelet(kubectl))
+        eventually(
+            lambda: reason(kubectl, "Degraded") not in ("AsExpected", "RoleUnavailable"), PretendKubelet(kubectl)
+        )
+        assert not any(evict(kubectl, pod) for pod in (*others, last))
+        kubectl.patch("di", "qwen", {"spec": {"recovery": {"stuckPodSeconds": 3}}})
+        eventually(lambda: reason(kubectl, "Stalled"))
+        for pod in others:
+            eventually(lambda pod=pod: evict(kubectl, pod), PretendKubelet(kubectl))
+        assert not evict(kubectl, last)
     finally:
         admin("uncordon", "--selector=node.kubernetes.io/instance-type=p5en.48xlarge")
     settle(kubectl, eventually)
     eventually(
-        lambda: {budget["spec"]["maxUnavailable"] for budget in kubectl.items("pdb")} == {1}, PretendKubelet(kubectl)
+        lambda: {budget["spec"].get("maxUnavailable") for budget in kubectl.items("pdb")} == {1},
+        PretendKubelet(kubectl),
     )
 
 

@@ -106,6 +106,8 @@ def test_an_nvidia_plugin_that_hands_out_every_efa_is_named_and_the_printed_fix_
     with plugin(kubectl, "nvidia-device-plugin-daemonset", "nvcr.io/nvidia/k8s-device-plugin:v0.19.1"):
         kubectl(*shlex.split(doctor(kubectl)["MOFED"].partition("kubectl")[2]))
         assert "MOFED" not in doctor(kubectl)
+    with plugin(kubectl, "nvidia-device-plugin-daemonset", "nvcr.io/nvidia/k8s-device-plugin:v0.19.3"):
+        assert "MOFED" not in doctor(kubectl)
 
 
 def test_what_the_user_may_not_read_is_a_warning(admin, kubectl, operator, tmp_path):

@@ -29,8 +29,8 @@ def test_a_resource_becomes_ready_and_says_so(kubectl, eventually):
     assert status["endpoint"] == f"http://qwen.{kubectl.namespace}.svc:8000"
     assert len(kubectl.items("pods", status["prefill"]["selector"])) == status["prefill"]["updated"] == 2
     heading, row = (line.split() for line in kubectl("get", "di").splitlines())
-    assert heading == ["NAME", "READY", "REASON", "PREFILL", "DECODE", "MODEL", "ZONE", "AGE"]
-    assert row[:-1] == ["qwen", "True", "Serving", "2/2", "1/1", "hf://Qwen/Qwen3-32B", status["zone"]]
+    assert heading == ["NAME", "READY", "REASON", "DEGRADED", "PREFILL", "DECODE", "MODEL", "ZONE", "AGE"]
+    assert row[:-1] == ["qwen", "True", "Serving", "False", "2/2", "1/1", "hf://Qwen/Qwen3-32B", status["zone"]]
     assert "GPUs for each engine" in kubectl("explain", "di.spec.prefill.parallelism.tensor")
 
 

@@ -116,6 +116,7 @@ def test_every_query_of_the_alerts_and_the_dashboard_has_data_in_a_real_promethe
         for series, label in re.findall(r"label_values\((.*), (\w+)\)", dashboard.replace("\\", ""))
     }
     queries.add("kvpush_operator_leader == 1")  # that alert's query has data by design
+    queries.add('kvpush_router_engines{role="decode"}')  # its own label, and not its pod's
 
     with prometheus(prometheus_program, kubectl, tmp_path) as has_data:
 

@@ -24,6 +24,7 @@ CASES = {
     ),
     "fabric": ({"engine": {"env": []}, "kvTransfer": {"backend": "LIBFABRIC"}}, "FabricUnavailable", "LIBFABRIC"),
     "memory": ({"decode": {"resources": {"limits": {"memory": "96Mi"}}}}, "OutOfMemory", "resources.limits.memory"),
+    "path": ({"model": {"uri": "pvc://models/no/such"}}, "ModelNotFound", "/no/such"),
     "crash": ({"decode": {"args": ["--scheduler-cls=absent.Scheduler"]}}, "CrashLoop", "No module named 'absent'"),
 }
 

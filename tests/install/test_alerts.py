@@ -10,7 +10,11 @@ from tests.support.tiers import tier
 ALERTS = paths.CHART / "files" / "alerts.yaml"
 OURS = 'namespace="ns", resource="qwen"'
 # The series, its values while healthy, and its values from the fault on.
-FAULTS = {
+OUTAGES = {
+    "KVPushNotServing": (f"kvpush_resource_down{{{OURS}}}", "0x300", "1x300"),
+    "KVPushServerErrors": (f"kvpush_router_server_errors_total{{{OURS}}}", "0+1x300", "310+10x300"),
+}
+FAULTS = OUTAGES | {
     "KVPushSlowPair": (f'kvpush_resource_pairs{{{OURS}, state="slow"}}', "0x300", "1x300"),
     "KVPushFailingPair": (f'kvpush_resource_pairs{{{OURS}, state="failing"}}', "0x300", "2x300"),
     "KVPushTransferUnhealthy": (f'kvpush_resource_condition{{{OURS}, type="TransferHealthy"}}', "-1x300", "0x300"),
@@ -38,7 +42,9 @@ def test_each_alert_fires_on_its_fault_and_only_then(tmp_path):
             "name": alert,
             "interval": "1m",
             "input_series": [requests, {"series": series, "values": f"{healthy} {faulty}"}],
-            "promql_expr_test": [firing(alert, minute, minute > 302) for minute in (59, 300, 302, 430)],
+            "promql_expr_test": [
+                firing(alert, minute, minute > (301 if alert in OUTAGES else 302)) for minute in (59, 300, 302, 430)
+            ],
         }
         for alert, (series, healthy, faulty) in FAULTS.items()
     ]

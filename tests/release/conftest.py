@@ -1,21 +1,16 @@
 """Runs the code of each release, taken from Git, against today's."""
 
-import io
 import os
 import subprocess
 import sys
-import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from kvpush_lab.errors import UnsupportedMachine
 from kvpush_lab.paths import CHECKOUT
+from kvpush_lab.releases import PRODUCT_FOLDERS, RELEASES, import_path, unpack_release
 from tests.support.tiers import tier
-
-RELEASES = ["5481e4d"]
-PRODUCT_FOLDERS = ("cli", "common", "connector", "operator", "router")
 
 
 @dataclass
@@ -26,7 +21,7 @@ class Tree:
 
     @property
     def variables(self):
-        return {"PYTHONPATH": os.pathsep.join(str(self.root / folder) for folder in PRODUCT_FOLDERS)}
+        return {"PYTHONPATH": import_path(self.root)}
 
     def python(self, *arguments):
         """Returns what the program printed."""
@@ -35,14 +30,9 @@ class Tree:
 
 
 @pytest.fixture(scope="package", params=RELEASES)
-def released(request, tmp_path_factory):
-    archive = subprocess.run(["git", "archive", request.param], cwd=CHECKOUT, capture_output=True)
+def released(request):
     with tier():
-        if archive.returncode:
-            raise UnsupportedMachine(f"it needs a Git clone with commit {request.param}: run `git fetch --unshallow`")
-    tree = Tree(tmp_path_factory.mktemp(request.param))
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tree.root, filter="data")
+        tree = Tree(unpack_release(request.param))
     for package in PRODUCT_FOLDERS:
         assert tree.python("-c", f"import kvpush_{package} as p; print(p.__file__)").startswith(str(tree.root))
     return tree

@@ -57,8 +57,8 @@ def schema_facts(schema, path=""):
         yield f"{path}: {schema['type']}"
     if "default" in schema:
         yield from default_facts(schema["default"], path)
-    if "pattern" in schema:
-        yield f"{path} matches {schema['pattern']}"
+    if "pattern" in schema:  # it may gain whole alternatives, as in ^old$|^new$, since that only admits more
+        yield from (f"{path} matches {each}" for each in re.split(r"(?<=\$)\|(?=\^)", schema["pattern"]))
     for bound in schema.keys() & BOUNDS:
         bounds[f"{path} {bound}"] = schema[bound] * BOUNDS[bound]
     yield from (f"{path} may be {value}" for value in schema.get("enum", ()))

@@ -73,7 +73,7 @@ def upgrade(released, tmp_path_factory):
             manifests = [SERVING, resource("rolling", decode={"replicas": 2}), *examples_of(released)]
             kubectl.apply(*manifests)
             until(lambda: all(reason(kubectl, "Progressing", name) == "UpToDate" for name in ("qwen", "rolling")))
-            until(lambda: all("status" in each for each in kubectl.items("di")))
+            until(lambda: all(conditions(each) for each in kubectl.items("di")))
             until(lambda: kubectl.get("di", "qwen")["status"].get("pairing", {}).get("active") == 2)
             # One resource is caught in the middle of a rollout, with a new engine that has yet to start.
             kubectl.apply(resource("rolling", decode={"replicas": 2, "args": ["--max-num-seqs=7"]}))
@@ -106,7 +106,9 @@ def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
     for name, before in upgrade.before.resources.items():
         after = upgrade.after.resources[name]
         # The API server shows the default of each field that has been added since.
-        assert after["spec"] == before["spec"] | {"router": {"resumeStreams": True} | before["spec"]["router"]}
+        recovery = {"lostNodeSeconds": 60, "stuckPodSeconds": 600, "quarantineSeconds": 300}
+        added = {"router": {"resumeStreams": True} | before["spec"]["router"], "recovery": recovery}
+        assert after["spec"] == before["spec"] | added
         assert conditions(after)["Degraded"]["reason"] not in ("InvalidSpec", "ChildRefused", "NameTaken")
         assert after["status"]["pairingKey"] == before["status"]["pairingKey"]
         assert all(

@@ -12,13 +12,15 @@ def add_nodes(kubectl, nodes):
 
 
 class PretendKubelet:
-    def __init__(self, kubectl, starts=lambda pod: True):
-        self.kubectl, self.starts = kubectl, starts
+    def __init__(self, kubectl, starts=lambda pod: True, lost_node=None):
+        self.kubectl, self.starts, self.lost_node = kubectl, starts, lost_node
 
     def step(self):
         """Makes bound pods Ready, and lets deleted ones go."""
         for pod in self.kubectl.items("pods"):
             name = pod["metadata"]["name"]
+            if self.lost_node and pod["spec"].get("nodeName") == self.lost_node:
+                continue
             if "deletionTimestamp" in pod["metadata"]:
                 self.kubectl("delete", "pod", name, "--force", "--ignore-not-found", "--wait=false")
             elif "nodeName" in pod["spec"] and pod["status"]["phase"] == "Pending" and self.starts(pod):

@@ -24,15 +24,20 @@ def scrape_config(monitor, kubeconfig):
         {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
         {"source_labels": ["__meta_kubernetes_pod_name"], "target_label": "pod"},
     ]
-    own = [
-        {"source_labels": r["sourceLabels"], "target_label": r["targetLabel"]} for r in endpoint.get("relabelings", ())
-    ]
+    own, of_series = (
+        [
+            {"source_labels": r["sourceLabels"], "target_label": r["targetLabel"], "regex": r.get("regex", "(.*)")}
+            for r in endpoint.get(field, ())
+        ]
+        for field in ("relabelings", "metricRelabelings")
+    )
     return {
         "job_name": monitor["metadata"]["name"],
         "scrape_interval": endpoint["interval"],
         "honor_labels": endpoint.get("honorLabels", False),
         "kubernetes_sd_configs": [discovery],
         "relabel_configs": usual + own,
+        "metric_relabel_configs": of_series,
     }
 
 

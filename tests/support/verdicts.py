@@ -36,7 +36,11 @@ RUST_FRONTEND = resource(engine={"env": [{"name": "VLLM_USE_RUST_FRONTEND", "val
 TEMPLATE = "podTemplate.spec.containers[0]"
 REFUSED = [
     *((resource(engine={"args": ["--seed=1", flag]}), "spec.engine.args[1]") for flag in OWNED),
-    *((resource(decode={"args": [flag]}), "spec.decode.args[0]") for flag in ("--kv_cache_dtype=fp8", "-qfp8", "-tp")),
+    (resource(decode={"args": ["-tp"]}), "spec.decode.args[0]"),
+    *((resource(decode={"args": [flag]}), "spec.decode.args") for flag in ("--kv_cache_dtype=fp8", "-qfp8")),
+    (resource(prefill={"args": ["--dtype=half"]}, decode={"args": ["--dtype=float"]}), "spec.prefill.args"),
+    (resource(prefill={"args": ["--dtype", "half"]}, decode={"args": ["--dtype", "float"]}), "spec.prefill.args"),
+    *((resource(model={"servedNames": [name]}), "spec.model.servedNames[0]") for name in ("-x", "a$(B)", "a\nb", " a")),
     *((manifest, "spec.engine.args") for manifest in IN_ONE_ROLE_ALONE),
     (RUST_FRONTEND, "spec.engine.env[0].name"),
     *((resource(name), "name") for name in ("qwen3.5", "7b", "a" * 64)),
@@ -77,6 +81,9 @@ REFUSED = [
 
 ACCEPTED = [
     resource("a" * 63),
+    resource(model={"servedNames": ["Small Chat", "/srv/small", "小模型"]}),
+    resource(prefill={"args": ["--max-model-len=8192"]}, decode={"args": ["--seed", "1", "--max-model-len=8192"]}),
+    resource(**{role: {"args": ["--max-model-len", "8192"]} for role in ("prefill", "decode")}),
     resource(decode={"args": ["--speculative-config", NGRAM, "--specialize-active-lora"]}),
     resource(engine={"args": ["-sc", EAGLE]}, decode={"args": ["-sc.num_speculative_tokens=5"]}),
     resource(**{role: {"args": ["-sc", EAGLE, "--tool-call-parser=hermes"]} for role in ("prefill", "decode")}),

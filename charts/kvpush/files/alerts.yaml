@@ -3,6 +3,20 @@
 groups:
   - name: kvpush
     rules:
+      - alert: KVPushNotServing
+        expr: max by (namespace, resource) (kvpush_resource_down) == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} cannot serve requests. Its status says why."
+      - alert: KVPushServerErrors
+        expr: >-
+          sum by (namespace, resource) (rate(kvpush_router_server_errors_total[2m]))
+          / sum by (namespace, resource) (rate(kvpush_router_requests_total[2m])) > 0.02
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} answers over 2% of its requests with a 5xx."
       - alert: KVPushSlowPair
         expr: max by (namespace, resource) (kvpush_resource_pairs{state="slow"}) > 0
         for: 10m
@@ -34,7 +48,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds KV blocks for a silent peer. Restart that peer."
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds KV blocks for a silent peer, and was not restarted."
       - alert: KVPushRolloutStuck
         expr: max by (namespace, resource) (kvpush_resource_condition{type="Progressing"}) == 1
         for: 2h

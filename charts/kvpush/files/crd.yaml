@@ -28,6 +28,9 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Degraded
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].status
     - name: Prefill
       type: string
       jsonPath: .status.prefill.summary
@@ -40,6 +43,10 @@ spec:
     - name: Zone
       type: string
       jsonPath: .status.zone
+    - name: Problem
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Degraded")].reason
+      priority: 1
     - name: Connector
       type: string
       jsonPath: .spec.kvTransfer.connector
@@ -77,7 +84,7 @@ spec:
                       path.
                     items:
                       maxLength: 253
-                      pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$
+                      pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$|^[^-$\x00-\x20\x7f][^$\x00-\x1f\x7f]*$
                       type: string
                     maxItems: 16
                     type: array
@@ -123,31 +130,31 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!self.matches(''^ *-[^= ]* |^--$'')'
                         message: 'each item is one flag or one value: write --flag=value, or --flag and the value as two items'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
-                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
+                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0))'
                         message: 'engines serve plain HTTP to the router, from one process, at an address that kvpush sets:
                           remove the flag, and see router.service and router.apiKeySecretRef'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0))'
                         message: 'a --config file could hold flags that kvpush sets: give each flag in args'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
                           --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
                           --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
-                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0)'
+                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0))'
                         message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
                           use parallelism.tensor'
                     maxItems: 128
@@ -431,42 +438,33 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!self.matches(''^ *-[^= ]* |^--$'')'
                         message: 'each item is one flag or one value: write --flag=value, or --flag and the value as two items'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
-                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
+                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0))'
                         message: 'engines serve plain HTTP to the router, from one process, at an address that kvpush sets:
                           remove the flag, and see router.service and router.apiKeySecretRef'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0))'
                         message: 'a --config file could hold flags that kvpush sets: give each flag in args'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
                           --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
                           --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
-                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0)'
+                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0))'
                         message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
                           use parallelism.tensor'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
-                          --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
-                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window --disable-hybrid-kv-cache-manager
-                          --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode
-                          --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
-                          --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' ''
-                          + name) < 0)'
-                        message: 'prefill and decode must agree on this flag: move it to engine.args'
                     maxItems: 128
                     type: array
                   env:
@@ -754,42 +752,33 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!self.matches(''^ *-[^= ]* |^--$'')'
                         message: 'each item is one flag or one value: write --flag=value, or --flag and the value as two items'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --tensor-parallel-size -tp''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --tensor-parallel-size: use parallelism.tensor'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --model --revision --served-model-name''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --host --port --uds --grpc --headless --api-server-count -asc --api-key
-                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0)'
+                          --ssl-keyfile --ssl-certfile''.indexOf('' '' + name) < 0))'
                         message: 'engines serve plain HTTP to the router, from one process, at an address that kvpush sets:
                           remove the flag, and see router.service and router.apiKeySecretRef'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0)'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --config''.indexOf('' '' + name) < 0))'
                         message: 'a --config file could hold flags that kvpush sets: give each flag in args'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
                           --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
                           --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
-                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0)'
+                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0))'
                         message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
                           use parallelism.tensor'
-                      - rule: '[self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
-                          || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides --hf-config-path
-                          --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend --mamba-cache-dtype
-                          --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window --disable-hybrid-kv-cache-manager
-                          --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer --tokenizer-mode
-                          --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
-                          --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' ''
-                          + name) < 0)'
-                        message: 'prefill and decode must agree on this flag: move it to engine.args'
                     maxItems: 128
                     type: array
                   env:
@@ -1219,7 +1208,7 @@ spec:
                     - name
                     - key
                     type: object
-                    description: A key that clients must present on every route but /health and /metrics.
+                    description: A key that clients must present on every route that engines serve.
                   fallbackPolicy:
                     default: Local
                     description: 'What happens when no pair can serve a request: Local serves it on one engine, and Fail answers
@@ -1456,6 +1445,33 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(string(self.maxSurge) in [''0'', ''0%''] && string(self.maxUnavailable) in [''0'', ''0%''])'
                   message: 'maxSurge and maxUnavailable cannot both be 0: no rollout could move'
+              recovery:
+                properties:
+                  lostNodeSeconds:
+                    default: 60
+                    description: An engine on an unreachable node is replaced once no router has reached it for this long.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  stuckPodSeconds:
+                    default: 600
+                    description: How long a pod may be unable to start before a node drain stops waiting for it, and the resource
+                      is Stalled.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  quarantineSeconds:
+                    default: 300
+                    description: An engine that has held KV blocks for a silent peer for this long is drained and restarted.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                type: object
+                description: How long kvpush waits before it acts on a fault.
+                default:
+                  lostNodeSeconds: 60
+                  stuckPodSeconds: 600
+                  quarantineSeconds: 300
               networkPolicy:
                 properties:
                   enabled:
@@ -1539,6 +1555,42 @@ spec:
                 to engine.args. Only n-gram and suffix speculation may be in one role alone'
               fieldPath: .engine.args
               optionalOldSelf: true
+            - rule: '!has(self.prefill.args) || [self.prefill.args.filter(a, ![a.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'',
+                ''-'')].all(name, name == '''' || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides
+                --hf-config-path --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend
+                --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window
+                --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer
+                --tokenizer-mode --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
+                --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' '' + name)
+                < 0))].all(s, size(s) == 0 || (has(self.decode.args) && (self.prefill.args == self.decode.args || (s.all(a,
+                a.contains(''='')) && s == self.decode.args.filter(a, ![a.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'',
+                ''-'')].all(name, name == '''' || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides
+                --hf-config-path --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend
+                --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window
+                --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer
+                --tokenizer-mode --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
+                --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' '' + name)
+                < 0))))))'
+              message: 'prefill and decode must agree on this flag: move it to engine.args, or give both the same --flag=value'
+              fieldPath: .prefill.args
+            - rule: '!has(self.decode.args) || [self.decode.args.filter(a, ![a.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'',
+                ''-'')].all(name, name == '''' || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides
+                --hf-config-path --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend
+                --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window
+                --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer
+                --tokenizer-mode --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
+                --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' '' + name)
+                < 0))].all(s, size(s) == 0 || (has(self.prefill.args) && (self.decode.args == self.prefill.args || (s.all(a,
+                a.contains(''='')) && s == self.prefill.args.filter(a, ![a.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'',
+                ''-'')].all(name, name == '''' || name == ''-dc'' || '' --dtype --quantization --quantization-config -q --hf-overrides
+                --hf-config-path --code-revision --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend
+                --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size --disable-sliding-window --enable-sliding-window
+                --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager --tokenizer
+                --tokenizer-mode --tokenizer-revision --chat-template --chat-template-content-format --default-chat-template-kwargs
+                --mm-processor-kwargs --max-model-len --enable-lora --disable-lora --lora-modules''.indexOf('' '' + name)
+                < 0))))))'
+              message: 'prefill and decode must agree on this flag: move it to engine.args, or give both the same --flag=value'
+              fieldPath: .decode.args
           status:
             properties:
               observedGeneration:
@@ -1550,7 +1602,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Progressing, Degraded or TransferHealthy.
+                      description: Ready, Progressing, Degraded or TransferHealthy. Reconciling and Stalled, for Flux, appear
+                        only while true.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -1581,6 +1634,10 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+              hasServed:
+                type: boolean
+                description: True if it has been Ready since it was created or resumed. From then on, not being Ready is an
+                  outage.
               prefill:
                 properties:
                   desired:
@@ -1675,6 +1732,8 @@ spec:
                 description: A summary of the pairing plan.
             type: object
             description: What is running, and what needs attention.
+            default:
+              observedGeneration: -1
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
           message: the name must start with a letter and hold at most 63 lower-case letters, digits and dashes

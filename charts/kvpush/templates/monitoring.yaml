@@ -34,6 +34,9 @@ spec:
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_kvpush_io_instance], targetLabel: resource}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_kvpush_io_role], targetLabel: role}
+      metricRelabelings:
+        # kvpush_router_engines has a role of its own, which Prometheus moves aside to make room for the pod's.
+        - {action: replace, sourceLabels: [exported_role], regex: (.+), targetLabel: role}
 {{- end }}
 {{- end }}
 {{- with .Values.monitoring.alerts }}

@@ -25,10 +25,18 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [list, watch, create]
-# To tell each engine its node's topology.
+# To tell each engine its node's topology, and to remove the pods of a lost node.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch, patch]
+  verbs: [list, watch, patch, delete]
+# To restart an engine within its disruption budget.
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
+# To stop no engine for a revision whose claim does not exist.
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [get]
 # For the routers: the operator may grant only what it holds.
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
@@ -38,6 +46,10 @@
 {{- define "kvpush.nodeRules" }}
 - apiGroups: [""]
   resources: [nodes]
+  verbs: [get, list]
+# A node's Lease shows that its kubelet is cut off, before Kubernetes takes its routers out of their Service.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
   verbs: [get]
 {{- end }}
 

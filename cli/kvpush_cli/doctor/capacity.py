@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kvpush_cli.doctor import devices, fit
+from kvpush_cli.doctor import devices
 from kvpush_cli.doctor.findings import Facts, Finding, Level
 from kvpush_cli.doctor.needs import Needs
-from kvpush_common import kinds, labels
+from kvpush_common import fit, kinds, labels
 from kvpush_common.kinds import Manifest, label
 from kvpush_operator.api import profiles
 from kvpush_operator.api.profiles import GPU_RESOURCE
+from kvpush_operator.views.nodes import Node
 
 
 def nodes(facts: Facts, needs: Needs) -> Iterator[Finding]:
@@ -24,7 +25,10 @@ def nodes(facts: Facts, needs: Needs) -> Iterator[Finding]:
             yield from devices.plugins_for_future_nodes(facts)
         return
     yield Finding("Nodes", Level.OK, f"{len(matching)} of the kind")
-    if closed := [node for node in matching if not any(fit.admits(node, pod) for pod in pods)]:
+    if down := [node for node in matching if Node.parse(node).is_unreachable]:
+        fix = "Repair or replace them. Do not tolerate their taints, or engines would be placed there."
+        yield Finding("Node health", Level.WARNING, f"Kubernetes has lost touch with {fit.names(down)}.", fix)
+    if closed := [node for node in matching if node not in down and not any(fit.admits(node, pod) for pod in pods)]:
         fix = "Uncordon them, or tolerate their taints in engine.podTemplate."
         yield Finding("Taints", Level.WARNING, f"Engines may not run on {fit.names(closed)}.", fix)
     offered = list(devices.on_nodes(facts, matching, profile))
@@ -46,10 +50,7 @@ def _topology(matching: Sequence[Manifest], layers: int) -> Finding:
 
 
 def _room(facts: Facts, needs: Needs, matching: Sequence[Manifest]) -> Finding:
-    """Packs the engines onto the nodes, largest first.
-
-    The scheduler may do worse, and a template's node affinity is not read.
-    """
+    """Packs the engines onto the nodes, largest first. The scheduler may do worse."""
     spec, own = needs.inference.spec, (needs.namespace, needs.inference.name)
     free = {node["metadata"]["name"]: fit.allocatable(node) for node in matching}
     for pod in facts.all(kinds.POD):

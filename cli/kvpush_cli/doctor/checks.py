@@ -1,9 +1,10 @@
 """The doctor's checks of everything but nodes and their devices."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 
-from kvpush_cli.doctor.findings import Facts, Finding, Level
+from kvpush_cli.doctor.findings import Facts, Finding, Level, Unreadable
 from kvpush_cli.doctor.needs import Needs
 from kvpush_common import kinds
 from kvpush_operator.api.crd import CRD_NAME, build_crd
@@ -69,6 +70,14 @@ def pod_security(facts: Facts, needs: Needs) -> Iterator[Finding]:
         yield Finding("Pod Security", Level.ERROR, message, fix)
     else:
         yield Finding("Pod Security", Level.OK, f"{name} enforces {level or 'no level of its own'}")
+
+
+def kueue(facts: Facts, needs: Needs) -> Iterator[Finding]:
+    with contextlib.suppress(Unreadable):  # most clusters have no Kueue, and so give nobody the right to read it
+        if facts.one(kinds.LOCAL_QUEUE, needs.namespace, "default"):
+            message = "Its default queue adopts StatefulSets, and then refuses the resizing that a rollout needs."
+            fix = "Use a namespace with no such queue, and name a queue with a label in engine.podTemplate."
+            yield Finding("Kueue", Level.WARNING, message, fix)
 
 
 def references(facts: Facts, needs: Needs) -> Iterator[Finding]:

@@ -4,15 +4,14 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from kvpush_cli.doctor import fit
 from kvpush_cli.doctor.findings import Facts, Finding, Level
-from kvpush_common import kinds
+from kvpush_common import fit, kinds
 from kvpush_common.kinds import Manifest, label
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE, Profile
 
 GPU_TAINT = {"key": GPU_RESOURCE, "value": "true", "effect": "NoSchedule"}
 GPU_LABEL = "nvidia.com/gpu.present"
-FIRST_WITH_MOFED_ON = (0, 19)
+MOFED_ON_BY_DEFAULT = re.compile(r":v0\.19\.[012]\b")  # in the tag of NVIDIA's plugin
 INSTALL_NVIDIA = "Install the chart nvidia-device-plugin, with --set mofedEnabled=false."
 INSTALL_EFA = "Install the chart aws-efa-k8s-device-plugin, with a toleration for the nodes' taints."
 
@@ -66,10 +65,9 @@ def _lack(check: str, resource: str, lacking: Sequence[Manifest], nodes: Sequenc
 def _mofed(facts: Facts) -> Iterator[Finding]:
     for plugin in _plugins(facts, "nvidia"):
         container = _pod(plugin)["containers"][0]
-        version = re.search(r":v(\d+)\.(\d+)", container["image"])
         settings = [f"{each['name']}={each.get('value')}" for each in container.get("env", ())]
         is_off = {"MOFED_ENABLED=false", "--mofed-enabled=false"} & {*settings, *container.get("args", ())}
-        if version and (int(version[1]), int(version[2])) >= FIRST_WITH_MOFED_ON and not is_off:
+        if MOFED_ON_BY_DEFAULT.search(container["image"]) and not is_off:
             message = f"{plugin['metadata']['name']} has MOFED on by default, and so gives every EFA to every GPU pod."
             by_hand = f"kubectl set env {_address(plugin)} MOFED_ENABLED=false"
             fix = "Upgrade its chart with --set mofedEnabled=false." if _is_from_a_chart(plugin) else by_hand

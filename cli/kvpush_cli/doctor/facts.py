@@ -27,7 +27,7 @@ async def gather_facts(kube: Kube, all_needs: Sequence[Needs]) -> Facts:
         facts.lists[kind] = await _if_allowed(_list(kube, kind, selectors))
     wanted: list[tuple[Kind, str | None, str]] = [(kinds.CRD, None, CRD_NAME)]
     for needs in all_needs:
-        wanted.append((kinds.NAMESPACE, None, needs.namespace))
+        wanted += [(kinds.NAMESPACE, None, needs.namespace), (kinds.LOCAL_QUEUE, needs.namespace, "default")]
         wanted += [(reference.kind, needs.namespace, reference.name) for reference in needs.references]
     for address in wanted:
         facts.objects[address] = await _if_allowed(kube.get(*address))

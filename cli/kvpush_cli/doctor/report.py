@@ -25,7 +25,7 @@ STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.ERROR: "red"}
 def run_doctor(filename: str | None, profile: ProfileName, namespace: str | None, as_json: bool) -> None:
     """Runs every check and prints the findings. Exits 1 if anything would keep the resource from serving."""
     try:
-        reports = asyncio.run(_examine(read_inferences(filename) if filename else [_smallest(profile)], namespace))
+        reports = asyncio.run(_examine(read_inferences([filename]) if filename else [_smallest(profile)], namespace))
     except TRANSIENT_ERRORS as error:
         fail(str(error) or "the API server did not answer")
     if as_json:
@@ -50,7 +50,7 @@ async def _examine(inferences: Sequence[Inference], namespace: str | None) -> di
 
 
 def _judge(facts: Facts, needs: Needs) -> list[Finding]:
-    each = (checks.operator, checks.pod_security, checks.references, checks.fabric, capacity.nodes)
+    each = (checks.operator, checks.pod_security, checks.kueue, checks.references, checks.fabric, capacity.nodes)
     return list(_collect(*(check(facts, needs) for check in each)))
 
 

@@ -22,7 +22,7 @@ from kvpush_common import kinds, labels
 from kvpush_common.kube import TRANSIENT_ERRORS, KubeError, connect
 from kvpush_common.plan import Plan, config_map_name, read_plan
 from kvpush_connector.contract import EndpointName, Role
-from kvpush_operator.engines import Endpoint, engines_of, ready_endpoints
+from kvpush_operator.engines import Endpoint, endpoints_of, engines_of
 from kvpush_operator.pairing.pool import Pair
 from kvpush_operator.views.pods import Pod
 
@@ -72,7 +72,7 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
         raise CannotVerify(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
     listed, _ = await kube.list(kinds.POD, namespace, labelSelector=f"{labels.INSTANCE}={name}")
     pods = [Pod.parse(manifest) for manifest in listed]
-    pairs = possible_pairs(ready_endpoints(pods))
+    pairs = possible_pairs(endpoints_of(pod for pod in pods if pod.is_ready))
     if not pairs:
         raise CannotVerify(f"{name} has no ready prefill and decode engines that can pair. See: kvpush status {name}")
     plan = read_plan(await kube.get(kinds.CONFIG_MAP, namespace, config_map_name(name))) or Plan()

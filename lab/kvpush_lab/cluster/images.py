@@ -17,10 +17,10 @@ from kvpush_lab.engines import backend_environment, default_backend, engine_envi
 from kvpush_lab.fetch import debian
 from kvpush_lab.fetch.engine import VLLM_VERSION
 from kvpush_lab.processes import run
+from kvpush_lab.releases import RELEASES, import_path, release_folder
 
 PAUSE = "localhost/pause:lab"
 KVPUSH_REPOSITORY, KVPUSH_TAG = "localhost/kvpush", "lab"
-NEXT_TAG = "lab-next"  # the same code, for trying an upgrade
 VLLM = f"localhost/vllm:{VLLM_VERSION}-lab"
 
 
@@ -40,11 +40,14 @@ def write_images(archive: Path) -> None:
     links |= {"lib": "usr/lib", "lib64": "usr/lib64"}
     layer = _tar({"bin/busybox": busybox.read_bytes()}, links, folders=("tmp",))
     engine = engine_environment("eth0") | backend_environment(default_backend())
+    kvpush = {"PATH": f"{sys.prefix}/bin:/bin"}
     environments = {
         PAUSE: {"PATH": "/bin"},
+        f"{KVPUSH_REPOSITORY}:{KVPUSH_TAG}": kvpush,
+        # Each release has an image too, tagged with its commit. It works once that release is unpacked.
         **{
-            f"{KVPUSH_REPOSITORY}:{tag}": {"PATH": f"{sys.prefix}/bin:/bin", "TAG": tag}
-            for tag in (KVPUSH_TAG, NEXT_TAG)
+            f"{KVPUSH_REPOSITORY}:{each}": kvpush | {"PYTHONPATH": import_path(release_folder(each))}
+            for each in RELEASES
         },
         VLLM: {"PATH": f"{paths.ENGINE_ENV}/bin:/bin:/usr/bin", "HOME": "/tmp", **engine},
     }

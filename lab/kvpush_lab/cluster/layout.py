@@ -8,6 +8,7 @@ HUB_ADDRESS = "10.200.0.1"
 POD_NETWORK = "10.244.0.0/16"
 SERVICE_NETWORK = "10.96.0.0/16"
 API_SERVICE_ADDRESS = "10.96.0.1"
+KUBELET_GROUP = 4242  # a kubelet alone runs with this group id, so that a firewall rule can pick out its traffic
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ def main(cluster: Path, node: Node) -> None:
     run("ctr", "--namespace", "k8s.io", "images", "import", cluster / "images.tar")
     kubeconfig = f"--kubeconfig={cluster / KUBECONFIG}"
     kubelet = ["kubelet", kubeconfig, f"--config={_kubelet_config(cluster, node)}", f"--node-ip={node.address}"]
+    kubelet = ["setpriv", f"--regid={layout.KUBELET_GROUP}", "--keep-groups", *kubelet]
     proxy = ["kube-proxy", kubeconfig, f"--cluster-cidr={layout.POD_NETWORK}", "--oom-score-adj=0"]
     # Zero leaves the machine-wide connection tracking settings alone.
     proxy += [f"--conntrack-{name}=0" for name in ("max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait")]

@@ -45,5 +45,10 @@ class ChaosLoad:
         self.sent.append(exchange)
         return exchange
 
+    def next_streamed_chat(self) -> Exchange:
+        """A well-formed request that is long enough to split. Some answers are long, so that a fault finds a stream."""
+        prompt = self._chance.choice(self._prefixes) + self._words(self._chance.choice((SPLITTABLE_WORDS, 1100, 2000)))
+        return Exchange(prompt, self._chance.choice((4, 16, 32, LONG_ANSWER_TOKENS)), Api.CHAT)
+
     def _words(self, count: int) -> str:
         return "".join(f" {word}" for word in self._chance.choices(WORDS, k=count))

@@ -1,4 +1,4 @@
-"""Things to do to a pod of the lab's cluster. Network faults are made inside the pod's own namespace."""
+"""Things to do to a pod or a node of the lab's cluster. Network faults are made inside the lab's own namespaces."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvpush_lab.cluster import layout
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.debian import tool_environment
@@ -89,8 +90,33 @@ class Pod:
 
 def kubelet_of(kubectl: Kubectl, pod: Pod) -> int:
     """Returns the process id of the kubelet that runs a pod."""
-    node_address = kubectl.get("pod", pod.name)["status"]["hostIP"]
+    return _kubelet_at(kubectl, kubectl.get("pod", pod.name)["status"]["hostIP"])
+
+
+def _kubelet_at(kubectl: Kubectl, node_address: str) -> int:
     return _process_with("kubelet", f"--kubeconfig={kubectl.kubeconfig}", f"--node-ip={node_address}")
+
+
+@contextmanager
+def unplugged(node: layout.Node) -> Iterator[None]:
+    """Takes down the node's cable. Its pods run on, and nobody can reach them. Call it in the cluster's network."""
+    run("ip", "link", "set", node.hub_port, "down", env=tool_environment())
+    try:
+        yield
+    finally:
+        run("ip", "link", "set", node.hub_port, "up", env=tool_environment())
+
+
+@contextmanager
+def kubelet_cut_off(kubectl: Kubectl, node: layout.Node) -> Iterator[None]:
+    """Drops what the node's kubelet sends to the API server. Its pods and its kube-proxy are not affected."""
+    iptables = ["nsenter", f"--net=/proc/{_kubelet_at(kubectl, node.address)}/ns/net", "iptables"]
+    rule = ["OUTPUT", "-d", layout.HUB_ADDRESS, "-m", "owner", "--gid-owner", str(layout.KUBELET_GROUP), "-j", "DROP"]
+    run(*iptables, "--wait", "--insert", *rule, env=tool_environment())
+    try:
+        yield
+    finally:
+        run(*iptables, "--wait", "--delete", *rule, env=tool_environment())
 
 
 @contextmanager

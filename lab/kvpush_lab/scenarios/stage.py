@@ -2,16 +2,20 @@
 
 import json
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvpush_common.kinds import Manifest
-from kvpush_lab import deploy
+from kvpush_lab import deploy, paths
+from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.cluster.lifecycle import Cluster
+from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import console, step
+from kvpush_lab.releases import unpack_release
+from kvpush_lab.scenarios.load import End, Exchange
 
 COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {"==": operator.eq, "<=": operator.le, ">=": operator.ge}
 
@@ -38,15 +42,17 @@ class Verdict:
 
 
 @contextmanager
-def lab_cluster() -> Iterator[Kubectl]:
-    """Yields the running cluster, or else one made for this scenario, with the chart installed."""
+def lab_cluster(release: str | None = None) -> Iterator[Kubectl]:
+    """Yields the running cluster, or else a new one, with today's chart installed, or that release's with its code."""
+    chart = unpack_release(release) / "charts" / "kvpush" if release else paths.CHART
     cluster = Cluster()
-    with ExitStack() as stack:
-        stack.enter_context(cluster.network() if cluster.hub_pid else cluster.running())
+    kubectl = cluster.kubectl
+    with cluster.network() if cluster.hub_pid else cluster.running():
         with step("Install the Helm chart"):
-            deploy.install_chart(cluster.kubectl, "--wait", "--timeout=120s")
-            deploy.add_models_claim(cluster.kubectl)
-        yield cluster.kubectl
+            tag = f"--set-string=image.tag={release or images.KVPUSH_TAG}"
+            deploy.install_chart(kubectl, tag, "--wait", "--timeout=120s", chart=chart)
+            deploy.add_models_claim(kubectl)
+        yield kubectl
 
 
 @contextmanager
@@ -62,3 +68,17 @@ def deployed(kubectl: Kubectl, resource: Manifest) -> Iterator[str]:
     finally:
         kubectl("delete", "di", name, "--ignore-not-found")
         kubectl("delete", "pods", "--selector", f"kvpush.io/instance={name}", "--grace-period=1", "--wait=false")
+
+
+def count_failures(exchanges: Iterable[Exchange]) -> int:
+    """Counts the requests that did not get a whole answer, and prints the first few."""
+    failed = [exchange for exchange in exchanges if exchange.end is not End.COMPLETE]
+    for exchange in failed[:10]:
+        console.print(f"{exchange.end}: {exchange.served} {exchange.engine} {exchange.error}", markup=False)
+    return len(failed)
+
+
+def wait_for_split_requests(ended: list[Exchange]) -> None:
+    """Waits until the load, whose ended requests these are, has had several more split."""
+    seen = len(ended)
+    wait_until(lambda: sum(each.served == "split" for each in ended[seen:]) >= 8, "split requests", 120)

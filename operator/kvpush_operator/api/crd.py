@@ -13,17 +13,19 @@ GROUP, VERSION = INFERENCE.api_version.split("/")
 CRD_NAME = f"{INFERENCE.plural}.{GROUP}"
 
 
-def _condition(field: str) -> str:
-    return f'.status.conditions[?(@.type=="Ready")].{field}'
+def _condition(field: str, type: str = "Ready") -> str:
+    return f'.status.conditions[?(@.type=="{type}")].{field}'
 
 
 COLUMNS: list[dict[str, object]] = [
     {"name": "Ready", "type": "string", "jsonPath": _condition("status")},
     {"name": "Reason", "type": "string", "jsonPath": _condition("reason")},
+    {"name": "Degraded", "type": "string", "jsonPath": _condition("status", "Degraded")},
     {"name": "Prefill", "type": "string", "jsonPath": ".status.prefill.summary"},
     {"name": "Decode", "type": "string", "jsonPath": ".status.decode.summary"},
     {"name": "Model", "type": "string", "jsonPath": ".spec.model.uri"},
     {"name": "Zone", "type": "string", "jsonPath": ".status.zone"},
+    {"name": "Problem", "type": "string", "jsonPath": _condition("reason", "Degraded"), "priority": 1},
     {"name": "Connector", "type": "string", "jsonPath": ".spec.kvTransfer.connector", "priority": 1},
     {"name": "Endpoint", "type": "string", "jsonPath": ".status.endpoint", "priority": 1},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
@@ -44,6 +46,7 @@ def build_crd() -> Manifest:
         node.setdefault("x-kubernetes-validations", []).append(validation)
     status: Schema = structural_schema(Status) | {"description": "What is running, and what needs attention."}
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    status["default"] = {"observedGeneration": -1}  # kstatus calls a resource that has no status up to date
     schema = {
         "type": "object",
         "description": "A model served by prefill and decode vLLM engines, with the KV cache pushed between them.",

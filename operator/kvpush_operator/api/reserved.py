@@ -29,7 +29,7 @@ OWNED_FLAGS = {
 
 # They shape the prompt's tokens or the KV cache, or set a limit that both legs of a request must pass.
 SHARED_FLAGS = {
-    "prefill and decode must agree on this flag: move it to engine.args": (
+    "prefill and decode must agree on this flag: move it to engine.args, or give both the same --flag=value": (
         "--dtype --quantization --quantization-config -q --hf-overrides --hf-config-path --code-revision"
         " --kv-cache-dtype --kv-cache-dtype-skip-layers --block-size --attention-backend"
         " --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size"

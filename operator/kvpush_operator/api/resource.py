@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from kvpush_common.kinds import Manifest
 from kvpush_operator.api import rules
-from kvpush_operator.api.spec import Spec
+from kvpush_operator.api.spec import Recovery, Spec
 
 
 class InvalidResource(Exception):
@@ -47,6 +47,11 @@ def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
     return Inference(name, metadata.get("namespace"), metadata.get("uid"), spec)
 
 
+def read_recovery(stored: Manifest) -> Recovery:
+    """Reads that part alone, which the API server has checked. Recovery goes on while the rest of a spec is invalid."""
+    return Recovery.model_validate(stored["spec"].get("recovery", {}), extra="ignore")
+
+
 def _as_stored(value: Any) -> Any:
     """Normalises a value as the API server does: an empty field is not set, and 2.0 is 2."""
     if isinstance(value, dict):
@@ -65,8 +70,13 @@ def _describe(error: ErrorDetails) -> tuple[str, str]:
         "extra_forbidden": "unknown field",
         "missing": "required",
         "model_type": "must be a mapping of fields",
-        "string_type": "must be a string, so a number needs quotes",
+        "string_type": "must be a string",
     }
+    if error["type"] == "string_type" and isinstance(error["input"], int | float):
+        return (
+            f"spec{path}",
+            f"must be a string, so a {'boolean' if isinstance(error['input'], bool) else 'number'} needs quotes",
+        )
     if error["type"] == "string_pattern_mismatch" and path == ".model.uri":
         return f"spec{path}", "must be hf://org/name, s3://bucket/path or pvc://claim/path"
     return f"spec{path}", plain.get(error["type"], error["msg"].replace("Input should", "must"))

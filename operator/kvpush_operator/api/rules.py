@@ -132,7 +132,7 @@ def _engine_rules(part: str) -> Iterator[Rule]:
         f"!self.matches('{unsplit}')",
         lambda item: not re.search(unsplit, item),
     )
-    for message, flags in (reserved.OWNED_FLAGS | (reserved.SHARED_FLAGS if is_role else {})).items():
+    for message, flags in reserved.OWNED_FLAGS.items():
         yield _none_of_the_flags(f"{part}.args.*", flags, message)
     pod = f"{part}.podTemplate.spec"
     yield _not_both(f"{part}.env.*", "value", "valueFrom")
@@ -169,15 +169,46 @@ def _none_of(path: str, names: list[str], message: str) -> Rule:
 
 
 def _none_of_the_flags(path: str, flags: str, message: str) -> Rule:
-    """Builds CEL that is true if no argument is one of the flags. It looks each name up, after a space, in one list."""
+    return Rule(path, message, f"!({_is_one_of_cel('self', flags)})", lambda item: not _is_one_of(item, flags))
 
-    def holds(item: str) -> bool:
-        name = found[0].replace("_", "-") if (found := re.search(reserved.FLAG_NAME, item)) else ""
-        return name in ("", *reserved.NOT_ABBREVIATIONS) or f" {name}" not in f" {flags}"
 
-    name = f"self.find('{reserved.FLAG_NAME}').replace('_', '-')"
+def _is_one_of(item: str, flags: str) -> bool:
+    name = found[0].replace("_", "-") if (found := re.search(reserved.FLAG_NAME, item)) else ""
+    return name not in ("", *reserved.NOT_ABBREVIATIONS) and f" {name}" in f" {flags}"
+
+
+def _is_one_of_cel(item: str, flags: str) -> str:
+    """Builds CEL that is true if an argument is one of the flags. It looks the name up, after a space, in one list."""
+    name = f"{item}.find('{reserved.FLAG_NAME}').replace('_', '-')"
     allowed = " || ".join(f"name == '{flag}'" for flag in ("", *reserved.NOT_ABBREVIATIONS))
-    return Rule(path, message, f"[{name}].all(name, {allowed} || ' {flags}'.indexOf(' ' + name) < 0)", holds)
+    return f"![{name}].all(name, {allowed} || ' {flags}'.indexOf(' ' + name) < 0)"
+
+
+def shared_flags_in(args: Sequence[str]) -> list[str]:
+    """Returns the flags among a role's args that its peers must share, each with the values that follow it."""
+    found, is_shared = [], False
+    for item in args:
+        if re.search(reserved.FLAG_NAME, item):
+            is_shared = any(_is_one_of(item, flags) for flags in reserved.SHARED_FLAGS.values())
+        found += [item] * is_shared
+    return found
+
+
+def _shared_flag_rules() -> Iterator[Rule]:
+    """A role may have a shared flag if the other role has the same `--flag=value` items, or all the same args."""
+
+    def holds(flags: str, role: str, other: str, spec: Any) -> bool:
+        ours, theirs = spec[role]["args"], spec[other]["args"]
+        shared = [[item for item in args if _is_one_of(item, flags)] for args in (ours, theirs)]
+        return ours == theirs or not shared[0] or (shared[0] == shared[1] and all("=" in item for item in shared[0]))
+
+    for message, flags in reserved.SHARED_FLAGS.items():
+        for role, other in (("prefill", "decode"), ("decode", "prefill")):
+            ours, theirs = (f"self.{each}.args.filter(a, {_is_one_of_cel('a', flags)})" for each in (role, other))
+            same_items = f"s.all(a, a.contains('=')) && s == {theirs}"
+            is_same = f"has(self.{other}.args) && (self.{role}.args == self.{other}.args || ({same_items}))"
+            cel = f"!has(self.{role}.args) || [{ours}].all(s, size(s) == 0 || ({is_same}))"
+            yield Rule("", message, cel, partial(holds, flags, role, other), f".{role}.args")
 
 
 def _keeps_its_program(path: str, own: str) -> Iterator[Rule]:
@@ -196,6 +227,7 @@ def _keeps_its_program(path: str, own: str) -> Iterator[Rule]:
 RULES = (
     *_spec_rules(),
     *_both_roles_rules(),
+    *_shared_flag_rules(),
     *(rule for part in ("engine", "prefill", "decode") for rule in _engine_rules(part)),
     *_keeps_its_program("router.podTemplate.spec.containers.*", ROUTER_CONTAINER),
 )

@@ -25,7 +25,9 @@ from kvpush_operator.api.profiles import PROFILES, Backend, Profile, ProfileName
 _PATH = r"(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?"
 _HUB_NAME = r"[A-Za-z0-9_][-A-Za-z0-9_.]*"
 MODEL_URI = rf"^(hf://{_HUB_NAME}(/{_HUB_NAME})?|s3://[a-z0-9][-a-z0-9.]+{_PATH}|pvc://{DNS_NAME}{_PATH})$"
-Word = Annotated[str, Field(max_length=253, pattern=r"^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$")]
+_WORD = r"^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$"
+Word = Annotated[str, Field(max_length=253, pattern=_WORD)]
+ServedName = Annotated[str, Field(max_length=253, pattern=rf"{_WORD}|^[^-$\x00-\x20\x7f][^$\x00-\x1f\x7f]*$")]
 
 Args = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=128)]
 CountOrPercent = Annotated[Int, Field(ge=0)] | Annotated[str, Field(max_length=4, pattern=r"^(100|[1-9]?[0-9])%$")]
@@ -60,7 +62,7 @@ class Model(Part):
     """Where the weights are: hf://org/name, s3://bucket/path or pvc://claim/path."""
     revision: Word | None = None
     """The hub commit. For other sources, a tag of your own: change it when the weights change."""
-    served_names: Annotated[list[Word], Field(max_length=16)] = []
+    served_names: Annotated[list[ServedName], Field(max_length=16)] = []
     """The model's names in the API. The default is the hub repository, or the last part of the path."""
     token_secret_ref: SecretKeyRef | None = None
     """A Hugging Face token, for gated or private models."""
@@ -188,7 +190,7 @@ class Router(Part):
     service: RouterService = RouterService()
     """The Service in front of the routers. It has the resource's name."""
     api_key_secret_ref: SecretKeyRef | None = None
-    """A key that clients must present on every route but /health and /metrics."""
+    """A key that clients must present on every route that engines serve."""
     fallback_policy: Literal["Local", "Fail"] = "Local"
     """What happens when no pair can serve a request: Local serves it on one engine, and Fail answers 503."""
     min_remote_prefill_tokens: Annotated[Int, Field(ge=0)] | None = None
@@ -210,6 +212,15 @@ class Rollout(Part):
     """Engines above the desired count during a rollout, for each role: a number, or a percentage rounded up."""
     max_unavailable: CountOrPercent = 1
     """Engines that a rollout may take out of service, for each role: a number, or a percentage rounded down."""
+
+
+class Recovery(Part):
+    lost_node_seconds: Annotated[Int, Field(ge=1, le=86400)] = 60
+    """An engine on an unreachable node is replaced once no router has reached it for this long."""
+    stuck_pod_seconds: Annotated[Int, Field(ge=1, le=86400)] = 600
+    """How long a pod may be unable to start before a node drain stops waiting for it, and the resource is Stalled."""
+    quarantine_seconds: Annotated[Int, Field(ge=1, le=86400)] = 300
+    """An engine that has held KV blocks for a silent peer for this long is drained and restarted."""
 
 
 class NetworkPolicy(Part):
@@ -240,6 +251,8 @@ class Spec(Part):
     """The OpenAI-compatible front door."""
     rollout: Rollout = Rollout()
     """How engines are replaced after an edit."""
+    recovery: Recovery = Recovery()
+    """How long kvpush waits before it acts on a fault."""
     network_policy: NetworkPolicy = NetworkPolicy()
     """Who may reach the engines."""
     suspend: Bool = False

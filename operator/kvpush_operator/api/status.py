@@ -7,7 +7,7 @@ from kvpush_operator.api.base import Part
 
 class Condition(Part):
     type: str
-    """Ready, Progressing, Degraded or TransferHealthy."""
+    """Ready, Progressing, Degraded or TransferHealthy. Reconciling and Stalled, for Flux, appear only while true."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -53,6 +53,8 @@ class Status(Part):
     """The generation of the resource that this status describes."""
     conditions: list[Condition] = []
     """Whether requests are served, a change is under way, something needs attention, and KV travels as it should."""
+    has_served: bool | None = None
+    """True if it has been Ready since it was created or resumed. From then on, not being Ready is an outage."""
     prefill: RoleStatus | None = None
     """The prefill engines."""
     decode: RoleStatus | None = None
@@ -63,7 +65,6 @@ class Status(Part):
     """The zone that the engines run in."""
     pairing_key: str | None = None
     """A hash of what prefill and decode must share. Only engines with equal keys are paired."""
-
     pairing: PairingStatus | None = None
     """A summary of the pairing plan."""
 

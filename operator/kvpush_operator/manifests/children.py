@@ -19,22 +19,29 @@ def build_children(
     replicas: Mapping[Role, int] | None = None,
     connector_image: str | None = None,
     stuck_roles: Collection[str] = (),
+    *,
+    must_stay: Mapping[str, int] | None = None,
+    cut_off_roles: Collection[str] = (),
+    template_versions: Mapping[Role, int] | None = None,
 ) -> list[Manifest]:
     """Returns the children, in the order to apply them.
 
-    The last three arguments describe what is running, and a new resource needs none of them.
+    The arguments from `replicas` on describe what is running, and a new resource needs none of them. A drain may evict
+    all but one pod of each of `stuck_roles`, and `must_stay` gives such a number for any budget. The Services of
+    `cut_off_roles` list their pods whether they are ready or not.
     """
     spec = inference.spec
     replicas = replicas or {role: spec.desired(role) for role in Role}
     for_engines = replace(installation, image=connector_image or installation.image)
+    versions = dict.fromkeys(Role, engines.TEMPLATE_VERSION) | dict(template_versions or {})
     return [
         *([build_network_policy(inference, installation)] if spec.network_policy.enabled else []),
-        *(engines.build_stateful_set(inference, role, replicas[role], for_engines) for role in Role),
-        *(engines.build_engine_service(inference, role) for role in Role),
+        *(engines.build_stateful_set(inference, role, replicas[role], for_engines, versions[role]) for role in Role),
+        *(engines.build_engine_service(inference, role, role in cut_off_roles) for role in Role),
         *router.build_router_access(inference),
-        router.build_router_service(inference),
+        router.build_router_service(inference, labels.ROUTER_ROLE in cut_off_roles),
         router.build_router_deployment(inference, installation),
-        *build_budgets(inference, stuck_roles),
+        *build_budgets(inference, dict.fromkeys(stuck_roles, 1) | dict(must_stay or {})),
     ]
 
 

@@ -22,16 +22,29 @@ SIDE_CHANNEL_PORT = 5600
 CONNECTOR_PATH = "/kvpush/connector"
 POD_INFO_PATH = "/kvpush/pod"
 MODEL_LOAD_SECONDS = 2 * 3600
+# A StatefulSet keeps the version that it was made with, so that an upgrade changes no running revision's pods.
+# Version 2 spreads engines over nodes.
+TEMPLATE_VERSION = 2
 
 
-def build_engine_service(inference: Inference, role: Role) -> Manifest:
+def build_engine_service(inference: Inference, role: Role, lists_unready: bool = False) -> Manifest:
     selector = meta.selector(inference, role)
     port = {"name": labels.HTTP_PORT_NAME, "port": labels.HTTP_PORT, "targetPort": labels.HTTP_PORT_NAME}
-    spec = {"clusterIP": "None", "selector": selector, "ports": [port]}
-    return meta.child(kinds.SERVICE, inference, meta.child_name(inference, role), selector, spec=spec)
+    spec = {
+        "clusterIP": "None",
+        "selector": selector,
+        "ports": [port],
+        "publishNotReadyAddresses": lists_unready or None,
+    }
+    own_labels = selector | ({labels.SUSPENDED: "true"} if inference.spec.suspend else {})
+    return meta.child(
+        kinds.SERVICE, inference, meta.child_name(inference, role), own_labels, spec=pods.without_empty(spec)
+    )
 
 
-def build_stateful_set(inference: Inference, role: Role, replicas: int, installation: Installation) -> Manifest:
+def build_stateful_set(
+    inference: Inference, role: Role, replicas: int, installation: Installation, version: int = TEMPLATE_VERSION
+) -> Manifest:
     spec = inference.spec
     selector = meta.selector(inference, role) | {labels.REVISION: revision(spec, role)}
     own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
@@ -40,7 +53,7 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, installa
         labels.RANKS_ANNOTATION: str(spec.role(role).parallelism.tensor),
     }
     metadata = {"labels": own_labels, "annotations": annotations}
-    ours = {"metadata": metadata, "spec": _pod(inference, role, installation)}
+    ours = {"metadata": metadata, "spec": _pod(inference, role, installation, version)}
     stateful_set = meta.child(
         kinds.STATEFUL_SET,
         inference,
@@ -55,17 +68,20 @@ def build_stateful_set(inference: Inference, role: Role, replicas: int, installa
             "template": merge_templates(ours, spec.engine.pod_template, spec.role(role).pod_template),
         },
     )
-    stateful_set["metadata"]["annotations"] = {labels.IMAGE_ANNOTATION: installation.image}
+    stateful_set["metadata"]["annotations"] = {
+        labels.IMAGE_ANNOTATION: installation.image,
+        labels.TEMPLATE_VERSION_ANNOTATION: str(version),
+    }
     return stateful_set
 
 
-def _pod(inference: Inference, role: Role, installation: Installation) -> Manifest:
+def _pod(inference: Inference, role: Role, installation: Installation, version: int) -> Manifest:
     spec, weights = inference.spec, build_weights(inference.spec.model)
     topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{labels.TOPOLOGY_ANNOTATION}']"}}
     shared_memory = f"{spec.profile.shared_memory_gib * spec.role(role).parallelism.tensor}Gi"
     return pods.without_empty(
         {
-            **build_scheduling(inference, pairing_key(spec)),
+            **build_scheduling(inference, role, pairing_key(spec), spreads=version >= 2),
             "serviceAccountName": spec.engine.service_account_name,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT

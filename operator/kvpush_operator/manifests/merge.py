@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from kvpush_common import labels
 from kvpush_common.kinds import Manifest
 from kvpush_operator.api.pod_template import PodTemplate
 
@@ -34,10 +35,36 @@ PROBE_HANDLERS = {"exec", "grpc", "httpGet", "sleep", "tcpSocket"}  # likewise
 def merge_templates(ours: Manifest, *theirs: PodTemplate) -> Manifest:
     merged = ours
     for template in theirs:
-        merged = _merge(merged, template.explicit(), "")
+        merged = _merge(merged, _with_escalation_if_privileged(template.explicit()), "")
     merged = copy.deepcopy(merged)
     merged["metadata"]["labels"] |= ours["metadata"]["labels"]  # selectors depend on them
+    _keep_http_port(merged["spec"]["containers"])
     return merged
+
+
+def _with_escalation_if_privileged(template: Manifest) -> Manifest:
+    """Lifts our `allowPrivilegeEscalation: false` from a container that Kubernetes would refuse with it."""
+    spec = template.get("spec", {})
+    for container in (*spec.get("initContainers", ()), *spec.get("containers", ())):
+        context = container.get("securityContext")
+        if isinstance(context, dict) and (context.get("privileged") or "CAP_SYS_ADMIN" in _added_capabilities(context)):
+            context.setdefault("allowPrivilegeEscalation", True)
+    return template
+
+
+def _added_capabilities(context: Manifest) -> list[object]:
+    match context:
+        case {"capabilities": {"add": list(added)}}:
+            return added
+    return []
+
+
+def _keep_http_port(containers: list[Manifest]) -> None:
+    """Undoes a renaming of the port by which Services find the pod, unless another port has taken that name."""
+    lists = (container["ports"] for container in containers if isinstance(container.get("ports"), list))
+    ports = [port for each in lists for port in each if isinstance(port, dict)]
+    if ports and all(port.get("name") != labels.HTTP_PORT_NAME for port in ports):
+        ports[0]["name"] = labels.HTTP_PORT_NAME
 
 
 def merge_list(name: str, ours: list[Manifest], theirs: list[Manifest]) -> list[Manifest]:

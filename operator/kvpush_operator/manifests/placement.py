@@ -2,25 +2,29 @@
 
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
+from kvpush_connector.contract import Role
 from kvpush_operator.api import profiles
 from kvpush_operator.api.profiles import Profile
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.spec import RoleSpec
 from kvpush_operator.manifests.pods import without_empty
 
+MOST_WEIGHT = 100  # of one affinity term
 
-def build_scheduling(inference: Inference, pairing_key: str) -> Manifest:
+
+def build_scheduling(inference: Inference, role: Role, pairing_key: str, spreads: bool) -> Manifest:
     profile, placement = inference.spec.profile, inference.spec.placement
     node_selector = {
         profiles.INSTANCE_TYPE_LABEL: profile.instance_type,
         profiles.ZONE_LABEL: placement.zone,
         profiles.ZONE_ID_LABEL: placement.zone_id,
     }
-    peers = {"labelSelector": {"matchLabels": {labels.INSTANCE: inference.name, labels.PAIRING_KEY: pairing_key}}}
+    peer_labels = {labels.INSTANCE: inference.name, labels.PAIRING_KEY: pairing_key}
+    peers = {"labelSelector": {"matchLabels": peer_labels}}
     # EFA does not cross zones. Only AWS nodes are sure to have the label, and a pod cannot land on a node without it.
     same_zone = peers | {"topologyKey": profiles.ZONE_LABEL}
     required = [same_zone] if profile.efas else []
-    preferred = [] if profile.efas else [{"weight": 100, "podAffinityTerm": same_zone}]
+    preferred: list[Manifest] = [] if profile.efas else [{"weight": 100, "podAffinityTerm": same_zone}]
     # Only preferred: Karpenter cannot launch a node for a required rule on a network layer.
     preferred += [
         {"weight": 25 * depth, "podAffinityTerm": peers | {"topologyKey": label}}
@@ -30,12 +34,32 @@ def build_scheduling(inference: Inference, pairing_key: str) -> Manifest:
         "requiredDuringSchedulingIgnoredDuringExecution": required,
         "preferredDuringSchedulingIgnoredDuringExecution": preferred,
     }
+    apart = _spread(peer_labels, role, sum(term["weight"] for term in preferred) if profile.efas else None)
     gpu_toleration = {"key": profiles.GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
     return {
         "nodeSelector": without_empty(node_selector),
-        "affinity": {"podAffinity": without_empty(affinity)},
+        "affinity": without_empty(
+            {"podAffinity": without_empty(affinity), "podAntiAffinity": apart if spreads else None}
+        ),
         "tolerations": [gpu_toleration] if profile.has_gpus else [],
     }
+
+
+def _spread(peer_labels: dict[str, str], role: Role, layers_weight: int | None) -> Manifest:
+    """Prefers a node that has none of the engine's peers, so that one node cannot take them all.
+
+    A peer's own node shares every network layer with it, so this must outweigh all of those. The layers then choose
+    among the other nodes. Where the zone is only preferred, this must weigh less than that, since zones cannot pair.
+    """
+
+    def term(weight: int, matching: dict[str, str]) -> Manifest:
+        others = {"labelSelector": {"matchLabels": matching}, "topologyKey": "kubernetes.io/hostname"}
+        return {"weight": weight, "podAffinityTerm": others}
+
+    total = 50 if layers_weight is None else layers_weight + 10
+    terms = [term(min(MOST_WEIGHT, total - given), peer_labels) for given in range(0, total, MOST_WEIGHT)]
+    same_role = term(25, peer_labels | {labels.ROLE: str(role)})  # so that a lost node leaves a pair
+    return {"preferredDuringSchedulingIgnoredDuringExecution": [*terms, same_role]}
 
 
 def build_resources(profile: Profile, role: RoleSpec) -> Manifest:

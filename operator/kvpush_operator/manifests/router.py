@@ -33,12 +33,13 @@ def build_router_access(inference: Inference) -> list[Manifest]:
     ]
 
 
-def build_router_service(inference: Inference) -> Manifest:
+def build_router_service(inference: Inference, lists_unready: bool = False) -> Manifest:
     wanted, selector = inference.spec.router.service, meta.selector(inference, labels.ROUTER_ROLE)
     spec = {
         "type": wanted.type,
         "loadBalancerClass": wanted.load_balancer_class,
         "selector": selector,
+        "publishNotReadyAddresses": lists_unready or None,
         "ports": [{"name": labels.HTTP_PORT_NAME, "port": wanted.port, "targetPort": labels.HTTP_PORT_NAME}],
     }
     service = meta.child(

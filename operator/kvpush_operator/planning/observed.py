@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from kvpush_common import labels
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Identity, Role
 from kvpush_connector.pair_rules import why_cannot_pair
 from kvpush_operator.engines import Engine, engines_of
-from kvpush_operator.planning.rollout import EngineSet, Goal
+from kvpush_operator.planning.engine_sets import EngineSet, Goal
+from kvpush_operator.planning.reach import Reach
 from kvpush_operator.views.events import Event
 from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import Deployment, StatefulSet
@@ -24,14 +24,36 @@ class Observed:
     # The latest FailedCreate or FailedMount Event about each object, by that object's uid.
     warnings: Mapping[str, Event] = field(default_factory=dict)
     identities: Mapping[tuple[Role, str], Identity] = field(default_factory=dict)  # one for each role and revision
+    reach: Reach = field(default_factory=Reach)
 
     @cached_property
     def engines(self) -> list[Engine]:
         return engines_of(self.pods)
 
     @property
-    def ready_routers(self) -> int:
-        return sum(pod.role == labels.ROUTER_ROLE and pod.is_ready for pod in self.pods)
+    def serving_routers(self) -> list[Pod]:
+        """The routers that clients can reach through the Service. That includes those that are only cut off."""
+        reach, routers = self.reach, (pod for pod in self.pods if pod.is_router)
+        return [pod for pod in routers if reach.is_serving(pod) and (pod.is_ready or reach.is_cut_off(pod))]
+
+    @property
+    def serving_engines(self) -> list[Engine]:
+        return [engine for engine in self.engines if self.is_serving(engine)]
+
+    def is_serving(self, engine: Engine) -> bool:
+        return all(map(self.reach.is_serving, engine.pods))
+
+    @property
+    def cut_off_roles(self) -> set[str]:
+        """The roles whose Services must list pods that Kubernetes calls not ready, because of their nodes.
+
+        A router checks each engine itself, so listing too many does no harm. A Service sends clients to every router
+        that it lists, so that is done only when it would otherwise list none, or is about to.
+        """
+        roles = {pod.role for pod in self.pods if self.reach.is_cut_off(pod) and not pod.is_router}
+        routers = self.serving_routers
+        lists_none = self.reach.kubelets_are_quiet or not any(pod.is_ready for pod in routers)
+        return roles | ({routers[0].role} if routers and lists_none else set())
 
     @cached_property
     def engine_sets(self) -> list[EngineSet]:
@@ -77,6 +99,16 @@ class Observed:
 
     def _engine_set(self, owner: StatefulSet) -> EngineSet:
         engines: dict[str, Engine] = {engine.name: engine for engine in self.engines_in(owner)}
-        replicas = [engines.pop(f"{owner.name}-{ordinal}", None) for ordinal in range(owner.spec.replicas)]
-        ready = tuple(engine is not None and engine.is_ready for engine in replicas)
-        return EngineSet(Role(owner.role), owner.revision, owner.pairing_key, ready, stopping=len(engines))
+        start = owner.spec.ordinals.start
+        replicas = {n: engines.pop(f"{owner.name}-{n}", None) for n in range(start, start + owner.spec.replicas)}
+        ready = tuple(engine is not None and self.is_serving(engine) for engine in replicas.values())
+        return EngineSet(
+            Role(owner.role),
+            owner.revision,
+            owner.pairing_key,
+            ready,
+            stopping=len(engines),
+            start=start,
+            has_served=owner.has_served or any(ready),
+            unplaced=frozenset(n for n, engine in replicas.items() if engine and not engine.is_placed),
+        )

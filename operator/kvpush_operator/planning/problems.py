@@ -3,18 +3,20 @@
 It follows a pod's life and stops at the first stage that is stuck: the pod is refused, it cannot be scheduled, a
 container cannot start, or a container keeps exiting. What heals by itself, such as a single crash, is not a problem.
 
-A problem does more than fill the status: the reconcile also lifts the disruption budget of its pod's role.
+A problem does more than fill the status: one that lasts can change a disruption budget. See `budgets`.
 """
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from kvpush_common import labels
 from kvpush_common.text import plain_text
 from kvpush_connector.contract import LaunchRefusal
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE
 from kvpush_operator.planning.observed import Observed
+from kvpush_operator.views.nodes import OUT_OF_SERVICE_TAINT
 from kvpush_operator.views.pods import ContainerStatus, Pod
 
 # A phrase in the scheduler's message, the reason to report, and the advice. The first row that matches is used. For
@@ -37,12 +39,18 @@ UNSCHEDULABLE = (
         "The nodes need EFA interfaces, and the EFA device plugin must tolerate their taints: run `kvpush doctor`.",
     ),
     ("insufficient", "Unschedulable", "Make room on a node, or lower the role's resources."),
-    ("node affinity/selector", "NoMatchingNode", "Add a node that fits hardware.profile and placement."),
+    (
+        "node affinity/selector",
+        "NoMatchingNode",
+        "Add such a node, or correct hardware.profile, placement, or the pod template's nodeSelector and affinity.",
+    ),
     ("", "Unschedulable", "Run `kvpush doctor -f` with this resource."),
 )
 PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 GPU_MEMORY = re.compile(r"out of memory|No available memory|Free memory on device|KV cache is needed", re.IGNORECASE)
 LAUNCH_REFUSAL = re.compile(rf"^kvpush: ({'|'.join(LaunchRefusal)}): (.*)", re.MULTILINE)
+# Transformers takes a folder that does not exist for the name of a hub repository, and complains about that name.
+MISSING_MODEL = re.compile(r"(?:Repo id must be|Invalid repository ID or local directory)[^\n]*?'/kvpush/model([^']*)'")
 ERROR_LINE = re.compile(r"\b(\w*(?:Error|Exception|error): .*)")
 
 
@@ -51,14 +59,23 @@ class Problem:
     reason: str
     message: str
     role: str = ""
+    revision: str = ""
+    since: str = ""  # the timestamp from which its pod has been stuck
+
+    def seconds_until_stuck(self, grace_seconds: int, now: str) -> float:
+        """How much of the grace period is left. Until it is over, an autoscaler or a retry may cure the problem."""
+        return grace_seconds - (datetime.fromisoformat(now) - datetime.fromisoformat(self.since or now)).total_seconds()
 
 
 def find_problems(observed: Observed) -> list[Problem]:
     """Returns one problem for each pod that is stuck or missing, in a stable order so that the status is stable."""
     problems = list(_refused_pods(observed))
     for pod in sorted(observed.pods, key=lambda pod: pod.name):
-        if not pod.is_ready and not pod.is_terminating and (problem := _unscheduled(pod) or _unstarted(pod, observed)):
-            problems.append(replace(problem, message=f"Pod {pod.name} {problem.message}", role=pod.role))
+        if pod.is_ready or pod.is_terminating or observed.reach.is_cut_off(pod):  # a cut-off pod's status is stale
+            continue
+        if problem := _unscheduled(pod) or _unstarted(pod, observed):
+            message = f"Pod {pod.name} {problem.message}"
+            problems.append(Problem(problem.reason, message, pod.role, pod.revision, pod.unready_since))
     return problems
 
 
@@ -70,14 +87,23 @@ def _refused_pods(observed: Observed) -> Iterator[Problem]:
             engines = observed.engines_in(engine_set)
             newest = max((pod.metadata.creation_timestamp for engine in engines for pod in engine.pods), default="")
             if len(engines) - engine_set.stopping < engine_set.replicas and event.seen_at >= newest:
-                yield _refused(event.message, engine_set.role)
+                since = max(event.metadata.creation_timestamp, newest)
+                yield replace(_refused(event.message, engine_set.role), revision=engine_set.revision, since=since)
     for condition in observed.router.status.conditions if observed.router else ():
         if (condition.type, condition.status) == ("ReplicaFailure", "True"):
-            yield _refused(condition.message, labels.ROUTER_ROLE)
+            yield replace(_refused(condition.message, labels.ROUTER_ROLE), since=condition.last_transition_time or "")
 
 
 def _refused(message: str, role: str) -> Problem:
     said = f"A {role} pod cannot be created: {plain_text(message.rpartition(' failed error: ')[2])}"
+    if "must specify" in message and "limits.cpu" in message:
+        advice = "kvpush sets no CPU limit, so no size of quota helps. Remove limits.cpu from the ResourceQuota, or"
+        return Problem(
+            "QuotaExceeded", f"{said} {advice} set that limit on every container, in the pod templates.", role
+        )
+    if "less than or equal to cpu limit" in message:
+        advice = "A LimitRange gives it a CPU limit below its request. Raise that default, or set resources.limits.cpu."
+        return Problem("PodRefused", f"{said} {advice}", role)
     if "quota" in message:
         return Problem("QuotaExceeded", f"{said} Raise the namespace's ResourceQuota, or ask for less.", role)
     return Problem("PodRefused", f"{said} Supply what is missing, or change the pod template or the policy.", role)
@@ -91,6 +117,9 @@ def _unscheduled(pod: Pod) -> Problem | None:
         if condition.reason == "Unschedulable":
             verdict = re.split(r" (?:no new claims|preemption:)", condition.message)[0]
             _, reason, advice = next(row for row in UNSCHEDULABLE if row[0] in verdict.lower())
+            if "node affinity/selector" in verdict and pod.spec.node_selector:
+                wanted = ", ".join(f"{name}={value}" for name, value in pod.spec.node_selector.items())
+                advice = f"It needs a node with {plain_text(wanted)} {advice}"
             return Problem(reason, f"cannot be scheduled: {plain_text(verdict)} {advice}")
     return None
 
@@ -136,6 +165,9 @@ def _crashed(container: ContainerStatus, pod: Pod) -> Problem | None:
     if refusal := LAUNCH_REFUSAL.search(output):
         return Problem(refusal[1], f"refused to start: {plain_text(refusal[2])}")
     error = plain_text((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
+    if path := MISSING_MODEL.search(output):
+        advice = "Correct the path in model.uri, or put the weights there."
+        return Problem("ModelNotFound", f"finds no model at {plain_text(path[1] or '/')[:-1]} on its claim. {advice}")
     if GPU_MEMORY.search(error):
         advice = "Raise parallelism.tensor, lower --max-model-len, or adjust --gpu-memory-utilization."
         return Problem("OutOfMemory", f"ran out of GPU memory: {error} {advice}")
@@ -144,3 +176,29 @@ def _crashed(container: ContainerStatus, pod: Pod) -> Problem | None:
         return None
     logs = f"kubectl logs -n {pod.metadata.namespace} {pod.name} -c {container.name} --previous"
     return Problem("CrashLoop", f"keeps exiting, with status {ended.exit_code}. Last error: {error} See: {logs}")
+
+
+def unreachable_pods(observed: Observed, lost_seconds: int) -> Problem | None:
+    """Names the nodes whose pods do not answer, or that Kubernetes has lost touch with."""
+    reach = observed.reach
+    pods = sorted(observed.pods, key=lambda pod: pod.name)
+    cut_off = [pod for pod in pods if reach.is_cut_off(pod) and not (pod.is_router and pod.is_terminating)]
+    if silent := [pod for pod in cut_off if pod.uid not in reach.serving]:
+        advice = (
+            f"They are replaced after {lost_seconds} s of silence. Once the node is surely off, taint it with"
+            f" {OUT_OF_SERVICE_TAINT}, which frees their volumes and the KV blocks that wait for them."
+        )
+        return Problem("NodeUnreachable", f"Unreachable, and not serving: {_by_node(silent)} {advice}")
+    if silent := [pod for pod in pods if pod.is_ready and pod.uid in reach.silent]:
+        advice = "Kubernetes has noticed nothing yet. Look at the node and the network."
+        return Problem("PodUnreachable", f"No answer from {_by_node(silent)} {advice}")
+    if cut_off:
+        advice = "They still serve, and are left alone. Look at the kubelet, and at its path to the API server."
+        return Problem("NodeUnreachable", f"Kubernetes has lost touch with {_by_node(cut_off)} {advice}")
+    return None
+
+
+def _by_node(pods: list[Pod]) -> str:
+    nodes = sorted({pod.spec.node_name or "" for pod in pods})
+    named = (f"node {node} ({', '.join(p.name for p in pods if p.spec.node_name == node)})" for node in nodes)
+    return plain_text("; ".join(named))

@@ -1,4 +1,4 @@
-"""Plans one step of a rollout: how many replicas each StatefulSet should have now.
+"""Plans one step of a rollout: which replicas each StatefulSet should have now.
 
 Each role has one StatefulSet for each revision, here called an engine set. A rollout moves replicas from the old sets
 to the current one. The planner keeps no state. It looks at what is ready, returns the next counts, and is called again
@@ -6,79 +6,25 @@ when a pod changes, so an operator that restarts carries on where the last one s
 
 A step first shrinks the sets, one engine at a time, and then grows the current one:
 
-1. An old engine that is not ready is stopped at once. So is a current one beyond `desired`, unless it is the only ready
-   engine of the resource.
-2. A ready old engine is stopped if its role still has `desired - max_unavailable` engines available afterwards. It is
-   kept if it is the only ready engine of the resource, or if it is half of the last pair. A pair is a prefill engine
-   and a decode engine that share a pairing key, and whose caches fit each other.
-3. The last pair is broken only when a role has no other room for its first new engine, and then as late as possible.
+1. A ready engine is stopped only if its role still has `desired - max_unavailable` ready engines afterwards, and if it
+   is not the only ready engine of the resource. This holds for a scale-down too.
+2. An old revision that has never served is stopped at once.
+3. An old engine that is not ready may come back, so it has the same protection as if it were ready. That ends when
+   both roles have new engines and all of those are ready, since the rollout is then known to work.
+4. The last pair is kept. A pair is a prefill engine and a decode engine that share a pairing key, and whose caches fit
+   each other. It is broken only when a role has no other room for its first new engine, and then as late as possible.
    For example, with one engine for each role and no surge, prefill is replaced first, while decode serves alone.
-4. The current set grows into the room that is left: `desired + max_surge`, less every old engine that still exists.
-
-A StatefulSet can drop only its highest ordinal. So an unready old engine with a ready one above it still counts as
-available in rule 2. Otherwise it could block its own replacement for ever.
+5. While a new revision fits no node, no old engine makes way for it. One new pod is made all the same, so that the
+   scheduler says why, and an autoscaler can launch a node for it.
+6. The current set grows into the room that is left: `desired + max_surge`, less every old engine that still exists.
+   An old pod that is trapped between ready ones, and has no node, does not count, or it would block its replacement.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from kvpush_connector.contract import Role
-from kvpush_operator.api.rollout_limits import resolve_limits
-from kvpush_operator.api.spec import Spec
-from kvpush_operator.revisions import pairing_key, revision
-
-# Takes a prefill revision and a decode revision. The result is true if their engines cannot pair.
-Conflict = Callable[[str, str], object]
-
-
-@dataclass(frozen=True)
-class EngineSet:
-    """The engines of one role at one revision, which one StatefulSet runs."""
-
-    role: Role
-    revision: str
-    key: str  # the pairing key
-    ready: tuple[bool, ...] = ()  # one for each replica, by ordinal
-    stopping: int = 0  # engines beyond the replicas, which still hold their GPUs
-
-    @property
-    def replicas(self) -> int:
-        return len(self.ready)
-
-    @property
-    def engines(self) -> int:
-        """How many hold GPUs, or are about to."""
-        return self.replicas + self.stopping
-
-    def scaled(self, replicas: int) -> "EngineSet":
-        ready = (self.ready + (False,) * replicas)[:replicas]
-        return replace(self, ready=ready, stopping=max(0, self.engines - replicas))
-
-
-@dataclass(frozen=True)
-class Goal:
-    """What the spec asks of one role."""
-
-    revision: str
-    key: str
-    desired: int
-    max_surge: int = 0
-    max_unavailable: int = 1
-
-
-def rollout_goals(spec: Spec) -> dict[Role, Goal]:
-    def goal(role: Role) -> Goal:
-        limits = resolve_limits(spec.desired(role), spec.rollout.max_surge, spec.rollout.max_unavailable)
-        return Goal(revision(spec, role), pairing_key(spec), spec.desired(role), *limits)
-
-    return {role: goal(role) for role in Role}
-
-
-def has_pair(sets: Iterable[EngineSet], conflict: Conflict) -> bool:
-    """Whether some ready prefill engine can pair with some ready decode engine."""
-    serving = [each for each in sets if any(each.ready)]
-    prefills, decodes = ([each for each in serving if each.role is role] for role in (Role.PREFILL, Role.DECODE))
-    return any(p.key == d.key and not conflict(p.revision, d.revision) for p in prefills for d in decodes)
+from kvpush_operator.planning.engine_sets import Conflict, EngineSet, Goal, has_pair
 
 
 def next_step(
@@ -98,59 +44,75 @@ class _Step:
         self.goals, self.conflict = goals, conflict
         self.sets = {(each.role, each.revision): each for each in sets}
         for role, goal in goals.items():
-            self.sets.setdefault((role, goal.revision), EngineSet(role, goal.revision, goal.key))
+            self.sets.setdefault((role, goal.revision), EngineSet(role, goal.revision, goal.key, has_served=False))
 
     def shrink_one(self) -> bool:
-        """Stops one engine if rule 1, 2 or 3 allows it, and returns whether it did."""
-        for current in map(self._current, Role):
-            is_needed = current.replicas and current.ready[-1] and self._must_keep_the_last()
-            if current.replicas > self.goals[current.role].desired and not is_needed:
-                self._scale(current, current.replicas - 1)
-                return True
+        """Stops one engine if the rules allow it, and returns whether it did."""
+        surplus = [each for each in map(self._current, Role) if each.replicas > self.goals[each.role].desired]
         old_sets = [old for role in Role for old in self._old(role) if old.replicas]
         # Unready engines go first. Then come those that have no peer, since they serve least.
-        for old in sorted(old_sets, key=lambda old: (old.ready[-1], old.key in self._paired_keys())):
-            if not old.ready[-1] or self._can_spare_one_of(old):
-                self._scale(old, old.replicas - 1)
+        old_sets.sort(key=lambda old: (old.has_served, old.loses_a_ready_engine_next, old.key in self._paired_keys()))
+        for each in (*surplus, *old_sets):
+            is_spare = not each.loses_a_ready_engine_next or self._can_spare_a_ready_engine(each.role)
+            if is_spare and (each in surplus or self._may_replace_one_of(each)):
+                self.sets[each.role, each.revision] = each.without_one()
                 return True
         return False
 
     def grow(self, role: Role) -> None:
-        """Applies rule 4."""
-        goal, current = self.goals[role], self._current(role)
-        room = goal.desired + goal.max_surge - sum(old.engines for old in self._old(role))
-        self._scale(current, max(current.replicas, min(goal.desired, room)))
+        """Applies rules 5 and 6."""
+        goal, current, old_sets = self.goals[role], self._current(role), self._old(role)
+        room = goal.desired + goal.max_surge - sum(old.engines for old in old_sets)
+        with_trapped = min(room + sum(old.trapped for old in old_sets), sum(current.ready) + 1)
+        replicas = max(room, with_trapped, 0 if goal.fits else 1)
+        self.sets[role, goal.revision] = current.grown_to(min(goal.desired, replicas))
 
-    def _can_spare_one_of(self, old: EngineSet) -> bool:
-        """Applies rule 2 to the last engine of an old set."""
-        goal = self.goals[old.role]
-        available = sum(self._current(old.role).ready) + sum(each.replicas for each in self._old(old.role))
-        if available - 1 < goal.desired - goal.max_unavailable:
+    def _may_replace_one_of(self, old: EngineSet) -> bool:
+        """Applies rules 2 to 5 to the engine that an old set would lose next."""
+        if not old.has_served:
+            return True
+        is_ready = old.loses_a_ready_engine_next
+        if not all(goal.fits for goal in self.goals.values()):
+            if sum(each.replicas for each in self._old(old.role)) <= self.goals[old.role].desired:
+                return False
+        elif self._is_known_to_work():
+            return not is_ready or self._may_lose_pairs_of(old, is_ready)
+        hoped = self._with_old_engines_back()
+        return (
+            hoped._can_spare_a_ready_engine(old.role)
+            and hoped._may_lose_pairs_of(hoped.sets[old.role, old.revision], is_ready)
+            and (not is_ready or self._may_lose_pairs_of(old, is_ready))
+        )
+
+    def _is_known_to_work(self) -> bool:
+        wanted = (self._current(role) for role, goal in self.goals.items() if goal.desired)
+        return all(current.replicas and all(current.ready) for current in wanted)
+
+    def _with_old_engines_back(self) -> "_Step":
+        """Returns this step as it would be if every old engine that may come back had done so."""
+        back = [replace(old, ready=(old.has_served,) * old.replicas) for role in Role for old in self._old(role)]
+        return _Step([*back, *map(self._current, Role)], self.goals, self.conflict)
+
+    def _can_spare_a_ready_engine(self, role: Role) -> bool:
+        """Applies rule 1. The last engine may go if the spec asks for none, or for a single one with no surge."""
+        if sum(sum(each.ready) for each in self.sets.values() if each.role is role) <= self.goals[role].least_ready:
             return False
-        if self._must_keep_the_last():
-            return False
-        wants_pairs = all(goal.desired for goal in self.goals.values())
-        without_it = (each.scaled(each.replicas - 1) if each is old else each for each in self.sets.values())
-        if wants_pairs and has_pair(self.sets.values(), self.conflict) and not has_pair(without_it, self.conflict):
-            return self._may_break_the_last_pair(old.role, old.key)
-        return True
-
-    def _must_keep_the_last(self) -> bool:
-        """Whether only one engine is ready, and has to stay.
-
-        It may go if the spec asks for no engine, or for a single one with no surge, since a gap is then unavoidable.
-        """
         room = sum(goal.desired + goal.max_surge for goal in self.goals.values() if goal.desired)
-        return room > 1 and sum(sum(each.ready) for each in self.sets.values()) == 1
+        return room <= 1 or sum(sum(each.ready) for each in self.sets.values()) > 1
 
-    def _may_break_the_last_pair(self, role: Role, key: str) -> bool:
-        """Applies rule 3. The role must be out of room, and either its next peer is ready or both roles are stuck."""
-        other = Role.DECODE if role is Role.PREFILL else Role.PREFILL
-        if not self._is_out_of_room(role):
+    def _may_lose_pairs_of(self, old: EngineSet, is_ready: bool) -> bool:
+        """Applies rule 4. To break the last pair, either the next peer is ready or both roles are out of room."""
+        wants_pairs = all(goal.desired for goal in self.goals.values())
+        without_it = (each.without_one() if each is old else each for each in self.sets.values())
+        if not wants_pairs or not has_pair(self.sets.values(), self.conflict) or has_pair(without_it, self.conflict):
+            return True
+        other = Role.DECODE if old.role is Role.PREFILL else Role.PREFILL
+        if not self._is_out_of_room(old.role):
             return False
         if self._ready(other, self.goals[other].key):
             return True
-        return role is Role.PREFILL and self._is_out_of_room(other) and self._ready(other, key) == 1
+        goes_first = old.role is Role.PREFILL or not is_ready
+        return goes_first and self._is_out_of_room(other) and self._ready(other, old.key) == 1
 
     def _is_out_of_room(self, role: Role) -> bool:
         """Whether the role has no current engine, and no room for one even once its stopping engines have gone."""
@@ -169,6 +131,3 @@ class _Step:
 
     def _paired_keys(self) -> set[str]:
         return {each.key for each in self.sets.values() if all(self._ready(role, each.key) for role in Role)}
-
-    def _scale(self, engine_set: EngineSet, replicas: int) -> None:
-        self.sets[engine_set.role, engine_set.revision] = engine_set.scaled(replicas)

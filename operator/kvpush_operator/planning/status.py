@@ -1,13 +1,15 @@
 """Builds a resource's status from what is observed.
 
-It has four conditions. `Ready` says whether requests can be served, and `Progressing` whether pods have yet to match
-the spec. `Degraded` names the one problem that most needs attention. `TransferHealthy` repeats the plan's health.
+It always has four conditions. `Ready` says whether requests are served, and `Progressing` whether pods have yet to
+match the spec. `Degraded` names the one problem that most needs attention. `TransferHealthy` repeats the plan's health.
+`Reconciling` and `Stalled` are what Flux and kstatus read, and are present only while they are true.
+
 The same observations always give the same status, so an idle resource causes no writes.
 """
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvpush_common import labels
@@ -17,8 +19,15 @@ from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.status import Condition, PairingStatus, RoleStatus, Status
 from kvpush_operator.planning.observed import Observed
-from kvpush_operator.planning.problems import Problem, find_problems
-from kvpush_operator.planning.rollout import has_pair
+from kvpush_operator.planning.problems import Problem, find_problems, unreachable_pods
+from kvpush_operator.planning.readiness import (
+    STOPPED_ON_PURPOSE,
+    Readiness,
+    look_at_pods,
+    readiness,
+    refusal_of_all_routers,
+    refusing_router,
+)
 from kvpush_operator.revisions import pairing_key, revision
 
 MAX_MESSAGE = 2000
@@ -50,13 +59,14 @@ class StatusContext:
 
 def invalid_status(context: StatusContext, observed: Observed, message: str) -> Status:
     """Returns the status of a resource whose spec is invalid. Its pods are left alone, so it may still be Ready."""
-    serving = bool(observed.ready_routers and any(any(each.ready) for each in observed.engine_sets))
+    serving = bool(observed.serving_routers and observed.serving_engines and not refusal_of_all_routers(observed))
     advice = f"{message}. Nothing was changed: correct the resource."
     conditions = [
         context.condition("Ready", serving, "InvalidSpec", "The last valid spec is serving." if serving else advice),
         context.condition("Progressing", False, "InvalidSpec", advice),
         context.condition("Degraded", True, "InvalidSpec", advice),
         _transfer_healthy(context, observed),
+        context.condition("Stalled", True, "InvalidSpec", advice),
     ]
     return context.previous.model_copy(update={"observed_generation": context.generation, "conditions": conditions})
 
@@ -66,11 +76,21 @@ def build_status(context: StatusContext, inference: Inference, observed: Observe
     roles = {role: _role_status(inference, observed, role) for role in Role}
     conflict = observed.conflict(*(revision(inference.spec, role) for role in (Role.PREFILL, Role.DECODE)))
     pairing_fault = Problem("IncompatibleEngines", plain_text(conflict)) if conflict else _never_worked(observed.plan)
-    ready = _ready(context, inference, observed, roles, pairing_fault)
+    has_served = bool(context.previous.has_served or context.previous.holds("Ready"))
+    ready = readiness(inference, observed, _counts(roles), has_served, pairing_fault)
+    has_served = ready.holds or (has_served and ready.reason not in STOPPED_ON_PURPOSE)
     progressing = _progressing(context, inference, observed, roles)
-    problem = problem or (pairing_fault if conflict else _worst(find_problems(observed)) or pairing_fault)
-    if not problem and ready.reason == "ServingUnsplit" and progressing.reason != "RollingOut":
-        problem = Problem("RoleUnavailable", f"{ready.message} {_look_at_pods(inference)}")
+    needs_an_edit = problem or (pairing_fault if conflict else None)
+    of_pods = _worst(inference, observed, find_problems(observed))
+    problem = (
+        needs_an_edit
+        or unreachable_pods(observed, inference.spec.recovery.lost_node_seconds)
+        or of_pods
+        or pairing_fault
+        or _service_problem(inference, observed, ready, has_served, progressing.reason == "RollingOut")
+    )
+    is_stuck = of_pods and of_pods.seconds_until_stuck(inference.spec.recovery.stuck_pod_seconds, context.now) <= 0
+    stalled_by = needs_an_edit or (of_pods if of_pods and is_stuck and of_pods.reason != "SchedulingGated" else None)
     degraded = problem or Problem("AsExpected", "Nothing needs attention.")
     key = pairing_key(inference.spec)
     endpoints = (endpoint for engine in observed.engines for endpoint in engine.endpoints)
@@ -78,11 +98,13 @@ def build_status(context: StatusContext, inference: Inference, observed: Observe
     return Status(
         observed_generation=context.generation,
         conditions=[
-            ready,
+            context.condition("Ready", ready.holds, ready.reason, ready.message),
             progressing,
             context.condition("Degraded", bool(problem), degraded.reason, degraded.message),
-            _transfer_healthy(context, observed, pairing_fault if conflict and ready.status != "True" else None),
+            _transfer_healthy(context, observed, pairing_fault if conflict and not ready.holds else None),
+            *_for_kstatus(context, progressing, stalled_by),
         ],
+        has_served=has_served or None,
         prefill=roles[Role.PREFILL],
         decode=roles[Role.DECODE],
         endpoint=f"http://{inference.name}.{inference.namespace}.svc:{inference.spec.router.service.port}",
@@ -106,13 +128,40 @@ def changes_to_announce(before: Status, after: Status) -> Iterator[Condition]:
         yield progressing
 
 
-def _worst(problems: list[Problem]) -> Problem | None:
+def _service_problem(
+    inference: Inference, observed: Observed, ready: Readiness, has_served: bool, is_rolling: bool
+) -> Problem | None:
+    """Reports an outage, or service that is worse than the spec asks for, where no pod shows the cause."""
+    nodes = ", ".join(sorted(observed.reach.unreachable_nodes))
+    after = f"Pods were lost with node {plain_text(nodes)} " if nodes else ""
+    if not ready.holds:
+        return Problem("NotServing", f"Requests fail. {after}{ready.message}") if has_served else None
+    if ready.reason == "ServingUnsplit" and not is_rolling:
+        return Problem("RoleUnavailable", f"{after}{ready.message} {look_at_pods(inference)}")
+    return refusing_router(observed)
+
+
+def _for_kstatus(context: StatusContext, progressing: Condition, stalled_by: Problem | None) -> list[Condition]:
+    if stalled_by:
+        return [context.condition("Stalled", True, stalled_by.reason, stalled_by.message)]
+    if progressing.status == "True":
+        return [context.condition("Reconciling", True, progressing.reason, progressing.message)]
+    return []
+
+
+def _worst(inference: Inference, observed: Observed, problems: list[Problem]) -> Problem | None:
     """Returns the first problem, with a count of the others. A scheduling gate is only a wait, so it comes last."""
     if not problems:
         return None
     first = min(problems, key=lambda problem: problem.reason == "SchedulingGated")
     others = f" Other pods with a problem: {len(problems) - 1}." if problems[1:] else ""
-    return Problem(first.reason, first.message + others)
+    own = [each for each in observed.engine_sets if each.role == first.role and each.replicas]
+    is_edit_at_fault = any(each.revision == first.revision and not each.has_served for each in own)
+    others_serve = any(
+        each.revision != revision(inference.spec, each.role) and any(each.ready) for each in observed.engine_sets
+    )
+    revert = " Or revert the last edit: the older engines serve on." if is_edit_at_fault and others_serve else ""
+    return replace(first, message=first.message + revert + others)
 
 
 def _never_worked(plan: Plan | None) -> Problem | None:
@@ -163,35 +212,6 @@ def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleSt
     )
 
 
-def _ready(
-    context: StatusContext,
-    inference: Inference,
-    observed: Observed,
-    roles: dict[Role, RoleStatus],
-    pairing_fault: Problem | None,
-) -> Condition:
-    wanted = {role for role, status in roles.items() if status.desired}
-    if inference.spec.suspend:
-        return context.condition("Ready", False, "Suspended", "Set spec.suspend to false to resume.")
-    if not wanted or not inference.spec.router.replicas:
-        return context.condition("Ready", False, "ScaledToZero", "Serving needs a router and at least one engine.")
-    serving = [each for each in observed.engine_sets if any(each.ready)]
-    is_paired = has_pair(serving, observed.conflict)
-    if pairing_fault and wanted == set(Role) and (pairing_fault.reason == "NoWorkingPair" or not is_paired):
-        return context.condition("Ready", False, pairing_fault.reason, pairing_fault.message)
-    complete = is_paired if wanted == set(Role) else any(each.role in wanted for each in serving)
-    # One role alone keeps a resource Ready, but cannot make it Ready: whoever waits for that expects a working pair.
-    if not complete and not (serving and context.previous.holds("Ready")):
-        return context.condition("Ready", False, "WaitingForEngines", f"{_counts(roles)} {_look_at_pods(inference)}")
-    if not observed.ready_routers:
-        return context.condition("Ready", False, "WaitingForRouter", f"No router is ready. {_look_at_pods(inference)}")
-    if not complete:
-        return context.condition(
-            "Ready", True, "ServingUnsplit", f"Engines serve alone, with no pair. {_counts(roles)}"
-        )
-    return context.condition("Ready", True, "Serving", _counts(roles))
-
-
 def _progressing(
     context: StatusContext, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus]
 ) -> Condition:
@@ -209,7 +229,3 @@ def _progressing(
 
 def _counts(roles: dict[Role, RoleStatus]) -> str:
     return "Ready engines: " + ", ".join(f"{status.summary} {role}" for role, status in roles.items()) + "."
-
-
-def _look_at_pods(inference: Inference) -> str:
-    return f"See: kubectl get pods -n {inference.namespace} -l {labels.INSTANCE}={inference.name}"

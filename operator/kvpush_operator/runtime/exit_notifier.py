@@ -21,6 +21,7 @@ from kvpush_operator.views.pods import Pod
 RETRY_SECONDS = 2
 GIVE_UP_SECONDS = 600  # an engine that cannot be reached for so long has been restarted by its liveness probe
 TIMEOUT = aiohttp.ClientTimeout(total=3)
+END_OF_TIME = 2.0**40  # covers every container that the pod has run, whatever its node's clock said
 
 
 @dataclass
@@ -42,11 +43,18 @@ class ExitNotifier:
 
     def on_pod_event(self, key: Key, pod: Pod) -> None:
         """Looks for new exits. This cannot wait for a reconcile, because a deleted pod's last state is not cached."""
-        for_role = Role.DECODE if pod.role == Role.PREFILL else Role.PREFILL
         for ended in pod.engine_exits():
-            if ended not in self._notices:
-                self._notices[ended] = Notice(ended, key, for_role, time.monotonic() + GIVE_UP_SECONDS)
-                self._woken.set()
+            self._add(key, pod, ended)
+
+    def on_node_switched_off(self, key: Key, pod: Pod) -> None:
+        """Takes the out-of-service taint as the report that the pod's kubelet cannot give."""
+        self._add(key, pod, ContainerEnded(pod.uid, END_OF_TIME))
+
+    def _add(self, key: Key, pod: Pod, ended: ContainerEnded) -> None:
+        if ended not in self._notices:
+            for_role = Role.DECODE if pod.role == Role.PREFILL else Role.PREFILL
+            self._notices[ended] = Notice(ended, key, for_role, time.monotonic() + GIVE_UP_SECONDS)
+            self._woken.set()
 
     async def run(self) -> NoReturn:
         while True:
@@ -68,7 +76,8 @@ class ExitNotifier:
             for endpoint in engine.endpoints:
                 if endpoint.url is None:
                     return False
-                async with self._session.post(endpoint.url + GONE_ROUTE, data=body, timeout=TIMEOUT) as response:
+                url = endpoint.url + GONE_ROUTE
+                async with self._session.post(url, data=body, timeout=TIMEOUT, allow_redirects=False) as response:
                     response.raise_for_status()
         except (aiohttp.ClientError, TimeoutError):
             return False

@@ -11,8 +11,8 @@ from kvpush_connector.contract import IDENTITY_ROUTE, Identity, Role
 from kvpush_operator.engines import Endpoint
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.runtime.cache import Key
+from kvpush_operator.runtime.pod_client import read_page
 
-TIMEOUT = aiohttp.ClientTimeout(total=2)
 RETRY_SECONDS = 15
 MOST_BYTES = 2**16
 
@@ -28,7 +28,7 @@ class Identities:
         before, known, to_ask = self._known.get(key, {}), {}, {}
         for engine_set in observed.engine_sets:
             name = engine_set.role, engine_set.revision
-            ready = [e for e in observed.engines_in(engine_set) if e.is_ready and e.endpoints[0].url]
+            ready = [e for e in observed.engines_in(engine_set) if observed.is_serving(e) and e.endpoints[0].url]
             if uid := next((engine.uid for engine in ready if engine.uid in before), None):
                 known[name] = uid, before[uid]
             elif ready and time.monotonic() >= self._next_try.get(key, 0):
@@ -48,12 +48,8 @@ class Identities:
         self._next_try.pop(key, None)
 
     async def _ask(self, endpoint: Endpoint) -> Identity | None:
+        page = await read_page(self._session, f"{endpoint.url}{IDENTITY_ROUTE}", MOST_BYTES)
         try:
-            url = f"{endpoint.url}{IDENTITY_ROUTE}"
-            async with self._session.get(url, timeout=TIMEOUT, allow_redirects=False, auto_decompress=False) as reply:
-                body = b""
-                while len(body) < MOST_BYTES and (more := await reply.content.read(MOST_BYTES)):
-                    body += more
-                return msgspec.json.decode(body, type=Identity)
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            return msgspec.json.decode(page or b"", type=Identity)
+        except (msgspec.DecodeError, RecursionError):
             return None

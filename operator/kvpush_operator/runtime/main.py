@@ -6,6 +6,7 @@ Every replica watches. Only the one that holds the Lease reconciles and plans; o
 import asyncio
 import gc
 import logging
+import resource
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -26,6 +27,8 @@ from kvpush_operator.runtime.exit_notifier import ExitNotifier
 from kvpush_operator.runtime.identities import Identities
 from kvpush_operator.runtime.lease import Lease
 from kvpush_operator.runtime.pairing_loop import PairingLoop
+from kvpush_operator.runtime.pod_client import pod_session
+from kvpush_operator.runtime.reach_loop import ReachLoop
 from kvpush_operator.runtime.reconcile import Reconciler
 from kvpush_operator.runtime.work_queue import WorkQueue
 from kvpush_operator.views.pods import Pod
@@ -50,8 +53,11 @@ class Settings:
 
 
 async def run(settings: Settings) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most_files != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # it keeps a connection to each pod
     gc.freeze()  # or each full collection walks SciPy and the Kubernetes client, and holds up everything
-    async with connect() as kube, aiohttp.ClientSession() as session:
+    async with connect() as kube, pod_session() as session:
         await Operator(settings, kube, session).run()
 
 
@@ -121,11 +127,15 @@ class Operator:
         kube = self._kube.fenced(self._lease.seconds_left)
         applier = Applier(kube, self._cache)
         identities = Identities(self._session, self._queue.add)
-        reconciler = Reconciler(kube, self._cache, applier, self._installation, identities)
+        reach = ReachLoop(kube, self._cache, self._session, self._exit_notifier, self._queue.add)
+        reconciler = Reconciler(
+            kube, self._cache, applier, self._installation, identities, reach, self._queue.add_after
+        )
         async with asyncio.TaskGroup() as group:
             for _ in range(WORKERS):
                 group.create_task(self._queue.work(reconciler.reconcile))
-            await PairingLoop(kube, self._cache, applier, self._session).run()
+            group.create_task(reach.run())
+            await PairingLoop(kube, self._cache, applier, self._session, reach).run()
 
     async def _keep_resyncing(self) -> NoReturn:
         """Runs on a standby too, since a list is what lets the cache drop its tombstones."""

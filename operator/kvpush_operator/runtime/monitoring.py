@@ -38,15 +38,18 @@ class OperatorMetrics(Collector):
             labels=[*RESOURCE, "type", "reason"],
         )
         pairs = GaugeMetricFamily("kvpush_resource_pairs", "The plan's pairs, by state.", labels=[*RESOURCE, "state"])
+        down = GaugeMetricFamily("kvpush_resource_down", "1 if it has served, and now cannot.", labels=RESOURCE)
         for key in self._cache.resources():
             status = (self._cache.resource(key) or {}).get("status", {})
+            is_ready = any((each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", ()))
+            down.add_metric(key, status.get("hasServed", False) and not is_ready)
             for condition in status.get("conditions", ()):
                 conditions.add_metric(
                     [*key, condition["type"], condition["reason"]], STATUS_VALUES[condition["status"]]
                 )
             for state in ("active", PairState.SLOW, PairState.FAILING):
                 pairs.add_metric([*key, state], status.get("pairing", {}).get(state, 0))
-        return conditions, pairs
+        return conditions, pairs, down
 
 
 @asynccontextmanager

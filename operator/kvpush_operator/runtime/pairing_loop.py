@@ -1,52 +1,47 @@
 """Scrapes each resource's engines and routers, runs its planner, and publishes what changes."""
 
 import asyncio
-import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import aiohttp
 
-from kvpush_common import labels
 from kvpush_common.kinds import Manifest
-from kvpush_common.kube import TRANSIENT_ERRORS, Kube
+from kvpush_common.kube import Kube
 from kvpush_connector.contract import METRICS_ROUTE
 from kvpush_operator.api.profiles import Backend
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
-from kvpush_operator.engines import Endpoint, ready_endpoints
+from kvpush_operator.engines import Endpoint, endpoints_of, engines_of
 from kvpush_operator.manifests.children import build_plan_config_map
 from kvpush_operator.pairing.counters import Counters, Measurements
 from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner
 from kvpush_operator.pairing.publishing import Update
-from kvpush_operator.runtime.applier import Applier, NameTaken
+from kvpush_operator.runtime.applier import Applier
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event
-from kvpush_operator.views.pods import Pod
-
-log = logging.getLogger(__name__)
+from kvpush_operator.runtime.pod_client import Allowance, read_page
+from kvpush_operator.runtime.quarantines import Quarantines
+from kvpush_operator.runtime.reach_loop import ReachLoop
+from kvpush_operator.runtime.resource_loops import ResourceLoops
 
 PERIOD_SECONDS = 1
-SCRAPES_PER_SECOND = 128  # for each resource, so a large one is scraped less often
-SCRAPE_TIMEOUT = aiohttp.ClientTimeout(sock_connect=1, sock_read=1)
+SCRAPES_PER_SECOND = 128
+MOST_BYTES = 8 * 2**20  # of one page
+MOST_BYTES_IN_A_ROUND = 64 * 2**20
 
 
 class PairingLoop:
-    def __init__(self, kube: Kube, cache: Cache, applier: Applier, session: aiohttp.ClientSession) -> None:
-        self.kube, self.cache, self.applier, self.session = kube, cache, applier, session
+    def __init__(
+        self, kube: Kube, cache: Cache, applier: Applier, session: aiohttp.ClientSession, reach: ReachLoop
+    ) -> None:
+        self.kube, self.cache, self.applier, self.session, self.reach = kube, cache, applier, session, reach
         self.thread = ThreadPoolExecutor(1, "pairing")  # parsing and solving must never stall a reconcile
 
     async def run(self) -> NoReturn:
-        """Keeps one task for each resource that has, or had, a ready engine."""
-        tasks: dict[Key, asyncio.Task[None]] = {}
-        async with asyncio.TaskGroup() as group:
-            while True:
-                tasks = {key: task for key, task in tasks.items() if not task.done()}
-                for key in self.cache.resources():
-                    if key not in tasks and any(pod.is_ready for pod in self.cache.pods(key)):
-                        tasks[key] = group.create_task(ResourcePairing(self, key).run())
-                await asyncio.sleep(PERIOD_SECONDS)
+        loops = ResourceLoops(self.cache, "publishing the pairing plan", PERIOD_SECONDS, SCRAPES_PER_SECOND)
+        await loops.run(lambda key: ResourcePairing(self, key).round)
 
 
 class ResourcePairing:
@@ -54,33 +49,31 @@ class ResourcePairing:
 
     def __init__(self, loop: PairingLoop, key: Key) -> None:
         self._loop, self._key, self._counters = loop, key, Counters()
-        self._planner = Planner(loop.cache.plan(key))
+        self._planner, self._quarantines = Planner(loop.cache.plan(key)), Quarantines(loop.kube)
         self._inference: Inference | None = None
         self._generation = 0
         self._config_map: Manifest | None = None
+        self._has_begun = False
 
-    async def run(self) -> None:
-        uid = None
-        while (resource := self._loop.cache.resource(self._key)) and uid in (None, resource["metadata"]["uid"]):
-            uid = resource["metadata"]["uid"]
-            pods = [pod for pod in self._loop.cache.pods(self._key) if pod.is_ready]
-            pause = asyncio.create_task(asyncio.sleep(max(PERIOD_SECONDS, len(pods) / SCRAPES_PER_SECOND)))
-            try:
-                await self._update(resource, pods)
-            except Exception as error:  # one resource's trouble must not stop the others' pairing
-                is_bug = not isinstance(error, (NameTaken, *TRANSIENT_ERRORS))
-                context = {"resource": "/".join(self._key), "error": repr(error)}
-                log.warning("the pairing plan was not published", extra=context, exc_info=is_bug)
-                await asyncio.sleep(5 * PERIOD_SECONDS)
-            await pause
+    async def round(self, resource: Manifest) -> int:
+        # A pod that is Ready stays in the plan while it is silent, so that a blip does not cost what was measured.
+        reach = self._loop.reach.last(self._key)
+        pods = [pod for pod in self._loop.cache.pods(self._key) if pod.is_ready or reach.is_serving(pod)]
+        self._has_begun = self._has_begun or bool(pods)
+        if not self._has_begun or (inference := self._last_valid(resource)) is None:
+            return 0
+        endpoints = endpoints_of(pods)
+        urls = {pod.name: pod.url and f"{pod.url}/metrics" for pod in pods if pod.is_router}
+        urls |= {endpoint.name: endpoint.url and f"{endpoint.url}{METRICS_ROUTE}" for endpoint in endpoints}
+        pages = await self._scrape(urls)
+        await self._publish(resource, inference, endpoints, pages)
+        serving = engines_of(filter(reach.is_serving, pods))
+        await self._quarantines.check(resource, inference.spec, serving, pages)
+        return len(urls)
 
-    async def _update(self, resource: Manifest, pods: list[Pod]) -> None:
-        if (inference := self._last_valid(resource)) is None:
-            return
-        endpoints, routers = ready_endpoints(pods), [pod for pod in pods if pod.role == labels.ROUTER_ROLE]
-        scrapes = {pod.name: self._scrape(pod.url, "/metrics") for pod in routers}
-        scrapes |= {endpoint.name: self._scrape(endpoint.url, METRICS_ROUTE) for endpoint in endpoints}
-        pages = dict(zip(scrapes, await asyncio.gather(*scrapes.values()), strict=True))
+    async def _publish(
+        self, resource: Manifest, inference: Inference, endpoints: list[Endpoint], pages: dict[str, str | None]
+    ) -> None:
         update = await asyncio.get_running_loop().run_in_executor(
             self._loop.thread, self._plan, inference, endpoints, pages
         )
@@ -104,14 +97,15 @@ class ResourcePairing:
                 return self._inference
         return self._inference
 
-    async def _scrape(self, url: str | None, route: str) -> str | None:
-        if url is None:
-            return None
-        try:
-            async with self._loop.session.get(url + route, timeout=SCRAPE_TIMEOUT, raise_for_status=True) as response:
-                return await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError):
-            return None
+    async def _scrape(self, urls: dict[str, str | None]) -> dict[str, str | None]:
+        """Reads the pages at once, and gives up on the rest when they have filled the round's allowance."""
+        allowance = Allowance(MOST_BYTES_IN_A_ROUND)
+
+        async def scrape(url: str | None) -> str | None:
+            page = await read_page(self._loop.session, url, MOST_BYTES, allowance) if url else None
+            return None if page is None else page.decode(errors="replace")
+
+        return dict(zip(urls, await asyncio.gather(*map(scrape, urls.values())), strict=True))
 
     def _plan(self, inference: Inference, endpoints: list[Endpoint], pages: dict[str, str | None]) -> Update | None:
         measured, spec = Measurements(), inference.spec

@@ -1,38 +1,40 @@
 """Reconciles one resource. Every event, restart and drift takes this same path.
 
-1. Observe: read the resource and its children from the cache.
+1. Observe: read the resource and its children from the cache, and what its routers can reach.
 2. Plan: work out the next rollout step, and build every child's manifest.
 3. Apply: write the children that differ, then shrink the old revisions.
 4. Report: write the status if it has changed, and post an Event for what is new in it.
 
-A pass keeps nothing for the next one. The writes that it makes cause the events that start the next.
+No decision depends on an earlier pass. The writes that it makes cause the events that start the next.
 """
 
-import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import msgspec
 from pydantic import ValidationError
 
-from kvpush_common import kinds, labels
+from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, KubeError
+from kvpush_common.text import plain_text
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.api.status import Status
 from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.planning.budgets import must_stay
+from kvpush_operator.planning.engine_sets import EngineSet, rollout_goals
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem, find_problems
-from kvpush_operator.planning.rollout import EngineSet, next_step, rollout_goals
+from kvpush_operator.planning.rollout import next_step
 from kvpush_operator.planning.status import StatusContext, build_status, changes_to_announce, invalid_status
 from kvpush_operator.revisions import pairing_key
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event, timestamp
 from kvpush_operator.runtime.identities import Identities
-from kvpush_operator.views.base import Object
-from kvpush_operator.views.nodes import Node
-from kvpush_operator.views.pods import Pod
+from kvpush_operator.runtime.patcher import Patcher
+from kvpush_operator.runtime.reach_loop import ReachLoop
+from kvpush_operator.runtime.room import revision_fits
 from kvpush_operator.views.workloads import StatefulSet
 
 OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
@@ -46,49 +48,87 @@ class Reconciler:
     applier: Applier
     installation: Installation
     identities: Identities
+    reach: ReachLoop
+    reconcile_after: Callable[[Key, float], None]
+
+    def __post_init__(self) -> None:
+        self._patcher = Patcher(self.kube, self.cache)
+        self._counts_set: dict[Key, dict[str, int]] = {}  # by StatefulSet uid. Only for telling of a count set by hand
 
     async def reconcile(self, key: Key) -> None:
         resource = self.cache.resource(key)
         if resource is None:
             self.applier.forget(key)
             self.identities.forget(key)
+            self.reach.forget(key)
+            self._counts_set.pop(key, None)
             return
-        uid, context = resource["metadata"]["uid"], _status_context(resource)
+        context = _status_context(resource)
         try:
             inference = read_inference(resource, is_stored=True)
         except InvalidResource as error:
-            await self._report(resource, context, invalid_status(context, self.cache.observe(key, uid), str(error)))
+            await self._report(
+                resource, context, invalid_status(context, await self._observe(key, resource), str(error))
+            )
             return
         try:
-            await self._apply(key, inference, await self._observe(key, uid))
+            await self._apply(key, resource, inference, await self._observe(key, resource), context.now)
         except (NameTaken, KubeError) as error:
             if problem := _explain(error):
-                observed = await self._observe(key, uid)
+                observed = await self._observe(key, resource)
                 await self._report(resource, context, build_status(context, inference, observed, problem))
             raise
-        await self._report(resource, context, build_status(context, inference, await self._observe(key, uid), None))
+        await self._report(
+            resource, context, build_status(context, inference, await self._observe(key, resource), None)
+        )
 
-    async def _observe(self, key: Key, uid: str) -> Observed:
-        observed = self.cache.observe(key, uid)
+    async def _observe(self, key: Key, resource: Manifest) -> Observed:
+        reach = await self.reach.current(key, resource)
+        observed = replace(self.cache.observe(key, resource["metadata"]["uid"]), reach=reach)
         return replace(observed, identities=await self.identities.read(key, observed))
 
-    async def _apply(self, key: Key, inference: Inference, observed: Observed) -> None:
-        goals = rollout_goals(inference.spec)
+    async def _apply(self, key: Key, resource: Manifest, inference: Inference, observed: Observed, now: str) -> None:
+        goals = {
+            role: replace(goal, fits=await revision_fits(self.kube, self.cache, inference, observed, role, goal))
+            for role, goal in rollout_goals(inference.spec).items()
+        }
         sets = next_step(observed.sets_for_rollout(goals), goals, observed.conflict)
-        current = {each.role: each.replicas for each in sets if each.revision == goals[each.role].revision}
-        connector_image = observed.connector_image(pairing_key(inference.spec))
-        stuck_roles = {problem.role for problem in find_problems(observed)}
-        children = build_children(inference, self.installation, current, connector_image, stuck_roles)
+        current = {each.role: each for each in sets if each.revision == goals[each.role].revision}
+        live = {role: found for role, each in current.items() if (found := observed.stateful_set(each))}
+        children = build_children(
+            inference,
+            self.installation,
+            {role: each.replicas for role, each in current.items()},
+            observed.connector_image(pairing_key(inference.spec)),
+            must_stay=must_stay(inference.spec, sets, self._stuck_problems(key, inference, observed, now)),
+            cut_off_roles=observed.cut_off_roles,
+            template_versions={role: each.template_version for role, each in live.items()},
+        )
+        counts_set = self._counts_set.pop(key, {})
+        for role, each in live.items():
+            if each.spec.replicas not in (counts_set.get(each.uid, each.spec.replicas), current[role].replicas):
+                message = f"StatefulSet {each.name} was scaled by hand, and is set back. Change spec.{role}.replicas."
+                await post_event(self.kube, resource, "ReplicasReset", message, is_warning=True)
+            if current[role].start != each.spec.ordinals.start:
+                await self._patcher.resize(each, current[role])
         # New children come first, so that no old engine is stopped for a revision that the API server refuses.
         for child in children:
             await self.applier.apply(key, child)
+        self._counts_set[key] = {each.uid: current[role].replicas for role, each in live.items()}
         await self._delete_unwanted(key, inference, children)
-        for old in sets:
-            if old.revision != goals[old.role].revision and (stateful_set := observed.stateful_set(old)):
-                await self._shrink(key, stateful_set, old)
+        for planned in sets:
+            await self._update_set(key, observed.stateful_set(planned), planned, planned is not current[planned.role])
         for engine in observed.engines:
             for pod in engine.pods:
-                await self._annotate_topology(pod)
+                await self._patcher.annotate_topology(pod)
+
+    def _stuck_problems(self, key: Key, inference: Inference, observed: Observed, now: str) -> list[Problem]:
+        """Returns the problems that have outlasted their grace period. No event marks the next, so it sets a timer."""
+        grace = inference.spec.recovery.stuck_pod_seconds
+        left = {problem: problem.seconds_until_stuck(grace, now) for problem in find_problems(observed)}
+        if waits := [seconds for seconds in left.values() if seconds > 0]:
+            self.reconcile_after(key, min(waits) + 1)
+        return [problem for problem, seconds in left.items() if seconds <= 0]
 
     async def _delete_unwanted(self, key: Key, inference: Inference, children: list[Manifest]) -> None:
         wanted = {(child["kind"], child["metadata"]["name"]) for child in children}
@@ -97,26 +137,17 @@ class Reconciler:
                 if (kind.name, child.name) not in wanted and child.is_owned_by(inference.uid):
                     await self.applier.delete(key, kind, child)
 
-    async def _shrink(self, key: Key, stateful_set: StatefulSet, planned: EngineSet) -> None:
+    async def _update_set(self, key: Key, live: StatefulSet | None, planned: EngineSet, is_old: bool) -> None:
         """Scales an old revision's StatefulSet down, and deletes it once its last pod has gone."""
-        if not planned.engines:
-            await self.applier.delete(key, kinds.STATEFUL_SET, stateful_set)
-        elif planned.replicas != stateful_set.spec.replicas:
-            await self._patch(kinds.STATEFUL_SET, stateful_set, {"spec": {"replicas": planned.replicas}})
-
-    async def _annotate_topology(self, pod: Pod) -> None:
-        """Copies the node's topology into the pod. The downward API shows annotations, but not a node's labels."""
-        node_name, known = pod.spec.node_name, pod.topology
-        if not node_name or (known and known.node == node_name) or pod.is_terminating:
+        if live is None:
             return
-        if node := await self.kube.get(kinds.NODE, None, node_name):
-            topology = json.dumps(msgspec.to_builtins(Node.parse(node).topology))
-            await self._patch(kinds.POD, pod, {"metadata": {"annotations": {labels.TOPOLOGY_ANNOTATION: topology}}})
-
-    async def _patch(self, kind: kinds.Kind, live: Object, patch: Manifest) -> None:
-        """Patches that very object. With its uid in the patch, a later object of the same name is left alone."""
-        patch = patch | {"metadata": patch.get("metadata", {}) | {"uid": live.uid}}
-        self.cache.put(kind, await self.kube.merge_patch(kind, live.metadata.namespace, live.name, patch))
+        if is_old and not planned.engines:
+            await self.applier.delete(key, kinds.STATEFUL_SET, live)
+            return
+        if planned.has_served and not live.has_served:
+            await self._patcher.note_that_it_served(live)
+        if is_old:
+            await self._patcher.resize(live, planned)
 
     async def _report(self, resource: Manifest, context: StatusContext, status: Status) -> None:
         if status == context.previous:
@@ -143,6 +174,9 @@ def _status_context(resource: Manifest) -> StatusContext:
 def _explain(error: NameTaken | KubeError) -> Problem | None:
     if isinstance(error, NameTaken):
         return Problem("NameTaken", f"{error}. Remove it, or give this resource another name.")
+    if "kueue" in str(error).lower():
+        advice = "Kueue has adopted it, and allows no resizing. Use a namespace that has no LocalQueue named default."
+        return Problem("ChildRefused", f"The API server refused a child: {plain_text(str(error))} {advice}")
     if error.status in REFUSED or "failed to create typed patch object" in str(error):  # a misspelt field is a 500
         return Problem("ChildRefused", f"The API server refused a child: {error}")
     return None

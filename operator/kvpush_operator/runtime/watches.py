@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import ssl
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -16,6 +17,14 @@ from kvpush_operator.views.base import Object
 
 WATCH_SECONDS = 60
 RETRY_SECONDS = 2
+
+
+class ConnectionInfo(kopf.ConnectionInfo):
+    def as_ssl_context(self) -> ssl.SSLContext:
+        """Python 3.13 refuses a CA with no key identifier, which some EKS clusters have. All other checks stay on."""
+        context = super().as_ssl_context()
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return context
 
 
 def selectors(kind: Kind) -> dict[str, str]:
@@ -41,7 +50,7 @@ async def watch(
         await kube.log_in_again()
         scheme, _space, token = (await kube.authorization() or "").partition(" ")
         configuration = kube.configuration
-        return kopf.ConnectionInfo(
+        return ConnectionInfo(
             server=configuration.host,
             ca_path=configuration.ssl_ca_cert,
             insecure=not configuration.verify_ssl,

@@ -22,7 +22,7 @@ class WorkQueue:
         self._running: dict[Key, float] = {}  # since when
         self.outcomes = {"ok": 0, "error": 0}
         self._failures: dict[Key, int] = {}
-        self._retries: dict[Key, asyncio.TimerHandle] = {}
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
 
     def add(self, key: Key) -> None:
         if key not in self._wanted:
@@ -30,13 +30,19 @@ class WorkQueue:
             if key not in self._running:
                 self._queue.put_nowait(key)
 
+    def add_after(self, key: Key, seconds: float) -> None:
+        """Sets the key's one timer. Any run of that key cancels it."""
+        if earlier := self._timers.get(key):
+            earlier.cancel()
+        self._timers[key] = asyncio.get_running_loop().call_later(seconds, self.add, key)
+
     async def work(self, handle: Callable[[Key], Awaitable[None]]) -> NoReturn:
         while True:
             key = await self._queue.get()
             self._wanted.discard(key)
             self._running[key] = time.monotonic()
-            if retry := self._retries.pop(key, None):
-                retry.cancel()
+            if timer := self._timers.pop(key, None):
+                timer.cancel()
             try:
                 await handle(key)
                 self._failures.pop(key, None)
@@ -59,4 +65,4 @@ class WorkQueue:
         is_bug = isinstance(error, LookupError | TypeError | AttributeError | ValueError | AssertionError)
         context = {"resource": "/".join(key), "error": repr(error), "retry_seconds": round(delay, 2)}
         log.warning("reconcile failed", extra=context, exc_info=error if is_bug else None)
-        self._retries[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+        self.add_after(key, delay)

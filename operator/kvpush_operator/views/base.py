@@ -36,6 +36,7 @@ class Condition(View, frozen=True):
     status: str
     reason: str = ""
     message: str = ""
+    last_transition_time: str | None = None
 
 
 class Object(View, frozen=True):

@@ -2,10 +2,37 @@
 
 from kvpush_connector.contract import Topology
 from kvpush_operator.api import profiles
-from kvpush_operator.views.base import Object
+from kvpush_operator.views.base import Condition, Object, View
+
+OUT_OF_SERVICE_TAINT = "node.kubernetes.io/out-of-service"
+
+
+class Taint(View, frozen=True):
+    key: str
+
+
+class NodeSpec(View, frozen=True):
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeStatus(View, frozen=True):
+    conditions: tuple[Condition, ...] = ()
 
 
 class Node(Object, frozen=True):
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def is_unreachable(self) -> bool:
+        """Whether Kubernetes has given up on it: its kubelet is silent, or says that it cannot run pods."""
+        return any(each.type == "Ready" and each.status != "True" for each in self.status.conditions)
+
+    @property
+    def is_out_of_service(self) -> bool:
+        """Whether someone has declared it switched off, which proves that nothing runs on it."""
+        return any(taint.key == OUT_OF_SERVICE_TAINT for taint in self.spec.taints)
+
     @property
     def topology(self) -> Topology:
         return Topology(

@@ -42,8 +42,27 @@ class ContainerStatus(View, frozen=True):
     last_state: ContainerState = ContainerState()
 
 
+class Resources(View, frozen=True):
+    limits: dict[str, str] = {}
+
+
+class Container(View, frozen=True):
+    resources: Resources = Resources()
+
+
+class Toleration(View, frozen=True, omit_defaults=True):
+    key: str | None = None
+    operator: str | None = None
+    value: str | None = None
+    effect: str | None = None
+    toleration_seconds: int | None = None
+
+
 class PodSpec(View, frozen=True):
     node_name: str | None = None
+    node_selector: dict[str, str] = {}
+    tolerations: tuple[Toleration, ...] = ()
+    containers: tuple[Container, ...] = ()
 
 
 class PodStatus(View, frozen=True):
@@ -61,6 +80,15 @@ class Pod(Object, frozen=True):
     def is_ready(self) -> bool:
         """Whether it is Ready and not terminating."""
         return not self.is_terminating and any((c.type, c.status) == ("Ready", "True") for c in self.status.conditions)
+
+    @property
+    def is_router(self) -> bool:
+        return self.role == labels.ROUTER_ROLE
+
+    @property
+    def unready_since(self) -> str:
+        changes = (each.last_transition_time for each in self.status.conditions if each.type == "Ready")
+        return next(changes, None) or self.metadata.creation_timestamp
 
     @property
     def has_started(self) -> bool:

@@ -4,8 +4,13 @@ from kvpush_common import labels
 from kvpush_operator.views.base import Condition, Object, View
 
 
+class Ordinals(View, frozen=True):
+    start: int = 0
+
+
 class StatefulSetSpec(View, frozen=True):
     replicas: int
+    ordinals: Ordinals = Ordinals()
 
 
 class StatefulSet(Object, frozen=True):
@@ -14,6 +19,15 @@ class StatefulSet(Object, frozen=True):
     @property
     def connector_image(self) -> str | None:
         return self.metadata.annotations.get(labels.IMAGE_ANNOTATION)
+
+    @property
+    def template_version(self) -> int:
+        version = self.metadata.annotations.get(labels.TEMPLATE_VERSION_ANNOTATION, "")
+        return int(version) if version.isdecimal() else 1
+
+    @property
+    def has_served(self) -> bool:
+        return labels.HAS_SERVED_ANNOTATION in self.metadata.annotations
 
 
 class DeploymentStatus(View, frozen=True):

@@ -1,11 +1,13 @@
-"""The router's own routes, /health and /metrics. They need no API key."""
+"""The routes at which the router reports on itself. They need no API key."""
 
 import time
 from dataclasses import dataclass
 
+import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from kvpush_common.router_contract import ACCOUNT_ROUTE, Account
 from kvpush_connector.contract import Role
 from kvpush_router.api.errors import error_response
 from kvpush_router.budget import Budget
@@ -30,7 +32,13 @@ class Monitoring:
     warm_by: float | None = None
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.get("/health", self._health), web.get("/metrics", self._metrics)]
+        handlers = {
+            "/health": self._health,
+            "/ready": self._ready,
+            "/metrics": self._metrics,
+            ACCOUNT_ROUTE: self._account,
+        }
+        return [web.get(path, handler) for path, handler in handlers.items()]
 
     async def _health(self, http: web.Request) -> web.Response:
         """Answers 200 from the time that the router has polled its first members and warmed their pairs.
@@ -45,6 +53,22 @@ class Monitoring:
             is_warming = self.scheduler.probing and self.prober.is_warming()
             self.has_started = not is_warming or time.monotonic() > self.warm_by
         return web.json_response(self._usable_by_role(), status=200 if self.has_started else 503)
+
+    async def _ready(self, http: web.Request) -> web.Response:
+        """Answers 200 only if a request would be served now. It is for whatever chooses between zones."""
+        refusal = self._refusal()
+        return error_response(503, refusal) if refusal else web.json_response(self._usable_by_role())
+
+    async def _account(self, http: web.Request) -> web.Response:
+        """Tells the operator what this router can serve and reach. A router that is starting has no account yet."""
+        if not self.has_started:
+            return error_response(503, "The router is starting.")
+        account = Account(self._refusal(), self.fleet.contacts())
+        return web.Response(body=msgspec.json.encode(account), content_type="application/json")
+
+    def _refusal(self) -> str | None:
+        now = time.monotonic()
+        return self.scheduler.refusal(self.fleet.snapshot(now), now)
 
     async def _metrics(self, http: web.Request) -> web.Response:
         now, probing = time.monotonic(), self.scheduler.probing

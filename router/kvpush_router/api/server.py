@@ -36,6 +36,7 @@ class Server:
     parser: Parser
     drain: Drain
     new_generation: Callable[[ApiRequest, Lease], Generation]
+    is_suspended: Callable[[], bool]
 
     def routes(self) -> list[web.RouteDef]:
         """The last one catches every other path, so add these after any others."""
@@ -63,6 +64,8 @@ class Server:
             finally:
                 self.context.metrics.active.dec()
                 self.context.metrics.requests.labels(route_label, status).inc()
+                if status >= 500 and not self.is_suspended():
+                    self.context.metrics.server_errors.inc()
 
         return handle
 

@@ -13,17 +13,31 @@ from kvpush_router.fleet.monitor import Fleet
 log = logging.getLogger(__name__)
 
 
-def ready_members(slices: Iterable[Manifest]) -> dict[str, Role]:
-    """Returns the role of each ready engine pod, by its URL."""
-    members: dict[str, Role] = {}
-    for endpoint_slice in slices:
-        role = Role(endpoint_slice["metadata"]["labels"][labels.ROLE])
-        ports = [port["port"] for port in endpoint_slice.get("ports") or () if port["name"] == labels.HTTP_PORT_NAME]
-        for endpoint in endpoint_slice.get("endpoints") or ():
-            if ports and endpoint["conditions"].get("ready"):
-                address = endpoint["addresses"][0]
-                members[f"http://[{address}]:{ports[0]}" if ":" in address else f"http://{address}:{ports[0]}"] = role
-    return members
+class Membership:
+    """Decides which engine pods are members. A pod joins when it is Ready, and stays until it terminates.
+
+    Kubernetes marks a pod as not ready when its node cannot reach the API server, though the engine may be well. So
+    once a pod has joined, only the router's own polls decide whether it gets requests.
+    """
+
+    def __init__(self) -> None:
+        self._joined: set[tuple[str, str | None]] = set()  # each with its pod's uid, since an address can be reused
+
+    def update(self, slices: Iterable[Manifest]) -> dict[str, Role]:
+        """Returns the role of each member, by its URL."""
+        members: dict[tuple[str, str | None], Role] = {}
+        for endpoint_slice in slices:
+            ports = [
+                port["port"] for port in endpoint_slice.get("ports") or () if port["name"] == labels.HTTP_PORT_NAME
+            ]
+            for endpoint in (endpoint_slice.get("endpoints") or ()) if ports else ():
+                address, conditions = endpoint["addresses"][0], endpoint["conditions"]
+                url = f"http://[{address}]:{ports[0]}" if ":" in address else f"http://{address}:{ports[0]}"
+                pod = url, endpoint.get("targetRef", {}).get("uid")
+                if not conditions.get("terminating") and (conditions.get("ready") or pod in self._joined):
+                    members[pod] = Role(kinds.label(endpoint_slice, labels.ROLE))
+        self._joined = set(members)
+        return {url: role for (url, _), role in members.items()}
 
 
 async def follow_cluster(namespace: str, instance: str, fleet: Fleet) -> None:
@@ -35,8 +49,10 @@ async def follow_cluster(namespace: str, instance: str, fleet: Fleet) -> None:
             log.warning("the pairing plan is unreadable; pairing evenly")
 
     def on_slices(slices: dict[str, Manifest]) -> None:
-        fleet.set_members(ready_members(slices.values()))
+        is_suspended = any(kinds.label(each, labels.SUSPENDED) for each in slices.values())
+        fleet.set_members(membership.update(slices.values()), is_suspended)
 
+    membership = Membership()
     engines = f"{labels.INSTANCE}={instance},{labels.ROLE} in ({','.join(Role)})"
     plan = f"metadata.name={config_map_name(instance)}"
     async with connect() as kube:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from kvpush_common.router_contract import Contact
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import Liveness
 
@@ -22,6 +23,12 @@ class Member:
     polled_at: float = -math.inf  # when its last poll ended
     has_answered: bool = False  # its last poll
     stagger: float = 1.0  # shortens its first pause, so that members which joined together are not polled together
+
+    @property
+    def contact(self) -> Contact:
+        if not self.has_answered:
+            return Contact.SILENT
+        return Contact.SERVING if self.endpoint and self.endpoint.usable else Contact.UNWELL
 
     def is_due(self, members: int, now: float) -> bool:
         """A member that keeps requests waiting is polled each second. The others share `POLLS_PER_SECOND`."""

@@ -22,6 +22,7 @@ import aiohttp
 import msgspec
 
 from kvpush_common.plan import Plan
+from kvpush_common.router_contract import Contact
 from kvpush_connector.contract import IDENTITY_ROUTE, Identity, Role
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.errors import Overloaded
@@ -67,6 +68,10 @@ class Fleet:
         return self._snapshots.endpoints
 
     @property
+    def is_suspended(self) -> bool:
+        return self._snapshots.is_suspended
+
+    @property
     def plan(self) -> Plan | None:
         return self._snapshots.plan
 
@@ -77,9 +82,14 @@ class Fleet:
         """The names of all endpoints, usable or not."""
         return {endpoint.name for endpoint in self._endpoints()}
 
-    def set_members(self, members: Mapping[str, Role]) -> None:
+    def contacts(self) -> dict[str, Contact]:
+        """How each listed member answered its last poll, by URL."""
+        members = (self._members[url] for url in self._listed if url not in (self._unasked or ()))
+        return {member.url: member.contact for member in members}
+
+    def set_members(self, members: Mapping[str, Role], is_suspended: bool = False) -> None:
         """Takes the role of each member, by its URL."""
-        self._listed = members
+        self._listed, self._snapshots.is_suspended = members, is_suspended
         self._unasked = self._unasked or set()
         for url in members.keys() - self._members.keys():
             self._unasked.add(url)

@@ -15,8 +15,10 @@ NO_SHARE = 1e-9  # the weight of an endpoint that the plan sends nothing to
 class Snapshot:
     """Its endpoints, pairs and weights never change. Load and health do: they are read from each endpoint and pair."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], plan: Plan | None, settled: bool, now: float) -> None:
-        self.endpoints = endpoints
+    def __init__(
+        self, endpoints: Sequence[Endpoint], plan: Plan | None, settled: bool, now: float, is_suspended: bool = False
+    ) -> None:
+        self.endpoints, self.is_suspended = endpoints, is_suspended
         self.settled = settled  # false while some address has yet to be asked for its identity
         self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
 
@@ -59,7 +61,7 @@ class SnapshotCache:
     def __init__(self) -> None:
         self.endpoints: Sequence[Endpoint] = ()
         self.plan: Plan | None = None
-        self._settled = False
+        self._settled = self.is_suspended = False
         self._snapshot: Snapshot | None = None
 
     def set_endpoints(self, endpoints: Sequence[Endpoint], settled: bool = True) -> None:
@@ -70,5 +72,5 @@ class SnapshotCache:
 
     def at(self, now: float) -> Snapshot:
         if self._snapshot is None or now >= self._snapshot.expires_at:
-            self._snapshot = Snapshot(self.endpoints, self.plan, self._settled, now)
+            self._snapshot = Snapshot(self.endpoints, self.plan, self._settled, now, self.is_suspended)
         return self._snapshot

@@ -35,6 +35,8 @@ from kvpush_router.settings import FallbackPolicy, Settings
 
 MAX_SPLIT_ATTEMPTS = 2
 MAX_UNSPLIT_ATTEMPTS = 3
+NO_ENGINE = "No engine is ready to serve this request."
+SUSPENDED = "This model is suspended, and has no engines until its spec.suspend is set to false."
 
 
 class Scheduler:
@@ -62,6 +64,8 @@ class Scheduler:
             raise Harmful("Several engines were lost while they served this request, so it is not given to another.")
         if blame.is_at_fault(request):
             raise Unservable("Two engines failed to serve this request.")
+        if snapshot.is_suspended and not snapshot.endpoints:
+            raise Unservable(SUSPENDED)
         reason = request.unsplit_reason
         if reason and not reason.is_fallback:
             return self._place_unsplit(request, snapshot, reason)
@@ -105,6 +109,16 @@ class Scheduler:
             pass  # a retry needs no room
         return not request.facts.stored_id
 
+    def refusal(self, snapshot: Snapshot, now: float) -> str | None:
+        """Says why a new request that is long enough to split would get 503 now. One that would queue is served."""
+        try:
+            self.schedule(self.begin(RequestFacts(self._settings.min_remote_prefill_tokens)), snapshot, now)
+        except Unservable as refusal:
+            return str(refusal)
+        except Busy:
+            return None if snapshot.endpoints else NO_ENGINE
+        return None
+
     def _reason_not_to_split(self, facts: RequestFacts) -> Reason | None:
         if not facts.generates or not facts.can_split:
             return Reason.UNSPLITTABLE
@@ -141,7 +155,7 @@ class Scheduler:
             return Unsplit(self._picker.single_endpoint(candidates, request.affinity, needs_room), reason)
         if needs_room and not snapshot.settled:
             raise Busy  # the last endpoint has left, and its successor has just joined
-        raise Unservable("No engine is ready to serve this request.")
+        raise Unservable(NO_ENGINE)
 
     def _seems_cached(self, request: RequestState) -> bool:
         """Guesses whether decode has nearly all of the prompt. The guess is generous, because decode checks it."""

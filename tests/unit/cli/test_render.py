@@ -68,3 +68,77 @@ def test_an_invalid_file_exits_1_and_names_the_cause(data, message):
 @pytest.mark.parametrize("word", ["603e2912", "01234589", "0b101010", "y"])
 def test_a_string_that_kubectl_would_read_as_something_else_is_quoted(word):
     assert yaml.dump([word], Dumper=PlainDumper) == f"- '{word}'\n"
+
+
+def test_it_takes_several_files_and_folders_as_kubectl_does(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name, file in {"a": "a.yaml", "b": "b.yml", "c": "deep/c.json", "d": "d.txt"}.items():
+        (tmp_path / file).write_text(json.dumps(resource(name)))
+    (tmp_path / "kustomization.yaml").write_text("resources: [a.yaml]")
+
+    def names(*arguments):
+        output = CliRunner().invoke(app, ["render", *map(str, arguments)]).stdout
+        return "".join(
+            each["metadata"]["name"][0] for each in yaml.safe_load_all(output) if each["kind"] == "Deployment"
+        )
+
+    assert names("-f", tmp_path / "a.yaml", "-f", tmp_path / "d.txt") == "ad"
+    assert (names("-f", tmp_path), names("-R", "-f", tmp_path)) == ("ab", "abc")
+
+
+def pod(**fields):
+    return {"podTemplate": {"spec": fields}}
+
+
+def engine(**fields):
+    return pod(containers=[{"name": "vllm", **fields}])
+
+
+TEMPLATE = "spec.engine.podTemplate.spec"
+CLAIM = pod(
+    resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}],
+    containers=[{"name": "vllm", "resources": {"claims": [{"name": "gpu"}]}}],
+)
+NO_GPU = {"resources": {"limits": {"nvidia.com/gpu": 0}}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "said"),
+    [
+        (
+            {"engine": pod(nodeSelecter={})},
+            f"error: {TEMPLATE}.nodeSelecter: unknown field: did you mean nodeSelector?",
+        ),
+        (
+            {"engine": engine(name="server")},
+            f"error: {TEMPLATE}.containers[0].image: required, because server is a new",
+        ),
+        (
+            {"engine": engine(volumeMounts=[{"name": "a", "mountPath": "/a"}])},
+            f"error: {TEMPLATE}.containers[0].volumeMounts[0].name",
+        ),
+        (
+            {"engine": engine(readinessProbe={"httpGet": {"port": "api"}})},
+            f"error: {TEMPLATE}.containers[0].readinessProbe",
+        ),
+        (
+            {"engine": engine(ports=[{"containerPort": 8000, "name": "api"}])},
+            f"warning: {TEMPLATE}.containers[0].ports[0].name",
+        ),
+        ({"engine": pod(terminationGracePeriodSeconds=60)}, f"warning: {TEMPLATE}.terminationGracePeriodSeconds: 60 s"),
+        ({"engine": pod(tolerations=[{"operator": "Exists"}])}, f"warning: {TEMPLATE}.tolerations[0]"),
+        (
+            {"decode": {"resources": {"limits": {"nvidia.com/gpu": 4}}}},
+            "warning: spec.decode.resources.limits.nvidia.com/gpu: 3 of 4",
+        ),
+        ({"engine": CLAIM}, f"warning: {TEMPLATE}.containers[0].resources.claims"),
+        ({"engine": CLAIM, "prefill": NO_GPU, "decode": NO_GPU}, ""),
+        ({"engine": engine(securityContext={"privileged": True})}, ""),
+        ({"engine": {"args": [["--seed"]]}}, "error: spec.engine.args[0]: must be a string\n"),
+        ({"engine": pod(**{"a\x1b[2J": 1})}, f"error: {TEMPLATE}.a\\x1b[2J: unknown field"),
+    ],
+)
+def test_a_template_is_refused_or_warned_of_once_with_its_fields_path(spec, said):
+    result = render(yaml.safe_dump(resource(**spec)))
+    assert (result.exit_code, result.stderr.count("\n")) == (said.startswith("error"), bool(said))
+    assert result.stderr.startswith(said)

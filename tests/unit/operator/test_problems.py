@@ -8,6 +8,8 @@ from kvpush_operator.views.base import Metadata
 from kvpush_operator.views.events import Event
 from kvpush_operator.views.pods import Pod
 
+WRONG_PATH = "OSError: Repo id must be in the form 'repo_name' or 'namespace/repo_name': '/kvpush/model/qwen/v2'. Use"
+
 
 def problems(warning=None, **container):
     metadata = {"name": "p-0", "namespace": "ns", "uid": "u", "labels": {"kvpush.io/role": "prefill"}}
@@ -29,6 +31,7 @@ def ended(restarts=3, **terminated):
         (ended(message="(pid=1) KeyError: 1\n(pid=1) OSError: \x1b no\nbye"), "CrashLoop", "Last error: OSError: no. "),
         (ended(exitCode=139), "CrashLoop", "status 139. Last error: none was logged."),
         (ended(1, message="x\nkvpush: UnsupportedVLLM: it has 0.9"), "UnsupportedVLLM", "it has 0.9."),
+        (ended(1, message=WRONG_PATH), "ModelNotFound", "no model at /qwen/v2 on its claim"),
         ({"state": {"waiting": {}}, "warning": 'secret "tls" not found'}, "MissingSecret", '"tls"'),
     ],
 )

@@ -36,3 +36,11 @@ def test_an_edit_changes_only_the_hashes_that_it_must(edit, changed):
 
 def test_the_hashes_are_pinned_since_a_change_restarts_every_engine():
     assert hashes() == {"key": "72f4a63d", "prefill": "71baf9fe", "decode": "71baf9fe"}
+
+
+def test_a_shared_flag_that_both_roles_give_for_themselves_is_in_the_pairing_key():
+    def key(*args):
+        return pairing_key(read_inference(resource(prefill={"args": list(args)}, decode={"args": list(args)})).spec)
+
+    assert key("--seed", "1") == key() != key("--dtype", "half") != key("--dtype", "float")
+    assert key("--dtype", "half") == key("--dtype", "half", "--seed", "1")

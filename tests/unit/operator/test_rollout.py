@@ -4,7 +4,8 @@ import pytest
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.rollout_limits import resolve_limits
-from kvpush_operator.planning.rollout import EngineSet, Goal, next_step
+from kvpush_operator.planning.engine_sets import EngineSet, Goal
+from kvpush_operator.planning.rollout import next_step
 
 
 def counts(sets):
@@ -65,3 +66,38 @@ def test_the_last_old_engine_waits_for_a_new_pair_if_old_and_new_cannot_pair():
     goals = {role: Goal(role[0], "key", 1, max_surge=1, max_unavailable=0) for role in Role}
     assert counts(next_step(sets, goals)) == "D:0 P:1 d:1 p:1"
     assert counts(next_step(sets, goals, lambda *pair: pair == ("P", "d"))) == "D:1 P:1 d:1 p:1"
+
+
+def engines(revision, pattern, **fields):
+    """In the pattern, R is ready, u is not, and p has no node."""
+    role = Role.PREFILL if revision in "Pp" else Role.DECODE
+    unplaced = frozenset(n for n, letter in enumerate(pattern) if letter == "p")
+    key = "old" if revision.isupper() else "new"
+    return EngineSet(role, revision, key, tuple(letter == "R" for letter in pattern), unplaced=unplaced, **fields)
+
+
+def new_goals(prefill, decode, **fields):
+    return {Role.PREFILL: Goal("p", "new", prefill, **fields), Role.DECODE: Goal("d", "new", decode, **fields)}
+
+
+def test_the_only_ready_engine_stays_though_it_has_the_highest_ordinal():
+    old = next_step([engines("P", "RRRR"), engines("D", "uuuR")], new_goals(4, 4))[1]
+    assert (old.start, old.ready) == (1, (False, False, True))
+
+
+def test_a_stuck_rollout_keeps_old_engines_that_have_all_stopped_being_ready():
+    stuck = [engines("P", "uuu"), engines("D", "upp"), *(engines(each, "u", has_served=False) for each in "pd")]
+    assert counts(next_step(stuck, new_goals(4, 4))) == "D:3 P:3 d:1 p:1"
+
+
+def test_a_revision_that_never_served_goes_at_once():
+    broken = [engines(each, "uuuu", has_served=False) for each in "PD"]
+    assert counts(next_step(broken, new_goals(4, 4))) == "D:0 P:0 d:0 p:0"
+
+
+def test_no_engine_makes_way_for_a_revision_that_fits_no_node_and_one_pod_asks_for_one():
+    assert counts(next_step([engines("P", "RR"), engines("D", "RR")], new_goals(2, 2, fits=False))) == "D:2 P:2 d:1 p:1"
+
+
+def test_a_pod_with_no_node_between_ready_ones_does_not_block_its_replacement():
+    assert counts(next_step([engines("D", "RpR")], new_goals(0, 3))) == "D:3 d:1 p:0"

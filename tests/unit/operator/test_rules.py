@@ -30,5 +30,5 @@ def test_every_variable_that_tells_an_engine_who_it_is_is_reserved():
 
 
 @pytest.mark.parametrize("odd", [{"ports": [1]}, {"ports": [{"containerPort": []}]}, {"securityContext": "none"}])
-def test_a_misshapen_template_is_left_for_the_api_server_to_refuse(odd):
+def test_a_misshapen_template_is_left_for_the_api_server_or_the_gate_to_refuse(odd):
     assert children(resource(engine={"podTemplate": {"spec": {"containers": [{"name": "vllm", **odd}]}}}))

@@ -1,4 +1,4 @@
-"""What the status says of engines that run, and yet cannot hand KV to each other."""
+"""What the status says of engines that run, and yet cannot serve, or cannot hand KV to each other."""
 
 from dataclasses import replace
 
@@ -8,8 +8,10 @@ from kvpush_common.plan import PairState, PlannedPair, plan_of
 from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.api.status import Status
+from kvpush_operator.planning.engine_sets import rollout_goals
 from kvpush_operator.planning.observed import Observed
-from kvpush_operator.planning.rollout import next_step, rollout_goals
+from kvpush_operator.planning.reach import Reach
+from kvpush_operator.planning.rollout import next_step
 from kvpush_operator.planning.status import StatusContext, build_status
 from kvpush_operator.revisions import revision
 from kvpush_operator.views.pods import Pod
@@ -33,7 +35,11 @@ def running(*manifests):
         if "replicas" in each.get("spec", {})
     }
     pods = [
-        {"metadata": owner["spec"]["template"]["metadata"] | {"name": f"{name}-{n}"}, "status": READY}
+        {
+            "metadata": owner["spec"]["template"]["metadata"] | dict.fromkeys(("name", "uid"), f"{name}-{n}"),
+            "spec": {"nodeName": "node-7"},
+            "status": READY,
+        }
         for name, owner in owners.items()
         for n in range(owner["spec"]["replicas"])
     ]
@@ -49,8 +55,13 @@ def running(*manifests):
     return Observed(list(map(StatefulSet.parse, stateful_sets)), list(map(Pod.parse, pods)), identities=identities)
 
 
-def verdicts(manifest, observed):
-    status = build_status(StatusContext(Status(), 1, "2026-01-01T00:00:00Z"), read_inference(manifest), observed, None)
+def status_of(manifest, observed, has_served=None):
+    context = StatusContext(Status(has_served=has_served), 1, "2026-01-01T00:00:00Z")
+    return build_status(context, read_inference(manifest), observed, None)
+
+
+def verdicts(manifest, observed, has_served=None):
+    status = status_of(manifest, observed, has_served)
     return [(status.condition(type).status, status.condition(type).reason) for type in ("Ready", "Degraded")]
 
 
@@ -74,3 +85,43 @@ def test_a_rollout_to_engines_that_cannot_pair_stops_and_the_old_ones_serve_on()
 def test_pairs_that_have_failed_from_the_start_are_not_ready(seconds_per_token, ready):
     plan = plan_of({("p", "d"): PlannedPair(1, PairState.FAILING, seconds_per_token=seconds_per_token)})
     assert verdicts(tensors(1, 1), replace(running(tensors(1, 1)), plan=plan))[0] == ready
+
+
+ONE_EACH = tensors(1, 1)
+
+
+def without(role, observed):
+    return replace(observed, pods=[pod for pod in observed.pods if pod.role != role])
+
+
+def test_ready_pods_are_not_enough_if_every_router_refuses():
+    refusing = replace(running(ONE_EACH), reach=Reach({"a": "No engine.", "b": "No engine."}))
+    assert verdicts(ONE_EACH, refusing) == [("False", "RoutersRefuse"), ("False", "AsExpected")]
+    assert verdicts(ONE_EACH, refusing, has_served=True) == [("False", "RoutersRefuse"), ("True", "NotServing")]
+    one_refuses = replace(refusing, reach=Reach({"a": None, "b": "No engine."}))
+    assert verdicts(ONE_EACH, one_refuses) == [("True", "Serving"), ("True", "RouterRefuses")]
+
+
+def test_silent_engines_are_an_outage_that_names_their_node_while_kubernetes_still_calls_them_ready():
+    observed = running(ONE_EACH)
+    observed = replace(observed, reach=Reach(silent=frozenset(engine.uid for engine in observed.engines)))
+    assert verdicts(ONE_EACH, observed, True) == [("False", "WaitingForEngines"), ("True", "PodUnreachable")]
+    assert "node node-7" in status_of(ONE_EACH, observed, True).condition("Degraded").message
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [
+        ("Local", [("True", "ServingUnsplit"), ("True", "RoleUnavailable")]),
+        ("Fail", [("False", "NoPair"), ("True", "NotServing")]),
+    ],
+)
+def test_one_role_alone_serves_only_if_the_policy_lets_it(policy, expected):
+    manifest = ONE_EACH | {"spec": ONE_EACH["spec"] | {"router": {"fallbackPolicy": policy}}}
+    assert verdicts(manifest, without("prefill", running(manifest)), has_served=True) == expected
+
+
+def test_a_resume_is_a_start_and_no_outage():
+    suspended = ONE_EACH | {"spec": ONE_EACH["spec"] | {"suspend": True}}
+    status = status_of(suspended, running(suspended), has_served=True)
+    assert (status.has_served, status.holds("Degraded")) == (None, False)

@@ -6,7 +6,8 @@ import pytest
 
 from kvpush_common.plan import PlannedPair, plan_of
 from kvpush_connector.contract import Connector, Role, Topology
-from kvpush_router.fleet.discovery import ready_members
+from kvpush_router.fleet.discovery import Membership
+from kvpush_router.settings import FallbackPolicy
 from tests.support.scripted_engines import event, open_stream
 
 
@@ -107,15 +108,50 @@ async def test_metrics_count_requests_and_forget_pairs_that_are_gone(rig):
     assert "decode-0" not in await (await rig.http.get("/metrics")).text()
 
 
-def test_members_are_the_ready_endpoints():
+def slices(*pods):
+    """Each pod is its address, its uid and its conditions."""
     endpoints = [
-        {"addresses": ["10.0.0.1"], "conditions": {"ready": True}},
-        {"addresses": ["10.0.0.2"], "conditions": {"ready": False, "terminating": True}},
-        {"addresses": ["fd00::3"], "conditions": {"ready": True}},
+        {"addresses": [ip], "targetRef": {"uid": uid}, "conditions": conditions} for ip, uid, conditions in pods
     ]
     metadata = {"labels": {"kvpush.io/role": "decode"}}
-    slices = [
+    return [
         {"metadata": metadata, "ports": [{"name": "http", "port": 8000}], "endpoints": endpoints},
         {"metadata": metadata, "ports": None, "endpoints": None},
     ]
-    assert ready_members(slices) == {"http://10.0.0.1:8000": "decode", "http://[fd00::3]:8000": "decode"}
+
+
+def test_a_pod_is_a_member_from_when_it_is_ready_until_it_terminates():
+    membership, ready, unready = Membership(), {"ready": True}, {"ready": False}
+    both = {"http://10.0.0.1:8000": "decode", "http://[fd00::3]:8000": "decode"}
+    assert (
+        membership.update(slices(("10.0.0.1", "a", ready), ("10.0.0.2", "b", unready), ("fd00::3", "c", ready))) == both
+    )
+    assert membership.update(slices(("10.0.0.1", "a", unready), ("fd00::3", "c", unready))) == both
+    assert (
+        membership.update(slices(("10.0.0.1", "a", ready | {"terminating": True}), ("fd00::3", "new", unready))) == {}
+    )
+
+
+@pytest.mark.parametrize(("policy", "alone"), [("Local", 200), ("Fail", 503)])
+async def test_ready_fails_exactly_when_a_request_would_and_health_does_not(rig, policy, alone):
+    await rig.start(fallback_policy=FallbackPolicy(policy))
+
+    async def statuses():
+        return [(await rig.ask()).status, (await rig.http.get("/ready")).status, (await rig.http.get("/health")).status]
+
+    assert await statuses() == [200, 200, 200]
+    await rig.prefill[0].stop()
+    assert await statuses() == [alone, alone, 200]
+    account = await (await rig.http.get("/kvpush/account")).json()
+    assert account["endpoints"] == {rig.prefill[0].url: "silent", rig.decode[0].url: "serving"}
+    await rig.decode[0].stop()
+    assert await statuses() == [503, 503, 200]
+    assert rig.metric("server_errors_total") == 1 + (alone == 503)
+
+
+async def test_a_suspended_model_says_so_and_that_is_no_server_error(rig):
+    await rig.start()
+    rig.router.fleet.set_members({}, is_suspended=True)
+    response = await rig.ask()
+    assert (response.status, rig.metric("server_errors_total")) == (503, 0)
+    assert b"suspended" in response.content_bytes

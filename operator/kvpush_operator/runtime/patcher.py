@@ -1,0 +1,50 @@
+"""The writes to engines' StatefulSets and pods that are patches, since they are no part of what the spec asks for."""
+
+import json
+from dataclasses import dataclass
+
+import msgspec
+
+from kvpush_common import kinds, labels
+from kvpush_common.kinds import Manifest
+from kvpush_common.kube import Kube
+from kvpush_operator.planning.engine_sets import EngineSet
+from kvpush_operator.runtime.cache import Cache
+from kvpush_operator.views.base import Object
+from kvpush_operator.views.nodes import Node
+from kvpush_operator.views.pods import Pod
+from kvpush_operator.views.workloads import StatefulSet
+
+
+@dataclass
+class Patcher:
+    kube: Kube
+    cache: Cache
+
+    async def resize(self, live: StatefulSet, planned: EngineSet) -> None:
+        """The first ordinal and the count change in one write, or a pod would be made or stopped in between."""
+        if planned.start != live.spec.ordinals.start:
+            await self._patch(
+                kinds.STATEFUL_SET, live, {"spec": {"replicas": planned.replicas, "ordinals": {"start": planned.start}}}
+            )
+        elif planned.replicas != live.spec.replicas:
+            await self._patch(kinds.STATEFUL_SET, live, {"spec": {"replicas": planned.replicas}})
+
+    async def note_that_it_served(self, live: StatefulSet) -> None:
+        await self._patch(
+            kinds.STATEFUL_SET, live, {"metadata": {"annotations": {labels.HAS_SERVED_ANNOTATION: "true"}}}
+        )
+
+    async def annotate_topology(self, pod: Pod) -> None:
+        """Copies the node's topology into the pod. The downward API shows annotations, but not a node's labels."""
+        node_name, known = pod.spec.node_name, pod.topology
+        if not node_name or (known and known.node == node_name) or pod.is_terminating:
+            return
+        if node := await self.kube.get(kinds.NODE, None, node_name):
+            topology = json.dumps(msgspec.to_builtins(Node.parse(node).topology))
+            await self._patch(kinds.POD, pod, {"metadata": {"annotations": {labels.TOPOLOGY_ANNOTATION: topology}}})
+
+    async def _patch(self, kind: kinds.Kind, live: Object, patch: Manifest) -> None:
+        """Patches that very object. With its uid in the patch, a later object of the same name is left alone."""
+        patch = patch | {"metadata": patch.get("metadata", {}) | {"uid": live.uid}}
+        self.cache.put(kind, await self.kube.merge_patch(kind, live.metadata.namespace, live.name, patch))

@@ -1,0 +1,121 @@
+"""Lost nodes and partitions, with the real controllers and scheduler. The nodes and the pods' answers are pretended."""
+
+import json
+from contextlib import contextmanager
+
+import msgspec
+import pytest
+
+from kvpush_common.router_contract import ACCOUNT_ROUTE, Account, Contact
+from kvpush_connector.contract import METRICS_ROUTE
+from kvpush_lab.client import Scrape
+from kvpush_lab.pretend_pods import pod_address, pretend_pods
+from kvpush_operator.views.nodes import OUT_OF_SERVICE_TAINT
+from kvpush_operator.views.pods import Pod
+from tests.support.cluster_state import ENGINES, engine_uids, events, message, reason, settle
+from tests.support.pretend_nodes import PretendKubelet
+from tests.support.resources import resource
+
+SPEC = {"placement": {"zone": "us-west-2a"}, "recovery": {"lostNodeSeconds": 2}}
+UNREACHABLE = "node.kubernetes.io/unreachable"
+
+
+def pods(kubectl, selector=ENGINES):
+    return sorted(map(Pod.parse, kubectl.items("pods", selector)), key=lambda pod: pod.role)
+
+
+@contextmanager
+def unreachable(kubectl, node):
+    """Does what the node controller would. Yields a kubelet for the other nodes."""
+
+    def report(status):
+        kubectl.patch(
+            "node", node, {"status": {"conditions": [{"type": "Ready", "status": status}]}}, "--subresource=status"
+        )
+
+    taints = kubectl.get("node", node)["spec"]["taints"]
+    report("Unknown")
+    kubectl("taint", "node", node, f"{UNREACHABLE}:NoSchedule")
+    try:
+        for pod in pods(kubectl):
+            if pod.spec.node_name == node:
+                PretendKubelet(kubectl).report(pod.name, {"conditions": [{"type": "Ready", "status": "False"}]})
+        yield PretendKubelet(kubectl, lost_node=node)
+    finally:
+        report("True")
+        kubectl.patch("node", node, {"spec": {"taints": taints}})
+
+
+@pytest.fixture
+def answering(kubectl, eventually):
+    """A 1P1D whose pods have addresses. It yields their server, and a function that sets the routers' account."""
+    kubectl.apply(resource(**SPEC))
+    settle(kubectl, eventually)
+    addresses = {pod.name: pod_address(n) for n, pod in enumerate(pods(kubectl, ""))}
+    with pretend_pods(list(addresses.values())) as server:
+        for name, address in addresses.items():
+            started = [{"name": "vllm", "image": "", "imageID": "", "ready": True, "started": True, "restartCount": 0}]
+            PretendKubelet(kubectl).report(name, {"podIP": address, "containerStatuses": started})
+
+        def say(decode, prefill, refusal=None):
+            account = Account(refusal, dict(zip((pod.url for pod in engines), (decode, prefill), strict=True)))
+            server.pages |= {(address, ACCOUNT_ROUTE): msgspec.json.encode(account) for address in addresses.values()}
+
+        engines = pods(kubectl)
+        say(Contact.SERVING, Contact.SERVING)
+        yield server, say
+
+
+def test_engines_are_spread_and_a_lost_nodes_pods_hold_up_no_suspend(kubectl, eventually):
+    kubectl.apply(resource(**SPEC))
+    settle(kubectl, eventually)
+    decode, prefill = pods(kubectl)
+    assert decode.spec.node_name != prefill.spec.node_name
+    with unreachable(kubectl, decode.spec.node_name) as kubelet:
+        kubectl.apply(resource(**SPEC, suspend=True))
+        eventually(lambda: reason(kubectl, "Progressing") == "UpToDate" and not pods(kubectl), kubelet)
+
+
+def test_a_partition_is_left_alone_until_the_engine_falls_silent_and_the_taint_is_proof(kubectl, eventually, answering):
+    (server, say), (decode, prefill) = answering, pods(kubectl)
+    with unreachable(kubectl, prefill.spec.node_name) as kubelet:
+        eventually(lambda: reason(kubectl, "Degraded") == "NodeUnreachable")
+        rounds = server.requests[ACCOUNT_ROUTE]
+        eventually(lambda: server.requests[ACCOUNT_ROUTE] >= rounds + 6)  # which takes longer than lostNodeSeconds
+        assert (reason(kubectl, "Ready"), engine_uids(kubectl)) == ("Serving", {decode.uid, prefill.uid})
+        assert kubectl.get("service", "qwen-prefill")["spec"]["publishNotReadyAddresses"]
+        assert [each.toleration_seconds for each in pods(kubectl)[1].spec.tolerations if each.key == UNREACHABLE] == [
+            None
+        ]
+
+        say(Contact.SERVING, Contact.SILENT)
+        eventually(
+            lambda: prefill.uid not in engine_uids(kubectl) and reason(kubectl, "Progressing") == "UpToDate", kubelet
+        )
+        assert prefill.spec.node_name in events(kubectl, "LostPodRemoved")[0]["message"]
+        assert not server.posted  # it may still write
+
+        kubectl("taint", "node", prefill.spec.node_name, f"{OUT_OF_SERVICE_TAINT}:NoSchedule")
+        eventually(lambda: server.posted)
+        assert [(to, json.loads(body)["pod_uid"]) for to, body in server.posted] == [
+            (decode.status.pod_ip, prefill.uid)
+        ]
+
+
+def test_an_outage_that_only_the_routers_see_is_reported(kubectl, eventually, operator, answering):
+    _, say = answering
+    say(Contact.SILENT, Contact.SILENT, "No engine is ready.")
+    eventually(lambda: Scrape(operator.url).total("kvpush_resource_down", namespace=kubectl.namespace))
+    assert reason(kubectl, "Degraded") == "PodUnreachable"
+    assert all(pod.spec.node_name in message(kubectl, "Degraded") for pod in pods(kubectl))
+    say(Contact.SERVING, Contact.SERVING)
+    eventually(lambda: (reason(kubectl, "Ready"), reason(kubectl, "Degraded")) == ("Serving", "AsExpected"))
+
+
+def test_a_quarantine_that_does_not_end_restarts_its_engine_alone(kubectl, eventually, answering):
+    (server, _), (decode, prefill) = answering, pods(kubectl)
+    kubectl.patch("di", "qwen", {"spec": {"recovery": {"quarantineSeconds": 2}}})
+    server.pages[decode.status.pod_ip, METRICS_ROUTE] = b"kvpush_quarantined_blocks 12.0\n"
+    server.pages[prefill.status.pod_ip, METRICS_ROUTE] = b"kvpush_quarantined_blocks 0.0\n"
+    eventually(lambda: events(kubectl, "QuarantineRestart"))
+    assert [pod.is_terminating for pod in pods(kubectl)] == [True, False]

@@ -1,0 +1,67 @@
+"""Which pods are lost, as rounds of polls go by."""
+
+import pytest
+
+from kvpush_common.router_contract import Account, Contact
+from kvpush_operator.planning.reach import ReachTracker
+from kvpush_operator.views.pods import Pod
+
+LOST_SECONDS = 60
+
+
+def pod(name, node, is_ready=True, role="decode", **metadata):
+    status = {"podIP": name, "conditions": [{"type": "Ready", "status": str(is_ready)}]}
+    metadata |= {"name": name, "uid": name, "labels": {"kvpush.io/role": role}}
+    return Pod.parse({"metadata": metadata, "spec": {"nodeName": node}, "status": status})
+
+
+ROUTERS = [pod(name, "cpu", role="router") for name in ("r1", "r2")]
+READY, MARKED = pod("e", "gpu"), pod("e", "gpu", is_ready=False)
+
+
+def says(*contacts):
+    return {f"r{n}": Account(None, {READY.url: contact}) for n, contact in enumerate(contacts, start=1)}
+
+
+def lost_after(*rounds):
+    """Each round is its time, the pods, the accounts and the unreachable nodes."""
+    tracker = ReachTracker()
+    return [set(tracker.update(pods, said, nodes, (), LOST_SECONDS, now).lost) for now, pods, said, nodes in rounds]
+
+
+def test_an_engine_is_lost_once_it_has_been_silent_for_long_enough_and_its_node_is_unreachable():
+    silent = says(Contact.SILENT, Contact.SILENT)
+    rounds = [(0, [READY], ()), (50, [MARKED], ["gpu"]), (59, [MARKED], ["gpu"]), (60, [MARKED], ["gpu"])]
+    assert lost_after(*((now, ROUTERS + pods, silent, nodes) for now, pods, nodes in rounds)) == [set()] * 3 + [{"e"}]
+    assert lost_after(*((now, [*ROUTERS, READY], silent, ()) for now in (0, 600))) == [set(), set()]
+
+
+@pytest.mark.parametrize("contact", [Contact.SERVING, Contact.UNWELL])
+def test_an_engine_that_any_router_reaches_is_left_alone(contact):
+    rounds = [(now, [*ROUTERS, MARKED], says(Contact.SILENT, contact), ["gpu"]) for now in (0, 600)]
+    assert lost_after(*rounds) == [set(), set()]
+
+
+def test_one_missed_poll_in_a_long_partition_loses_nothing():
+    polls = {0: Contact.SERVING, 600: Contact.SILENT, 602: Contact.SERVING, 700: Contact.SILENT}
+    assert not any(lost_after(*((now, [*ROUTERS, MARKED], says(each), ["gpu"]) for now, each in polls.items())))
+
+
+def test_an_engine_that_was_loading_gets_the_whole_time_from_when_its_node_went():
+    rounds = [(now, [*ROUTERS, MARKED], {}, nodes) for now, nodes in ((0, ()), (600, ["gpu"]), (660, ["gpu"]))]
+    assert lost_after(*rounds) == [set(), set(), {"e"}]
+
+
+def test_routers_that_are_cut_off_too_are_replaced_first_and_their_successor_decides():
+    cut_off, starting = pod("r0", "gpu", is_ready=False, role="router"), pod("r1", "cpu", False, role="router")
+    assert lost_after(
+        (0, [cut_off, MARKED], {}, ["gpu"]),
+        (60, [cut_off, MARKED], {}, ["gpu"]),
+        (62, [starting, MARKED], {}, ["gpu"]),
+        (64, [ROUTERS[0], MARKED], says(Contact.SILENT), ["gpu"]),
+    ) == [set(), {"r0"}, set(), {"e"}]
+
+
+def test_a_pod_that_is_stuck_terminating_is_lost_too():
+    stuck = pod("e", "gpu", is_ready=False, deletionTimestamp="2026-01-01T00:00:00Z")
+    assert lost_after(*((now, [*ROUTERS, stuck], {}, ["gpu"]) for now in (0, 60))) == [set(), {"e"}]
