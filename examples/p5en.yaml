@@ -1,4 +1,4 @@
-# Two prefill engines and one decode engine. They fill one p5en.48xlarge: 8 GPUs and 16 EFAs.
+# Two prefill engines and one decode engine. They fit one p5en.48xlarge, with 8 GPUs and 16 EFAs, and spread if they can.
 apiVersion: kvpush.io/v1alpha1
 kind: DisaggregatedInference
 metadata:

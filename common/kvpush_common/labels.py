@@ -10,6 +10,7 @@ REVISION = "kvpush.io/revision"
 SUSPENDED = (
     "kvpush.io/suspended"  # on the engines' Services. Kubernetes copies it to the EndpointSlices that routers read
 )
+ANSWERING = "kvpush.io/answering"  # on routers' pods. It stands in for readiness while their kubelets are cut off
 
 IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet, like the next two
 TEMPLATE_VERSION_ANNOTATION = "kvpush.io/template-version"

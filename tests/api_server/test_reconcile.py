@@ -8,7 +8,9 @@ from tests.support.pretend_nodes import PretendKubelet
 from tests.support.resources import conditions, named, resource
 
 
-def test_the_rendered_example_is_accepted_and_fills_one_p5en_node(kubectl, eventually):
+def test_the_rendered_example_is_accepted_and_fills_one_p5en_node(kubectl, eventually, request):
+    kubectl("cordon", "p5en-a2")  # or the engines would be spread
+    request.addfinalizer(lambda: kubectl("uncordon", "p5en-a2"))
     rendered = run(KVPUSH, "render", "-f", paths.CHECKOUT / "examples" / "p5en.yaml")
     kubectl("apply", "--validate=strict", "-f", "-", stdin=rendered)
 

@@ -58,9 +58,10 @@ def objects_of(manifest):
             yield {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "pod"}, "spec": pod}
 
 
-def check(manifest, refusal_of):
+def disagreement(manifest, refusal_of):
     refusal = next(filter(None, map(refusal_of, objects_of(manifest))), None)
-    assert renders(manifest) == (refusal is None), (refusal, manifest["spec"])
+    if renders(manifest) != (refusal is None):
+        return refusal or f"the API server takes {manifest['spec']}"
     if refusal is None:
         made = children(manifest)
         templates = [child["spec"]["template"] for child in made if "template" in child.get("spec", {})]
@@ -69,11 +70,11 @@ def check(manifest, refusal_of):
             assert service["ports"][0]["targetPort"] in [
                 port.get("name") for port in pod["spec"]["containers"][0]["ports"]
             ]
+    return None
 
 
 def test_each_piece_alone(refusal_of):
-    for piece in PIECES:
-        check(resource_with("decode", [piece]), refusal_of)
+    assert [found for piece in PIECES if (found := disagreement(resource_with("decode", [piece]), refusal_of))] == []
 
 
 def test_pieces_together(refusal_of):
@@ -87,6 +88,6 @@ def test_pieces_together(refusal_of):
     @settings(max_examples=60)
     @given(mixed_resources(usable))
     def holds(manifest):
-        check(manifest, refusal_of)
+        assert not disagreement(manifest, refusal_of)
 
     holds()

@@ -80,7 +80,11 @@ def test_the_operator_publishes_a_plan_for_the_pair(kubectl):
 
 def test_kv_over_tcp_on_a_p5en_profile_is_noticed_and_shown(kubectl):
     wait_until(lambda: conditions(kubectl.get("di", "smol"))["TransferHealthy"]["reason"] == "BandwidthLow", "the news")
-    assert any(event["reason"] == "BandwidthLow" for event in kubectl.items("events"))
+    about_it = [event for event in kubectl.items("events") if event["involvedObject"]["name"] == "smol"]
+    warned_of = {event["reason"] for event in about_it if event["type"] == "Warning"}
+    assert warned_of == (
+        set() if default_backend() == "LIBFABRIC" else {"BandwidthLow"}
+    )  # the spec itself asks for TCP
     (pair,) = json.loads(run(KVPUSH, "status", "smol", "-o", "json", env=kubectl.environment()))["pairs"]
     assert (pair["weight"], pair["state"]) == (1, "active")
     assert 0 < pair["latencySeconds"] < 10

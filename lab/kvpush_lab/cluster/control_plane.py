@@ -79,6 +79,7 @@ def control_plane(folder: Path, address: str = "127.0.0.1", with_controllers: bo
                 "client-ca-file": ca,
                 "audit-policy-file": folder / "audit-policy.json",
                 "audit-log-path": folder / AUDIT_LOG,
+                "allow-privileged": "true",  # as on EKS
                 "authorization-mode": "RBAC",
                 "enable-admission-plugins": "OwnerReferencesPermissionEnforcement",
                 "service-account-key-file": signing_key,

@@ -1,25 +1,40 @@
-"""Measures the operator with many resources, on the real API server. No pod runs."""
+"""Measures the operator with many resources, on the real API server. No pod runs.
+
+It measures twice: with the resources' children alone, and again once every pod has an object and pages to scrape.
+"""
 
 import asyncio
 import os
+import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from kvpush_common import kinds
+from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, connect
+from kvpush_common.router_contract import ACCOUNT_ROUTE
+from kvpush_connector.contract import METRICS_ROUTE
 from kvpush_lab import deploy
 from kvpush_lab.cluster.control_plane import control_plane
 from kvpush_lab.engines import Model
 from kvpush_lab.fetch.conda import fetch_kubernetes
 from kvpush_lab.operator_process import OperatorProcess
+from kvpush_lab.pretend_pods import PretendPods, pod_address, pretend_pods
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
+from kvpush_lab.scenarios import fleet_pods
 from kvpush_lab.scenarios.stage import Verdict
 from kvpush_operator.api.profiles import Backend
+from kvpush_operator.api.resource import read_inference
+from kvpush_operator.manifests.children import build_children
+from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.runtime.applier import KINDS_BY_NAME
 
 FEW, MANY = 50, 500
 SINGLES = 15
@@ -34,42 +49,60 @@ TARGETS = {
     "rss_mib": ("<=", 300),
     "idle_writes_per_minute": ("==", 0),
 }
+TARGETS_WITH_PODS = {f"{name}_with_pods": target for name, target in TARGETS.items()}
 
 
 def fleet(with_controllers: bool) -> Verdict:
     fetch_kubernetes()
     few, many = (_measure(count, with_controllers) for count in (FEW, MANY))
-    growth = many["seconds_to_converge"] / few["seconds_to_converge"] / (MANY / FEW)
-    return Verdict({**many, "growth_vs_linear": round(growth, 2), f"with_{FEW}": few}, TARGETS)
+    for suffix in ("",) if with_controllers else ("", "_with_pods"):
+        growth = many[f"seconds_to_converge{suffix}"] / few[f"seconds_to_converge{suffix}"] / (MANY / FEW)
+        many[f"growth_vs_linear{suffix}"] = round(growth, 2)
+    return Verdict({**many, f"with_{FEW}": few}, TARGETS if with_controllers else TARGETS | TARGETS_WITH_PODS)
 
 
 def _measure(count: int, with_controllers: bool) -> dict[str, float]:
     with (
-        step(f"{count} resources"),
         tempfile.TemporaryDirectory() as folder,
         control_plane(Path(folder), with_controllers=with_controllers) as admin,
+        ExitStack() as stack,
     ):
         deploy.install_chart(admin)
         admin("wait", "--for=condition=Established", "crd", "--all")
         os.environ["KUBECONFIG"] = str(admin.kubeconfig)
         operator = OperatorProcess(admin).start()
-        try:
-            wait_until(operator.leads, "the operator to lead", needs=[operator.daemon])
-            seconds = asyncio.run(_converge(count))
-            _wait_until_quiet(operator)
-            writes = operator.count_writes()
-            time.sleep(IDLE_SECONDS)
-            idle_writes = operator.count_writes() - writes
-            milliseconds = asyncio.run(_add_one_at_a_time())
-            peak = operator.daemon.peak_mib()
-        finally:
-            operator.daemon.kill()
+        stack.callback(operator.daemon.kill)
+        wait_until(operator.leads, "the operator to lead", needs=[operator.daemon])
+        with step(f"{count} resources"):
+            figures = {"resources": count, **_figures(operator, asyncio.run(_converge(count)), "single")}
+        if with_controllers:  # they have made pods of their own
+            return figures
+        with step(f"{count} resources, with pods"):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+            server = stack.enter_context(pretend_pods([pod_address(n) for n in range(count * fleet_pods.PODS_EACH)]))
+            seconds = asyncio.run(_become_ready(count, server))
+            began, before = time.monotonic(), server.requests.copy()
+            with_pods = _figures(operator, seconds, "another")
+            for name, route in (
+                ("scrapes", METRICS_ROUTE),
+                ("accounts", ACCOUNT_ROUTE),
+            ):  # each resource has two of each
+                rounds = (server.requests[route] - before[route]) / (2 * count)
+                with_pods[f"seconds_between_{name}"] = round((time.monotonic() - began) / rounds, 1)
+        return figures | {f"{name}_with_pods": figure for name, figure in with_pods.items()}
+
+
+def _figures(operator: OperatorProcess, seconds_to_converge: float, prefix: str) -> dict[str, float]:
+    _wait_until_quiet(operator)
+    writes, cpu_seconds = operator.count_writes(), operator.daemon.cpu_seconds()
+    time.sleep(IDLE_SECONDS)
+    idle_writes, idle_cpu = operator.count_writes() - writes, operator.daemon.cpu_seconds() - cpu_seconds
     return {
-        "resources": count,
-        "median_ms_to_statefulsets": round(statistics.median(milliseconds)),
-        "seconds_to_converge": round(seconds, 1),
-        "rss_mib": round(peak),
+        "median_ms_to_statefulsets": round(statistics.median(asyncio.run(_add_one_at_a_time(prefix)))),
+        "seconds_to_converge": round(seconds_to_converge, 1),
+        "rss_mib": round(operator.daemon.peak_mib()),
         "idle_writes_per_minute": idle_writes * 60 / IDLE_SECONDS,
+        "idle_cores": round(idle_cpu / IDLE_SECONDS, 2),
     }
 
 
@@ -85,30 +118,69 @@ def _wait_until_quiet(operator: OperatorProcess) -> None:
 
 
 async def _converge(count: int) -> float:
-    """Waits for every resource's status, which is written once all of its children have been applied."""
+    """Times from creating the first resource until each has a status, and all of its children exist."""
+    names = [f"model-{number}" for number in range(count)]
+    children = build_children(read_inference(_resource(NAMESPACE)), Installation("any"))
 
     def all_reported(resources: dict[str, Manifest]) -> bool:
-        return sum("endpoint" in resource.get("status", ()) for resource in resources.values()) == count
+        return sum("endpoint" in each["status"] for each in resources.values()) == count
+
+    async def all_exist(kind: str, each: int) -> bool:
+        return len((await kube.list(KINDS_BY_NAME[kind], NAMESPACE, labelSelector=labels.INSTANCE))[0]) == each * count
+
+    async with connect() as kube, asyncio.timeout(PATIENCE_SECONDS):
+        began = await _time(kube, partial(_create, kube, names), kinds.INFERENCE, all_reported)
+        while True:
+            asked_at = time.monotonic()
+            if all([await all_exist(*each) for each in Counter(child["kind"] for child in children).items()]):
+                return asked_at - began
+
+
+async def _become_ready(count: int, server: PretendPods) -> float:
+    """Times from creating the first pod until every resource is Ready, and has a plan made from its metrics."""
+
+    def all_ready(resources: dict[str, Manifest]) -> bool:
+        statuses = (each["status"] for each in resources.values())
+        return sum(bool(status.get("hasServed") and status.get("pairing")) for status in statuses) == count
 
     async with connect() as kube:
-        return await _time(kube, [f"model-{number}" for number in range(count)], kinds.INFERENCE, all_reported)
+        pods = [
+            pod for pod in await fleet_pods.build_pods(kube, NAMESPACE) if pod["metadata"]["name"].startswith("model-")
+        ]
+        fleet_pods.add_pages(server, pods)
+        began = await _time(kube, partial(fleet_pods.create_pods, kube, NAMESPACE, pods), kinds.INFERENCE, all_ready)
+        return time.monotonic() - began
 
 
-async def _add_one_at_a_time() -> list[float]:
+async def _add_one_at_a_time(prefix: str) -> list[float]:
     milliseconds = []
     async with connect() as kube:
-        for name in (f"single-{number}" for number in range(SINGLES)):
-            own = f"kvpush.io/instance={name}"
-            seconds = await _time(kube, [name], kinds.STATEFUL_SET, lambda made: len(made) == 2, labelSelector=own)
-            milliseconds.append(1000 * seconds)
+        for name in (f"{prefix}-{number}" for number in range(SINGLES)):
+            create, own = partial(_create, kube, [name]), f"{labels.INSTANCE}={name}"
+            began = await _time(kube, create, kinds.STATEFUL_SET, lambda made: len(made) == 2, labelSelector=own)
+            milliseconds.append(1000 * (time.monotonic() - began))
             await asyncio.sleep(1)  # while its other children are made
     return milliseconds
 
 
+def _resource(name: str) -> Manifest:
+    manifest = deploy.lab_resource(name, Model.PACED, (), Backend.LIBFABRIC)  # no engine will run
+    return manifest | {"metadata": {"name": name, "namespace": NAMESPACE}}
+
+
+async def _create(kube: Kube, names: list[str]) -> None:
+    for name in names:
+        await kube.create(kinds.INFERENCE, _resource(name))
+
+
 async def _time(
-    kube: Kube, names: list[str], kind: kinds.Kind, is_done: Callable[[dict[str, Manifest]], bool], **selectors: str
+    kube: Kube,
+    act: Callable[[], Awaitable[None]],
+    kind: kinds.Kind,
+    is_done: Callable[[dict[str, Manifest]], bool],
+    **selectors: str,
 ) -> float:
-    """Times from creating the first of those resources until a watch shows what is awaited."""
+    """Acts, and waits until a watch shows what is awaited. Returns the time at which it began to act."""
     watching, done = asyncio.Event(), asyncio.Event()
 
     def on_change(objects: dict[str, Manifest]) -> None:
@@ -118,9 +190,7 @@ async def _time(
         watch = group.create_task(kube.follow(kind, NAMESPACE, on_change, **selectors))
         await watching.wait()
         began = time.monotonic()
-        for name in names:
-            resource = deploy.lab_resource(name, Model.PACED, (), Backend.LIBFABRIC)  # no engine will run
-            await kube.create(kinds.INFERENCE, resource | {"metadata": {"name": name, "namespace": NAMESPACE}})
+        await act()
         await done.wait()
         watch.cancel()
-        return time.monotonic() - began
+    return began

@@ -33,13 +33,14 @@ def build_router_access(inference: Inference) -> list[Manifest]:
     ]
 
 
-def build_router_service(inference: Inference, lists_unready: bool = False) -> Manifest:
+def build_router_service(inference: Inference, is_cut_off: bool = False) -> Manifest:
+    """While routers are cut off, Kubernetes calls them not ready, so the operator's own label selects them instead."""
     wanted, selector = inference.spec.router.service, meta.selector(inference, labels.ROUTER_ROLE)
     spec = {
         "type": wanted.type,
         "loadBalancerClass": wanted.load_balancer_class,
-        "selector": selector,
-        "publishNotReadyAddresses": lists_unready or None,
+        "selector": selector | ({labels.ANSWERING: "true"} if is_cut_off else {}),
+        "publishNotReadyAddresses": is_cut_off or None,
         "ports": [{"name": labels.HTTP_PORT_NAME, "port": wanted.port, "targetPort": labels.HTTP_PORT_NAME}],
     }
     service = meta.child(

@@ -22,6 +22,7 @@ class Fabric:
 
     slowest_bytes_per_second: float = 0.0  # for each rank
     uses_libfabric: bool = False
+    avoids_efa: bool = False  # the spec itself chooses another libfabric provider, so a slow link is no surprise
 
 
 def judge(plan: Plan, endpoints: Mapping[str, Endpoint], fabric: Fabric, peer_slots: Mapping[str, int]) -> Health:
@@ -41,6 +42,7 @@ def judge(plan: Plan, endpoints: Mapping[str, Endpoint], fabric: Fabric, peer_sl
         message = f"Pushes of {_some(slow)} fell below {floor} for each GPU, a tenth of what the profile should give."
         misaligned = "A pod's EFAs may be far from its GPUs: run `kvpush doctor`, and see the troubleshooting page."
         advice = misaligned if fabric.uses_libfabric else "KV is probably going over TCP: remove kvTransfer.backend."
+        advice = "That is expected, since FI_PROVIDER is not efa." if fabric.avoids_efa else advice
         return Health(False, "BandwidthLow", f"{message} {advice}")
     if fabric.uses_libfabric and (worn := [name for name, used in peer_slots.items() if used >= SLOTS_TO_WARN_AT]):
         message = f"{_some(worn)} met over {SLOTS_TO_WARN_AT} peers, of about {PEER_SLOTS} that NIXL allows on EFA."

@@ -52,7 +52,7 @@ class Planner:
         pairs: dict[Pair, PlannedPair] = {}
         for pool in self._pools.values():
             pairs |= pool.plan(policy, self._publisher.pairs)
-        return self._publisher.offer(self._draft(pairs, policy, fabric), pairs, self._history, now)
+        return self._publisher.offer(self._draft(pairs, policy, fabric), pairs, self._history, fabric, now)
 
     def _follow(self, endpoints: Sequence[Endpoint]) -> None:
         by_name: dict[str, Endpoint] = {endpoint.name: endpoint for endpoint in endpoints}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 
 from kvpush_common.plan import Health, PairState, Plan, PlannedPair
-from kvpush_operator.pairing.findings import FABRIC_FAULTS, explain
+from kvpush_operator.pairing.findings import FABRIC_FAULTS, Fabric, explain
 from kvpush_operator.pairing.history import History
 from kvpush_operator.pairing.pool import Pair
 
@@ -34,7 +34,9 @@ class Publisher:
         self.plan, self.pairs = published, published.pairs()
         self._published_at = -math.inf
 
-    def offer(self, draft: Plan, pairs: dict[Pair, PlannedPair], history: History, now: float) -> Update | None:
+    def offer(
+        self, draft: Plan, pairs: dict[Pair, PlannedPair], history: History, fabric: Fabric, now: float
+    ) -> Update | None:
         """Returns None if the published plan should stay. `pairs` are the draft's."""
         old = self.plan
         why: str | None = None
@@ -45,7 +47,8 @@ class Publisher:
             why = draft.health.message if False in (draft.health.ok, old.health.ok) else None
         elif (draft.health, draft.policy) == (old.health, old.policy) and not self._is_stale(pairs, history, now):
             return None
-        has_turned_bad = draft.health.ok is False and draft.health.reason != old.health.reason
+        is_expected = fabric.avoids_efa and draft.health.reason == "BandwidthLow"
+        has_turned_bad = draft.health.ok is False and draft.health.reason != old.health.reason and not is_expected
         is_worse = has_turned_bad or bool(_unhealthy(pairs) - _unhealthy(self.pairs))
         needs_alarm = has_turned_bad and draft.health.reason in FABRIC_FAULTS and draft.version != old.version
         self.plan, self.pairs, self._published_at = draft, pairs, now

@@ -47,8 +47,8 @@ class Observed:
     def cut_off_roles(self) -> set[str]:
         """The roles whose Services must list pods that Kubernetes calls not ready, because of their nodes.
 
-        A router checks each engine itself, so listing too many does no harm. A Service sends clients to every router
-        that it lists, so that is done only when it would otherwise list none, or is about to.
+        A router checks each engine itself, so listing too many does no harm. The routers' Service then depends on
+        the operator, so that is done only when it would otherwise list none, or is about to.
         """
         roles = {pod.role for pod in self.pods if self.reach.is_cut_off(pod) and not pod.is_router}
         routers = self.serving_routers

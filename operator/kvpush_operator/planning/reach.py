@@ -75,7 +75,9 @@ class ReachTracker:
         heard = {uid for uid, said in contacts.items() if said - {Contact.SILENT}} | set(answered)
         self._ever_heard = (self._ever_heard | heard) & contacts.keys()
         self._silent_since = {
-            pod.uid: self._silent_since.get(pod.uid, now)
+            pod.uid: self._silent_since[pod.uid]
+            if pod.uid in self._silent_since
+            else self._first_silent(pod, pods, heard, now)
             for pod in pods
             if pod.uid not in heard and self._should_be_heard(pod, contacts[pod.uid])
         }
@@ -111,6 +113,14 @@ class ReachTracker:
             for uid, (pod, seen_at) in known.items()
             if pod.spec.node_name in unreachable_nodes and now - seen_at < REMEMBERED_SECONDS
         }
+
+    def _first_silent(self, pod: Pod, pods: Sequence[Pod], heard: Collection[str], now: float) -> float:
+        """A pod that nobody polls, such as one that is loading, has been silent for as long as the rest of its node."""
+        if pod.uid not in self._cut_off:
+            return now
+        neighbours = [each.uid for each in pods if each.spec.node_name == pod.spec.node_name]
+        times = [self._silent_since[uid] for uid in neighbours if uid in self._silent_since]
+        return now if any(uid in heard for uid in neighbours) else max(times, default=now)
 
     def _should_be_heard(self, pod: Pod, said: Collection[Contact]) -> bool:
         """Whether its silence means anything. An engine that is loading is silent, and so is an older router."""

@@ -31,6 +31,9 @@ class Nodes:
         """Returns None for a node that has been deleted."""
         return dict(zip(names, await asyncio.gather(*map(self._read_one, names)), strict=True))
 
+    def expire(self, name: str | None) -> None:
+        self._known.pop(name or "", None)
+
     async def are_all_quiet(self, names: Sequence[str]) -> bool:
         """Whether there are such nodes, and all of their kubelets have stopped renewing their Leases."""
         beats = [await self._heartbeat(name) for name in names]

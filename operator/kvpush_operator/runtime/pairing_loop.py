@@ -113,5 +113,6 @@ class ResourcePairing:
         for source, page in pages.items():
             if page is not None:
                 self._counters.read(source, page, measured)
-        fabric = Fabric(spec.profile.gigabits * 1e9 / 8 / 10, spec.backend is Backend.LIBFABRIC)
+        avoids_efa = any(each.name == "FI_PROVIDER" and each.value not in (None, "efa") for each in spec.engine.env)
+        fabric = Fabric(spec.profile.gigabits * 1e9 / 8 / 10, spec.backend is Backend.LIBFABRIC, avoids_efa)
         return self._planner.update(endpoints, measured, spec.pairing.policy, fabric, time.monotonic())

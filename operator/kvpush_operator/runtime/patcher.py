@@ -1,4 +1,4 @@
-"""The writes to engines' StatefulSets and pods that are patches, since they are no part of what the spec asks for."""
+"""The writes to StatefulSets and pods that are patches, since they are no part of what the spec asks for."""
 
 import json
 from dataclasses import dataclass
@@ -34,6 +34,10 @@ class Patcher:
         await self._patch(
             kinds.STATEFUL_SET, live, {"metadata": {"annotations": {labels.HAS_SERVED_ANNOTATION: "true"}}}
         )
+
+    async def mark_answering(self, router: Pod, is_answering: bool) -> None:
+        if router.label(labels.ANSWERING) != (value := "true" if is_answering else ""):
+            await self._patch(kinds.POD, router, {"metadata": {"labels": {labels.ANSWERING: value or None}}})
 
     async def annotate_topology(self, pod: Pod) -> None:
         """Copies the node's topology into the pod. The downward API shows annotations, but not a node's labels."""

@@ -87,6 +87,9 @@ class ReachLoop:
             routers = [pod for pod in pods if pod.is_router and pod.url and not pod.is_terminating]
             said = await asyncio.gather(*map(self._account_of, routers))
             accounts = {pod.uid: account for pod, account in zip(routers, said, strict=True) if account}
+            for pod in pods:
+                if pod.uid in state.ready_pods and not pod.is_ready:  # its node may just have been marked
+                    self._nodes.expire(pod.spec.node_name)
             nodes = await self._nodes.read(tracker.nodes_in_doubt(pods))
             unreachable = {name for name, node in nodes.items() if node is None or node.is_unreachable}
             # Where no router can speak for a pod, the operator's own try stands in.

@@ -13,16 +13,17 @@ from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
-from kvpush_common import kinds
+from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, KubeError
 from kvpush_common.text import plain_text
+from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.api.status import Status
 from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.planning.budgets import must_stay
-from kvpush_operator.planning.engine_sets import EngineSet, rollout_goals
+from kvpush_operator.planning.engine_sets import EngineSet, Goal, rollout_goals
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem, find_problems
 from kvpush_operator.planning.rollout import next_step
@@ -88,11 +89,8 @@ class Reconciler:
         return replace(observed, identities=await self.identities.read(key, observed))
 
     async def _apply(self, key: Key, resource: Manifest, inference: Inference, observed: Observed, now: str) -> None:
-        goals = {
-            role: replace(goal, fits=await revision_fits(self.kube, self.cache, inference, observed, role, goal))
-            for role, goal in rollout_goals(inference.spec).items()
-        }
-        sets = next_step(observed.sets_for_rollout(goals), goals, observed.conflict)
+        goals = rollout_goals(inference.spec)
+        sets = await self._plan(inference, observed, goals)
         current = {each.role: each for each in sets if each.revision == goals[each.role].revision}
         live = {role: found for role, each in current.items() if (found := observed.stateful_set(each))}
         children = build_children(
@@ -104,6 +102,9 @@ class Reconciler:
             cut_off_roles=observed.cut_off_roles,
             template_versions={role: each.template_version for role, each in live.items()},
         )
+        if labels.ROUTER_ROLE in observed.cut_off_roles:  # before the Service selects by that mark
+            for router in (pod for pod in observed.pods if pod.is_router):
+                await self._patcher.mark_answering(router, router in observed.serving_routers)
         counts_set = self._counts_set.pop(key, {})
         for role, each in live.items():
             if each.spec.replicas not in (counts_set.get(each.uid, each.spec.replicas), current[role].replicas):
@@ -111,7 +112,6 @@ class Reconciler:
                 await post_event(self.kube, resource, "ReplicasReset", message, is_warning=True)
             if current[role].start != each.spec.ordinals.start:
                 await self._patcher.resize(each, current[role])
-        # New children come first, so that no old engine is stopped for a revision that the API server refuses.
         for child in children:
             await self.applier.apply(key, child)
         self._counts_set[key] = {each.uid: current[role].replicas for role, each in live.items()}
@@ -121,6 +121,17 @@ class Reconciler:
         for engine in observed.engines:
             for pod in engine.pods:
                 await self._patcher.annotate_topology(pod)
+
+    async def _plan(self, inference: Inference, observed: Observed, goals: dict[Role, Goal]) -> list[EngineSet]:
+        """A new revision's first step only makes its empty StatefulSet, so that the API server checks its template."""
+        empty = [EngineSet(role, goal.revision, goal.key, has_served=False) for role, goal in goals.items()]
+        if observed.stateful_sets and (missing := [each for each in empty if not observed.stateful_set(each)]):
+            return [*observed.engine_sets, *missing]
+        goals = {
+            role: replace(goal, fits=await revision_fits(self.kube, self.cache, inference, observed, role, goal))
+            for role, goal in goals.items()
+        }
+        return next_step(observed.sets_for_rollout(goals), goals, observed.conflict)
 
     def _stuck_problems(self, key: Key, inference: Inference, observed: Observed, now: str) -> list[Problem]:
         """Returns the problems that have outlasted their grace period. No event marks the next, so it sets a timer."""

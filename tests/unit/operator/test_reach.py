@@ -52,6 +52,15 @@ def test_an_engine_that_was_loading_gets_the_whole_time_from_when_its_node_went(
     assert lost_after(*rounds) == [set(), set(), {"e"}]
 
 
+def test_an_engine_that_was_loading_is_lost_together_with_the_rest_of_its_node():
+    loading, silent = pod("l", "gpu", is_ready=False), says(Contact.SILENT)
+    rounds = [(0, READY, ()), (50, MARKED, ["gpu"]), (60, MARKED, ["gpu"])]
+    assert lost_after(*((now, [*ROUTERS, each, loading], silent, nodes) for now, each, nodes in rounds))[-1] == {
+        "e",
+        "l",
+    }
+
+
 def test_routers_that_are_cut_off_too_are_replaced_first_and_their_successor_decides():
     cut_off, starting = pod("r0", "gpu", is_ready=False, role="router"), pod("r1", "cpu", False, role="router")
     assert lost_after(
