@@ -59,7 +59,7 @@ def lab_resource(
         "apiVersion": kinds.INFERENCE.api_version,
         "kind": kinds.INFERENCE.name,
         "metadata": {"name": name},
-        "spec": {field: base.get(field, {}) | spec.get(field, {}) for field in base | spec},
+        "spec": base | {field: base[field] | value if field in base else value for field, value in spec.items()},
     }
 
 

@@ -84,14 +84,13 @@ def test_a_partition_is_left_alone_until_the_engine_falls_silent_and_the_taint_i
         eventually(lambda: server.requests[ACCOUNT_ROUTE] >= rounds + 6)  # which takes longer than lostNodeSeconds
         assert (reason(kubectl, "Ready"), engine_uids(kubectl)) == ("Serving", {decode.uid, prefill.uid})
         assert kubectl.get("service", "qwen-prefill")["spec"]["publishNotReadyAddresses"]
+        assert kubectl.get("pdb", "qwen-engines")["spec"]["unhealthyPodEvictionPolicy"] == "IfHealthyBudget"
         assert [each.toleration_seconds for each in pods(kubectl)[1].spec.tolerations if each.key == UNREACHABLE] == [
             None
         ]
 
         say(Contact.SERVING, Contact.SILENT)
-        eventually(
-            lambda: prefill.uid not in engine_uids(kubectl) and reason(kubectl, "Progressing") == "UpToDate", kubelet
-        )
+        eventually(lambda: [pod.uid != prefill.uid for pod in pods(kubectl) if pod.is_ready] == [True, True], kubelet)
         assert prefill.spec.node_name in events(kubectl, "LostPodRemoved")[0]["message"]
         assert not server.posted  # it may still write
 

@@ -55,6 +55,9 @@ POD = {
             {"secret": {"name": "a"}},
             {"configMap": {}},
             {"name": "Data"},
+            {"configMap": {"name": "a", "defaultMode": 644}},
+            *({"hostPath": {"path": "/a", "type": type}} for type in ("Directory", "directory")),
+            {"ephemeral": {"volumeClaimTemplate": {"spec": {"resources": {"requests": {"storage": "1Gi"}}}}}},
         )
     ],
     "initContainers": [
@@ -93,9 +96,11 @@ CONTAINER = {
         {"privileged": True, "allowPrivilegeEscalation": False},
         {"capabilities": {"add": ["SYS_PTRACE", "CAP_SYS_ADMIN"]}},
         {"runAsUser": "root"},
+        {"seccompProfile": {"type": "Localhost"}},
     ],
     "volumeMounts": [
-        [{"name": "data", "mountPath": "/a", **more}] for more in ({}, {"subPath": "../b"}, {"name": "shm"})
+        [{"name": "data", "mountPath": "/a", **more}]
+        for more in ({}, {"subPath": "../b"}, {"name": "shm"}, {"name": "shm", "mountPropagation": "Bidirectional"})
     ],
     "env": [
         [{"name": "A", **more}]
@@ -104,11 +109,16 @@ CONTAINER = {
             {"value": 1},
             {"name": "A=B"},
             {"valueFrom": {}},
-            *({"valueFrom": {"fieldRef": {"fieldPath": path}}} for path in ("spec.nodeName", "spec.node")),
+            *(
+                {"valueFrom": {"fieldRef": {"fieldPath": path}}}
+                for path in ("spec.nodeName", "spec.node", "metadata.labels")
+            ),
+            *({"valueFrom": {"resourceFieldRef": {"resource": name}}} for name in ("limits.cpu", "cpu")),
+            {"valueFrom": {"configMapKeyRef": {"key": "a"}}},
             {"valueFrom": {"secretKeyRef": {"name": "a"}}},
         )
     ],
-    "envFrom": [[{"secretRef": {"name": "a"}}], [{"prefix": "A"}]],
+    "envFrom": [[{"secretRef": {"name": "a"}}], [{"prefix": "A"}], [{"secretRef": {}}]],
     "resources": [
         {"limits": {"cpu": 64}},
         {"limits": {"cpu": 0.25}},
@@ -143,6 +153,7 @@ ELSEWHERE = {
     ],
     "prefill": [
         {"resources": {"limits": {"nvidia.com/gpu": 0}}},
+        {"resources": {"limits": {"cpu": -1}}},
         {"resources": {"limits": {"nvidia.com/gpu": "0.5"}}},
         {"resources": {"requests": {"memory": "2Gi"}, "limits": {"memory": "1Gi"}}},
         {"resources": {"requests": {"hugepages-2Mi": "2Mi"}}},

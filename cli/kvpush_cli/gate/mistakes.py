@@ -30,6 +30,9 @@ def _pod(spec: Spec, pod: BuiltPod) -> Iterator[Fault]:
     if (grace := own["terminationGracePeriodSeconds"]) < PRE_STOP_SECONDS + drain:
         why = f"{grace} s is too short for the drain of {drain} s, so requests may be cut. Use drainTimeoutSeconds"
         yield ("spec", "terminationGracePeriodSeconds"), why
+    if pod.container["ports"][0].get("name") != labels.HTTP_PORT_NAME:
+        why = f"another port is named {labels.HTTP_PORT_NAME}, so requests go there, and must be passed on to this one"
+        yield ("spec", "containers", 0, "ports", 0, "name"), why
     if own.get("hostNetwork"):
         yield ("spec", "hostNetwork"), "a node can then hold only one such pod, and the NetworkPolicy does not cover it"
     for n, toleration in enumerate(own.get("tolerations", ())):

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from kvpush_cli.gate.checks import formatted, labelled
 from kvpush_cli.gate.pods import BuiltPod, build_pods, templates_of
-from kvpush_cli.gate.rules import RULES, formatted, labelled
+from kvpush_cli.gate.rules import RULES
 from kvpush_cli.gate.schema import Fault, Path, rule_faults, shape_faults
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest

@@ -5,64 +5,17 @@ These are the ones that a template is likely to break. A test compares them with
 
 import ipaddress
 import re
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from kubernetes.utils.quantity import parse_quantity
 
-from kvpush_cli.gate.schema import Fault, Path, Rule
+from kvpush_cli.gate.checks import FORMATS, exactly_one, formatted, given, in_range, labelled, one_of, reference, unique
+from kvpush_cli.gate.schema import Fault, Rule
 from kvpush_common.kinds import Manifest
-from kvpush_operator.api.base import DNS_LABEL, DNS_NAME
 from kvpush_operator.manifests.merge import PROBE_HANDLERS
 
-_WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-FORMATS = {
-    "DNS label": rf"(?=.{{1,63}}$){DNS_LABEL}",
-    "DNS name": rf"(?=.{{1,253}}$){DNS_NAME}",
-    "label name": rf"((?=[^/]{{1,253}}/){DNS_NAME}/)?{_WORD}",
-    "label value": rf"({_WORD})?",
-    "port name": rf"(?=.{{1,15}}$)(?=.*[a-z])(?!.*--){DNS_LABEL}",
-    "variable name": r"[ -<>-~]+",
-    "field of a pod": r"metadata\.(name|namespace|uid|labels|annotations|(labels|annotations)\['.+'\])"
-    r"|spec\.(nodeName|serviceAccountName)|status\.(hostIP|podIP)s?",
-}
+HOST_PATH_TYPES = ("Directory", "DirectoryOrCreate", "File", "FileOrCreate", "Socket", "CharDevice", "BlockDevice")
 PLAIN_RESOURCES = re.compile(r"cpu|memory|ephemeral-storage|hugepages-.+")
-
-
-def formatted(part: Manifest, format: str, *fields: str) -> Iterator[Fault]:
-    for field in fields:
-        if part.get(field) and not re.fullmatch(FORMATS[format], part[field]):
-            yield (field,), f"must be a valid {format}"
-
-
-def labelled(part: Manifest, field: str, are_annotations: bool = False) -> Iterator[Fault]:
-    for name, value in part.get(field, {}).items():
-        if not re.fullmatch(FORMATS["label name"], str(name).lower() if are_annotations else str(name)):
-            yield (field, str(name)), "must be a valid label name"
-        elif not are_annotations and not re.fullmatch(FORMATS["label value"], value):
-            yield (field, str(name)), "must be a valid label value"
-
-
-def _one_of(part: Manifest, field: str, *allowed: str) -> Iterator[Fault]:
-    if part.get(field) and part[field] not in allowed:
-        yield (field,), f"must be {' or '.join(allowed)}"
-
-
-def _between(part: Manifest, least: int, most: int, *fields: str) -> Iterator[Fault]:
-    for field in fields:
-        if isinstance(part.get(field), int) and not least <= part[field] <= most:
-            yield (field,), f"must be from {least} to {most}"
-
-
-def _exactly_one(given: set[str], what: str) -> Iterator[Fault]:
-    if len(given) != 1:
-        yield (), f"must have exactly one {what}{': it has ' + ' and '.join(sorted(given)) if given else ''}"
-
-
-def _unique(items: list[tuple[Path, Any]]) -> Iterator[Fault]:
-    counts = Counter(value for _, value in items)
-    yield from ((path, f"{value} is used twice") for path, value in items if value and counts[value] > 1)
 
 
 def _metadata(metadata: Manifest) -> Iterator[Fault]:
@@ -73,9 +26,9 @@ def _metadata(metadata: Manifest) -> Iterator[Fault]:
 
 def _pod(pod: Manifest) -> Iterator[Fault]:
     yield from labelled(pod, "nodeSelector")
-    yield from _one_of(pod, "restartPolicy", "Always")
-    yield from _one_of(pod, "dnsPolicy", "ClusterFirst", "ClusterFirstWithHostNet", "Default", "None")
-    yield from _one_of(pod, "preemptionPolicy", "PreemptLowerPriority", "Never")
+    yield from one_of(pod, "restartPolicy", "Always")
+    yield from one_of(pod, "dnsPolicy", "ClusterFirst", "ClusterFirstWithHostNet", "Default", "None")
+    yield from one_of(pod, "preemptionPolicy", "PreemptLowerPriority", "Never")
     yield from formatted(pod, "DNS name", "serviceAccountName", "priorityClassName", "runtimeClassName", "nodeName")
     yield from formatted(pod, "DNS label", "hostname", "subdomain")
     yield from (
@@ -90,7 +43,7 @@ def _pod(pod: Manifest) -> Iterator[Fault]:
     containers = [
         ((field, n), each) for field in ("initContainers", "containers") for n, each in enumerate(pod.get(field, ()))
     ]
-    yield from _unique([((*path, "name"), each["name"]) for path, each in containers])
+    yield from unique([((*path, "name"), each["name"]) for path, each in containers])
     volumes, claims = ({each["name"] for each in pod.get(field, ())} for field in ("volumes", "resourceClaims"))
     for path, container in containers:
         for n, mount in enumerate(container.get("volumeMounts", ())):
@@ -99,6 +52,9 @@ def _pod(pod: Manifest) -> Iterator[Fault]:
         for n, claim in enumerate(container.get("resources", {}).get("claims", ())):
             if claim["name"] not in claims:
                 yield (*path, "resources", "claims", n, "name"), f"resourceClaims has no {claim['name']}"
+        for n, port in enumerate(container.get("ports", ()) if pod.get("hostNetwork") else ()):
+            if port.get("hostPort", 0) not in (0, port["containerPort"]):
+                yield (*path, "ports", n, "hostPort"), "must equal containerPort, with hostNetwork"
         if path[0] == "containers" or container.get("restartPolicy") == "Always":
             continue
         for field in container.keys() & {"lifecycle", "livenessProbe", "readinessProbe", "startupProbe"}:
@@ -107,40 +63,50 @@ def _pod(pod: Manifest) -> Iterator[Fault]:
 
 def _container(container: Manifest) -> Iterator[Fault]:
     yield from formatted(container, "DNS label", "name")
-    yield from _one_of(container, "imagePullPolicy", "Always", "IfNotPresent", "Never")
-    yield from _one_of(container, "terminationMessagePolicy", "File", "FallbackToLogsOnError")
-    yield from _unique([(("ports", n, "name"), port.get("name")) for n, port in enumerate(container.get("ports", ()))])
+    yield from one_of(container, "imagePullPolicy", "Always", "IfNotPresent", "Never")
+    yield from one_of(container, "terminationMessagePolicy", "File", "FallbackToLogsOnError")
+    yield from unique([(("ports", n, "name"), port.get("name")) for n, port in enumerate(container.get("ports", ()))])
+    for n, mount in enumerate(container.get("volumeMounts", ())):
+        if mount.get("mountPropagation") == "Bidirectional" and not container.get("securityContext", {}).get(
+            "privileged"
+        ):
+            yield ("volumeMounts", n, "mountPropagation"), "Bidirectional needs a privileged container"
     for probe in ("livenessProbe", "startupProbe"):
         yield from (
-            ((probe, *path), "must be 1") for path, _ in _between(container.get(probe, {}), 0, 1, "successThreshold")
+            ((probe, *path), "must be 1") for path, _ in in_range(container.get(probe, {}), 0, 1, "successThreshold")
         )
 
 
 def _port(port: Manifest) -> Iterator[Fault]:
     yield from formatted(port, "port name", "name")
-    yield from _between(port, 1, 65535, "containerPort")
-    yield from _between(port, 0, 65535, "hostPort")
-    yield from _one_of(port, "protocol", "TCP", "UDP", "SCTP")
+    yield from in_range(port, 1, 65535, "containerPort")
+    yield from in_range(port, 0, 65535, "hostPort")
+    yield from one_of(port, "protocol", "TCP", "UDP", "SCTP")
 
 
 def _action(action: Manifest) -> Iterator[Fault]:
     yield from (
         formatted(action, "port name", "port")
         if isinstance(action["port"], str)
-        else _between(action, 1, 65535, "port")
+        else in_range(action, 1, 65535, "port")
     )
-    yield from _one_of(action, "scheme", "HTTP", "HTTPS")
+    yield from one_of(action, "scheme", "HTTP", "HTTPS")
 
 
 def _handler(handler: Manifest) -> Iterator[Fault]:
-    yield from _exactly_one(handler.keys() & PROBE_HANDLERS, "action, such as httpGet or exec")
-    yield from _between(handler, 0, 2**31 - 1, *(handler.keys() - PROBE_HANDLERS))
+    yield from exactly_one(handler.keys() & PROBE_HANDLERS, "action, such as httpGet or exec")
+    yield from in_range(handler, 0, 2**31 - 1, *(handler.keys() - PROBE_HANDLERS))
 
 
 def _variable(variable: Manifest) -> Iterator[Fault]:
     yield from formatted(variable, "variable name", "name")
     if variable.get("value") and "valueFrom" in variable:
         yield (), "set value or valueFrom, not both"
+    if variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath") in (
+        "metadata.labels",
+        "metadata.annotations",
+    ):
+        yield ("valueFrom", "fieldRef", "fieldPath"), "must name one entry, as in metadata.labels['team']"
 
 
 def _resources(resources: Manifest) -> Iterator[Fault]:
@@ -157,6 +123,8 @@ def _resources(resources: Manifest) -> Iterator[Fault]:
             )
         elif (is_device or name.startswith("hugepages-")) and amount != limits.get(name):
             yield (side, name), "needs a limit that is equal to it"
+        elif amount < 0:
+            yield (side, name), "cannot be negative"
         elif is_device and amount % 1:
             yield (side, name), "must be a whole number"
         elif amount > limits.get(name, amount):
@@ -164,7 +132,7 @@ def _resources(resources: Manifest) -> Iterator[Fault]:
 
 
 def _security(context: Manifest) -> Iterator[Fault]:
-    yield from _between(context, 0, 2**31 - 1, "runAsUser", "runAsGroup", "fsGroup")
+    yield from in_range(context, 0, 2**31 - 1, "runAsUser", "runAsGroup", "fsGroup")
     if context.get("privileged") and context.get("allowPrivilegeEscalation") is False:
         yield ("allowPrivilegeEscalation",), "cannot be false in a privileged container"
 
@@ -172,14 +140,23 @@ def _security(context: Manifest) -> Iterator[Fault]:
 def _volume(volume: Manifest) -> Iterator[Fault]:
     yield from formatted(volume, "DNS label", "name")
     if sources := volume.keys() - {"name"}:  # with none, it is an emptyDir
-        yield from _exactly_one(sources, "source")
-    for source, field in (("secret", "secretName"), ("configMap", "name")):
-        if source in volume and not volume[source].get(field):
-            yield (source, field), "required"
+        yield from exactly_one(sources, "source")
+    for source, field in (("secret", "secretName"), ("configMap", "name"), ("ephemeral", "volumeClaimTemplate")):
+        yield from (((source, *path), why) for path, why in given(volume[source], field)) if source in volume else ()
+
+
+def _file_mode(part: Manifest) -> Iterator[Fault]:
+    for path, _ in in_range(part, 0, 0o777, "defaultMode", "mode"):
+        yield path, "must be from 0 to 0777. Write it in octal, as 0644, or in decimal, as 420"
+
+
+def _seccomp(profile: Manifest) -> Iterator[Fault]:
+    yield from one_of(profile, "type", "RuntimeDefault", "Unconfined", "Localhost")
+    yield from given(profile, "localhostProfile") if profile["type"] == "Localhost" else ()
 
 
 def _mount(mount: Manifest) -> Iterator[Fault]:
-    yield from _one_of(mount, "mountPropagation", "None", "HostToContainer", "Bidirectional")
+    yield from one_of(mount, "mountPropagation", "None", "HostToContainer", "Bidirectional")
     if (below := mount.get("subPath", "")).startswith("/") or ".." in below.split("/"):
         yield ("subPath",), "must be a relative path within the volume"
 
@@ -187,8 +164,8 @@ def _mount(mount: Manifest) -> Iterator[Fault]:
 def _toleration(toleration: Manifest) -> Iterator[Fault]:
     yield from formatted(toleration, "label name", "key")
     yield from formatted(toleration, "label value", "value")
-    yield from _one_of(toleration, "operator", "Equal", "Exists", "Gt", "Lt")
-    yield from _one_of(toleration, "effect", "NoSchedule", "PreferNoSchedule", "NoExecute")
+    yield from one_of(toleration, "operator", "Equal", "Exists", "Gt", "Lt")
+    yield from one_of(toleration, "effect", "NoSchedule", "PreferNoSchedule", "NoExecute")
     if toleration.get("value") if toleration.get("operator") == "Exists" else not toleration.get("key"):
         yield ("operator",), "Exists takes no value, and any other operator needs a key"
     if "tolerationSeconds" in toleration and toleration.get("effect") != "NoExecute":
@@ -197,14 +174,14 @@ def _toleration(toleration: Manifest) -> Iterator[Fault]:
 
 def _requirement(requirement: Manifest) -> Iterator[Fault]:
     yield from formatted(requirement, "label name", "key")
-    yield from _one_of(requirement, "operator", "In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
+    yield from one_of(requirement, "operator", "In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
     if bool(requirement.get("values")) == (requirement["operator"] in ("Exists", "DoesNotExist")):
         yield ("values",), "Exists and DoesNotExist take none, and the other operators need some"
 
 
 def _spread(constraint: Manifest) -> Iterator[Fault]:
-    yield from _between(constraint, 1, 2**31 - 1, "maxSkew")
-    yield from _one_of(constraint, "whenUnsatisfiable", "DoNotSchedule", "ScheduleAnyway")
+    yield from in_range(constraint, 1, 2**31 - 1, "maxSkew")
+    yield from one_of(constraint, "whenUnsatisfiable", "DoNotSchedule", "ScheduleAnyway")
 
 
 def _node_selector(selector: Manifest) -> Iterator[Fault]:
@@ -229,11 +206,16 @@ def _addresses(part: Manifest) -> Iterator[Fault]:
 
 
 RULES: dict[str, Rule] = {
+    **{f"V1{kind}{use}": reference for kind in ("Secret", "ConfigMap") for use in ("KeySelector", "EnvSource")},
+    **{f"V1{kind}VolumeSource": _file_mode for kind in ("Secret", "ConfigMap", "DownwardAPI", "Projected")},
+    "V1KeyToPath": _file_mode,
+    "V1HostPathVolumeSource": lambda source: one_of(source, "type", *HOST_PATH_TYPES),
+    "V1PersistentVolumeClaimSpec": lambda claim: given(claim, "accessModes"),
     "V1Container": _container,
     "V1ContainerPort": _port,
-    "V1EnvFromSource": lambda source: _exactly_one(source.keys() - {"prefix"}, "source"),
+    "V1EnvFromSource": lambda source: exactly_one(source.keys() - {"prefix"}, "source"),
     "V1EnvVar": _variable,
-    "V1EnvVarSource": lambda source: _exactly_one(set(source), "source"),
+    "V1EnvVarSource": lambda source: exactly_one(set(source), "source"),
     "V1HTTPGetAction": _action,
     "V1HostAlias": _addresses,
     "V1IPBlock": _addresses,
@@ -246,19 +228,21 @@ RULES: dict[str, Rule] = {
     "V1ObjectFieldSelector": lambda selector: formatted(selector, "field of a pod", "fieldPath"),
     "V1ObjectMeta": _metadata,
     "V1PodAffinityTerm": lambda term: formatted(term, "label name", "topologyKey"),
-    "V1PodResourceClaim": lambda claim: _exactly_one(claim.keys() - {"name"}, "source"),
+    "V1PodResourceClaim": lambda claim: exactly_one(claim.keys() - {"name"}, "source"),
     "V1PodSecurityContext": _security,
     "V1PodSpec": _pod,
-    "V1PreferredSchedulingTerm": lambda term: _between(term, 1, 100, "weight"),
+    "V1PreferredSchedulingTerm": lambda term: in_range(term, 1, 100, "weight"),
     "V1Probe": _handler,
     "V1ResourceRequirements": _resources,
-    "V1SeccompProfile": lambda profile: _one_of(profile, "type", "RuntimeDefault", "Unconfined", "Localhost"),
-    "V1SecretKeySelector": lambda selector: formatted(selector, "DNS name", "name"),
+    "V1ResourceFieldSelector": lambda field: formatted(
+        field, "resource of a container, such as limits.cpu", "resource"
+    ),
+    "V1SeccompProfile": _seccomp,
     "V1SecurityContext": _security,
     "V1TCPSocketAction": _action,
     "V1Toleration": _toleration,
     "V1TopologySpreadConstraint": _spread,
     "V1Volume": _volume,
     "V1VolumeMount": _mount,
-    "V1WeightedPodAffinityTerm": lambda term: _between(term, 1, 100, "weight"),
+    "V1WeightedPodAffinityTerm": lambda term: in_range(term, 1, 100, "weight"),
 }

@@ -1,6 +1,6 @@
 """PodDisruptionBudgets, which let a node drain take engines and routers only a few at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
@@ -10,7 +10,7 @@ from kvpush_operator.api.rollout_limits import BOTH_ROLES, may_evict
 from kvpush_operator.manifests import meta
 
 
-def build_budgets(inference: Inference, must_stay: Mapping[str, int]) -> list[Manifest]:
+def build_budgets(inference: Inference, must_stay: Mapping[str, int], cut_off_roles: Collection[str]) -> list[Manifest]:
     """Builds the usual budgets, but for those in `must_stay`, which gives a least number of pods by a budget's name."""
     spec = inference.spec
 
@@ -18,7 +18,8 @@ def build_budgets(inference: Inference, must_stay: Mapping[str, int]) -> list[Ma
         body = {
             "selector": meta.selector_of_roles(inference, roles),
             **({"minAvailable": must_stay[name]} if name in must_stay else {"maxUnavailable": unavailable}),
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+            # A pod whose kubelet is cut off counts as unhealthy, though it may be serving.
+            "unhealthyPodEvictionPolicy": "IfHealthyBudget" if set(roles) & set(cut_off_roles) else "AlwaysAllow",
         }
         own_labels = {labels.INSTANCE: inference.name}
         return meta.child(kinds.DISRUPTION_BUDGET, inference, meta.child_name(inference, name), own_labels, spec=body)

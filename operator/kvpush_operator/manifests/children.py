@@ -41,7 +41,7 @@ def build_children(
         *router.build_router_access(inference),
         router.build_router_service(inference, labels.ROUTER_ROLE in cut_off_roles),
         router.build_router_deployment(inference, installation),
-        *build_budgets(inference, dict.fromkeys(stuck_roles, 1) | dict(must_stay or {})),
+        *build_budgets(inference, dict.fromkeys(stuck_roles, 1) | dict(must_stay or {}), cut_off_roles),
     ]
 
 

@@ -34,10 +34,13 @@ def must_stay(spec: Spec, sets: Collection[EngineSet], stuck: Collection[Problem
 
     live = [each for each in sets if each.engines]
     is_rolling = any(each.revision != revision(spec, each.role) for each in live)
-    counted = {
-        role: spec.desired(role) - sum(e.replicas for e in live if e.role is role and is_stuck(e) and not any(e.ready))
-        for role in Role
-    }
+
+    def count(role: Role) -> int:
+        own = [each for each in live if each.role is role]
+        working = [each for each in own if any(each.ready) or not is_stuck(each)]
+        return spec.desired(role) if working == own else min(spec.desired(role), sum(each.replicas for each in working))
+
+    counted = {role: count(role) for role in Role}
     # With one engine in each role, either may go while the other serves alone. A rollout that is stuck may leave that.
     may_serve_alone = spec.router.fallback_policy == "Local" or all(spec.desired(role) <= 1 for role in Role)
     if max(counted.values()) <= 1 and may_serve_alone:

@@ -4,12 +4,15 @@ Kubernetes alone cannot tell. It calls a dead node's pods Ready for most of a mi
 ready when only the kubelet's path to the API server is cut. So the routers' own accounts decide:
 
 - A pod is *heard* if any router's last poll reached it. A router is heard if it gave its account.
+- An engine is *serving* if any router uses it, or did a few seconds ago.
 - A pod is *silent* if those who poll it have not heard it for a few seconds.
 - A pod is *lost* if Kubernetes calls its node unreachable, and it has been silent for `recovery.lostNodeSeconds`.
 
 The clocks are kept in memory. A new leader starts them again, which can only delay a replacement.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -33,7 +36,9 @@ class Reach:
 
     def is_serving(self, pod: Pod) -> bool:
         """Whether it can take requests. A pod's readiness decides only if the routers have nothing to say."""
-        return not pod.is_terminating and (pod.uid in self.serving or (pod.is_ready and pod.uid not in self.silent))
+        if pod.is_terminating or pod.uid in self.serving:
+            return not pod.is_terminating
+        return pod.is_ready and pod.uid not in self.silent and (pod.is_router or not self.refusals)
 
     def is_cut_off(self, pod: Pod) -> bool:
         return pod.spec.node_name in self.unreachable_nodes
@@ -46,6 +51,7 @@ class ReachTracker:
         self.reach = Reach()
         self._ever_heard: set[str] = set()
         self._silent_since: dict[str, float] = {}
+        self._served_at: dict[str, float] = {}
         self._refusing_since: dict[str, float] = {}
         self._cut_off: dict[str, tuple[Pod, float]] = {}  # by uid, with when it was last seen
 
@@ -71,7 +77,7 @@ class ReachTracker:
     ) -> Reach:
         """`accounts` is by router uid. `answered` has the uids of the pods that the operator itself has reached."""
         self._remember_cut_off(pods, unreachable_nodes, now)
-        contacts = {pod.uid: _contacts(pod, accounts) for pod in pods}
+        contacts = contacts_by_pod(pods, accounts)
         heard = {uid for uid, said in contacts.items() if said - {Contact.SILENT}} | set(answered)
         self._ever_heard = (self._ever_heard | heard) & contacts.keys()
         self._silent_since = {
@@ -81,10 +87,12 @@ class ReachTracker:
             for pod in pods
             if pod.uid not in heard and self._should_be_heard(pod, contacts[pod.uid])
         }
+        self._served_at = {uid: at for uid, at in self._served_at.items() if uid in contacts}
+        self._served_at |= {uid: now for uid, said in contacts.items() if Contact.SERVING in said}
         refusing = {uid for uid, account in accounts.items() if account.refusal}
-        self._refusing_since = {uid: self._refusing_since.get(uid, now) for uid in refusing}
         # In an outage there is no time to wait and see. Otherwise one router may only be a little behind another.
         patience = 0 if accounts and len(refusing) == len(accounts) else SILENT_SECONDS
+        self._refusing_since = {uid: self._refusing_since.get(uid, now) if patience else now for uid in refusing}
         refusing = {uid for uid, since in self._refusing_since.items() if now - since >= patience}
         has_witness = self._has_witness(pods, accounts)
         overdue = {uid for uid, since in self._silent_since.items() if now - since >= lost_seconds}
@@ -94,12 +102,14 @@ class ReachTracker:
                 for pod in pods
                 if pod.uid in accounts
             },
-            serving=frozenset(uid for uid, said in contacts.items() if Contact.SERVING in said),
+            serving=frozenset(pod.uid for pod in pods if self._has_just_served(pod, patience, now)),
             silent=frozenset(uid for uid, since in self._silent_since.items() if now - since >= patience),
             lost=frozenset(
                 pod.uid
                 for pod in pods
-                if pod.uid in overdue and pod.uid in self._cut_off and (has_witness or pod.is_router)
+                if pod.uid in overdue
+                and pod.uid in self._cut_off
+                and (has_witness or pod.is_router or pod.is_terminating)
             ),
             unreachable_nodes=frozenset(pod.spec.node_name or "" for pod in self.cut_off_pods),
             kubelets_are_quiet=kubelets_are_quiet,
@@ -114,11 +124,18 @@ class ReachTracker:
             if pod.spec.node_name in unreachable_nodes and now - seen_at < REMEMBERED_SECONDS
         }
 
+    def _has_just_served(self, pod: Pod, patience: float, now: float) -> bool:
+        """A missed poll is forgiven, unless the pod's own kubelet has also found it not ready."""
+        is_forgiven = pod.is_ready or pod.uid in self._cut_off
+        return now - self._served_at.get(pod.uid, -math.inf) <= (patience if is_forgiven else 0)
+
     def _first_silent(self, pod: Pod, pods: Sequence[Pod], heard: Collection[str], now: float) -> float:
         """A pod that nobody polls, such as one that is loading, has been silent for as long as the rest of its node."""
-        if pod.uid not in self._cut_off:
+        if pod.uid not in self._cut_off or pod.uid in self._ever_heard:
             return now
-        neighbours = [each.uid for each in pods if each.spec.node_name == pod.spec.node_name]
+        neighbours = [
+            each.uid for each in pods if each.spec.node_name == pod.spec.node_name and not each.is_terminating
+        ]
         times = [self._silent_since[uid] for uid in neighbours if uid in self._silent_since]
         return now if any(uid in heard for uid in neighbours) else max(times, default=now)
 
@@ -132,18 +149,22 @@ class ReachTracker:
         return bool(said) and (pod.is_ready or pod.uid in self._ever_heard)
 
     def _has_witness(self, pods: Sequence[Pod], accounts: Mapping[str, Account]) -> bool:
-        """False while the routers are cut off too. They may be using these engines, so they are replaced first."""
-        if accounts or any(pod.is_router and pod.is_ready for pod in pods):
-            return True
+        """False while the routers are cut off or silent too, since they may be using these engines.
+
+        Routers that have never given an account are an older release's, or a NetworkPolicy hides them. Waiting for
+        those would never end, so the operator's own try then decides.
+        """
+        routers = [pod for pod in pods if pod.is_router and pod.is_ready]
+        if accounts or routers:
+            return bool(accounts) or not any(pod.uid in self._ever_heard for pod in routers)
         return not any(pod.is_router for pod in self.cut_off_pods)
 
 
-def is_polled(pod: Pod, accounts: Mapping[str, Account]) -> bool:
-    """Whether any router can speak for this pod."""
-    return bool(_contacts(pod, accounts))
-
-
-def _contacts(pod: Pod, accounts: Mapping[str, Account]) -> set[Contact]:
-    if pod.is_router:
-        return {Contact.SERVING} if pod.uid in accounts else set()
-    return {account.endpoints[pod.url] for account in accounts.values() if pod.url and pod.url in account.endpoints}
+def contacts_by_pod(pods: Sequence[Pod], accounts: Mapping[str, Account]) -> dict[str, set[Contact]]:
+    """Returns all that the routers say of each pod, by its uid. The port is ignored, since a sidecar may change it."""
+    by_host = defaultdict(set)
+    for account in accounts.values():
+        for url, contact in account.endpoints.items():
+            by_host[url.rpartition(":")[0]].add(contact)
+    of_engines = {pod.uid: by_host[pod.url.rpartition(":")[0]] if pod.url else set() for pod in pods}
+    return of_engines | {pod.uid: {Contact.SERVING} if pod.uid in accounts else set() for pod in pods if pod.is_router}

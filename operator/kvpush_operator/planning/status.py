@@ -81,13 +81,17 @@ def build_status(context: StatusContext, inference: Inference, observed: Observe
     has_served = ready.holds or (has_served and ready.reason not in STOPPED_ON_PURPOSE)
     progressing = _progressing(context, inference, observed, roles)
     needs_an_edit = problem or (pairing_fault if conflict else None)
+    # A rollout's last step has no old engine left, and a new one that has yet to serve.
+    is_changing = progressing.reason == "RollingOut" or any(
+        each.replicas and not each.has_served for each in observed.engine_sets
+    )
     of_pods = _worst(inference, observed, find_problems(observed))
     problem = (
         needs_an_edit
         or unreachable_pods(observed, inference.spec.recovery.lost_node_seconds)
         or of_pods
         or pairing_fault
-        or _service_problem(inference, observed, ready, has_served, progressing.reason == "RollingOut")
+        or _service_problem(inference, observed, ready, has_served, is_changing)
     )
     is_stuck = of_pods and of_pods.seconds_until_stuck(inference.spec.recovery.stuck_pod_seconds, context.now) <= 0
     stalled_by = needs_an_edit or (of_pods if of_pods and is_stuck and of_pods.reason != "SchedulingGated" else None)
@@ -129,14 +133,14 @@ def changes_to_announce(before: Status, after: Status) -> Iterator[Condition]:
 
 
 def _service_problem(
-    inference: Inference, observed: Observed, ready: Readiness, has_served: bool, is_rolling: bool
+    inference: Inference, observed: Observed, ready: Readiness, has_served: bool, is_changing: bool
 ) -> Problem | None:
     """Reports an outage, or service that is worse than the spec asks for, where no pod shows the cause."""
     nodes = ", ".join(sorted(observed.reach.unreachable_nodes))
     after = f"Pods were lost with node {plain_text(nodes)} " if nodes else ""
     if not ready.holds:
         return Problem("NotServing", f"Requests fail. {after}{ready.message}") if has_served else None
-    if ready.reason == "ServingUnsplit" and not is_rolling:
+    if ready.reason == "ServingUnsplit" and not is_changing:
         return Problem("RoleUnavailable", f"{after}{ready.message} {look_at_pods(inference)}")
     return refusing_router(observed)
 

@@ -20,7 +20,7 @@ from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube
 from kvpush_common.router_contract import ACCOUNT_ROUTE, Account
 from kvpush_operator.api.resource import read_recovery
-from kvpush_operator.planning.reach import Reach, ReachTracker, is_polled
+from kvpush_operator.planning.reach import Reach, ReachTracker, contacts_by_pod
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event
 from kvpush_operator.runtime.exit_notifier import ExitNotifier
@@ -92,14 +92,7 @@ class ReachLoop:
                     self._nodes.expire(pod.spec.node_name)
             nodes = await self._nodes.read(tracker.nodes_in_doubt(pods))
             unreachable = {name for name, node in nodes.items() if node is None or node.is_unreachable}
-            # Where no router can speak for a pod, the operator's own try stands in.
-            unknown = [
-                p
-                for p in pods
-                if p.spec.node_name in unreachable and not p.is_terminating and not is_polled(p, accounts)
-            ]
-            answers = await asyncio.gather(*map(self._answers, unknown))
-            answered = {pod.uid for pod, has_answered in zip(unknown, answers, strict=True) if has_answered}
+            answered = await self._try_directly([p for p in pods if p.spec.node_name in unreachable], accounts)
             before, lost_seconds = tracker.reach, read_recovery(resource).lost_node_seconds
             are_quiet = await self._nodes.are_all_quiet([p.spec.node_name or "" for p in routers if p.uid in accounts])
             reach = tracker.update(pods, accounts, unreachable, answered, lost_seconds, time.monotonic(), are_quiet)
@@ -117,6 +110,13 @@ class ReachLoop:
             return msgspec.json.decode(page or b"", type=Account)
         return None
 
+    async def _try_directly(self, cut_off: list[Pod], accounts: dict[str, Account]) -> set[str]:
+        """Where no router can speak for a pod, the operator's own try stands in. Returns the uids that answer."""
+        contacts = contacts_by_pod(cut_off, accounts)
+        unknown = [pod for pod in cut_off if not pod.is_terminating and not contacts[pod.uid]]
+        answers = await asyncio.gather(*map(self._answers, unknown))
+        return {pod.uid for pod, has_answered in zip(unknown, answers, strict=True) if has_answered}
+
     async def _answers(self, pod: Pod) -> bool:
         return pod.url is not None and await read_page(self._session, f"{pod.url}/health", MOST_BYTES) is not None
 
@@ -125,8 +125,8 @@ class ReachLoop:
 
         An engine that comes back is in no EndpointSlice, so no router uses it, and its kubelet then stops it.
         """
-        if pod.is_router and pod.is_terminating:
-            return
+        if pod.is_terminating and (pod.is_router or pod.metadata.deletion_grace_period_seconds == 0):
+            return  # it is done. Only someone else's finalizer can still hold an engine's pod
         await self._kube.delete(kinds.POD, pod.metadata.namespace, pod.name, pod.uid, force=not pod.is_router)
         message = (
             f"Removed pod {pod.name}, because its node {pod.spec.node_name} is unreachable and it does not answer."

@@ -18,6 +18,7 @@ from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.supervisor import Supervisor
 
 LONGEST_WARMING_SECONDS = 60
+STARTING = "The router is starting."
 
 
 @dataclass
@@ -62,11 +63,13 @@ class Monitoring:
     async def _account(self, http: web.Request) -> web.Response:
         """Tells the operator what this router can serve and reach. A router that is starting has no account yet."""
         if not self.has_started:
-            return error_response(503, "The router is starting.")
+            return error_response(503, STARTING)
         account = Account(self._refusal(), self.fleet.contacts())
         return web.Response(body=msgspec.json.encode(account), content_type="application/json")
 
     def _refusal(self) -> str | None:
+        if not (self.has_started or self.fleet.settled):
+            return STARTING
         now = time.monotonic()
         return self.scheduler.refusal(self.fleet.snapshot(now), now)
 

@@ -35,7 +35,6 @@ from kvpush_router.settings import FallbackPolicy, Settings
 
 MAX_SPLIT_ATTEMPTS = 2
 MAX_UNSPLIT_ATTEMPTS = 3
-NO_ENGINE = "No engine is ready to serve this request."
 SUSPENDED = "This model is suspended, and has no engines until its spec.suspend is set to false."
 
 
@@ -116,7 +115,7 @@ class Scheduler:
         except Unservable as refusal:
             return str(refusal)
         except Busy:
-            return None if snapshot.endpoints else NO_ENGINE
+            pass
         return None
 
     def _reason_not_to_split(self, facts: RequestFacts) -> Reason | None:
@@ -155,7 +154,7 @@ class Scheduler:
             return Unsplit(self._picker.single_endpoint(candidates, request.affinity, needs_room), reason)
         if needs_room and not snapshot.settled:
             raise Busy  # the last endpoint has left, and its successor has just joined
-        raise Unservable(NO_ENGINE)
+        raise Unservable("No engine is ready to serve this request.")
 
     def _seems_cached(self, request: RequestState) -> bool:
         """Guesses whether decode has nearly all of the prompt. The guess is generous, because decode checks it."""

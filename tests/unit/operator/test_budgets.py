@@ -32,6 +32,8 @@ def least(size, old, new, stuck="", **spec):
         (4, "RRu", "u", "new", 2),
         (4, "RRu", "u", "old new", 1),
         (4, "Ru", "RR", "old", 3),
+        (2, "RR", "u", "new", 1),
+        (4, "RRRR", "uuuu", "new", 3),
     ],
     ids=[
         "settled",
@@ -42,6 +44,8 @@ def least(size, old, new, stuck="", **spec):
         "nor does it after a blip",
         "the old revision is stuck itself",
         "nor does an old revision lift the new one's",
+        "nor a pod that fits no node",
+        "nor a broken surge",
     ],
 )
 def test_only_a_revisions_own_stuck_pod_lifts_a_budget_and_never_to_nothing(size, old, new, stuck, each_role):

@@ -74,3 +74,34 @@ def test_routers_that_are_cut_off_too_are_replaced_first_and_their_successor_dec
 def test_a_pod_that_is_stuck_terminating_is_lost_too():
     stuck = pod("e", "gpu", is_ready=False, deletionTimestamp="2026-01-01T00:00:00Z")
     assert lost_after(*((now, [*ROUTERS, stuck], {}, ["gpu"]) for now in (0, 60))) == [set(), {"e"}]
+
+
+def test_a_router_that_is_stuck_terminating_on_the_node_lends_an_engine_no_silence_and_holds_up_no_suspend():
+    gone = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
+    old_router, stopping = pod("r0", "gpu", False, "router", **gone), pod("e", "gpu", False, **gone)
+    polls = {0: Contact.SERVING, 600: Contact.SERVING, 602: Contact.SILENT}
+    assert lost_after(*((now, [*ROUTERS, old_router, MARKED], says(each), ["gpu"]) for now, each in polls.items()))[
+        -1
+    ] == {"r0"}
+    assert "e" in lost_after(*((now, [old_router, stopping], {}, ["gpu"]) for now in (0, 60)))[-1]
+
+
+def test_no_engine_is_lost_when_it_is_the_operator_that_hears_nobody_any_more():
+    accounts = {0: says(Contact.SERVING, Contact.SERVING), 2: {}, 600: {}}
+    assert not any(lost_after(*((now, [*ROUTERS, MARKED], said, ["gpu"]) for now, said in accounts.items())))
+
+
+def test_a_ready_engine_serves_once_a_router_uses_it_and_a_short_lapse_is_forgiven():
+    tracker, polls = ReachTracker(), {0: "silent", 2: "serving", 4: "silent", 6: "unwell", 8: "unwell"}
+    reaches = (tracker.update([*ROUTERS, READY], says(Contact(each)), (), (), 60, now) for now, each in polls.items())
+    assert [reach.is_serving(READY) for reach in reaches] == [False, True, True, True, False]
+
+
+def test_a_router_that_is_a_round_behind_the_other_at_the_start_is_no_problem():
+    tracker, refusing = ReachTracker(), Account("No engine.")
+    for now in (0, 100):
+        tracker.update(ROUTERS, {"r1": refusing, "r2": refusing}, (), (), 60, now)
+    behind = [
+        tracker.update(ROUTERS, {"r1": Account(), "r2": refusing}, (), (), 60, now).refusals["r2"] for now in (102, 106)
+    ]
+    assert behind == [None, "No engine."]

@@ -26,7 +26,7 @@ def tensors(prefill, decode, replicas=1):
     return resource(**{role: {"replicas": replicas, "parallelism": {"tensor": n}} for role, n in sizes.items()})
 
 
-def running(*manifests):
+def running(*manifests, have_served=True):
     """Every pod of these specs is ready, and the model has four KV heads."""
     owners = {
         each["metadata"]["name"]: each
@@ -52,6 +52,7 @@ def running(*manifests):
     stateful_sets = [each for each in owners.values() if each["kind"] == "StatefulSet"]
     for stateful_set in stateful_sets:
         stateful_set["metadata"]["uid"] = stateful_set["metadata"]["name"]
+        stateful_set["metadata"]["annotations"] |= {"kvpush.io/has-served": "true"} if have_served else {}
     return Observed(list(map(StatefulSet.parse, stateful_sets)), list(map(Pod.parse, pods)), identities=identities)
 
 
@@ -95,10 +96,12 @@ def without(role, observed):
 
 
 def test_ready_pods_are_not_enough_if_every_router_refuses():
-    refusing = replace(running(ONE_EACH), reach=Reach({"a": "No engine.", "b": "No engine."}))
+    observed = running(ONE_EACH)
+    heard = frozenset(pod.uid for pod in observed.pods)
+    refusing = replace(observed, reach=Reach({"a": "No engine.", "b": "No engine."}, heard))
     assert verdicts(ONE_EACH, refusing) == [("False", "RoutersRefuse"), ("False", "AsExpected")]
     assert verdicts(ONE_EACH, refusing, has_served=True) == [("False", "RoutersRefuse"), ("True", "NotServing")]
-    one_refuses = replace(refusing, reach=Reach({"a": None, "b": "No engine."}))
+    one_refuses = replace(refusing, reach=Reach({"a": None, "b": "No engine."}, heard))
     assert verdicts(ONE_EACH, one_refuses) == [("True", "Serving"), ("True", "RouterRefuses")]
 
 
@@ -119,6 +122,11 @@ def test_silent_engines_are_an_outage_that_names_their_node_while_kubernetes_sti
 def test_one_role_alone_serves_only_if_the_policy_lets_it(policy, expected):
     manifest = ONE_EACH | {"spec": ONE_EACH["spec"] | {"router": {"fallbackPolicy": policy}}}
     assert verdicts(manifest, without("prefill", running(manifest)), has_served=True) == expected
+
+
+def test_the_last_step_of_a_rollout_is_not_degraded():
+    loading = without("decode", running(ONE_EACH, have_served=False))
+    assert verdicts(ONE_EACH, loading, has_served=True) == [("True", "ServingUnsplit"), ("False", "AsExpected")]
 
 
 def test_a_resume_is_a_start_and_no_outage():
