@@ -16,7 +16,6 @@ from pydantic import ValidationError
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, KubeError
-from kvpush_common.text import plain_text
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.api.status import Status
@@ -35,11 +34,11 @@ from kvpush_operator.runtime.events import post_event, timestamp
 from kvpush_operator.runtime.identities import Identities
 from kvpush_operator.runtime.patcher import Patcher
 from kvpush_operator.runtime.reach_loop import ReachLoop
+from kvpush_operator.runtime.refusals import explain_refusal
 from kvpush_operator.runtime.room import revision_fits
 from kvpush_operator.views.workloads import StatefulSet
 
 OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
-REFUSED = (400, 403, 422)  # the API server will give the same answer until someone acts
 
 
 @dataclass
@@ -75,7 +74,7 @@ class Reconciler:
         try:
             await self._apply(key, resource, inference, await self._observe(key, resource), context.now)
         except (NameTaken, KubeError) as error:
-            if problem := _explain(error):
+            if problem := explain_refusal(error):
                 observed = await self._observe(key, resource)
                 await self._report(resource, context, build_status(context, inference, observed, problem))
             raise
@@ -180,14 +179,3 @@ def _status_context(resource: Manifest) -> StatusContext:
     except ValidationError:
         previous = Status()
     return StatusContext(previous, resource["metadata"]["generation"], timestamp())
-
-
-def _explain(error: NameTaken | KubeError) -> Problem | None:
-    if isinstance(error, NameTaken):
-        return Problem("NameTaken", f"{error}. Remove it, or give this resource another name.")
-    if "kueue" in str(error).lower():
-        advice = "Kueue has adopted it, and allows no resizing. Use a namespace that has no LocalQueue named default."
-        return Problem("ChildRefused", f"The API server refused a child: {plain_text(str(error))} {advice}")
-    if error.status in REFUSED or "failed to create typed patch object" in str(error):  # a misspelt field is a 500
-        return Problem("ChildRefused", f"The API server refused a child: {error}")
-    return None
