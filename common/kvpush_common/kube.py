@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from urllib.parse import urlencode
 
 import aiohttp
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 FIELD_MANAGER = "kvpush"
 REQUEST_SECONDS = 30
 WATCH_SECONDS = 240
-PAGE_SIZE = 500
+PAGE_SIZE = 100  # a pod takes some 80 KiB once it is decoded
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -37,6 +37,11 @@ class KubeError(OSError):
 
 
 TRANSIENT_ERRORS = (KubeError, aiohttp.ClientError, TimeoutError)
+
+
+class Page(NamedTuple):
+    items: list[Manifest]
+    version: str  # the same for every page of one list
 
 
 @asynccontextmanager
@@ -116,13 +121,18 @@ class Kube:
 
     async def list(self, kind: Kind, namespace: str | None, **selectors: str) -> tuple[list[Manifest], str]:
         """Returns the objects, and the resource version that they are current at."""
-        items: list[Manifest] = []
+        pages = [page async for page in self.pages(kind, namespace, **selectors)]
+        return [item for page in pages for item in page.items], pages[-1].version
+
+    async def pages(self, kind: Kind, namespace: str | None, **selectors: str) -> AsyncIterator[Page]:
+        """Lists a page at a time, for a caller that need not hold them all. There is at least one."""
         query = {**selectors, "limit": str(PAGE_SIZE)}
         while True:
             page = await self._call("GET", kind.path(namespace), query)
-            items += [item | {"apiVersion": kind.api_version, "kind": kind.name} for item in page["items"]]
+            items = [item | {"apiVersion": kind.api_version, "kind": kind.name} for item in page["items"]]
+            yield Page(items, page["metadata"]["resourceVersion"])
             if not page["metadata"].get("continue"):
-                return items, page["metadata"]["resourceVersion"]
+                return
             query["continue"] = page["metadata"]["continue"]
 
     async def apply(self, kind: Kind, manifest: Manifest, subresource: str = "") -> Manifest:

@@ -71,7 +71,7 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
         admin("wait", "--for=condition=Established", "crd", "--all")
         os.environ["KUBECONFIG"] = str(admin.kubeconfig)
         operator = OperatorProcess(admin).start()
-        stack.callback(operator.daemon.kill)
+        stack.callback(lambda: operator.daemon.kill())  # whichever is running by then
         wait_until(operator.leads, "the operator to lead", needs=[operator.daemon])
         with step(f"{count} resources"):
             figures = {"resources": count, **_figures(operator, asyncio.run(_converge(count)), "single")}
@@ -83,12 +83,15 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
             seconds = asyncio.run(_become_ready(count, server))
             began, before = time.monotonic(), server.requests.copy()
             with_pods = _figures(operator, seconds, "another")
-            for name, route in (
-                ("scrapes", METRICS_ROUTE),
-                ("accounts", ACCOUNT_ROUTE),
-            ):  # each resource has two of each
-                rounds = (server.requests[route] - before[route]) / (2 * count)
+            for name, route in (("scrapes", METRICS_ROUTE), ("accounts", ACCOUNT_ROUTE)):
+                rounds = (server.requests[route] - before[route]) / (2 * count)  # each resource has two such pods
                 with_pods[f"seconds_between_{name}"] = round((time.monotonic() - began) / rounds, 1)
+        with step("Restart the operator, which then lists everything at once"):
+            operator.restart()
+            wait_until(operator.leads, "the operator to lead", PATIENCE_SECONDS, needs=[operator.daemon])
+            time.sleep(QUIET_SECONDS)
+            _wait_until_quiet(operator)
+            with_pods["rss_mib"] = max(with_pods["rss_mib"], round(operator.daemon.peak_mib()))
         return figures | {f"{name}_with_pods": figure for name, figure in with_pods.items()}
 
 

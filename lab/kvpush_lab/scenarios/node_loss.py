@@ -110,9 +110,8 @@ class Story:
             with step("Cut off the other kubelets too"):
                 self._cut_off(cuts, *(node for node in layout.NODES if node not in (FIRST, SECOND)))
                 wait_for_split_requests(self._ended)
-                time.sleep(
-                    max(0, marked_at + Recovery().lost_node_seconds + 20 - time.monotonic())
-                )  # the fault's length
+                ends_at = marked_at + Recovery().lost_node_seconds + 20  # well after the operator could have acted
+                time.sleep(max(0, ends_at - time.monotonic()))
         with step("Restore them"):
             wait_until(lambda: all(pod.is_ready for pod in self._engines()), "the kubelets to report", 300, interval=1)
             self._settle()

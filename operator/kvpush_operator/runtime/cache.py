@@ -49,6 +49,9 @@ class Key(NamedTuple):
     name: str
 
 
+Listed = tuple[Key, str | None]  # an object's resource, and its own uid
+
+
 class Entry(NamedTuple):
     view: Object
     manifest: Manifest  # empty for a pod, since pods are many and large, and only their views are read
@@ -90,10 +93,12 @@ class Cache:
             self._drop(key, kind, view.name)
         return key
 
-    def replace(self, kind: Kind, namespace: str | None, listed: list[Manifest], list_version: str) -> None:
-        """Takes a full list, which is the only way to learn of a deletion that no watch saw."""
-        version = int(list_version)
-        present = {(self.put(kind, manifest), manifest["metadata"]["uid"]) for manifest in listed}
+    def put_page(self, kind: Kind, page: list[Manifest]) -> set[Listed]:
+        """Stores one page of a full list. Returns what `end_list` must be told of it."""
+        return {(self.put(kind, manifest), manifest["metadata"]["uid"]) for manifest in page}
+
+    def end_list(self, kind: Kind, namespace: str | None, present: set[Listed], version: int) -> None:
+        """Drops what a full list did not have, which is the only way to learn of a deletion that no watch saw."""
         for key in [key for key in self._entries if namespace in (None, key.namespace)]:
             for view in self.all(key, kind):
                 if (key, view.uid) not in present and _version(view) <= version:
@@ -111,7 +116,7 @@ class Cache:
 
     def forget(self, kind: Kind, namespace: str | None) -> None:
         """Drops all that is known of one kind. It is needed when versions go backwards, as after a restore of etcd."""
-        self.replace(kind, namespace, [], str(sys.maxsize))
+        self.end_list(kind, namespace, set(), sys.maxsize)
         del self._listed_at[kind, namespace]
 
     def replace_warnings(self, before: Iterable[Event], now: Iterable[Event]) -> list[Key]:

@@ -21,7 +21,7 @@ from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.runtime import monitoring, watches
 from kvpush_operator.runtime.applier import Applier
-from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
+from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key, Listed
 from kvpush_operator.runtime.events import follow_warnings
 from kvpush_operator.runtime.exit_notifier import ExitNotifier
 from kvpush_operator.runtime.identities import Identities
@@ -158,9 +158,13 @@ class Operator:
             self._queue.add(key)
 
     async def _list(self, kind: kinds.Kind, scope: str | None) -> None:
-        earlier_version = self._cache.listed_at(kind, scope)
-        listed, version = await self._kube.list(kind, scope, **watches.selectors(kind))
-        if int(version) < earlier_version:
-            log.warning("resource versions have gone backwards, so the cache starts afresh", extra={"kind": kind.name})
-            self._cache.forget(kind, scope)
-        self._cache.replace(kind, scope, listed, version)
+        """Takes a page at a time. All the pods of a large cluster at once would double the operator's memory."""
+        earlier_version, version = self._cache.listed_at(kind, scope), 0
+        present: set[Listed] = set()
+        async for page in self._kube.pages(kind, scope, **watches.selectors(kind)):
+            if (version := int(page.version)) < earlier_version:
+                log.warning("resource versions went backwards, so the cache starts afresh", extra={"kind": kind.name})
+                self._cache.forget(kind, scope)
+                earlier_version = 0
+            present |= self._cache.put_page(kind, page.items)
+        self._cache.end_list(kind, scope, present, version)

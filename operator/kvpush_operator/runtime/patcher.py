@@ -10,8 +10,8 @@ from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube
 from kvpush_operator.planning.engine_sets import EngineSet
 from kvpush_operator.runtime.cache import Cache
+from kvpush_operator.runtime.nodes import Nodes
 from kvpush_operator.views.base import Object
-from kvpush_operator.views.nodes import Node
 from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import StatefulSet
 
@@ -20,6 +20,7 @@ from kvpush_operator.views.workloads import StatefulSet
 class Patcher:
     kube: Kube
     cache: Cache
+    nodes: Nodes
 
     async def resize(self, live: StatefulSet, planned: EngineSet) -> None:
         """The first ordinal and the count change in one write, or a pod would be made or stopped in between."""
@@ -44,8 +45,8 @@ class Patcher:
         node_name, known = pod.spec.node_name, pod.topology
         if not node_name or (known and known.node == node_name) or pod.is_terminating:
             return
-        if node := await self.kube.get(kinds.NODE, None, node_name):
-            topology = json.dumps(msgspec.to_builtins(Node.parse(node).topology))
+        if node := (await self.nodes.read([node_name]))[node_name]:
+            topology = json.dumps(msgspec.to_builtins(node.topology))
             await self._patch(kinds.POD, pod, {"metadata": {"annotations": {labels.TOPOLOGY_ANNOTATION: topology}}})
 
     async def _patch(self, kind: kinds.Kind, live: Object, patch: Manifest) -> None:

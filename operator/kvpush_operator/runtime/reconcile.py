@@ -32,6 +32,7 @@ from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event, timestamp
 from kvpush_operator.runtime.identities import Identities
+from kvpush_operator.runtime.nodes import Nodes
 from kvpush_operator.runtime.patcher import Patcher
 from kvpush_operator.runtime.reach_loop import ReachLoop
 from kvpush_operator.runtime.refusals import explain_refusal
@@ -52,7 +53,7 @@ class Reconciler:
     reconcile_after: Callable[[Key, float], None]
 
     def __post_init__(self) -> None:
-        self._patcher = Patcher(self.kube, self.cache)
+        self._patcher = Patcher(self.kube, self.cache, Nodes(self.kube))
         self._counts_set: dict[Key, dict[str, int]] = {}  # by StatefulSet uid. Only for telling of a count set by hand
 
     async def reconcile(self, key: Key) -> None:

@@ -11,12 +11,13 @@ import kopf
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
-from kvpush_common.kube import Kube
+from kvpush_common.kube import PAGE_SIZE, Kube
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
 from kvpush_operator.views.base import Object
 
 WATCH_SECONDS = 60
 RETRY_SECONDS = 2
+WORKER_IDLE_SECONDS = 0.05
 
 
 class ConnectionInfo(kopf.ConnectionInfo):
@@ -42,6 +43,9 @@ async def watch(
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = WATCH_SECONDS + 5
     settings.watching.connect_timeout = 10
+    # kopf holds each object until its worker has idled for this long. After a list, that would be all of them at once.
+    settings.queueing.idle_timeout = WORKER_IDLE_SECONDS
+    settings.watching.chunk_size = PAGE_SIZE
     settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)  # by default an outage ends the process
 
     @kopf.on.login(registry=registry)

@@ -16,6 +16,10 @@ def service(version, uid="first", instance=KEY.name, **metadata):
     return {"metadata": names | {"labels": {"kvpush.io/instance": instance}} | metadata}
 
 
+def take_list(cache, listed, version):
+    cache.end_list(KIND, None, cache.put_page(KIND, listed), version)
+
+
 def held_version(cache):
     entry = cache.get(KEY, KIND, "child")
     return entry and int(entry.view.metadata.resource_version)
@@ -24,11 +28,11 @@ def held_version(cache):
 DELETIONS = {
     "a watch event": lambda cache: cache.remove(KIND, Object.parse(service(9))),
     "our own delete": lambda cache: cache.remove(KIND, Object.parse(service(5)), deleted_by_us=True),
-    "a list": lambda cache: cache.replace(KIND, None, [], "9"),
+    "a list": lambda cache: take_list(cache, [], 9),
 }
 LATE_ARRIVALS = {
     "a reply": lambda cache: cache.put(KIND, service(7)),
-    "a list": lambda cache: cache.replace(KIND, None, [service(7)], "8"),
+    "a list": lambda cache: take_list(cache, [service(7)], 8),
 }
 
 
@@ -62,7 +66,7 @@ def test_an_object_that_a_finalizer_holds_is_seen_again():
 def test_a_list_takes_an_object_away_from_the_resource_that_its_label_no_longer_names():
     cache = Cache()
     cache.put(KIND, service(5))
-    cache.replace(KIND, None, [service(6, instance="other")], "6")
+    take_list(cache, [service(6, instance="other")], 6)
     assert held_version(cache) is None
 
 
@@ -70,7 +74,7 @@ def test_a_list_drops_the_tombstones_that_it_makes_needless():
     cache = Cache()
     for number in range(1, 101):
         cache.remove(KIND, Object.parse(service(number, uid=str(number), name=f"child-{number}")))
-    cache.replace(KIND, None, [], "98")
+    take_list(cache, [], 98)
     assert len(cache._tombstones[KIND]) == 2
 
 
@@ -85,7 +89,7 @@ def test_it_holds_the_newest_state_that_it_has_been_told_of(data, exists):
     for version, as_list in data.draw(st.lists(st.tuples(st.sampled_from(list(states)), st.booleans()), max_size=20)):
         uid, previous = states[version]
         if as_list or not (uid or previous):
-            cache.replace(KIND, None, [service(version, uid)] if uid else [], str(version))
+            take_list(cache, [service(version, uid)] if uid else [], version)
         elif uid:
             cache.put(KIND, service(version, uid))
         else:
@@ -96,8 +100,8 @@ def test_it_holds_the_newest_state_that_it_has_been_told_of(data, exists):
 
 def test_it_can_start_afresh_when_versions_go_backwards():
     cache = Cache()
-    cache.replace(KIND, None, [service(900)], "1000")
+    take_list(cache, [service(900)], 1000)
     cache.remove(KIND, Object.parse(service(1001)))
     cache.forget(KIND, None)
-    cache.replace(KIND, None, [service(400)], "500")
+    take_list(cache, [service(400)], 500)
     assert held_version(cache) == 400
