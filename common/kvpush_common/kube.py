@@ -144,9 +144,11 @@ class Kube:
     async def create(self, kind: Kind, manifest: Manifest) -> Manifest:
         return await self._call("POST", kind.path(manifest["metadata"].get("namespace")), body=manifest)
 
-    async def merge_patch(self, kind: Kind, namespace: str, name: str, patch: Manifest) -> Manifest:
-        query = {"fieldManager": FIELD_MANAGER}
-        return await self._call("PATCH", kind.path(namespace, name), query, patch, "application/merge-patch+json")
+    async def merge_patch(
+        self, kind: Kind, namespace: str, name: str, patch: Manifest, subresource: str = ""
+    ) -> Manifest:
+        path, query = kind.path(namespace, name) + subresource, {"fieldManager": FIELD_MANAGER}
+        return await self._call("PATCH", path, query, patch, "application/merge-patch+json")
 
     async def delete(self, kind: Kind, namespace: str, name: str, uid: str, force: bool = False) -> None:
         """Deletes the object with that uid, never a later one of the same name. It may be gone already.

@@ -40,6 +40,9 @@ class OperatorProcess:
     def leads(self) -> bool:
         return bool(try_json(f"{self.url}/health") and Scrape(self.url).total("kvpush_operator_leader"))
 
+    def count_reconciles(self) -> float:
+        return Scrape(self.url).total("kvpush_operator_reconciles_total") if self.leads() else 0
+
     def count_writes(self) -> int:
         """Counts the writes that operators have sent, the Lease's aside, in the API server's audit log."""
         return (self._folder / AUDIT_LOG).read_bytes().count(b"\n")

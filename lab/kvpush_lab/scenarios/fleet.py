@@ -88,8 +88,7 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
                 with_pods[f"seconds_between_{name}"] = round((time.monotonic() - began) / rounds, 1)
         with step("Restart the operator, which then lists everything at once"):
             operator.restart()
-            wait_until(operator.leads, "the operator to lead", PATIENCE_SECONDS, needs=[operator.daemon])
-            time.sleep(QUIET_SECONDS)
+            wait_until(lambda: operator.count_reconciles() >= count, "a pass over each", PATIENCE_SECONDS, interval=2)
             _wait_until_quiet(operator)
             with_pods["rss_mib"] = max(with_pods["rss_mib"], round(operator.daemon.peak_mib()))
         return figures | {f"{name}_with_pods": figure for name, figure in with_pods.items()}

@@ -64,10 +64,7 @@ async def create_pods(kube: Kube, namespace: str, pods: list[Manifest]) -> None:
     async def create(pod: Manifest) -> None:
         async with turns:
             await kube.create(kinds.POD, pod)
-            name = {"name": pod["metadata"]["name"], "namespace": namespace}
-            await kube.apply(
-                kinds.POD, {"apiVersion": "v1", "kind": "Pod", "metadata": name, "status": pod["status"]}, "/status"
-            )
+            await kube.merge_patch(kinds.POD, namespace, pod["metadata"]["name"], {"status": pod["status"]}, "/status")
 
     await asyncio.gather(*map(create, pods))
 

@@ -57,6 +57,7 @@ async def run(settings: Settings) -> None:
     if most_files != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # it keeps a connection to each pod
     gc.freeze()  # or each full collection walks SciPy and the Kubernetes client, and holds up everything
+    gc.set_threshold(20_000)  # one decoded pod would otherwise start a collection
     async with connect() as kube, pod_session() as session:
         await Operator(settings, kube, session).run()
 

@@ -28,6 +28,13 @@ class ConnectionInfo(kopf.ConnectionInfo):
         return context
 
 
+class NoDiffs(kopf.StatusDiffBaseStorage):
+    """kopf copies every object that it sees, to tell handlers what changed. Ours never ask, so this spares the copy."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def selectors(kind: Kind) -> dict[str, str]:
     return {} if kind is kinds.INFERENCE else {"labelSelector": labels.INSTANCE}
 
@@ -38,6 +45,7 @@ async def watch(
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs a line for every event
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = NoDiffs()
     settings.scanning.disabled = True  # which would need to list every namespace and CRD
     # Each watch ends on time, so that one that has gone silent is replaced.
     settings.watching.server_timeout = WATCH_SECONDS
