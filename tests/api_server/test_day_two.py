@@ -67,6 +67,36 @@ def test_a_broken_revision_stops_with_the_old_one_serving_and_a_third_edit_mends
     assert len(events(kubectl, "RollingOut")) == 1
 
 
+def test_a_broken_revision_gives_its_gpus_to_old_engines_that_a_drain_has_evicted(admin, kubectl, eventually):
+    halves = TWO | {"resources": {"limits": {"nvidia.com/gpu": 4}}}  # four of these fill the zone's two nodes
+    spec = {"prefill": halves, "decode": halves, "placement": {"zone": "us-west-2a"}}
+    kubectl.apply(resource(**spec))
+    settle(kubectl, eventually)
+    kubectl.apply(resource(**spec, engine={"image": "vllm:broken"}, recovery={"stuckPodSeconds": 2}))
+    kubelet = PretendKubelet(kubectl, cannot_pull="vllm:broken")
+
+    def nodes_of(image):
+        pods = (pod for pod in kubectl.items("pods", ENGINES) if pod["spec"]["containers"][0]["image"] == image)
+        return [pod["spec"].get("nodeName") for pod in pods]
+
+    eventually(lambda: len(nodes_of("vllm:test")) == len(list(filter(None, nodes_of("vllm:broken")))) == 2, kubelet)
+    node = nodes_of("vllm:test")[0]
+
+    def is_drained():
+        left = [pod for pod in kubectl.items("pods", ENGINES) if pod["spec"].get("nodeName") == node]
+        for pod in left:
+            evict(kubectl, pod)
+        return not left
+
+    admin("cordon", node)
+    try:
+        eventually(is_drained, kubelet)
+        eventually(lambda: len(list(filter(None, nodes_of("vllm:test")))) == 2, kubelet)
+        assert events(kubectl, "PodGaveWay")
+    finally:
+        admin("uncordon", node)
+
+
 def test_no_engine_is_stopped_for_a_revision_that_fits_no_node(kubectl, eventually):
     kubectl.apply(resource())
     settle(kubectl, eventually)

@@ -12,8 +12,8 @@ def add_nodes(kubectl, nodes):
 
 
 class PretendKubelet:
-    def __init__(self, kubectl, starts=lambda pod: True, lost_node=None):
-        self.kubectl, self.starts, self.lost_node = kubectl, starts, lost_node
+    def __init__(self, kubectl, starts=lambda pod: True, lost_node=None, cannot_pull=None):
+        self.kubectl, self.starts, self.lost_node, self.cannot_pull = kubectl, starts, lost_node, cannot_pull
 
     def step(self):
         """Makes bound pods Ready, and lets deleted ones go."""
@@ -24,7 +24,16 @@ class PretendKubelet:
             if "deletionTimestamp" in pod["metadata"]:
                 self.kubectl("delete", "pod", name, "--force", "--ignore-not-found", "--wait=false")
             elif "nodeName" in pod["spec"] and pod["status"]["phase"] == "Pending" and self.starts(pod):
-                self.report(name, {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
+                self._start(pod)
+
+    def _start(self, pod):
+        name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]
+        if container["image"] != self.cannot_pull:
+            self.report(name, {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
+        elif "containerStatuses" not in pod["status"]:
+            state = {"waiting": {"reason": "ImagePullBackOff"}}
+            said = {"name": container["name"], "image": self.cannot_pull, "imageID": "", "state": state}
+            self.report(name, {"containerStatuses": [said | {"ready": False, "restartCount": 0}]})
 
     def report(self, name, status):
         self.kubectl.patch("pod", name, {"status": status}, "--subresource=status")

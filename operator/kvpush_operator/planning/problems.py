@@ -61,6 +61,7 @@ class Problem:
     role: str = ""
     revision: str = ""
     since: str = ""  # the timestamp from which its pod has been stuck
+    pod_uid: str = ""  # empty if it is about no one pod
 
     def seconds_until_stuck(self, grace_seconds: int, now: str) -> float:
         """How much of the grace period is left. Until it is over, an autoscaler or a retry may cure the problem."""
@@ -75,7 +76,7 @@ def find_problems(observed: Observed) -> list[Problem]:
             continue
         if problem := _unscheduled(pod) or _unstarted(pod, observed):
             message = f"Pod {pod.name} {problem.message}"
-            problems.append(Problem(problem.reason, message, pod.role, pod.revision, pod.unready_since))
+            problems.append(Problem(problem.reason, message, pod.role, pod.revision, pod.unready_since, pod.uid))
     return problems
 
 

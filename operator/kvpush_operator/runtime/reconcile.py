@@ -23,6 +23,7 @@ from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.planning.budgets import must_stay
 from kvpush_operator.planning.engine_sets import EngineSet, Goal, rollout_goals
+from kvpush_operator.planning.giving_way import pods_that_give_way
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem, find_problems
 from kvpush_operator.planning.rollout import next_step
@@ -37,6 +38,7 @@ from kvpush_operator.runtime.patcher import Patcher
 from kvpush_operator.runtime.reach_loop import ReachLoop
 from kvpush_operator.runtime.refusals import explain_refusal
 from kvpush_operator.runtime.room import revision_fits
+from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import StatefulSet
 
 OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
@@ -93,12 +95,14 @@ class Reconciler:
         sets = await self._plan(inference, observed, goals)
         current = {each.role: each for each in sets if each.revision == goals[each.role].revision}
         live = {role: found for role, each in current.items() if (found := observed.stateful_set(each))}
+        problems = find_problems(observed)
+        stuck = self._stuck_problems(key, inference, problems, now)
         children = build_children(
             inference,
             self.installation,
             {role: each.replicas for role, each in current.items()},
             observed.connector_image(pairing_key(inference.spec)),
-            must_stay=must_stay(inference.spec, sets, self._stuck_problems(key, inference, observed, now)),
+            must_stay=must_stay(inference.spec, sets, stuck),
             cut_off_roles=observed.cut_off_roles,
             template_versions={role: each.template_version for role, each in live.items()},
         )
@@ -118,6 +122,8 @@ class Reconciler:
         await self._delete_unwanted(key, inference, children)
         for planned in sets:
             await self._update_set(key, observed.stateful_set(planned), planned, planned is not current[planned.role])
+        for pod in pods_that_give_way(observed, problems, stuck):
+            await self._give_way(key, resource, pod)
         for engine in observed.engines:
             for pod in engine.pods:
                 await self._patcher.annotate_topology(pod)
@@ -133,13 +139,18 @@ class Reconciler:
         }
         return next_step(observed.sets_for_rollout(goals), goals, observed.conflict)
 
-    def _stuck_problems(self, key: Key, inference: Inference, observed: Observed, now: str) -> list[Problem]:
+    def _stuck_problems(self, key: Key, inference: Inference, problems: list[Problem], now: str) -> list[Problem]:
         """Returns the problems that have outlasted their grace period. No event marks the next, so it sets a timer."""
         grace = inference.spec.recovery.stuck_pod_seconds
-        left = {problem: problem.seconds_until_stuck(grace, now) for problem in find_problems(observed)}
+        left = {problem: problem.seconds_until_stuck(grace, now) for problem in problems}
         if waits := [seconds for seconds in left.values() if seconds > 0]:
             self.reconcile_after(key, min(waits) + 1)
         return [problem for problem, seconds in left.items() if seconds <= 0]
+
+    async def _give_way(self, key: Key, resource: Manifest, pod: Pod) -> None:
+        await self.applier.delete(key, kinds.POD, pod)
+        message = f"Deleted pod {pod.name}, which cannot start, so that an engine that has served can have its GPUs."
+        await post_event(self.kube, resource, "PodGaveWay", message, is_warning=False)
 
     async def _delete_unwanted(self, key: Key, inference: Inference, children: list[Manifest]) -> None:
         wanted = {(child["kind"], child["metadata"]["name"]) for child in children}

@@ -91,6 +91,12 @@ class Pod(Object, frozen=True):
         return next(changes, None) or self.metadata.creation_timestamp
 
     @property
+    def waits_for_room(self) -> bool:
+        """Whether the scheduler says that some node would take it, if other pods did not hold its GPUs or memory."""
+        refusals = (each.message for each in self.status.conditions if each.reason == "Unschedulable")
+        return not self.is_terminating and any("Insufficient " in message for message in refusals)
+
+    @property
     def has_started(self) -> bool:
         """Whether its vLLM has passed the startup probe. It may have stopped being ready since."""
         return any(each.name == ENGINE_CONTAINER and each.started for each in self.status.container_statuses)
