@@ -215,7 +215,7 @@ class Kube:
     ) -> AsyncIterator[dict[str, Any]]:
         # The server ends each watch, and we give up a little later, so that a silent one cannot last.
         query = {**selectors, "watch": "true", "resourceVersion": version, "timeoutSeconds": str(WATCH_SECONDS)}
-        async with await self._open("GET", kind.path(namespace), query, seconds=WATCH_SECONDS + 10) as response:
+        async with await self._open("GET", kind.path(namespace), query) as response:
             async for line in response.content:
                 event = msgspec.json.decode(line)
                 if event["type"] == "ERROR":
@@ -230,18 +230,24 @@ class Kube:
         body: Manifest | None = None,
         content_type: str = "application/json",
     ) -> Manifest:
-        try:
-            response = await self._open(method, path, query, body, content_type)
-        except KubeError as error:
-            if error.status != 401:
-                raise
-            await self.log_in_again()
-            response = await self._open(method, path, query, body, content_type)
-        async with response:
+        seconds = REQUEST_SECONDS if method == "GET" else min(REQUEST_SECONDS, self._seconds_to_write())
+        if seconds <= 0:
+            raise KubeError(409, "this operator is no longer the leader")
+        # Not aiohttp's own total timeout, which swallows a cancellation that comes at the same moment.
+        async with asyncio.timeout(seconds):
             try:
-                return msgspec.json.decode(await response.read(), type=Manifest)
-            except msgspec.DecodeError as error:
-                raise KubeError(502, f"{self.configuration.host} did not answer as an API server: {error}") from error
+                response = await self._open(method, path, query, body, content_type)
+            except KubeError as error:
+                if error.status != 401:
+                    raise
+                await self.log_in_again()
+                response = await self._open(method, path, query, body, content_type)
+            async with response:
+                answer = await response.read()
+        try:
+            return msgspec.json.decode(answer, type=Manifest)
+        except msgspec.DecodeError as error:
+            raise KubeError(502, f"{self.configuration.host} did not answer as an API server: {error}") from error
 
     async def _open(
         self,
@@ -250,15 +256,12 @@ class Kube:
         query: dict[str, str] | None = None,
         body: Manifest | None = None,
         content_type: str = "application/json",
-        seconds: float = REQUEST_SECONDS,
     ) -> aiohttp.ClientResponse:
         headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": FIELD_MANAGER}
         if authorization := await self.authorization():
             headers["Authorization"] = authorization
         url = f"{self.configuration.host}{path}?{urlencode(query or {})}"
-        if method != "GET" and (seconds := min(seconds, self._seconds_to_write())) <= 0:
-            raise KubeError(409, "this operator is no longer the leader")
-        timeout = aiohttp.ClientTimeout(total=seconds)
+        timeout = aiohttp.ClientTimeout(connect=REQUEST_SECONDS, sock_read=WATCH_SECONDS + 10)
         reply = await self._client.rest_client.request(method, url, headers, body, _request_timeout=timeout)
         response: aiohttp.ClientResponse = reply.response
         if response.ok:

@@ -4,13 +4,9 @@ It never overwrites an object that someone else owns. It skips the write when ne
 has changed since the last one.
 """
 
-import hashlib
-
-import msgspec
-
 from kvpush_common.kinds import Kind, Manifest
 from kvpush_common.kube import Kube, KubeError
-from kvpush_operator.runtime.cache import CHILD_KINDS, Cache, Key
+from kvpush_operator.runtime.cache import CHILD_KINDS, Cache, Key, content_digest
 from kvpush_operator.views.base import Object
 
 KINDS_BY_NAME = {kind.name: kind for kind in CHILD_KINDS}
@@ -23,18 +19,18 @@ class NameTaken(Exception):
 class Applier:
     def __init__(self, kube: Kube, cache: Cache) -> None:
         self._kube, self._cache = kube, cache
-        # For each child, a digest of what we last applied together with what the API server made of it.
+        # For each child, the digests of what we last applied and of what the API server made of it.
         self._applied: dict[Key, dict[tuple[Kind, str], bytes]] = {}
 
     async def apply(self, key: Key, manifest: Manifest) -> None:
         kind, name = KINDS_BY_NAME[manifest["kind"]], manifest["metadata"]["name"]
         applied = self._applied.setdefault(key, {})
-        live = entry.manifest if (entry := self._cache.get(key, kind, name)) else None
-        if live and applied.get((kind, name)) == _digest(manifest, live):
+        live, wanted = self._cache.get(key, kind, name), content_digest(manifest)
+        if live and applied.get((kind, name)) == wanted + live.digest:
             return
-        result = await (self._update(kind, manifest, live) if live else self._create(kind, manifest))
+        result = await (self._update(kind, manifest, live.view) if live else self._create(kind, manifest))
         self._cache.put(kind, result)
-        applied[kind, name] = _digest(manifest, result)
+        applied[kind, name] = wanted + content_digest(result)
 
     async def _create(self, kind: Kind, manifest: Manifest) -> Manifest:
         """Creates a child that is not in the cache, unless an object with its name exists after all.
@@ -50,13 +46,13 @@ class Applier:
             if error.status not in (409, 422):
                 raise
         live = await self._kube.get(kind, metadata["namespace"], metadata["name"])
-        return await (self._update(kind, manifest, live) if live else self._kube.apply(kind, manifest))
+        return await (self._update(kind, manifest, Object.parse(live)) if live else self._kube.apply(kind, manifest))
 
-    async def _update(self, kind: Kind, manifest: Manifest, live: Manifest) -> Manifest:
+    async def _update(self, kind: Kind, manifest: Manifest, live: Object) -> Manifest:
         metadata = manifest["metadata"]
-        if not Object.parse(live).is_owned_by(metadata["ownerReferences"][0]["uid"]):
+        if not live.is_owned_by(metadata["ownerReferences"][0]["uid"]):
             raise NameTaken(f"{kind.name} {metadata['name']} exists and does not belong to this resource")
-        return await self._kube.apply(kind, manifest | {"metadata": metadata | {"uid": live["metadata"]["uid"]}})
+        return await self._kube.apply(kind, manifest | {"metadata": metadata | {"uid": live.uid}})
 
     async def delete(self, key: Key, kind: Kind, child: Object) -> None:
         await self._kube.delete(kind, key.namespace, child.name, child.uid)
@@ -65,9 +61,3 @@ class Applier:
 
     def forget(self, key: Key) -> None:
         self._applied.pop(key, None)
-
-
-def _digest(manifest: Manifest, live: Manifest) -> bytes:
-    metadata = [live["metadata"].get(field) for field in ("uid", "labels", "annotations", "ownerReferences")]
-    content = {field: value for field, value in live.items() if field not in ("metadata", "status")}
-    return hashlib.sha256(msgspec.json.encode([manifest, metadata, content], order="sorted")).digest()

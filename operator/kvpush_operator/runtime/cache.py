@@ -11,10 +11,13 @@ that object. Three things can be known:
 A list therefore makes older tombstones needless, and drops them. That is what keeps their number bounded.
 """
 
+import hashlib
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
@@ -39,6 +42,7 @@ CHILD_KINDS = (
     kinds.NETWORK_POLICY,
 )
 WATCHED_KINDS = (kinds.INFERENCE, kinds.POD, *CHILD_KINDS)
+KEPT_WHOLE = (kinds.INFERENCE, kinds.CONFIG_MAP)
 VIEWS: dict[Kind, type[Object]] = {kinds.POD: Pod, kinds.STATEFUL_SET: StatefulSet, kinds.DEPLOYMENT: Deployment}
 
 
@@ -54,7 +58,8 @@ Listed = tuple[Key, str | None]  # an object's resource, and its own uid
 
 class Entry(NamedTuple):
     view: Object
-    manifest: Manifest  # empty for a pod, since pods are many and large, and only their views are read
+    manifest: Manifest  # empty unless its kind is in KEPT_WHOLE, since whole manifests would take most of the memory
+    digest: bytes  # of a child's content, by which drift is seen
 
 
 class Tombstone(NamedTuple):
@@ -78,8 +83,9 @@ class Cache:
         key = _key(kind, view)
         if self._is_newest(key, kind, view):
             metadata = {field: value for field, value in manifest["metadata"].items() if field != "managedFields"}
-            kept = {} if kind is kinds.POD else manifest | {"metadata": metadata}
-            self._entries[key][kind, view.name] = Entry(view, kept)
+            kept = manifest | {"metadata": metadata} if kind in KEPT_WHOLE else {}
+            digest = content_digest(manifest) if kind in CHILD_KINDS else b""
+            self._entries[key][kind, view.name] = Entry(view, kept, digest)
         return key
 
     def remove(self, kind: Kind, view: Object, deleted_by_us: bool = False) -> Key:
@@ -174,6 +180,13 @@ class Cache:
         del self._entries[key][kind, name]
         if not self._entries[key]:
             del self._entries[key]
+
+
+def content_digest(manifest: Manifest) -> bytes:
+    """Hashes what the operator may set in an object. Its status and its version are left out."""
+    metadata = [manifest["metadata"].get(field) for field in ("uid", "labels", "annotations", "ownerReferences")]
+    content = {field: value for field, value in manifest.items() if field not in ("metadata", "status")}
+    return hashlib.sha256(msgspec.json.encode([metadata, content], order="sorted")).digest()
 
 
 def _key(kind: Kind, view: Object) -> Key:

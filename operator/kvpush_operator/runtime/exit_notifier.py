@@ -20,7 +20,7 @@ from kvpush_operator.views.pods import Pod
 
 RETRY_SECONDS = 2
 GIVE_UP_SECONDS = 600  # an engine that cannot be reached for so long has been restarted by its liveness probe
-TIMEOUT = aiohttp.ClientTimeout(total=3)
+TIMEOUT_SECONDS = 3
 END_OF_TIME = 2.0**40  # covers every container that the pod has run, whatever its node's clock said
 
 
@@ -77,7 +77,10 @@ class ExitNotifier:
                 if endpoint.url is None:
                     return False
                 url = endpoint.url + GONE_ROUTE
-                async with self._session.post(url, data=body, timeout=TIMEOUT, allow_redirects=False) as response:
+                async with (
+                    asyncio.timeout(TIMEOUT_SECONDS),
+                    self._session.post(url, data=body, allow_redirects=False) as response,
+                ):
                     response.raise_for_status()
         except (aiohttp.ClientError, TimeoutError):
             return False

@@ -1,5 +1,6 @@
 """Reads from pods. Their images are a tenant's own, so each read is bounded in size and in time."""
 
+import asyncio
 from dataclasses import dataclass
 
 import aiohttp
@@ -16,8 +17,11 @@ class Allowance:
 
 
 def pod_session() -> aiohttp.ClientSession:
-    """Its pool has no limit, or a read could run out of time while it waits behind silent pods."""
-    timeout = aiohttp.ClientTimeout(total=TOTAL_SECONDS, sock_connect=CONNECT_SECONDS)
+    """Its pool has no limit, or a read could run out of time while it waits behind silent pods.
+
+    Callers set their own deadline, since aiohttp's total timeout swallows a cancellation that comes at the same moment.
+    """
+    timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
     pool = aiohttp.TCPConnector(limit=0)
     return aiohttp.ClientSession(
         connector=pool, timeout=timeout, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
@@ -30,7 +34,10 @@ async def read_page(
     """Returns the body of a 200. Anything else, and a body that is too large or too slow, gives None."""
     shared = shared or Allowance(most_bytes)
     try:
-        async with session.get(url, allow_redirects=False, skip_auto_headers=["Accept-Encoding"]) as response:
+        async with (
+            asyncio.timeout(TOTAL_SECONDS),
+            session.get(url, allow_redirects=False, skip_auto_headers=["Accept-Encoding"]) as response,
+        ):
             body = bytearray()
             async for piece in response.content.iter_any():
                 body += piece

@@ -14,6 +14,8 @@ from kvpush_operator.runtime.cache import Cache, Key
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5
+# A new leader finds every resource at once. Their first rounds, all together, would starve its Lease's renewal.
+SECONDS_BETWEEN_STARTS = 0.02
 Job = Callable[[Manifest], Awaitable[int]]  # takes the resource, and returns how many pods it has read from
 
 
@@ -30,6 +32,7 @@ class ResourceLoops:
                 for key in self._cache.resources():
                     if key not in tasks and any(pod.spec.node_name for pod in self._cache.pods(key)):
                         tasks[key] = group.create_task(self._repeat(key, new_job(key)))
+                        await asyncio.sleep(SECONDS_BETWEEN_STARTS)
                 await asyncio.sleep(1)
 
     async def _repeat(self, key: Key, job: Job) -> None:
