@@ -232,7 +232,7 @@ class Kube:
     ) -> Manifest:
         seconds = REQUEST_SECONDS if method == "GET" else min(REQUEST_SECONDS, self._seconds_to_write())
         if seconds <= 0:
-            raise KubeError(409, "this operator is no longer the leader")
+            raise KubeError(503, "this operator is no longer the leader")  # a 409 would pass for "already deleted"
         # Not aiohttp's own total timeout, which swallows a cancellation that comes at the same moment.
         async with asyncio.timeout(seconds):
             try:

@@ -71,12 +71,15 @@ class Problem:
 def find_problems(observed: Observed) -> list[Problem]:
     """Returns one problem for each pod that is stuck or missing, in a stable order so that the status is stable."""
     problems = list(_refused_pods(observed))
+    # A pod that replaces one that gave way inherits its clock, or a drain would have to wait all over again.
+    inherited = {(each.role, each.revision): each.failing_since for each in observed.stateful_sets}
     for pod in sorted(observed.pods, key=lambda pod: pod.name):
         if pod.is_ready or pod.is_terminating or observed.reach.is_cut_off(pod):  # a cut-off pod's status is stale
             continue
         if problem := _unscheduled(pod) or _unstarted(pod, observed):
             message = f"Pod {pod.name} {problem.message}"
-            problems.append(Problem(problem.reason, message, pod.role, pod.revision, pod.unready_since, pod.uid))
+            since = inherited.get((pod.role, pod.revision)) or pod.unready_since
+            problems.append(Problem(problem.reason, message, pod.role, pod.revision, since, pod.uid))
     return problems
 
 

@@ -162,10 +162,14 @@ class Operator:
         """Takes a page at a time. All the pods of a large cluster at once would double the operator's memory."""
         earlier_version, version = self._cache.listed_at(kind, scope), 0
         present: set[Listed] = set()
+        restored: list[Manifest] = []  # swapped in all at once, so that no reconcile sees half of them
         async for page in self._kube.pages(kind, scope, **watches.selectors(kind)):
             if (version := int(page.version)) < earlier_version:
-                log.warning("resource versions went backwards, so the cache starts afresh", extra={"kind": kind.name})
-                self._cache.forget(kind, scope)
-                earlier_version = 0
-            present |= self._cache.put_page(kind, page.items)
+                restored += page.items
+            else:
+                present |= self._cache.put_page(kind, page.items)
+        if version < earlier_version:
+            log.warning("resource versions have gone backwards, so the cache starts afresh", extra={"kind": kind.name})
+            self._cache.forget(kind, scope)
+            present = self._cache.put_page(kind, restored)
         self._cache.end_list(kind, scope, present, version)

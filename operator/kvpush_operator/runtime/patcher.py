@@ -32,9 +32,10 @@ class Patcher:
             await self._patch(kinds.STATEFUL_SET, live, {"spec": {"replicas": planned.replicas}})
 
     async def note_that_it_served(self, live: StatefulSet) -> None:
-        await self._patch(
-            kinds.STATEFUL_SET, live, {"metadata": {"annotations": {labels.HAS_SERVED_ANNOTATION: "true"}}}
-        )
+        await self._annotate(kinds.STATEFUL_SET, live, labels.HAS_SERVED_ANNOTATION, "true")
+
+    async def note_failing_since(self, live: StatefulSet, timestamp: str) -> None:
+        await self._annotate(kinds.STATEFUL_SET, live, labels.FAILING_SINCE_ANNOTATION, timestamp)
 
     async def mark_answering(self, router: Pod, is_answering: bool) -> None:
         if router.label(labels.ANSWERING) != (value := "true" if is_answering else ""):
@@ -47,7 +48,10 @@ class Patcher:
             return
         if node := (await self.nodes.read([node_name]))[node_name]:
             topology = json.dumps(msgspec.to_builtins(node.topology))
-            await self._patch(kinds.POD, pod, {"metadata": {"annotations": {labels.TOPOLOGY_ANNOTATION: topology}}})
+            await self._annotate(kinds.POD, pod, labels.TOPOLOGY_ANNOTATION, topology)
+
+    async def _annotate(self, kind: kinds.Kind, live: Object, name: str, value: str) -> None:
+        await self._patch(kind, live, {"metadata": {"annotations": {name: value}}})
 
     async def _patch(self, kind: kinds.Kind, live: Object, patch: Manifest) -> None:
         """Patches that very object. With its uid in the patch, a later object of the same name is left alone."""

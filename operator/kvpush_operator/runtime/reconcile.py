@@ -122,8 +122,8 @@ class Reconciler:
         await self._delete_unwanted(key, inference, children)
         for planned in sets:
             await self._update_set(key, observed.stateful_set(planned), planned, planned is not current[planned.role])
-        for pod in pods_that_give_way(observed, problems, stuck):
-            await self._give_way(key, resource, pod)
+        for pod in pods_that_give_way(inference.spec, observed, problems, now):
+            await self._give_way(key, resource, observed, pod)
         for engine in observed.engines:
             for pod in engine.pods:
                 await self._patcher.annotate_topology(pod)
@@ -147,7 +147,10 @@ class Reconciler:
             self.reconcile_after(key, min(waits) + 1)
         return [problem for problem, seconds in left.items() if seconds <= 0]
 
-    async def _give_way(self, key: Key, resource: Manifest, pod: Pod) -> None:
+    async def _give_way(self, key: Key, resource: Manifest, observed: Observed, pod: Pod) -> None:
+        for owner in observed.stateful_sets:
+            if pod.is_owned_by(owner.uid) and not owner.failing_since:
+                await self._patcher.note_failing_since(owner, pod.unready_since)
         await self.applier.delete(key, kinds.POD, pod)
         message = f"Deleted pod {pod.name}, which cannot start, so that an engine that has served can have its GPUs."
         await post_event(self.kube, resource, "PodGaveWay", message, is_warning=False)

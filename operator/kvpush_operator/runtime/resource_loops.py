@@ -10,6 +10,7 @@ from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS
 from kvpush_operator.runtime.applier import NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.runtime.cancellation import raise_if_cancelled
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class ResourceLoops:
             try:
                 self._reads[key] = await job(resource)
             except Exception as error:  # one resource's trouble must not stop the others' jobs
+                raise_if_cancelled()
                 is_bug = not isinstance(error, (NameTaken, *TRANSIENT_ERRORS))
                 log.warning(
                     f"{self._name} failed", extra={"resource": "/".join(key), "error": repr(error)}, exc_info=is_bug

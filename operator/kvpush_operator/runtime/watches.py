@@ -11,12 +11,13 @@ import kopf
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
-from kvpush_common.kube import PAGE_SIZE, Kube
+from kvpush_common.kube import PAGE_SIZE, Kube, KubeError
 from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
 from kvpush_operator.views.base import Object
 
 WATCH_SECONDS = 60
 RETRY_SECONDS = 2
+STOP_SECONDS = 10
 WORKER_IDLE_SECONDS = 0.05
 
 
@@ -82,12 +83,21 @@ async def watch(
         if selector := selectors(kind).get("labelSelector"):
             settings.watching.label_selectors[kind.api_version, kind.plural] = selector
 
-    await kopf.operator(
-        registry=registry,
-        settings=settings,
-        standalone=True,
-        identity=cast(Any, "kvpush"),  # or kopf asks for a user name, which an arbitrary uid does not have
-        clusterwide=not namespaces,
-        namespaces=namespaces,
-        stop_flag=stop,
-    )
+    @kopf.on.cleanup(registry=registry)
+    async def limit_the_wait(**_: Any) -> None:
+        """After a watch has failed for good, kopf can hang on the others. The leader would then lead on, blind."""
+        deadline.reschedule(asyncio.get_running_loop().time() + STOP_SECONDS)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            await kopf.operator(
+                registry=registry,
+                settings=settings,
+                standalone=True,
+                identity=cast(Any, "kvpush"),  # or kopf asks for a user name, which an arbitrary uid does not have
+                clusterwide=not namespaces,
+                namespaces=namespaces,
+                stop_flag=stop,
+            )
+    except TimeoutError:
+        raise KubeError(500, "the watches have ended; the log says why") from None

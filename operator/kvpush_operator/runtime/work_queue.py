@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from kvpush_operator.runtime.cache import Key
+from kvpush_operator.runtime.cancellation import raise_if_cancelled
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class WorkQueue:
                 self._failures.pop(key, None)
                 self.outcomes["ok"] += 1
             except Exception as error:  # one bad resource must not hold up another
+                raise_if_cancelled()
                 self._retry_later(key, error)
                 self.outcomes["error"] += 1
             finally:

@@ -97,6 +97,12 @@ class Pod(Object, frozen=True):
         return not self.is_terminating and any("Insufficient " in message for message in refusals)
 
     @property
+    def is_loading(self) -> bool:
+        """Whether a container runs and is not ready yet. Whatever ended its last run may have been cured."""
+        containers = (*self.status.init_container_statuses, *self.status.container_statuses)
+        return any(each.state.running and not each.ready for each in containers)
+
+    @property
     def has_started(self) -> bool:
         """Whether its vLLM has passed the startup probe. It may have stopped being ready since."""
         return any(each.name == ENGINE_CONTAINER and each.started for each in self.status.container_statuses)

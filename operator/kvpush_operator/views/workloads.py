@@ -29,6 +29,10 @@ class StatefulSet(Object, frozen=True):
     def has_served(self) -> bool:
         return labels.HAS_SERVED_ANNOTATION in self.metadata.annotations
 
+    @property
+    def failing_since(self) -> str | None:
+        return None if self.has_served else self.metadata.annotations.get(labels.FAILING_SINCE_ANNOTATION)
+
 
 class DeploymentStatus(View, frozen=True):
     observed_generation: int | None = None

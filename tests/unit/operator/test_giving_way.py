@@ -3,11 +3,15 @@
 import pytest
 
 from kvpush_common import labels
+from kvpush_connector.contract import Role
+from kvpush_operator.api.resource import read_inference
 from kvpush_operator.planning.giving_way import pods_that_give_way
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import find_problems
+from kvpush_operator.revisions import revision
 from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import StatefulSet
+from tests.support.resources import resource
 
 FAILING = {"containerStatuses": [{"name": "vllm", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]}
 
@@ -19,40 +23,68 @@ def unscheduled(message):
 NO_ROOM = unscheduled("0/2 nodes are available: 1 Insufficient nvidia.com/gpu, 1 node(s) were unschedulable.")
 
 
-def giving_way(old_status=NO_ROOM, new_status=FAILING, new_made_at="10:00", is_stuck=False, new_has_served=False):
-    """The old engine's pod was made at 10:05."""
+LOADING_AGAIN = {
+    "containerStatuses": [
+        {"name": "vllm", "state": {"running": {}}, "lastState": {"terminated": {"reason": "OOMKilled"}}}
+    ]
+}
+READY = {"conditions": [{"type": "Ready", "status": "True"}]}
+SPEC = read_inference(resource()).spec
+
+
+def at(time):
+    return f"2026-01-01T{time}:00Z"
+
+
+def observe(waiting=NO_ROOM, failing=FAILING, made_at="10:00", marks=(), waiting_revision="old", peer=READY):
+    """A prefill pod has waited since 10:05. Its peer is of the same revision, and the decode pod of a broken one."""
+    served = {labels.HAS_SERVED_ANNOTATION: "true"}
     sets, pods = [], []
-    for name, status, made_at in (("old", old_status, "10:05"), ("new", new_status, new_made_at)):
-        own = {"labels": {labels.ROLE: "decode", labels.REVISION: name}}
-        marks = {labels.HAS_SERVED_ANNOTATION: "true"} if name == "old" or new_has_served else {}
-        sets.append({"metadata": own | {"name": name, "annotations": marks}, "spec": {"replicas": 1}})
-        metadata = own | {"name": f"{name}-0", "uid": name, "creationTimestamp": f"2026-01-01T{made_at}:00Z"}
-        node = None if "conditions" in status else "node"
-        pods.append({"metadata": metadata, "spec": {"nodeName": node}, "status": status})
-    observed = Observed(list(map(StatefulSet.parse, sets)), list(map(Pod.parse, pods)))
-    problems = find_problems(observed)
-    return [pod.name for pod in pods_that_give_way(observed, problems, problems if is_stuck else [])]
+    for role, hashed, annotations, own_pods in (
+        ("prefill", waiting_revision, served, [(peer, "09:00"), (waiting, "10:05")]),
+        ("decode", revision(SPEC, Role.DECODE), dict(marks), [(failing, made_at)]),
+    ):
+        own = {"labels": {labels.ROLE: role, labels.REVISION: hashed}}
+        sets.append({"metadata": own | {"name": role, "annotations": annotations}, "spec": {"replicas": len(own_pods)}})
+        for n, (status, time) in enumerate(own_pods):
+            metadata = own | dict.fromkeys(("name", "uid"), f"{role}-{n}") | {"creationTimestamp": at(time)}
+            node = None if "Unschedulable" in str(status) else "node"
+            pods.append({"metadata": metadata, "spec": {"nodeName": node}, "status": status})
+    return Observed(list(map(StatefulSet.parse, sets)), list(map(Pod.parse, pods)))
+
+
+def giving_way(now="10:07", **case):
+    observed = observe(**case)
+    return [pod.name for pod in pods_that_give_way(SPEC, observed, find_problems(observed), at(now))]
 
 
 def test_a_failing_pod_gives_way_at_once():
-    assert giving_way() == ["new-0"]
+    assert giving_way() == ["decode-0"]
 
 
-def test_its_successor_gives_way_only_when_it_is_stuck():
-    assert giving_way(new_made_at="10:06") == []
-    assert giving_way(new_made_at="10:06", is_stuck=True) == ["new-0"]
+def test_its_successor_counts_as_stuck_for_budgets_but_gives_way_only_after_a_grace_period_of_its_own():
+    successor = {"made_at": "10:06", "marks": {labels.FAILING_SINCE_ANNOTATION: at("09:30")}}
+    assert find_problems(observe(**successor))[0].since == at("09:30")
+    assert giving_way("10:15", **successor) == []
+    assert giving_way("10:16", **successor) == ["decode-0"]
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        {"new_status": {}},
-        {"new_status": NO_ROOM},
-        {"new_has_served": True},
-        {"old_status": {}},
-        {"old_status": unscheduled("0/2 nodes are available: 2 node(s) didn't match Pod's node affinity/selector.")},
-    ],
-    ids=["it is loading", "it holds no GPU", "its revision has served", "nothing waits", "its GPUs would not help"],
-)
-def test_no_other_pod_is_deleted(case):
-    assert giving_way(**case, is_stuck=True) == []
+def test_an_engine_of_the_current_revision_has_a_claim_only_in_an_outage():
+    current = revision(SPEC, Role.PREFILL)
+    assert giving_way(waiting_revision=current) == []
+    assert giving_way(waiting_revision=current, peer=NO_ROOM) == ["decode-0"]
+
+
+SPARED = {
+    "it is loading": {"failing": {}},
+    "it is loading again after a crash": {"failing": LOADING_AGAIN},
+    "it holds no GPU": {"failing": NO_ROOM},
+    "its revision has served": {"marks": {labels.HAS_SERVED_ANNOTATION: "true"}},
+    "nothing waits": {"waiting": {}},
+    "its GPUs would not help": {"waiting": unscheduled("2 node(s) didn't match Pod's node affinity/selector.")},
+}
+
+
+@pytest.mark.parametrize("why", SPARED)
+def test_no_other_pod_is_deleted(why):
+    assert giving_way("12:00", **SPARED[why]) == []
