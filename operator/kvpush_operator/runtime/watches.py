@@ -17,7 +17,7 @@ from kvpush_operator.views.base import Object
 
 WATCH_SECONDS = 60
 RETRY_SECONDS = 2
-STOP_SECONDS = 10
+STOP_SECONDS = 10  # more than the 5 s that kopf gives its tasks, since it cannot be cancelled within those
 WORKER_IDLE_SECONDS = 0.05
 
 
