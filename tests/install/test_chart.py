@@ -76,7 +76,7 @@ def test_with_a_list_of_namespaces_the_operator_works_there_and_has_no_rights_el
     try:
         for namespace in (other, served):
             namespace.apply(resource())
-        wait_until(lambda: served.get("di", "qwen").get("status"), "a status", needs=[operator.daemon])
+        wait_until(lambda: served.get("di", "qwen")["status"].get("conditions"), "a status", needs=[operator.daemon])
         served("delete", "service", "qwen")
         wait_until(lambda: served.get("service", "qwen"), "a watch to work", needs=[operator.daemon])
         assert not other.items("statefulsets")
