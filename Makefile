@@ -5,19 +5,23 @@ BUILDER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
 VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)')
 SCENARIOS := bad-peer long-prompt chaos flood large-fleet slow-link rollout node-loss gitops fleet pairing-at-scale
+FAULT_TESTS := $(patsubst %,tests/api_server/test_%.py,operator_faults lost_nodes kstatus problems)
 
-.PHONY: demo test test-api-server test-install qualify test-compat check bench image setup generate lock clean
+.PHONY: demo test test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
 
-# The API server's tests mostly wait, so the downloads and the small tiers run beside them. Engines need every core.
+# The API server's tests mostly wait, so they run as two halves, beside the downloads. Engines need every core.
 test: check
-	$(MAKE) --jobs=2 --output-sync test-api-server test-install
+	$(MAKE) --jobs=3 --output-sync test-api-server test-operator-faults test-install
 	$(BIN)/pytest tests $(addprefix --ignore=tests/,unit api_server install packaging) --ignore=tests/release/test_upgrade.py
 
 test-api-server: $(READY)
-	$(BIN)/pytest tests/api_server
+	$(BIN)/pytest tests/api_server $(addprefix --ignore=,$(FAULT_TESTS))
+
+test-operator-faults: $(READY)
+	$(BIN)/pytest $(FAULT_TESTS)
 
 test-install: $(READY)  # if the fetch fails, the tests that need it try again, and say why
 	-$(BIN)/kvpush-lab fetch

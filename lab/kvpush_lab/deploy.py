@@ -39,6 +39,7 @@ def add_models_claim(kubectl: Kubectl) -> None:
         {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": volume},
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": MODELS_CLAIM}, "spec": claim},
     )
+    kubectl("wait", "--for=jsonpath={.status.phase}=Bound", f"pvc/{MODELS_CLAIM}", "--timeout=60s")
 
 
 def lab_resource(

@@ -82,9 +82,8 @@ def test_kv_over_tcp_on_a_p5en_profile_is_noticed_and_shown(kubectl):
     wait_until(lambda: conditions(kubectl.get("di", "smol"))["TransferHealthy"]["reason"] == "BandwidthLow", "the news")
     about_it = [event for event in kubectl.items("events") if event["involvedObject"]["name"] == "smol"]
     warned_of = {event["reason"] for event in about_it if event["type"] == "Warning"}
-    assert warned_of == (
-        set() if default_backend() == "LIBFABRIC" else {"BandwidthLow"}
-    )  # the spec itself asks for TCP
+    is_expected = default_backend() == "LIBFABRIC"  # for which the spec itself asks for TCP
+    assert warned_of == (set() if is_expected else {"BandwidthLow"})
     (pair,) = json.loads(run(KVPUSH, "status", "smol", "-o", "json", env=kubectl.environment()))["pairs"]
     assert (pair["weight"], pair["state"]) == (1, "active")
     assert 0 < pair["latencySeconds"] < 10
