@@ -7,6 +7,7 @@ specs stay exactly what they would be in production.
 import hashlib
 import io
 import json
+import stat
 import sys
 import tarfile
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from kvpush_lab import paths
 from kvpush_lab.engines import backend_environment, default_backend, engine_environment
+from kvpush_lab.errors import LabError
 from kvpush_lab.fetch import debian
 from kvpush_lab.fetch.engine import VLLM_VERSION
 from kvpush_lab.processes import run
@@ -32,6 +34,13 @@ def shared_mounts() -> list[dict[str, object]]:
         {"source": str(path), "destination": str(path), "type": "bind", "options": ["bind", mode]}
         for path, mode in sorted(modes.items())
     ]
+
+
+def check_pods_can_read_code() -> None:
+    """Refuses mounted code that only its owner can read, because the operator and the routers do not run as root."""
+    for folder in (paths.CHECKOUT, Path(sys.prefix), Path(sys.base_prefix)):
+        if not folder.stat().st_mode & stat.S_IXOTH:
+            raise LabError(f"the lab's pods are not root, and cannot read {folder}; allow it with `chmod -R o+rX`")
 
 
 def write_images(archive: Path) -> None:

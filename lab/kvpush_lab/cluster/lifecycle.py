@@ -80,6 +80,7 @@ class Cluster:
 
     def up(self, outlive_us: bool = False) -> None:
         check_nodes_can_run()
+        images.check_pods_can_read_code()
         if self.hub_pid:
             raise LabError("the lab's cluster is already up; `kvpush-lab down` removes it")
         fetch_cluster()
