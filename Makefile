@@ -5,27 +5,33 @@ BUILDER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
 VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)')
 SCENARIOS := bad-peer long-prompt chaos flood large-fleet slow-link rollout node-loss gitops fleet pairing-at-scale
-FAULT_TESTS := $(patsubst %,tests/api_server/test_%.py,operator_faults lost_nodes kstatus problems)
+FAULT_TESTS := tests/api_server/test_operator_faults.py
+BESIDE_INSTALL := $(patsubst %,tests/api_server/test_%.py,argocd kstatus lost_nodes problems)
 
-.PHONY: demo test test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
+.PHONY: demo test test-packaging test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
 
-# The API server's tests mostly wait, so they run as two halves, beside the downloads. Engines need every core.
-test: check
+# The downloads run beside `check`. The API server's tests mostly wait, so they run as three parts of about equal
+# length. Engines need every core, so they run last and alone.
+test: $(READY)
+	$(MAKE) --jobs=2 --output-sync check test-packaging
 	$(MAKE) --jobs=3 --output-sync test-api-server test-operator-faults test-install
 	$(BIN)/pytest tests $(addprefix --ignore=tests/,unit api_server install packaging) --ignore=tests/release/test_upgrade.py
 
+test-packaging: $(READY)  # if the fetch fails, the tests that need it try again, and say why
+	-$(BIN)/kvpush-lab fetch
+	$(BIN)/pytest tests/packaging
+
 test-api-server: $(READY)
-	$(BIN)/pytest tests/api_server $(addprefix --ignore=,$(FAULT_TESTS))
+	$(BIN)/pytest tests/api_server $(addprefix --ignore=,$(FAULT_TESTS) $(BESIDE_INSTALL))
 
 test-operator-faults: $(READY)
 	$(BIN)/pytest $(FAULT_TESTS)
 
-test-install: $(READY)  # if the fetch fails, the tests that need it try again, and say why
-	-$(BIN)/kvpush-lab fetch
-	$(BIN)/pytest tests/install tests/packaging tests/release/test_upgrade.py
+test-install: $(READY)
+	$(BIN)/pytest $(BESIDE_INSTALL) tests/install tests/release/test_upgrade.py
 
 test-compat: $(READY)  ## the connector's tests, on each vLLM that it is qualified for
 	for version in $(VLLM_VERSIONS); do \
