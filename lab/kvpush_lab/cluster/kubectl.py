@@ -2,13 +2,21 @@
 
 import json
 import os
+import ssl
+import urllib.request
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlencode
 
+from kvpush_common import kinds
 from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.conda import BIN
 from kvpush_lab.processes import Word, run
+
+# The kinds that tests and scenarios poll. They are read in this process, because each kubectl costs 0.1 s of CPU.
+POLLED = {"pods": kinds.POD, "statefulsets": kinds.STATEFUL_SET, "events": kinds.EVENT, "di": kinds.INFERENCE}
 
 
 @dataclass(frozen=True)
@@ -36,9 +44,15 @@ class Kubectl:
 
     def get(self, kind: str, name: str) -> Any:
         """Returns the object, or None if there is none."""
+        if kind in POLLED:
+            return self._read(POLLED[kind].path(self.namespace, name))
         return json.loads(self("get", kind, name, "--ignore-not-found", "-o", "json") or "null")
 
     def items(self, kind: str, selector: str = "") -> list[Any]:
+        if kind in POLLED:
+            return list(
+                self._read(f"{POLLED[kind].path(self.namespace)}?{urlencode({'labelSelector': selector})}")["items"]
+            )
         return list(json.loads(self("get", kind, "--selector", selector, "-o", "json"))["items"])
 
     def succeeds(self, *arguments: Word) -> bool:
@@ -47,3 +61,17 @@ class Kubectl:
         except LabError:
             return False
         return True
+
+    def _read(self, path: str) -> Any:
+        config = json.loads(self.kubeconfig.read_text())
+        cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
+        tls = ssl.create_default_context(cafile=cluster["certificate-authority"])
+        tls.load_cert_chain(user["client-certificate"], user["client-key"])
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls))
+        try:
+            with opener.open(cluster["server"] + path, timeout=60) as response:
+                return json.load(response)
+        except OSError as error:
+            if isinstance(error, HTTPError) and error.code == 404:
+                return None
+            raise LabError(f"reading {path} failed: {error}") from error
