@@ -12,9 +12,10 @@ SUSPENDED = (
 )
 ANSWERING = "kvpush.io/answering"  # on routers' pods. It stands in for readiness while their kubelets are cut off
 
-IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet, like the next three
+IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet, like the next four
 TEMPLATE_VERSION_ANNOTATION = "kvpush.io/template-version"
 HAS_SERVED_ANNOTATION = "kvpush.io/has-served"  # one of its engines has been ready, so its revision can work
+GAVE_WAY_ANNOTATION = "kvpush.io/gave-way-at"  # when it was last scaled to zero, to free GPUs for an old engine
 FAILING_SINCE_ANNOTATION = "kvpush.io/failing-since"  # the time from which a pod that gave way had been failing
 RANKS_ANNOTATION = "kvpush.io/ranks"  # on an engine's pod, like the next
 TOPOLOGY_ANNOTATION = "kvpush.io/topology"

@@ -34,8 +34,9 @@ class Patcher:
     async def note_that_it_served(self, live: StatefulSet) -> None:
         await self._annotate(kinds.STATEFUL_SET, live, labels.HAS_SERVED_ANNOTATION, "true")
 
-    async def note_failing_since(self, live: StatefulSet, timestamp: str) -> None:
-        await self._annotate(kinds.STATEFUL_SET, live, labels.FAILING_SINCE_ANNOTATION, timestamp)
+    async def note_that_it_gave_way(self, live: StatefulSet, now: str, failing_since: str | None) -> None:
+        notes = {labels.GAVE_WAY_ANNOTATION: now, labels.FAILING_SINCE_ANNOTATION: failing_since or live.failing_since}
+        await self._patch(kinds.STATEFUL_SET, live, {"metadata": {"annotations": notes}})
 
     async def mark_answering(self, router: Pod, is_answering: bool) -> None:
         if router.label(labels.ANSWERING) != (value := "true" if is_answering else ""):

@@ -23,7 +23,7 @@ from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.planning.budgets import must_stay
 from kvpush_operator.planning.engine_sets import EngineSet, Goal, rollout_goals
-from kvpush_operator.planning.giving_way import pods_that_give_way
+from kvpush_operator.planning.giving_way import Hold, hold_for_old_engines
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem, find_problems
 from kvpush_operator.planning.rollout import next_step
@@ -38,7 +38,6 @@ from kvpush_operator.runtime.patcher import Patcher
 from kvpush_operator.runtime.reach_loop import ReachLoop
 from kvpush_operator.runtime.refusals import explain_refusal
 from kvpush_operator.runtime.room import revision_fits
-from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import StatefulSet
 
 OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
@@ -92,10 +91,12 @@ class Reconciler:
 
     async def _apply(self, key: Key, resource: Manifest, inference: Inference, observed: Observed, now: str) -> None:
         goals = rollout_goals(inference.spec)
-        sets = await self._plan(inference, observed, goals)
+        problems = find_problems(observed)
+        hold = hold_for_old_engines(inference.spec, observed, problems, now)
+        await self._keep_hold(key, resource, hold, now)
+        sets = hold.applied_to(await self._plan(inference, observed, goals))
         current = {each.role: each for each in sets if each.revision == goals[each.role].revision}
         live = {role: found for role, each in current.items() if (found := observed.stateful_set(each))}
-        problems = find_problems(observed)
         stuck = self._stuck_problems(key, inference, problems, now)
         children = build_children(
             inference,
@@ -122,8 +123,6 @@ class Reconciler:
         await self._delete_unwanted(key, inference, children)
         for planned in sets:
             await self._update_set(key, observed.stateful_set(planned), planned, planned is not current[planned.role])
-        for pod in pods_that_give_way(inference.spec, observed, problems, now):
-            await self._give_way(key, resource, observed, pod)
         for engine in observed.engines:
             for pod in engine.pods:
                 await self._patcher.annotate_topology(pod)
@@ -147,13 +146,16 @@ class Reconciler:
             self.reconcile_after(key, min(waits) + 1)
         return [problem for problem, seconds in left.items() if seconds <= 0]
 
-    async def _give_way(self, key: Key, resource: Manifest, observed: Observed, pod: Pod) -> None:
-        for owner in observed.stateful_sets:
-            if pod.is_owned_by(owner.uid) and not owner.failing_since:
-                await self._patcher.note_failing_since(owner, pod.unready_since)
-        await self.applier.delete(key, kinds.POD, pod)
-        message = f"Deleted pod {pod.name}, which cannot start, so that an engine that has served can have its GPUs."
-        await post_event(self.kube, resource, "PodGaveWay", message, is_warning=False)
+    async def _keep_hold(self, key: Key, resource: Manifest, hold: Hold, now: str) -> None:
+        """Notes a new hold on its StatefulSets, so that it outlasts their pods, and sets a timer for its end."""
+        if hold.held:
+            self.reconcile_after(key, hold.seconds_left + 1)
+        if hold.starts_now:
+            for each in hold.held:
+                await self._patcher.note_that_it_gave_way(each, now, hold.failing_since.get(each.name))
+            names = " and ".join(each.name for each in hold.held if each.spec.replicas)
+            message = f"Stopped {names} for now: a new pod cannot start, and an engine that has served needs the GPUs."
+            await post_event(self.kube, resource, "GaveWay", message, is_warning=False)
 
     async def _delete_unwanted(self, key: Key, inference: Inference, children: list[Manifest]) -> None:
         wanted = {(child["kind"], child["metadata"]["name"]) for child in children}

@@ -32,10 +32,13 @@ class WorkQueue:
                 self._queue.put_nowait(key)
 
     def add_after(self, key: Key, seconds: float) -> None:
-        """Sets the key's one timer. Any run of that key cancels it."""
-        if earlier := self._timers.get(key):
-            earlier.cancel()
-        self._timers[key] = asyncio.get_running_loop().call_later(seconds, self.add, key)
+        """Sets the key's one timer, unless it is already due sooner. Any run of that key cancels it."""
+        loop = asyncio.get_running_loop()
+        if other := self._timers.get(key):
+            if other.when() <= loop.time() + seconds:
+                return
+            other.cancel()
+        self._timers[key] = loop.call_later(seconds, self.add, key)
 
     async def work(self, handle: Callable[[Key], Awaitable[None]]) -> NoReturn:
         while True:

@@ -33,6 +33,10 @@ class StatefulSet(Object, frozen=True):
     def failing_since(self) -> str | None:
         return None if self.has_served else self.metadata.annotations.get(labels.FAILING_SINCE_ANNOTATION)
 
+    @property
+    def gave_way_at(self) -> str | None:
+        return self.metadata.annotations.get(labels.GAVE_WAY_ANNOTATION)
+
 
 class DeploymentStatus(View, frozen=True):
     observed_generation: int | None = None

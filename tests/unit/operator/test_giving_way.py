@@ -1,11 +1,11 @@
-"""Which pods of a broken revision are deleted, so that an old engine can come back."""
+"""When a broken revision is scaled to zero, so that an old engine can come back."""
 
 import pytest
 
 from kvpush_common import labels
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import read_inference
-from kvpush_operator.planning.giving_way import pods_that_give_way
+from kvpush_operator.planning.giving_way import hold_for_old_engines
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import find_problems
 from kvpush_operator.revisions import revision
@@ -36,49 +36,70 @@ def at(time):
     return f"2026-01-01T{time}:00Z"
 
 
-def observe(waiting=NO_ROOM, failing=FAILING, made_at="10:00", marks=(), waiting_revision="old", peer=READY):
-    """A prefill pod has waited since 10:05. Its peer is of the same revision, and the decode pod of a broken one."""
+def observe(waiting=NO_ROOM, failing=(FAILING,), made_at="10:00", marks=(), waiting_revision="old", peer=READY, new=()):
+    """A prefill pod has waited since 10:05, beside a peer of its revision. The other sets have never served."""
     served = {labels.HAS_SERVED_ANNOTATION: "true"}
     sets, pods = [], []
-    for role, hashed, annotations, own_pods in (
-        ("prefill", waiting_revision, served, [(peer, "09:00"), (waiting, "10:05")]),
-        ("decode", revision(SPEC, Role.DECODE), dict(marks), [(failing, made_at)]),
+    for name, role, hashed, annotations, statuses in (
+        ("old", "prefill", waiting_revision, served, [(peer, "09:00"), (waiting, "10:05")]),
+        ("decode", "decode", revision(SPEC, Role.DECODE), dict(marks), [(each, made_at) for each in failing]),
+        *([("prefill", "prefill", "new", {}, [(each, made_at) for each in new])] if new else []),
     ):
         own = {"labels": {labels.ROLE: role, labels.REVISION: hashed}}
-        sets.append({"metadata": own | {"name": role, "annotations": annotations}, "spec": {"replicas": len(own_pods)}})
-        for n, (status, time) in enumerate(own_pods):
-            metadata = own | dict.fromkeys(("name", "uid"), f"{role}-{n}") | {"creationTimestamp": at(time)}
+        sets.append({"metadata": own | {"name": name, "annotations": annotations}, "spec": {"replicas": len(statuses)}})
+        for n, (status, time) in enumerate(statuses):
+            metadata = own | dict.fromkeys(("name", "uid"), f"{name}-{n}") | {"creationTimestamp": at(time)}
             node = None if "Unschedulable" in str(status) else "node"
             pods.append({"metadata": metadata, "spec": {"nodeName": node}, "status": status})
     return Observed(list(map(StatefulSet.parse, sets)), list(map(Pod.parse, pods)))
 
 
-def giving_way(now="10:07", **case):
+def hold(now="10:07", **case):
     observed = observe(**case)
-    return [pod.name for pod in pods_that_give_way(SPEC, observed, find_problems(observed), at(now))]
+    return hold_for_old_engines(SPEC, observed, find_problems(observed), at(now))
 
 
-def test_a_failing_pod_gives_way_at_once():
-    assert giving_way() == ["decode-0"]
+def giving_way(now="10:07", **case):
+    return [each.name for each in hold(now, **case).held]
+
+
+def test_a_failing_set_gives_way_at_once():
+    assert giving_way() == ["decode"]
+    assert (hold().starts_now, hold().failing_since) == (True, {"decode": at("10:00")})
+    assert [(each.replicas, each.stopping) for each in hold().applied_to(observe().engine_sets)] == [(2, 0), (0, 1)]
+
+
+def test_the_other_roles_waiting_pod_goes_too_since_it_would_take_the_gpus_first():
+    assert giving_way(new=[NO_ROOM]) == ["decode", "prefill"]
+    assert giving_way(new=[LOADING_AGAIN]) == ["decode"]
+
+
+def test_an_emptied_set_is_held_until_the_engine_has_a_node_or_a_minute_is_up():
+    emptied = {"failing": (), "marks": {labels.GAVE_WAY_ANNOTATION: "2026-01-01T10:06:20Z"}}
+    assert giving_way(**emptied) == ["decode"]
+    assert (hold(**emptied).starts_now, hold(**emptied).seconds_left) == (False, 20)
+    assert giving_way(waiting={}, **emptied) == []
+    assert giving_way("10:08", **emptied) == []
 
 
 def test_its_successor_counts_as_stuck_for_budgets_but_gives_way_only_after_a_grace_period_of_its_own():
     successor = {"made_at": "10:06", "marks": {labels.FAILING_SINCE_ANNOTATION: at("09:30")}}
     assert find_problems(observe(**successor))[0].since == at("09:30")
     assert giving_way("10:15", **successor) == []
-    assert giving_way("10:16", **successor) == ["decode-0"]
+    assert giving_way("10:16", **successor) == ["decode"]
 
 
 def test_an_engine_of_the_current_revision_has_a_claim_only_in_an_outage():
     current = revision(SPEC, Role.PREFILL)
     assert giving_way(waiting_revision=current) == []
-    assert giving_way(waiting_revision=current, peer=NO_ROOM) == ["decode-0"]
+    assert giving_way(waiting_revision=current, peer=NO_ROOM) == ["decode"]
 
 
 SPARED = {
-    "it is loading": {"failing": {}},
-    "it is loading again after a crash": {"failing": LOADING_AGAIN},
-    "it holds no GPU": {"failing": NO_ROOM},
+    "it is loading": {"failing": [{}]},
+    "it is loading again after a crash": {"failing": [LOADING_AGAIN]},
+    "another of its pods is loading": {"failing": [FAILING, LOADING_AGAIN]},
+    "it holds no GPU": {"failing": [NO_ROOM]},
     "its revision has served": {"marks": {labels.HAS_SERVED_ANNOTATION: "true"}},
     "nothing waits": {"waiting": {}},
     "its GPUs would not help": {"waiting": unscheduled("2 node(s) didn't match Pod's node affinity/selector.")},
@@ -86,5 +107,5 @@ SPARED = {
 
 
 @pytest.mark.parametrize("why", SPARED)
-def test_no_other_pod_is_deleted(why):
+def test_no_other_set_is_stopped(why):
     assert giving_way("12:00", **SPARED[why]) == []

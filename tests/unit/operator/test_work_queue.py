@@ -28,6 +28,19 @@ async def test_a_failing_key_is_retried_ever_more_slowly_and_holds_up_no_other()
     assert waits[1] >= 0.39
 
 
+async def test_a_later_timer_does_not_replace_a_sooner_one():
+    queue, ran = WorkQueue(), asyncio.Event()
+
+    async def handle(key):
+        ran.set()
+
+    for seconds in (3600, 0.01, 3600):
+        queue.add_after(GOOD, seconds)
+    worker = asyncio.create_task(queue.work(handle))
+    await asyncio.wait_for(ran.wait(), 30)
+    worker.cancel()
+
+
 async def test_a_key_that_changes_while_it_runs_is_run_again_but_never_twice_at_once():
     queue, log, done = WorkQueue(), [], asyncio.Event()
 
