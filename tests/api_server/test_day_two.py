@@ -23,7 +23,8 @@ def evict(kubectl, pod):
     try:
         return bool(kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction)))
     except LabError as error:
-        assert "disruption budget" in str(error)
+        # While one budget replaces another, both cover the pod, and Kubernetes refuses for that reason.
+        assert "disruption budget" in str(error) or "more than one PodDisruptionBudget" in str(error)
         return False
 
 

@@ -7,15 +7,18 @@ the other role would take the GPUs every time.
 
 The old engine may fit nowhere at all, so the sets come back after `HOLD_SECONDS` in any case. They give way again only
 when a pod has been failing for `recovery.stuckPodSeconds`, or another engine starts to wait.
+
+A set at zero would look to the rollout like one that needs more room. So a set that failed and gave way stops no more
+old engines, until it has served.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.spec import Spec
-from kvpush_operator.planning.engine_sets import EngineSet
+from kvpush_operator.planning.engine_sets import EngineSet, Goal
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem
 from kvpush_operator.revisions import revision
@@ -31,8 +34,8 @@ class Hold:
 
     held: list[StatefulSet] = field(default_factory=list)
     seconds_left: float = 0
-    starts_now: bool = False
-    failing_since: dict[str, str] = field(default_factory=dict)  # by name, for the sets whose pods have a problem
+    cause: str = ""  # the failing pod's reason, if the hold starts now
+    failing_since: dict[str, str] = field(default_factory=dict)  # by name, for the sets that have a failing pod
 
     def applied_to(self, sets: Iterable[EngineSet]) -> list[EngineSet]:
         held = {(each.role, each.revision) for each in self.held}
@@ -47,28 +50,39 @@ def hold_for_old_engines(spec: Spec, observed: Observed, problems: Collection[Pr
         return Hold()
     problem_of = {problem.pod_uid: problem for problem in problems}
 
-    def is_failing(pod: Pod) -> bool:
-        return bool(pod.spec.node_name) and pod.uid in problem_of and not pod.is_loading
+    def fails(pod: Pod) -> bool:
+        return bool(pod.spec.node_name) and pod.uid in problem_of
+
+    def is_stuck(pod: Pod) -> bool:
+        own = replace(problem_of[pod.uid], since=pod.unready_since)
+        return own.seconds_until_stuck(spec.recovery.stuck_pod_seconds, now) <= 0
+
+    def may_yet_work(pod: Pod) -> bool:
+        """Whether it is starting for the first time, or again within its grace period. Its set is then spared."""
+        if fails(pod):
+            return pod.is_loading and not is_stuck(pod)
+        return bool(pod.spec.node_name) and not pod.is_terminating
 
     def must_go(pod: Pod) -> bool:
-        own = replace(problem_of[pod.uid], since=pod.unready_since)
-        was_there_first = pod.metadata.creation_timestamp <= waiting_since
-        return was_there_first or own.seconds_until_stuck(spec.recovery.stuck_pod_seconds, now) <= 0
-
-    def has_nothing_to_lose(each: StatefulSet) -> bool:
-        """A pod that is still starting may yet work, so its set is spared."""
-        return all(pod.is_terminating or not pod.spec.node_name or is_failing(pod) for pod in _pods(observed, each))
+        return not pod.is_loading and (pod.metadata.creation_timestamp <= waiting_since or is_stuck(pod))
 
     unproven = (observed.stateful_set(each) for each in observed.engine_sets if not each.has_served)
-    sets = [each for each in unproven if each and has_nothing_to_lose(each)]
-    failing = (pod for each in sets if each.spec.replicas for pod in _pods(observed, each) if is_failing(pod))
-    if any(map(must_go, failing)):
-        own = {each.name: [problem_of.get(pod.uid) for pod in _pods(observed, each)] for each in sets}
-        since = {name: min(one.since for one in found if one) for name, found in own.items() if any(found)}
-        return Hold(sets, HOLD_SECONDS, starts_now=True, failing_since=since)
+    sets = [each for each in unproven if each and not any(map(may_yet_work, _pods(observed, each)))]
+    failing = {each.name: list(filter(fails, _pods(observed, each))) for each in sets if each.spec.replicas}
+    if first := next((pod for pods in failing.values() for pod in pods if must_go(pod)), None):
+        since = {name: min(problem_of[pod.uid].since for pod in pods) for name, pods in failing.items() if pods}
+        return Hold(sets, HOLD_SECONDS, problem_of[first.uid].reason, since)
     left = [(each, _seconds_left(each.gave_way_at, now)) for each in sets if each.gave_way_at]
     held = [(each, seconds) for each, seconds in left if seconds > 0]
     return Hold([each for each, _ in held], min((seconds for _, seconds in held), default=0))
+
+
+def sparing_old_engines(goals: Mapping[Role, Goal], observed: Observed) -> dict[Role, Goal]:
+    """Treats a revision that failed and gave way as one that fits no node, since no old engine is stopped for those."""
+    failed = {(each.role, each.revision) for each in observed.stateful_sets if each.failing_since}
+    return {
+        role: replace(goal, fits=False) if (role, goal.revision) in failed else goal for role, goal in goals.items()
+    }
 
 
 def _waiting_since(spec: Spec, observed: Observed) -> str | None:

@@ -71,8 +71,10 @@ class Problem:
 def find_problems(observed: Observed) -> list[Problem]:
     """Returns one problem for each pod that is stuck or missing, in a stable order so that the status is stable."""
     problems = list(_refused_pods(observed))
-    # A pod that replaces one that gave way inherits its clock, or a drain would have to wait all over again.
-    inherited = {(each.role, each.revision): each.failing_since for each in observed.stateful_sets}
+    # The pods of sets that gave way inherit the failing pod's clock, or a drain would have to wait all over again.
+    gave_way = [each for each in observed.stateful_sets if each.gave_way_at and not each.has_served]
+    earliest = min((each.failing_since for each in gave_way if each.failing_since), default=None)
+    inherited = {(each.role, each.revision): each.failing_since or earliest for each in gave_way}
     for pod in sorted(observed.pods, key=lambda pod: pod.name):
         if pod.is_ready or pod.is_terminating or observed.reach.is_cut_off(pod):  # a cut-off pod's status is stale
             continue

@@ -23,7 +23,7 @@ from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.planning.budgets import must_stay
 from kvpush_operator.planning.engine_sets import EngineSet, Goal, rollout_goals
-from kvpush_operator.planning.giving_way import Hold, hold_for_old_engines
+from kvpush_operator.planning.giving_way import Hold, hold_for_old_engines, sparing_old_engines
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem, find_problems
 from kvpush_operator.planning.rollout import next_step
@@ -136,7 +136,7 @@ class Reconciler:
             role: replace(goal, fits=await revision_fits(self.kube, self.cache, inference, observed, role, goal))
             for role, goal in goals.items()
         }
-        return next_step(observed.sets_for_rollout(goals), goals, observed.conflict)
+        return next_step(observed.sets_for_rollout(goals), sparing_old_engines(goals, observed), observed.conflict)
 
     def _stuck_problems(self, key: Key, inference: Inference, problems: list[Problem], now: str) -> list[Problem]:
         """Returns the problems that have outlasted their grace period. No event marks the next, so it sets a timer."""
@@ -150,11 +150,11 @@ class Reconciler:
         """Notes a new hold on its StatefulSets, so that it outlasts their pods, and sets a timer for its end."""
         if hold.held:
             self.reconcile_after(key, hold.seconds_left + 1)
-        if hold.starts_now:
+        if hold.cause:
             for each in hold.held:
                 await self._patcher.note_that_it_gave_way(each, now, hold.failing_since.get(each.name))
             names = " and ".join(each.name for each in hold.held if each.spec.replicas)
-            message = f"Stopped {names} for now: a new pod cannot start, and an engine that has served needs the GPUs."
+            message = f"Stopped {names} for now ({hold.cause}), because an engine that has served needs the GPUs."
             await post_event(self.kube, resource, "GaveWay", message, is_warning=False)
 
     async def _delete_unwanted(self, key: Key, inference: Inference, children: list[Manifest]) -> None:
