@@ -94,7 +94,7 @@ def test_a_broken_revision_gives_its_gpus_to_old_engines_that_a_drain_has_evicte
         eventually(is_drained, kubelet)
         eventually(lambda: len(list(filter(None, nodes_of("vllm:test")))) == 2, kubelet)
         assert events(kubectl, "GaveWay")
-        eventually(lambda: nodes_of("vllm:broken") == [None, None], kubelet)  # the rollout is tried on
+        eventually(lambda: nodes_of("vllm:broken") == [None, None], kubelet)  # the hold has ended
         assert "kvpush.io/failing-since" in json.dumps(kubectl.items("statefulsets"))
     finally:
         admin("uncordon", node)

@@ -14,13 +14,12 @@ old engines, until it has served.
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.planning.engine_sets import EngineSet, Goal
 from kvpush_operator.planning.observed import Observed
-from kvpush_operator.planning.problems import Problem
+from kvpush_operator.planning.problems import Problem, seconds_left
 from kvpush_operator.revisions import revision
 from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import StatefulSet
@@ -54,8 +53,8 @@ def hold_for_old_engines(spec: Spec, observed: Observed, problems: Collection[Pr
         return bool(pod.spec.node_name) and pod.uid in problem_of
 
     def is_stuck(pod: Pod) -> bool:
-        own = replace(problem_of[pod.uid], since=pod.unready_since)
-        return own.seconds_until_stuck(spec.recovery.stuck_pod_seconds, now) <= 0
+        """Goes by the pod's own clock, since its problem may have inherited an earlier one."""
+        return seconds_left(spec.recovery.stuck_pod_seconds, pod.unready_since or now, now) <= 0
 
     def may_yet_work(pod: Pod) -> bool:
         """Whether it is starting for the first time, or again within its grace period. Its set is then spared."""
@@ -67,12 +66,12 @@ def hold_for_old_engines(spec: Spec, observed: Observed, problems: Collection[Pr
         return not pod.is_loading and (pod.metadata.creation_timestamp <= waiting_since or is_stuck(pod))
 
     unproven = (observed.stateful_set(each) for each in observed.engine_sets if not each.has_served)
-    sets = [each for each in unproven if each and not any(map(may_yet_work, _pods(observed, each)))]
-    failing = {each.name: list(filter(fails, _pods(observed, each))) for each in sets if each.spec.replicas}
+    sets = [each for each in unproven if each and not any(map(may_yet_work, observed.pods_in(each)))]
+    failing = {each.name: list(filter(fails, observed.pods_in(each))) for each in sets if each.spec.replicas}
     if first := next((pod for pods in failing.values() for pod in pods if must_go(pod)), None):
         since = {name: min(problem_of[pod.uid].since for pod in pods) for name, pods in failing.items() if pods}
         return Hold(sets, HOLD_SECONDS, problem_of[first.uid].reason, since)
-    left = [(each, _seconds_left(each.gave_way_at, now)) for each in sets if each.gave_way_at]
+    left = [(each, seconds_left(HOLD_SECONDS, each.gave_way_at, now)) for each in sets if each.gave_way_at]
     held = [(each, seconds) for each, seconds in left if seconds > 0]
     return Hold([each for each, _ in held], min((seconds for _, seconds in held), default=0))
 
@@ -92,13 +91,5 @@ def _waiting_since(spec: Spec, observed: Observed) -> str | None:
     claimants = [
         each for each in observed.engine_sets if each.has_served and (is_outage or each.revision not in current)
     ]
-    waiting = (pod for each in claimants for pod in _pods(observed, each) if pod.waits_for_room)
+    waiting = (pod for each in claimants for pod in observed.pods_in(each) if pod.waits_for_room)
     return max((pod.metadata.creation_timestamp for pod in waiting), default=None)
-
-
-def _pods(observed: Observed, owner: EngineSet | StatefulSet) -> list[Pod]:
-    return [pod for engine in observed.engines_in(owner) for pod in engine.pods]
-
-
-def _seconds_left(gave_way_at: str, now: str) -> float:
-    return HOLD_SECONDS - (datetime.fromisoformat(now) - datetime.fromisoformat(gave_way_at)).total_seconds()

@@ -68,6 +68,9 @@ class Observed:
     def engines_in(self, owner: EngineSet | StatefulSet) -> list[Engine]:
         return [engine for engine in self.engines if (engine.role, engine.revision) == (owner.role, owner.revision)]
 
+    def pods_in(self, owner: EngineSet | StatefulSet) -> list[Pod]:
+        return [pod for engine in self.engines_in(owner) for pod in engine.pods]
+
     def conflict(self, prefill_revision: str, decode_revision: str) -> str | None:
         """Says why the engines of these revisions cannot hand KV to each other, if their identities show that."""
         prefill = self.identities.get((Role.PREFILL, prefill_revision))

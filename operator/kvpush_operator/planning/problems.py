@@ -65,7 +65,12 @@ class Problem:
 
     def seconds_until_stuck(self, grace_seconds: int, now: str) -> float:
         """How much of the grace period is left. Until it is over, an autoscaler or a retry may cure the problem."""
-        return grace_seconds - (datetime.fromisoformat(now) - datetime.fromisoformat(self.since or now)).total_seconds()
+        return seconds_left(grace_seconds, self.since or now, now)
+
+
+def seconds_left(period_seconds: int, since: str, now: str) -> float:
+    """How much is left of a period that began at the timestamp `since`. It is negative once the period is over."""
+    return period_seconds - (datetime.fromisoformat(now) - datetime.fromisoformat(since)).total_seconds()
 
 
 def find_problems(observed: Observed) -> list[Problem]:
@@ -91,7 +96,7 @@ def _refused_pods(observed: Observed) -> Iterator[Problem]:
         stateful_set = observed.stateful_set(engine_set)
         if stateful_set and (event := observed.warnings.get(stateful_set.uid)):
             engines = observed.engines_in(engine_set)
-            newest = max((pod.metadata.creation_timestamp for engine in engines for pod in engine.pods), default="")
+            newest = max((pod.metadata.creation_timestamp for pod in observed.pods_in(engine_set)), default="")
             if len(engines) - engine_set.stopping < engine_set.replicas and event.seen_at >= newest:
                 since = max(event.metadata.creation_timestamp, newest)
                 yield replace(_refused(event.message, engine_set.role), revision=engine_set.revision, since=since)
