@@ -140,13 +140,18 @@ def chaos(connector: Connector = Connector.KV_PUSH) -> None:
 
 
 @scenario.command()
-def slow_link(plot: Annotated[Path | None, Option(help="Write TTFT over time to this image.")] = None) -> None:
+def slow_link(
+    repeats: Annotated[int, Option(min=1, max=20, help="How many times. Each figure is the worst of them.")] = 1,
+    busy: Annotated[bool, Option("--busy", help="Keep half of the CPU busy with other work.")] = False,
+    plot: Annotated[Path | None, Option(help="Write each request's time to this image.")] = None,
+    samples: Annotated[Path | None, Option(help="Write the pushes of each second to this CSV file.")] = None,
+) -> None:
     """Slow one pair of a 2P2D deployment under steady load, then heal it, then cut it."""
     from kvpush_lab.scenarios.slow_link import slow_link
     from kvpush_lab.scenarios.stage import lab_cluster
 
     with lab_cluster() as kubectl:
-        verdict = slow_link(kubectl, plot)
+        verdict = slow_link(kubectl, repeats, busy, plot, samples)
     verdict.announce()
 
 

@@ -16,7 +16,13 @@ from kvpush_lab.fetch.conda import BIN
 from kvpush_lab.processes import Word, run
 
 # The kinds that tests and scenarios poll. They are read in this process, because each kubectl costs 0.1 s of CPU.
-POLLED = {"pods": kinds.POD, "statefulsets": kinds.STATEFUL_SET, "events": kinds.EVENT, "di": kinds.INFERENCE}
+POLLED = {
+    "pods": kinds.POD,
+    "statefulsets": kinds.STATEFUL_SET,
+    "events": kinds.EVENT,
+    "configmap": kinds.CONFIG_MAP,
+    "di": kinds.INFERENCE,
+}
 
 
 @dataclass(frozen=True)

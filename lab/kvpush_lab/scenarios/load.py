@@ -36,7 +36,8 @@ class Exchange:
     flaw: Json | None = None  # fields that make the request malformed
     cache_salt: str | None = None
     began: float = field(default_factory=time.monotonic)
-    first_token: float | None = None
+    first_token: float | None = None  # or rather the first event, which in most APIs comes with that token
+    second_token: float | None = None
     longest_gap: float = 0.0  # between two events
     ended: float = 0.0
     end: End = End.HUNG
@@ -50,6 +51,10 @@ class Exchange:
     @property
     def ttft(self) -> float:
         return (self.first_token or self.ended) - self.began
+
+    @property
+    def time_to_second_token(self) -> float:
+        return (self.second_token or self.ended) - self.began
 
     def again(self) -> "Exchange":
         return Exchange(self.prompt, self.max_tokens, self.api, self.is_streamed, self.flaw)
@@ -85,7 +90,7 @@ async def stream(session: aiohttp.ClientSession, url: str, exchange: Exchange) -
 
 
 async def _read_events(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
-    previous = None
+    previous, texts = None, 0
     async for line in response.content:
         if line.startswith(b"data: {"):
             event, now = json.loads(line.removeprefix(b"data: ")), time.monotonic()
@@ -94,7 +99,11 @@ async def _read_events(response: aiohttp.ClientResponse, exchange: Exchange) -> 
             else:
                 exchange.first_token = exchange.first_token or now
                 exchange.longest_gap, previous = max(exchange.longest_gap, now - (previous or now)), now
+                length = len(exchange.answer.text)
                 exchange.answer.add(event)
+                texts += len(exchange.answer.text) > length
+                if max(texts, len(exchange.answer.tokens)) >= 2:
+                    exchange.second_token = exchange.second_token or now
 
 
 def _judge(exchange: Exchange) -> End:
