@@ -20,6 +20,7 @@ class Model(StrEnum):
     REAL = "real"
     PACED = "paced"
     PACED_LONG = "paced-long"
+    PACED_DEEP = "paced-deep"
     # Tiny, with random weights: one for each cache layout.
     DENSE = "dense"
     MOE = "moe"
@@ -76,6 +77,13 @@ _FLAGS = {
         "--max-model-len=33000",
         "--kv-cache-memory-bytes=256M",
         "--max-num-batched-tokens=2048",
+    ],
+    Model.PACED_DEEP: [
+        *_PACED,
+        "--max-model-len=8192",
+        "--kv-cache-memory-bytes=1G",
+        "--max-num-batched-tokens=2048",
+        "--block-size=16",
     ],
     Model.NGRAM: [f"--speculative-config={json.dumps(_NGRAM)}"],
     Model.LORA: ["--enable-lora", f"--lora-modules={ADAPTER}={paths.TINY_MODELS / 'adapter'}"],

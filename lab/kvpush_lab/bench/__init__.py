@@ -8,4 +8,6 @@ class Part(StrEnum):
     ASYNC_ENGINES = "async-engines"  # the same, since async scheduling is the default
     SYNC_ENGINES = "sync-engines"
     FRAGMENTED = "fragmented"
+    SHORT_STEPS = "short-steps"
+    LONG_PROMPT = "long-prompt"
     ROUTER = "router"

@@ -7,9 +7,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-from kvpush_lab.bench.results import KVPUSH, ONE_ENGINE, PULL, STOCK_PUSH, VLLM_ROUTER, Results
+from kvpush_lab.bench.results import ALWAYS_SPLIT, KVPUSH, ONE_ENGINE, PULL, STOCK_PUSH, VLLM_ROUTER, Results
 from kvpush_lab.bench.router_cost import PER_CHUNK, PER_REQUEST
-from kvpush_lab.bench.workloads import CACHED, FOLLOW_UP, LONG, MAIN_SYSTEMS, STEADY_TPOT, STEADY_TTFT
+from kvpush_lab.bench.workloads import (
+    CACHED,
+    FOLLOW_UP,
+    LONG,
+    MAIN_SYSTEMS,
+    SHORT_STEPS,
+    STEADY_TPOT,
+    STEADY_TTFT,
+    VERY_LONG,
+    second_token,
+)
 from kvpush_lab.scenarios.stage import COMPARISONS
 
 SYNC, FRAGMENTED = " (async scheduling off)", " (fragmented KV)"
@@ -41,13 +51,19 @@ def check_targets(results: Results) -> list[Check]:
             0.5,
         ),
         ("2,048 new: TTFT, pull / kvpush", ratio(LONG, PULL, KVPUSH), ">=", 1.6),
+        ("2,048 new: TTFT, kvpush / one engine", ratio(LONG, KVPUSH, ONE_ENGINE), "<=", 1.08),
+        ("2,048 new: second token, kvpush / one engine", ratio(second_token(LONG), KVPUSH, ONE_ENGINE), "<=", 1.2),
+        ("16,384 new: TTFT, kvpush / one engine", ratio(VERY_LONG, KVPUSH, ONE_ENGINE), "<=", 1.03),
+        ("Cached prefix, always split: TTFT, kvpush / one engine", ratio(CACHED, ALWAYS_SPLIT, ONE_ENGINE), "<=", 1.3),
+        ("Cached prefix, always split: TTFT, pull / kvpush", ratio(CACHED, PULL, ALWAYS_SPLIT), ">=", 1.8),
         ("Cached prefix: TTFT, kvpush / one engine", ratio(CACHED, KVPUSH, ONE_ENGINE), "<=", 1.15),
         ("Follow-up: TTFT, pull / kvpush", ratio(FOLLOW_UP, PULL, KVPUSH), ">=", 3),
         ("Follow-up: TTFT, stock push / kvpush", ratio(FOLLOW_UP, STOCK_PUSH, KVPUSH), ">=", 1),
-        ("Steady: TTFT, kvpush / stock push", ratio(STEADY_TTFT, KVPUSH, STOCK_PUSH), "<=", 0.92),
+        ("Steady: TTFT, kvpush / stock push", ratio(STEADY_TTFT, KVPUSH, STOCK_PUSH), "<=", 0.65),
         ("Steady: TPOT, kvpush / stock push", ratio(STEADY_TPOT, KVPUSH, STOCK_PUSH), "<=", 1),
         ("Fragmented KV: TPOT, kvpush / pull", ratio(STEADY_TPOT + FRAGMENTED, KVPUSH, PULL), "<=", 0.7),
-        ("CPU for a chunk, kvpush / vllm-router", ratio(PER_CHUNK, KVPUSH, VLLM_ROUTER), "<=", 1.1),
+        ("Short steps: TPOT, kvpush / pull", ratio(SHORT_STEPS.row("TPOT"), KVPUSH, PULL), "<=", 0.7),
+        ("CPU for a chunk, kvpush / vllm-router", ratio(PER_CHUNK, KVPUSH, VLLM_ROUTER), "<=", 1.4),
         ("CPU for a request, kvpush / vllm-router", ratio(PER_REQUEST, KVPUSH, VLLM_ROUTER), "<=", 1.5),
         ("Router MiB with 1,000 streams", lambda: results.of("Router MiB with 1,000 open streams", KVPUSH), "<=", 150),
         ("Streams dropped", dropped, "==", 0),

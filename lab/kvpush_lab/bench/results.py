@@ -5,7 +5,6 @@ from statistics import median
 
 ONE_ENGINE, PULL, STOCK_PUSH, KVPUSH = "one engine", "pull", "stock push", "kvpush"
 ALWAYS_SPLIT, NEVER_SPLIT, VLLM_ROUTER = "kvpush, always split", "kvpush, never split", "vllm-router"
-BARE_RELAY = "bare aiohttp relay"
 
 
 class Results:

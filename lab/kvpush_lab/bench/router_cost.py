@@ -12,9 +12,10 @@ import aiohttp
 import msgspec
 
 from kvpush_connector.contract import Role
-from kvpush_lab.bench import bare_relay
+from kvpush_lab.bench import relays
 from kvpush_lab.bench.mock_engines import HOLD, as_members, start_mock_engines
-from kvpush_lab.bench.results import BARE_RELAY, KVPUSH, VLLM_ROUTER, Results
+from kvpush_lab.bench.relays import JSON
+from kvpush_lab.bench.results import KVPUSH, VLLM_ROUTER, Results
 from kvpush_lab.bench.systems import start_vllm_router
 from kvpush_lab.client import try_json
 from kvpush_lab.errors import LabError
@@ -23,7 +24,7 @@ from kvpush_lab.stack import Server, Stack
 
 PER_REQUEST, PER_CHUNK = "Router CPU µs: a request", "Router CPU µs: a streamed chunk"
 STREAM_COUNTS, PROMPT_KILOBYTES = (1000, 10_000), (100, 1000)
-JSON = {"Content-Type": "application/json"}
+RELAYS = ("aiohttp", "granian", "httptools")
 
 
 def body(prompt_bytes: int, max_tokens: int) -> bytes:
@@ -36,11 +37,11 @@ async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
     urls = start_mock_engines(stack)
     members, (prefill, decode) = as_members(urls), (urls[role][0] for role in Role)
     routers = {KVPUSH: stack.start_router_for(members), VLLM_ROUTER: start_vllm_router(stack, prefill, decode)}
-    port = free_port()
-    routers[BARE_RELAY] = stack.start(
-        "bare-relay", port, [sys.executable, "-m", bare_relay.__name__, port, prefill, decode]
-    )
-    wait_until(partial(try_json, f"{routers[BARE_RELAY].url}/health"), "the bare relay")
+    for library in RELAYS:
+        port, module = free_port(), f"{relays.__name__}.on_{library}"
+        relay = stack.start(library, port, [sys.executable, "-m", module, port, prefill, decode])
+        wait_until(partial(try_json, f"{relay.url}/health"), f"the relay on {library}", needs=[relay.daemon])
+        routers[f"bare {library} relay"] = relay
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         for _ in range(repeats + 2):  # these are quick, and noisier than the rest

@@ -19,13 +19,13 @@ VLLM_ROUTER_FOLDER = paths.LAB / "vllm-router"
 CONNECTORS = {PULL: Connector.NIXL_PULL, STOCK_PUSH: Connector.NIXL_PUSH, KVPUSH: Connector.KV_PUSH}
 
 
-def start_systems(stack: Stack, flags: Sequence[str]) -> dict[str, str]:
+def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> dict[str, str]:
     """Starts the systems, and returns each one's URL."""
     pairs = {
-        name: [stack.start_engine(role, Model.PACED, connector, flags) for role in Role]
+        name: [stack.start_engine(role, model, connector, flags) for role in Role]
         for name, connector in CONNECTORS.items()
     }
-    alone = stack.start_engine(Role.DECODE, Model.PACED, Connector.NIXL_PULL, flags)  # its connector is never used
+    alone = stack.start_engine(Role.DECODE, model, Connector.NIXL_PULL, flags)  # its connector is never used
     stack.wait_for_engines()
     urls = {ONE_ENGINE: alone.url}
     urls |= {name: start_vllm_router(stack, *(engine.url for engine in pairs[name])).url for name in (PULL, STOCK_PUSH)}
@@ -62,9 +62,7 @@ def start_vllm_router(stack: Stack, prefill: str, decode: str) -> Server:
 
     def serves() -> bool:
         try:
-            with request(
-                f"{router.url}/v1/completions", {"model": Model.PACED.served_name, "prompt": "Hi", "max_tokens": 1}
-            ):
+            with request(f"{router.url}/v1/completions", {"prompt": "Hi", "max_tokens": 1}):
                 return True
         except OSError:
             return False

@@ -7,6 +7,7 @@ import random
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
@@ -21,15 +22,44 @@ from kvpush_lab.scenarios.load import End, Exchange, random_tokens, stream
 MAIN_SYSTEMS = (ONE_ENGINE, PULL, STOCK_PUSH, KVPUSH)
 LONG, CACHED = "TTFT ms: 2,048 new tokens", "TTFT ms: 2,048 cached and 20 new tokens"
 FOLLOW_UP = "TTFT ms: a follow-up while prefill is busy"
-STEADY_TTFT, STEADY_TPOT = "TTFT ms: 2 requests/s, 1,024 in, 64 out", "TPOT ms: 2 requests/s, 1,024 in, 64 out"
+VERY_LONG = "TTFT ms: 16,384 new tokens, with a small KV"
 THRESHOLDS = (64, 128, 256, 512, 1024)
+
+
+def second_token(row: str) -> str:
+    return row.replace("TTFT", "Second token")
+
+
+@dataclass(frozen=True)
+class Steady:
+    """A load of `vllm bench serve`."""
+
+    model: Model
+    per_second: float
+    tokens_in: int
+    tokens_out: int
+    requests: int = 20
+
+    def row(self, figure: str) -> str:
+        return f"{figure} ms: {self.per_second:g} requests/s, {self.tokens_in:,} in, {self.tokens_out} out"
+
+
+STEADY = Steady(Model.PACED, 2, 1024, 64)
+SHORT_STEPS = Steady(Model.PACED_DEEP, 1, 4096, 128)
+STEADY_TTFT, STEADY_TPOT = STEADY.row("TTFT"), STEADY.row("TPOT")
+STEADY_FIGURES = {
+    "TTFT": "median_ttft_ms",
+    "Second token": "median_second_token_ms",
+    "TPOT": "median_tpot_ms",
+    "Time for each token after the second": "median_later_gap_ms",
+}
 
 
 class Workloads:
     def __init__(self, session: aiohttp.ClientSession, urls: Mapping[str, str], results: Results, suffix: str) -> None:
         self._session, self._urls, self._results, self._suffix = session, urls, results, suffix
 
-    async def ask(self, system: str, prompt: list[int], max_tokens: int = 1) -> Exchange:
+    async def ask(self, system: str, prompt: list[int], max_tokens: int = 2) -> Exchange:
         exchange = await stream(self._session, self._urls[system], Exchange(prompt, max_tokens, cache_salt=system))
         if exchange.end is not End.COMPLETE or exchange.served.startswith("fallback"):
             raise LabError(f"a request to {system} ended as {exchange.end}: {exchange.served} {exchange.error}")
@@ -45,8 +75,13 @@ class Workloads:
         prompts = [random_tokens(chance, 2048) for _ in range(3)]
         endings = [random_tokens(chance, 20) for _ in range(7)]
         for system in (*MAIN_SYSTEMS, ALWAYS_SPLIT):
-            self._add(LONG, system, [(await self.ask(system, prompt)).ttft for prompt in prompts])
-            self._add(CACHED, system, [(await self.ask(system, prompts[-1] + end)).ttft for end in endings])
+            await self._time_two_tokens(LONG, system, prompts)
+            await self._time_two_tokens(CACHED, system, [prompts[-1] + end for end in endings])
+
+    async def very_long(self, chance: random.Random) -> None:
+        prompts = [random_tokens(chance, 16_384) for _ in range(3)]
+        for system in MAIN_SYSTEMS:
+            await self._time_two_tokens(VERY_LONG, system, prompts)
 
     async def follow_ups(self, chance: random.Random) -> None:
         """Times one conversation, while two other clients keep sending long prompts."""
@@ -75,17 +110,22 @@ class Workloads:
                 self._add(f"TTFT ms beside a stream: {tokens} new tokens", system, [newcomer.ttft])
                 self._add(f"That stream's delay in ms: {tokens} new tokens", system, [stall])
 
-    async def scatter(self, engine_urls: list[str], chance: random.Random) -> None:
+    async def scatter(self, engine_urls: list[str], tokens_each: int, chance: random.Random) -> None:
         """Fragments the free list, by running requests that grow side by side and so take blocks in turn."""
         for url in engine_urls:
-            growing = (Exchange(random_tokens(chance, 15), 100) for _ in range(64))
+            growing = (Exchange(random_tokens(chance, 15), tokens_each) for _ in range(64))
             await asyncio.gather(*(stream(self._session, url, exchange) for exchange in growing))
 
-    def steady(self, client: "VllmBench", seed: int) -> None:
+    def steady(self, client: "VllmBench", load: Steady, seed: int) -> None:
         for system in MAIN_SYSTEMS:
-            figures = client.run(self._urls[system], seed)
-            self._results.add(STEADY_TTFT + self._suffix, system, figures["median_ttft_ms"])
-            self._results.add(STEADY_TPOT + self._suffix, system, figures["median_tpot_ms"])
+            figures = client.run(self._urls[system], load, seed)
+            for figure, name in STEADY_FIGURES.items():
+                self._results.add(load.row(figure) + self._suffix, system, figures[name])
+
+    async def _time_two_tokens(self, row: str, system: str, prompts: list[list[int]]) -> None:
+        exchanges = [await self.ask(system, prompt) for prompt in prompts]
+        self._add(row, system, [each.ttft for each in exchanges])
+        self._add(second_token(row), system, [each.time_to_second_token for each in exchanges])
 
     async def _keep_busy(self, system: str, chance: random.Random, ttfts: list[float]) -> None:
         for _ in range(100):
@@ -100,11 +140,12 @@ class VllmBench:
     def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
         self._process, self._log = process, log
 
-    def run(self, url: str, seed: int) -> dict[str, float]:
+    def run(self, url: str, load: Steady, seed: int) -> dict[str, float]:
         assert self._process.stdin and self._process.stdout
-        flags = [f"--base-url={url}", f"--model={Model.PACED.served_name}", f"--tokenizer={Model.PACED.source}"]
-        flags += ["--dataset-name=random", "--random-input-len=1024", "--random-output-len=64", "--temperature=0"]
-        flags += ["--num-prompts=20", "--request-rate=2", f"--seed={seed}", "--disable-tqdm"]
+        flags = [f"--base-url={url}", f"--model={load.model.served_name}", f"--tokenizer={load.model.source}"]
+        flags += ["--dataset-name=random", f"--random-input-len={load.tokens_in}", "--temperature=0"]
+        flags += [f"--random-output-len={load.tokens_out}", f"--num-prompts={load.requests}"]
+        flags += [f"--request-rate={load.per_second}", f"--seed={seed}", "--disable-tqdm"]
         print(json.dumps(flags), file=self._process.stdin, flush=True)
         line = next((line for line in self._process.stdout if line.startswith('{"completed"')), "{}")
         figures: dict[str, float] = json.loads(line)

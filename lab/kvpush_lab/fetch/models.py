@@ -24,7 +24,13 @@ PACED_CONFIG = {
 }
 # 2 KiB of KV a token, so that long prompts and many engines fit in memory.
 SMALL_KV = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-PACED_CONFIGS = {"paced": PACED_CONFIG, "paced-long": PACED_CONFIG | SMALL_KV | {"max_position_embeddings": 65_536}}
+# One of eight ranks of Llama 3.1 70B: 40 KiB of KV a token, in many layers, and a short step.
+DEEP = {"num_hidden_layers": 80, "num_attention_heads": 8, "num_key_value_heads": 1, "hidden_size": 1024}
+PACED_CONFIGS = {
+    "paced": PACED_CONFIG,
+    "paced-long": PACED_CONFIG | SMALL_KV | {"max_position_embeddings": 65_536},
+    "paced-deep": PACED_CONFIG | DEEP | {"pace_base_ms": 10, "pace_token_ms": 0.05},
+}
 
 
 def fetch_models() -> None:

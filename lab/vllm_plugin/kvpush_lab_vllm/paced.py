@@ -29,7 +29,9 @@ class PacedForCausalLM(torch.nn.Module):
         self.config = config = vllm_config.model_config.hf_config
         self.ranks = get_tp_group()
         heads = config.num_key_value_heads // self.ranks.world_size
-        self.head_numbers = self.ranks.rank_in_group * heads + np.arange(heads)
+        head_numbers = self.ranks.rank_in_group * heads + np.arange(heads)
+        firsts = np.arange(config.num_hidden_layers)[:, None] * config.num_key_value_heads
+        self.salts = (firsts + head_numbers + 1) * 2_654_435_761 % MODULUS  # [layer, head]
         self.layers = torch.nn.ModuleList(
             Attention(
                 config.num_attention_heads // self.ranks.world_size,
@@ -67,9 +69,6 @@ class PacedForCausalLM(torch.nn.Module):
                 _hold_back(stamps[-1], batch, draft_ms / 1e3)
         return torch.from_numpy(next_tokens)
 
-    def _salts(self, layer: int) -> NDArray[np.int64]:
-        return (layer * self.config.num_key_value_heads + self.head_numbers + 1) * 2_654_435_761 % MODULUS
-
     def _stamp(self, stamps: list[NDArray[Any]], batch: Any, tokens: NDArray[Any], positions: NDArray[Any]) -> None:
         block_size, edges = stamps[0].shape[2], batch.query_start_loc.numpy()
         starts, counts = edges[:-1], np.diff(edges)
@@ -80,27 +79,29 @@ class PacedForCausalLM(torch.nn.Module):
         running = np.cumsum(terms)
 
         def checksums_before() -> NDArray[Any]:
-            return (stamps[0][last_block, 0, last_slot, 0] ^ self._salts(0)[0]) * (positions[starts] > 0)
+            return (stamps[0][last_block, 0, last_slot, 0] ^ self.salts[0, 0]) * (positions[starts] > 0)
 
         # A request may go on from a block that another one writes in this very step, so repeat until nothing moves.
         for _ in starts:
             before = checksums_before()
             checksums = (running + (before - running[starts] + terms[starts]).repeat(counts)) % MODULUS
-            stamps[0][block, 0, slot, 0] = checksums ^ self._salts(0)[0]
+            stamps[0][block, 0, slot, 0] = checksums ^ self.salts[0, 0]
             if np.array_equal(before, checksums_before()):
                 break
-        for number, layer in enumerate(stamps):
-            layer[block, :, slot] = (checksums[:, None] ^ self._salts(number))[..., None]
+        # Only the newest stamp of a block is ever hashed, and the others would cost a tenth of a core under load.
+        is_newest = slot == block_size - 1
+        is_newest[edges[1:] - 1] = True
+        block, slot, checksums = block[is_newest], slot[is_newest], checksums[is_newest]
+        for layer, salts in zip(stamps, self.salts, strict=True):
+            layer[block, :, slot] = (checksums[:, None] ^ salts)[..., None]
 
     def _hash_cache(self, stamps: list[NDArray[Any]], batch: Any) -> NDArray[np.int64]:
         block_size, lengths = stamps[0].shape[2], batch.seq_lens.numpy()
         filled = lengths[:, None] - np.arange(0, lengths.max(), block_size)
         row, index = np.nonzero(filled > 0)
         block, slot = batch.block_table_tensor.numpy()[row, index], np.minimum(filled[row, index], block_size) - 1
-        by_block = np.zeros(len(block), np.int64)
-        for number, layer in enumerate(stamps):
-            weights = self._salts(number)[:, None] % 251 + [1, 2]
-            by_block += (layer[block, :, slot] * weights).sum(axis=(1, 2))
+        newest = np.stack([layer[block, :, slot] for layer in stamps])
+        by_block = np.einsum("lbhw,lhw->b", newest, self.salts[..., None] % 251 + [1, 2])
         by_row = np.zeros(len(lengths), np.int64)
         np.add.at(by_row, row, by_block % MODULUS * (index + 1))
         if self.ranks.world_size > 1:

@@ -16,7 +16,22 @@ from vllm.v1.worker.gpu.kv_connector import get_kv_connector
 
 from kvpush_lab_vllm.device import DEVICE
 
-standalone_model_runner.get_kv_connector = get_kv_connector
+
+def get_timed_kv_connector(*args: Any) -> Any:
+    """A GPU cannot start a step until the connector's first hooks have returned, so their time delays the paced one."""
+    connector = get_kv_connector(*args)
+    pre_forward = connector.pre_forward
+
+    def timed_pre_forward(*args: Any, **kwargs: Any) -> None:
+        began = time.monotonic()
+        pre_forward(*args, **kwargs)
+        DEVICE.launched_at += time.monotonic() - began
+
+    connector.pre_forward = timed_pre_forward
+    return connector
+
+
+standalone_model_runner.get_kv_connector = get_timed_kv_connector
 
 
 @dataclass

@@ -1,27 +1,26 @@
-"""The least that any router on aiohttp must do: send two requests, and relay one's stream. It is the floor for ours."""
+"""A relay with aiohttp's server and client, which the router uses too."""
 
 import asyncio
-import gc
 import sys
 
 import aiohttp
 import uvloop
 from aiohttp import web
 
-JSON = {"Content-Type": "application/json"}
+from kvpush_lab.bench.relays import JSON, ROUTE, collect_garbage_as_the_router_does, prefill_body
 
 
 async def application(prefill: str, decode: str) -> web.Application:
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
     async def send_prefill(body: bytes) -> None:
-        async with session.post(f"{prefill}/v1/completions", data=body, headers=JSON) as answer:
+        async with session.post(prefill + ROUTE, data=body, headers=JSON) as answer:
             await answer.read()
 
     async def relay(request: web.Request) -> web.StreamResponse:
         body = await request.read()
-        first_leg = asyncio.create_task(send_prefill(body.rpartition(b',"max_tokens"')[0] + b"}"))
-        async with session.post(f"{decode}/v1/completions", data=body, headers=JSON) as answer:
+        first_leg = asyncio.create_task(send_prefill(prefill_body(body)))
+        async with session.post(decode + ROUTE, data=body, headers=JSON) as answer:
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await response.prepare(request)
             while chunk := await answer.content.readany():
@@ -33,9 +32,8 @@ async def application(prefill: str, decode: str) -> web.Application:
         return web.json_response("ok")
 
     app = web.Application(client_max_size=2**24)
-    app.add_routes([web.post("/v1/completions", relay), web.get("/health", health)])
-    gc.freeze()
-    gc.set_threshold(20_000)
+    app.add_routes([web.post(ROUTE, relay), web.get("/health", health)])
+    collect_garbage_as_the_router_does()
     return app
 
 
