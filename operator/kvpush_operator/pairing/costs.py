@@ -7,22 +7,32 @@ the plan holds still. All values here are logarithms, so the factors add.
 """
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import median
-from typing import TypeVar
+from statistics import median, median_low
+from typing import NamedTuple, TypeVar
 
-from kvpush_operator.pairing.decompose import Parts, decompose
-from kvpush_operator.pairing.estimates import EVIDENCE, SMALLEST_FAULT, Estimate
 from kvpush_operator.pairing.pool import Pair, Pool
 
 Key = TypeVar("Key", Pair, str)
 
 PRIOR_STEP = 0.1  # what one more layer of distance is taken to cost, until it is measured
 SMALLEST_STEP = 0.05
-SURE = 5  # standard errors. So many are needed because thousands of pairs are judged every second.
+SMALLEST_FAULT = math.log(1.6)
+SURE = 5  # standard errors. So many are needed because thousands of factors are judged every second
 MEDIAN_ERROR = 1.25  # a median's standard error, over a mean's
+PAIRS_TO_KNOW_A_LAYER = 3
+
+
+class Pace(NamedTuple):
+    median: float
+    error: float  # the median's
+    lately: float  # the median of the newest three
+
+
+Paces = Mapping[Pair, Pace]
 
 
 @dataclass
@@ -30,64 +40,79 @@ class Costs:
     steps: dict[int, float] = field(default_factory=dict)  # what each further layer adds, where it is measured
     endpoints: dict[str, float] = field(default_factory=dict)
     links: dict[Pair, float] = field(default_factory=dict)
-    usual: float | None = None  # the seconds that a typical push takes on a pair whose factors are all 1
+    usual: float | None = None  # the pace of a pair whose factors are all 1
 
     def layer(self, distance: int) -> float:
         return sum(self.steps.get(step, PRIOR_STEP) for step in range(1, distance + 1))
 
-    def of(self, pair: Pair, distance: int) -> float:
-        return self.layer(distance) + sum(self.endpoints.get(name, 0) for name in pair) + self.links.get(pair, 0)
+    def of(self, pool: Pool, pairs: Iterable[Pair]) -> dict[Pair, float]:
+        layers, ends, links = list(map(self.layer, range(pool.distances.max() + 1))), self.endpoints, self.links
+        return {p: layers[pool.distance(p)] + ends.get(p[0], 0) + ends.get(p[1], 0) + links.get(p, 0) for p in pairs}
 
-    def revise(self, pool: Pool, estimates: Mapping[Pair, Estimate], pairs: int, tokens: float, noise: float) -> None:
-        """Updates the factors. The pool has `pairs` pairs, and `estimates` covers those that have been measured."""
-        if not estimates:
-            return
-        errors = {pair: MEDIAN_ERROR * noise / math.sqrt(estimate.samples) for pair, estimate in estimates.items()}
-        measured = {pair: math.log(estimate.seconds(tokens)) for pair, estimate in estimates.items()}
-        parts = decompose(measured, {pair: pool.distance(pair) for pair in estimates}, self.layer)
-        self.usual = parts.usual
-        if 2 * len(estimates) >= pairs:
-            self._revise_layers(parts, errors)
-        for name, its_pairs in parts.pairs_by_endpoint.items():
-            if sum(estimates[pair].samples for pair in its_pairs) >= 2 * EVIDENCE:
-                error = MEDIAN_ERROR * median(errors[pair] for pair in its_pairs) / math.sqrt(min(len(its_pairs), 6))
-                _update_factor(self.endpoints, name, parts.endpoints[name], error)
-        for pair, cost in parts.links.items():
-            estimate = estimates[pair]
-            # A run of outliers can carry a median, so even the fastest of the newest pushes must bear it out.
-            is_borne_out = cost + estimate.lately > max(_threshold(errors[pair]) * 2 / 3, cost / 2)
-            if estimate.samples >= EVIDENCE and (pair in self.links or is_borne_out):
-                _update_factor(self.links, pair, cost, errors[pair])
+    def revise(self, pool: Pool, paces: Paces, changed: Container[Pair], is_mostly_measured: bool) -> None:
+        """Fits each kind of factor to what the others leave. A link gets one only if its pair's pace has `changed`."""
 
-    def _revise_layers(self, parts: Parts, errors: Mapping[Pair, float]) -> None:
-        for step in range(min(parts.pairs_by_distance) + 1, max(parts.pairs_by_distance) + 1):
+        def unexplained() -> dict[Pair, float]:
+            shared = Costs(self.steps, self.endpoints).of(pool, paces)
+            return {pair: pace.median - shared[pair] for pair, pace in paces.items()}
+
+        for side in (1, 0):
+            self._revise_endpoints(side, unexplained(), paces)
+        if is_mostly_measured:
+            self._revise_layers(pool, unexplained(), paces)
+        left = unexplained()
+        self.usual = median_low(pace - self.links.get(pair, 0) for pair, pace in left.items())
+        for pair, pace in left.items():
+            if pair in changed or pair in self.links:
+                _update_factor(self.links, pair, pace - self.usual, 0 if pair in changed else paces[pair].error)
+
+    def _revise_endpoints(self, side: int, left: Mapping[Pair, float], paces: Paces) -> None:
+        """An endpoint is slow if most of its pairs are. With only one pair, nothing tells it from its link."""
+        pairs_of: defaultdict[str, list[Pair]] = defaultdict(list)
+        for pair in left:
+            pairs_of[pair[side]].append(pair)
+
+        def compare(pace: Callable[[Pair], float]) -> dict[str, float]:
+            parts = {n: median_low(map(pace, p)) + self.endpoints.get(n, 0) for n, p in pairs_of.items() if len(p) > 1}
+            healthy = sorted(parts.values())[len(parts) // 4] if parts else 0  # most of a small role may be slow
+            return {name: part - healthy for name, part in parts.items()}
+
+        # After a busy spell, some medians fall later than others. So the newest pushes must bear a verdict out.
+        lately = compare(lambda pair: left[pair] - paces[pair].median + paces[pair].lately)
+        for name, part in compare(left.__getitem__).items():
+            if name in self.endpoints or lately[name] > SMALLEST_FAULT:
+                _update_factor(self.endpoints, name, part, _error_of_median(pairs_of[name], paces))
+
+    def _revise_layers(self, pool: Pool, left: Mapping[Pair, float], paces: Paces) -> None:
+        pairs_at: defaultdict[int, list[Pair]] = defaultdict(list)
+        for pair in left.keys() - self.links.keys():
+            pairs_at[pool.distance(pair)].append(pair)
+        known = sorted(distance for distance, pairs in pairs_at.items() if len(pairs) >= PAIRS_TO_KNOW_A_LAYER)
+        layers = {each: median(map(left.__getitem__, pairs_at[each])) + self.layer(each) for each in known}
+        for step in range(min(pairs_at, default=0) + 1, max(pairs_at, default=0) + 1):
             self.steps.setdefault(step, 0.0)  # measurements have taken over from the guess
-        doubts = {}
-        for distance in sorted(parts.layers):
-            pairs = parts.pairs_by_distance[distance]
-            spread = max(1.4826 * median(abs(parts.links[pair]) for pair in pairs), median(errors[p] for p in pairs))
-            doubts[distance] = MEDIAN_ERROR * spread / math.sqrt(len(pairs))
-        for near, far in pairwise(doubts):
-            gap = parts.layers[far] - parts.layers[near]
-            doubt = max(SMALLEST_STEP, (SURE - 1) * math.hypot(doubts[far], doubts[near]))
+        for near, far in pairwise(known):
+            gap, error = layers[far] - layers[near], (_error_of_median(pairs_at[each], paces) for each in (near, far))
+            doubt = max(SMALLEST_STEP, (SURE - 1) * math.hypot(*error))
             if abs(gap - (self.layer(far) - self.layer(near))) > doubt:
                 self.steps |= dict.fromkeys(range(near + 1, far), 0.0)
                 self.steps[far] = round(gap, 3) if abs(gap) > doubt / 2 else 0.0
 
 
-def _threshold(error: float) -> float:
-    return max(SMALLEST_FAULT, SURE * error)
+def _error_of_median(pairs: list[Pair], paces: Paces) -> float:
+    return MEDIAN_ERROR * math.sqrt(len(pairs)) / sum(1 / paces[pair].error for pair in pairs)
 
 
 def _update_factor(table: dict[Key, float], key: Key, cost: float, error: float) -> None:
     """Updates one factor, with hysteresis.
 
-    It must move by the whole threshold to become slow, or to be slow by another amount. It recovers below half of that.
+    It must move by the whole threshold to become slow, or to be slow by another amount. It recovers when it is clearly
+    below half of the smallest fault.
     """
-    threshold, held = _threshold(error), table.get(key, 0)
+    threshold, held = max(SMALLEST_FAULT, SURE * error), table.get(key, 0)
     if abs(cost - held) > threshold:
         table.pop(key, None)  # it has really changed, so it is judged afresh
-        if cost > threshold:
+        if cost > SMALLEST_FAULT:
             table[key] = round(cost, 3)
-    elif cost < min(threshold, held) / 2:
+    elif cost + error < SMALLEST_FAULT / 2:
         table.pop(key, None)

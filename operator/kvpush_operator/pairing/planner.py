@@ -67,7 +67,8 @@ class Planner:
 
     def _draft(self, pairs: dict[Pair, PlannedPair], policy: PairingPolicy, fabric: Fabric) -> Plan:
         history, costs = self._history, {name: pool.costs for name, pool in self._pools.items()}
-        usual = [math.exp(each.usual) / history.typical_tokens for each in costs.values() if each.usual is not None]
+        with_fixed_time = 1 + history.fixed_tokens / history.typical_tokens
+        usual = [math.exp(each.usual) * with_fixed_time for each in costs.values() if each.usual is not None]
         slow = {name: cost for each in costs.values() for name, cost in each.endpoints.items()}
         plan = plan_of(
             pairs,

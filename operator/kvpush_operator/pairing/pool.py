@@ -37,7 +37,7 @@ class Pool:
         return distances
 
     def distance(self, pair: Pair) -> int:
-        return int(self.distances[self.places[pair[0]], self.places[pair[1]]])
+        return self.distances.item(self.places[pair[0]], self.places[pair[1]])
 
 
 def form_pools(endpoints: Iterable[Endpoint]) -> list[Pool]:

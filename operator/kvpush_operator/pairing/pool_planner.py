@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Container, Mapping
+from statistics import median, median_low
 
 import numpy as np
 
 from kvpush_common.plan import PairState, Plan, PlannedPair
 from kvpush_operator.api.spec import PairingPolicy
-from kvpush_operator.pairing.costs import Costs
-from kvpush_operator.pairing.estimates import PairHistory
-from kvpush_operator.pairing.history import History
+from kvpush_operator.pairing.costs import MEDIAN_ERROR, Costs, Pace, Paces
+from kvpush_operator.pairing.history import History, PairHistory
 from kvpush_operator.pairing.peers import choose_new_pairs
 from kvpush_operator.pairing.pool import Pair, Pool
 from kvpush_operator.pairing.weights import weigh
@@ -50,13 +50,11 @@ class PoolPlanner:
             self._history.pairs[pair] = PairHistory()
 
     def plan(self, policy: PairingPolicy, published: Mapping[Pair, PlannedPair]) -> dict[Pair, PlannedPair]:
-        history, pairs = self._history, self._pairs()
-        estimates = {pair: estimate for pair in pairs if (estimate := history.pairs[pair].estimate)}
-        self.costs.revise(self.pool, estimates, len(pairs), history.typical_tokens, history.noise)
+        history, paces = self._history, self._learn()
         self.add_missing_pairs(policy)  # now, so that a fault and the spare peers for it are one change of the plan
 
-        pairs, costs = self._pairs(), self._costs_under(policy)
-        cost = {pair: round(math.exp(costs.of(pair, self.pool.distance(pair))), 9) for pair in pairs}
+        pairs = self._pairs()
+        cost = {pair: math.exp(each) for pair, each in self._costs_under(policy).of(self.pool, pairs).items()}
         working = {pair: cost[pair] for pair in pairs if not history.pairs[pair].is_failing}
         has_working_pair = {name for pair in working for name in pair}
         # A prefill endpoint whose pairs all fail still needs weights, in case a router finds that one works.
@@ -70,8 +68,9 @@ class PoolPlanner:
             return PairState.SLOW if is_slow else PairState.OK
 
         def figures(pair: Pair) -> tuple[float | None, float | None]:
-            if estimate := estimates.get(pair):
-                return significant(estimate.fixed), significant(estimate.per_token)
+            if pair in paces:
+                per_token = math.exp(paces[pair].median)
+                return significant(per_token * history.fixed_tokens), significant(per_token)
             return (old.fixed_seconds, old.seconds_per_token) if (old := published.get(pair)) else (None, None)
 
         return {
@@ -79,11 +78,32 @@ class PoolPlanner:
                 round(weights.get(pair, 0.0), 3),
                 state(pair),
                 round(cost[pair], 3),
-                significant(math.exp(self.costs.links.get(pair, 0)), 5),
+                significant(math.exp(self.costs.links[pair]), 5) if pair in self.costs.links else 1.0,
                 *figures(pair),
             )
             for pair in pairs
         }
+
+    def _learn(self) -> Paces:
+        """Tests each new sample, forgets the samples from before a change, and revises the costs."""
+        history, pairs, changed, paces = self._history, self._pairs(), set(), {}
+        measured = {pair: each for pair in pairs if (each := history.pairs[pair]).samples}
+        expected = self.costs.of(self.pool, measured)
+        left = {pair: history.pace(each.samples[-1]) - expected[pair] for pair, each in measured.items()}
+        # Each is compared with the other links' newest, so that a busy host or fabric, which slows all, blames none.
+        usual = median_low([pace for pair, pace in left.items() if pair not in self.costs.links] or [0])
+        for pair in measured.keys() & history.fresh:
+            if run := measured[pair].test.add(left[pair] - usual, history.noise, len(pairs)):
+                changed.add(pair)
+                while len(measured[pair].samples) > run:
+                    measured[pair].samples.popleft()
+        for pair, each in measured.items():
+            error = MEDIAN_ERROR * history.noise / math.sqrt(len(each.samples))
+            its_paces = list(map(history.pace, each.samples))
+            paces[pair] = Pace(median(its_paces), error, median_low(its_paces[-3:]))
+        if paces:
+            self.costs.revise(self.pool, paces, changed, is_mostly_measured=2 * len(paces) >= len(pairs))
+        return paces
 
     def _solve(self, costs: dict[Pair, float]) -> dict[Pair, float]:
         if costs != self._solved_for:

@@ -1,6 +1,8 @@
+import csv
 import itertools
 import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from kvpush_common.plan import CONFIG_MAP_KEY, read_plan
 from kvpush_connector.contract import PushKind, Role, Topology
-from kvpush_lab.scenarios.pairing_at_scale import ROUGH
+from kvpush_lab.scenarios.pairing_at_scale import ROUGH_FLEETS
 from kvpush_lab.simulation import Network, Simulation, Tally
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.engines import Endpoint
@@ -80,12 +82,12 @@ def test_even_links_are_all_used_and_a_settled_plan_is_never_written_again():
 
 def test_a_slow_link_is_avoided_within_seconds_explained_once_and_taken_back():
     fleet = Fleet()
-    fleet.run(30)
-    fleet.run(5, slow=["p0d0"])
+    fleet.run(40)
+    fleet.run(3, slow=["p0d0"])
     assert fleet.show("weight") == CROSSED
     fleet.run(30, slow=["p0d0"])
     assert fleet.whys[1:] == ["Plan 2: p0 → d0 is slow (550 ms for 1000 tokens, usually 110 ms, weight 0.50 to 0.00)."]
-    fleet.run(5)
+    fleet.run(3)
     assert fleet.show("weight") == EVEN
 
 
@@ -96,6 +98,43 @@ def test_long_prompts_and_outliers_do_not_look_like_a_slow_link():
         fleet.run(2, slow=["p0d1"])
         fleet.run(4)
     assert fleet.planner.plan.version == 1
+
+
+def test_a_link_that_is_only_twice_as_slow_is_found_too_and_soon_taken_back():
+    fleet = Fleet()
+    fleet.run(30)
+    fleet.run(4, slow=["p0d0"], times=2)
+    assert fleet.show("weight") == CROSSED
+    fleet.run(4)
+    assert fleet.show("weight") == EVEN
+
+
+def replay(name):
+    """Yields each second of a recording from `scenario slow-link --samples`, with the pairs that the plan blames."""
+    fleet = Fleet()
+    fleet.tick()
+    rows = csv.DictReader((Path(__file__).parent / "pushes" / f"{name}.csv").read_text().splitlines())
+    for (second, slowed), its_rows in itertools.groupby(rows, lambda row: (int(row["second"]), int(row["slowed"]))):
+        measured = Measurements()
+        for row in its_rows:
+            pushes = Pushes(int(row["pushes"]), int(row["milliseconds"]) / 1e3, int(row["tokens"]))
+            measured.pushes[(row["prefill"], row["decode"]), PushKind(row["kind"])] = pushes
+        fleet.tick(measured)
+        yield second, slowed, {pair for pair, state in fleet.show("state").items() if state != "ok"}
+
+
+def test_recorded_bursts_of_other_work_blame_nobody_and_slower_probes_still_heal_a_link():
+    """Twice, all pushes took eight times as long. And once healed, the link's probes took 1.5 times what users' did."""
+    seconds = list(replay("bursts-of-other-work"))
+    assert set().union(*(slow for _, _, slow in seconds)) == {"p0d0"}
+    changes = [now[0] for before, now in itertools.pairwise(seconds) if before[2] != now[2]]
+    faults = [now[0] for before, now in itertools.pairwise(seconds) if before[1] != now[1]]
+    assert [change - fault for change, fault in zip(changes, faults, strict=False)] == [4, 17, 8]  # three samples each
+
+
+def test_a_recorded_machine_with_no_cpu_left_raises_no_alarm():
+    """Healthy pushes took as long as those on the slowed link, so there was nothing to gain by avoiding it."""
+    assert not any(slow for _, _, slow in replay("saturated-cpu"))
 
 
 def test_a_slow_engine_is_told_from_a_slow_link_and_keeps_its_share():
@@ -291,12 +330,13 @@ def test_a_corrupt_plan_reads_as_none(text):
     assert read_plan({"data": {CONFIG_MAP_KEY: text}}) is None
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_a_simulated_fleet_is_near_the_best_when_rough_and_still_when_even(seed):
-    rough, even = Simulation(8, ROUGH, seed=seed), Simulation(8, Network(), seed=seed)
+@pytest.mark.parametrize(("seed", "network"), list(enumerate(ROUGH_FLEETS.values(), 1)))
+def test_a_simulated_fleet_is_near_the_best_when_rough_and_still_when_even(seed, network):
+    rough, even = Simulation(8, network, seed=seed), Simulation(8, Network(), seed=seed)
     rough.run(120)
     rough.tally = Tally()
-    rough.run(300)
-    even.run(600)
+    rough.run(600)
+    even.run(300)
+    assert sum(rough.tally.plans_vs_best) <= 1.05 * len(rough.tally.plans_vs_best)
     assert rough.tally.seconds <= 1.05 * rough.tally.best_seconds
     assert even.planner.plan.version <= 2
