@@ -7,6 +7,7 @@ import msgspec
 
 PLAUSIBLE_FIXED_SECONDS = 0.01
 CONFIG_MAP_KEY = "plan.json"
+LATENCY_POLICY = "Latency"
 FULL_MESH = 16  # up to this many engines in each role, every prefill engine may pair with every decode engine
 
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -43,7 +44,7 @@ class Health(msgspec.Struct, frozen=True):
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     version: int = 0  # rises when weights or states change, and not when only the figures do
-    policy: str = "Latency"
+    policy: str = LATENCY_POLICY
     engines: tuple[str, ...] = ()
     # By prefill engine, then decode engine, as places in `engines`: names would not fit a large fleet's ConfigMap.
     rows: dict[int, dict[int, PlannedPair]] = {}

@@ -6,7 +6,7 @@ Engines keep running through an upgrade of the operator, so no name here may cha
 import os
 import secrets
 from enum import StrEnum
-from typing import NewType
+from typing import Annotated, NewType
 
 import msgspec
 
@@ -27,8 +27,13 @@ PUSH_BYTES_METRIC = "kvpush_push_bytes"
 PUSH_TOKENS_METRIC = "kvpush_push_tokens"
 PUSH_FAILURES_METRIC = "kvpush_push_failures"
 EARLY_TOKENS_METRIC = "kvpush_early_push_tokens"
+FIRST_TOKENS_METRIC = "kvpush_first_tokens_from_prefill"
 PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
 QUARANTINED_BLOCKS_METRIC = "kvpush_quarantined_blocks"
+
+# In `kv_transfer_params`.
+FIRST_TOKEN_PARAMETER = "first_token"  # to decode: it may send prefill's token before the KV has landed
+PUSHES_PARAMETER = "pushes"  # from prefill: a list of `PushTime`
 
 CHUNKED_PUSH_SETTING = "push_while_prefilling"
 SEND_QUEUE_SETTING = "send_queue_entries"
@@ -99,6 +104,15 @@ class Progress(StrEnum):
     RECEIVING = "receiving"  # its KV is arriving
     GENERATING = "generating"  # it has its KV, or has chosen to compute it
     MISMATCHED = "mismatched"  # the handoff has failed, because the two engines built different prompts
+
+
+class PushTime(msgspec.Struct, frozen=True, array_like=True):
+    """How long a large push to one peer has had its link. A prefill endpoint lists its latest in each answer."""
+
+    peer: EngineName
+    tokens: Annotated[int, msgspec.Meta(gt=0)]
+    seconds: Annotated[float, msgspec.Meta(gt=0)]
+    number: int  # rises with each push that ends. It is 0 for one that is still running
 
 
 class Topology(msgspec.Struct, frozen=True, omit_defaults=True):

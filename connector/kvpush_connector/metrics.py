@@ -55,6 +55,9 @@ class PushMetrics(Collector):
         self.early_tokens = Counter(
             contract.EARLY_TOKENS_METRIC, "Tokens whose push began while prefill still ran.", registry=None
         )
+        self.first_tokens = Counter(
+            contract.FIRST_TOKENS_METRIC, "Answers that began with the token that prefill sampled.", registry=None
+        )
         for outcome in Outcome:
             self.handoffs.labels(outcome)
         self._clock = clock
@@ -91,6 +94,7 @@ class PushMetrics(Collector):
                 self._tokens,
                 self._failures,
                 self.early_tokens,
+                self.first_tokens,
                 self.handoffs,
                 self.quarantined,
                 self.peer_slots,
@@ -131,6 +135,9 @@ class MetricUpdates:
     def record_early_tokens(self, tokens: int) -> None:
         self.items.append(("early_tokens", tokens))
 
+    def record_first_token(self) -> None:
+        self.items.append(("first_token", None))
+
     def record_outcome(self, outcome: Outcome) -> None:
         self.items.append(("outcome", str(outcome)))
 
@@ -153,6 +160,8 @@ def apply_update(update: MetricUpdate) -> None:
             PUSH_METRICS.record(msgspec.convert(fields, PushRecord))
         case "early_tokens", int(tokens):
             PUSH_METRICS.early_tokens.inc(tokens)
+        case "first_token", _:
+            PUSH_METRICS.first_tokens.inc()
         case "outcome", str(outcome):
             PUSH_METRICS.handoffs.labels(outcome).inc()
         case "gone", str(engine_id):

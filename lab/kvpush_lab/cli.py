@@ -235,11 +235,13 @@ def large_fleet() -> None:
 
 
 @scenario.command()
-def pairing_at_scale() -> None:
+def pairing_at_scale(
+    seeds: Annotated[int, Option(min=1, max=100, help="How many fleets of each size. Each figure is the worst.")] = 20,
+) -> None:
     """Simulate the estimator, the planner and the router's scheduler at up to 256 by 256 engines. Needs no cluster."""
     from kvpush_lab.scenarios.pairing_at_scale import pairing_at_scale
 
-    pairing_at_scale().announce()
+    pairing_at_scale(seeds).announce()
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import eye_array, kron, vstack
 
-from kvpush_connector.contract import Connector, Identity, PushKind, Role, Topology
+from kvpush_connector.contract import Connector, Identity, PushKind, PushTime, Role, Topology
 from kvpush_operator import engines
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.counters import Measurements
@@ -22,7 +22,8 @@ from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
-from kvpush_router.fleet.probe_schedule import PROBE_TOKENS, Urgency, next_probe
+from kvpush_router.fleet.probe_schedule import Urgency, next_probe, probe_sizes
+from kvpush_router.fleet.push_times import PushTimes
 from kvpush_router.fleet.snapshot import SnapshotCache
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.outcome import HandedOff
@@ -40,7 +41,8 @@ NOISE, OUTLIERS = 0.3, 0.01
 @dataclass(frozen=True)
 class Network:
     layer_costs: tuple[float, ...] = (1, 1, 1, 1)  # by how many layers a pair does not share
-    bad_links: float = 0  # the share of pairs that are five times as slow
+    bad_links: float = 0  # the share of pairs that are slow
+    bad_link_cost: float = 5
     bad_node: bool = False  # three times as slow with everyone
     churn_seconds: float = math.inf  # between one pod's move and the next
 
@@ -61,11 +63,12 @@ class Simulation:
     ) -> None:
         self.network, self.policy, self.now = network, policy, 0.0
         self.planner, self.tally = Planner(), Tally()
-        self.plan_seconds: list[float] = []
+        self.plan_seconds: list[float] = []  # of CPU time
         self.changes: list[str] = []
         self._seed, self._chance = seed, random.Random(seed)
         self._scheduler = Scheduler(Settings(min_remote_prefill_tokens=0), self._chance)
-        self._snapshots = SnapshotCache()
+        self._snapshots, self._push_times = SnapshotCache(), PushTimes()
+        self._push_numbers = itertools.count(1)
         self._period = max(1, size // 64)  # as the operator's scrapes are paced
         self._nodes = max(2, 2 * size // ENGINES_PER_NODE)
         self._answering: list[tuple[float, int, Reservation]] = []
@@ -100,7 +103,7 @@ class Simulation:
             cost *= 3 ** (one.node == "0") * 3 ** (other.node == "0")
         if self.network.bad_links:
             draw = random.Random(f"{self._seed} {prefill.name} {one.node} {decode.name} {other.node}").random()
-            cost *= 5 if draw < self.network.bad_links else 1
+            cost *= self.network.bad_link_cost if draw < self.network.bad_links else 1
         return cost
 
     def _endpoint(self, name: str, role: Role, node: int) -> Endpoint:
@@ -122,9 +125,9 @@ class Simulation:
 
     def _plan(self, measured: Measurements) -> None:
         ready = [engines.Endpoint(each.name, each.role, "key", _topology(each)) for each in self.endpoints.values()]
-        began = time.perf_counter()
+        began = time.thread_time()
         update = self.planner.update(ready, measured, self.policy, Fabric(), self.now)
-        self.plan_seconds.append(time.perf_counter() - began)
+        self.plan_seconds.append(time.thread_time() - began)
         if update:
             self._snapshots.set_plan(update.plan)
             self.changes += [update.why] if update.why else []
@@ -145,7 +148,8 @@ class Simulation:
         for (urgency, due_at), pair in sorted(((next_probe(pair), pair) for pair in pairs), key=lambda each: each[0]):
             is_new = urgency is Urgency.NEW
             if due_at <= self.now and (is_new or (budget := budget - 1) >= 0):
-                for tokens in PROBE_TOKENS * (ROUTERS if is_new else 1):
+                pair.health.wants_probe = False
+                for tokens in probe_sizes(pair) * (ROUTERS if is_new else 1):
                     self._push(pair, tokens, measured)
                     pair.health.record_push(tokens, is_timed=True, now=self.now)
                 pair.health.record_passed_probe(self.now)
@@ -174,12 +178,16 @@ class Simulation:
     def _push(self, pair: Pair, tokens: int, measured: Measurements) -> float:
         cost, kind = self.true_cost(pair.prefill, pair.decode), PushKind.of(tokens, pair.health.has_met)
         noise = self._chance.lognormvariate(0, NOISE) * (10 if self._chance.random() < OUTLIERS else 1)
+        seconds = (FIXED_SECONDS + SECONDS_PER_TOKEN * tokens) * cost * noise
         if kind is not PushKind.FIRST:
             pushes = measured.pushes[(pair.prefill.name, pair.decode.name), kind]
             pushes.count += 1
             pushes.tokens += tokens
             pushes.size += tokens * BYTES_PER_TOKEN
-            pushes.seconds += (FIXED_SECONDS + SECONDS_PER_TOKEN * tokens) * cost * noise
+            pushes.seconds += seconds
+        if kind is PushKind.LARGE:
+            push = PushTime(pair.decode.engine, tokens, seconds, next(self._push_numbers))
+            self._push_times.learn(self._snapshots.at(self.now), pair.prefill, [push], self.now)
         return cost
 
     def _best_mean_cost(self) -> float:

@@ -12,11 +12,12 @@ from prometheus_client import (
 
 from kvpush_common import router_contract as names
 from kvpush_router.fleet.pairs import Pair
-from kvpush_router.scheduling.outcome import Trouble
+from kvpush_router.scheduling.outcome import EndpointFailed, Failure, Trouble
 from kvpush_router.scheduling.placement import Reason
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 RESUME_CAUSES = {Trouble.ABSENT: "drained", Trouble.CRASHED: "crashed", Trouble.LOST: "lost"}
+FAILED_HANDOFF = "handoff"  # after the first token
 
 
 class Metrics:
@@ -43,6 +44,7 @@ class Metrics:
         timed = "With a stock connector: from prefill's answer to decode's first event."
         self._seconds = Summary(names.TRANSFER_SECONDS, timed, kind, registry=registry)
         self._tokens = Counter(names.TRANSFER_TOKENS, "The prompt tokens of those timed.", kind, registry=registry)
+        self._slow_pushes = counter("slow_pushes", "Times that a slow push made it avoid a pair.", "prefill", "decode")
         self.plan_version = gauge("plan_version", "The pairing plan in use; 0 for none.")
         self.fallbacks = counter("fallbacks", "Requests served on one engine for want of a working pair.", "reason")
         self.unsplit = counter("unsplit_requests", "Requests served on one engine by choice.", "reason")
@@ -59,11 +61,14 @@ class Metrics:
         self.first_byte = seconds("first_byte", "Time to a stream's first event, queueing and retries included.")
         for reason in Reason:
             self.unsplit_counter(reason)  # so that a rate exists before the first fault
-        for cause in RESUME_CAUSES.values():
+        for cause in (*RESUME_CAUSES.values(), FAILED_HANDOFF):
             self._resumed.labels(cause)
 
-    def count_resume(self, trouble: Trouble, seconds: float) -> None:
-        self._resumed.labels(RESUME_CAUSES.get(trouble, RESUME_CAUSES[Trouble.LOST])).inc()
+    def count_resume(self, failure: Failure, seconds: float) -> None:
+        cause = FAILED_HANDOFF
+        if isinstance(failure, EndpointFailed):
+            cause = RESUME_CAUSES.get(failure.trouble, RESUME_CAUSES[Trouble.LOST])
+        self._resumed.labels(cause).inc()
         self._resume_gap.observe(seconds)
 
     def unsplit_counter(self, reason: Reason) -> Counter:
@@ -75,6 +80,9 @@ class Metrics:
     def count_probe(self, pair: Pair, outcome: str) -> None:
         self._probes.labels(*self._names(pair), outcome).inc()
 
+    def count_slow_push(self, pair: Pair) -> None:
+        self._slow_pushes.labels(*self._names(pair)).inc()
+
     def time_transfer(self, pair: Pair, kind: str, tokens: int, seconds: float) -> None:
         self._seconds.labels(*self._names(pair), kind).observe(seconds)
         self._tokens.labels(*self._names(pair), kind).inc(tokens)
@@ -83,7 +91,7 @@ class Metrics:
         """Drops the series of every pair that has an endpoint outside this set."""
         for prefill, decode in [pair for pair in self._pairs if not endpoints.issuperset(pair)]:
             self._pairs.remove((prefill, decode))
-            for family in (self._handoffs, self._probes, self._seconds, self._tokens):
+            for family in (self._handoffs, self._probes, self._slow_pushes, self._seconds, self._tokens):
                 family.remove_by_labels({"prefill": prefill, "decode": decode})
 
     def _names(self, pair: Pair) -> tuple[str, str]:

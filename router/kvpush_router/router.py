@@ -1,11 +1,13 @@
 """Wires the router's four packages together."""
 
+import time
 from functools import partial
 
 import aiohttp
 from aiohttp import web
 
 from kvpush_common.plan import Plan
+from kvpush_connector.contract import PushTime
 from kvpush_router.api.drain import Drain
 from kvpush_router.api.monitoring import Monitoring
 from kvpush_router.api.parser import Parser
@@ -18,10 +20,12 @@ from kvpush_router.execution.attempt import Context
 from kvpush_router.execution.client import EndpointClient
 from kvpush_router.execution.generation import Generation
 from kvpush_router.execution.probe import send_probe
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.fleet.pairs import Pair
-from kvpush_router.fleet.probe_schedule import PROBE_TOKENS
+from kvpush_router.fleet.probe_schedule import probe_sizes
 from kvpush_router.fleet.prober import Prober
+from kvpush_router.fleet.push_times import PushTimes
 from kvpush_router.metrics import Metrics
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
@@ -35,8 +39,8 @@ class Router:
         self.supervisor = Supervisor(lambda task: self.metrics.task_failures.labels(task).inc())
         self.fleet = Fleet(settings, session, self.clock, self.supervisor, self._on_fleet_change)
         client = EndpointClient(session, self.fleet, self.clock, self.budget)
-        self._context = Context(settings, client, self.metrics, self.clock, self.supervisor)
-        self._turns, self.drain = Turns(), Drain()
+        self._context = Context(settings, client, self.metrics, self.clock, self.supervisor, self._on_push_times)
+        self._turns, self.drain, self._push_times = Turns(), Drain(), PushTimes()
         self._parser = Parser(self._turns)
         # A queued request may be waiting for a probe's result, or for its own patience with that probe to run out.
         self.prober = Prober(self.fleet, settings.probes_per_minute, self._send_probe, self.scheduler.queue.wake_first)
@@ -77,5 +81,12 @@ class Router:
         self.prober.wake()
         self.scheduler.queue.wake_first()
 
+    def _on_push_times(self, prefill: Endpoint, pushes: list[PushTime]) -> None:
+        now = time.monotonic()
+        for pair in self._push_times.learn(self.fleet.snapshot(now), prefill, pushes, now):
+            self.metrics.count_slow_push(pair)
+            self.prober.wake()
+
     async def _send_probe(self, pair: Pair) -> bool:
-        return await send_probe(self._context, pair, map(probe_request, PROBE_TOKENS), self.scheduler.queue.wake_first)
+        requests = map(probe_request, probe_sizes(pair))
+        return await send_probe(self._context, pair, requests, self.scheduler.queue.wake_first)

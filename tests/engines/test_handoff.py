@@ -22,6 +22,7 @@ from tests.support.asking import (
     complete,
     computed_tokens,
     early_tokens,
+    first_tokens,
     fresh_prompt,
     identity,
     kv_use,
@@ -200,11 +201,37 @@ def test_a_prefill_that_generates_past_the_prompt_pushes_nothing(pair):
     assert status_of(pair.decode.url, decode_leg) == 500
 
 
-def test_a_prompt_whose_first_token_is_a_stop_is_still_pushed(pair):
-    prompt = fresh_prompt(100)
-    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "return_token_ids": True, "cache_salt": "own"}
-    first = client.request_json(f"{pair.prefill.url}/v1/completions", body)["choices"][0]["token_ids"]
-    assert complete(pair.url, prompt, stop_token_ids=first)[1] == "split"
+def answer_of(url, prompt, **fields):
+    body = {"prompt": prompt, "max_tokens": 6, "temperature": 0, "return_token_ids": True} | fields
+    answer = client.request_json(f"{url}/v1/completions", body)
+    return answer["choices"], answer["usage"]
+
+
+def test_an_answer_starts_from_prefills_token_and_vllms_own_timings_stay_sane(any_pair):
+    prompt, decode = fresh_prompt(700), any_pair.decode.url
+    before = first_tokens(decode)
+    assert complete(any_pair.url, prompt, stream=True) == (unsplit(any_pair.prefill.url, prompt), "split")
+    wait_until(lambda: first_tokens(decode) == before + 1, "decode to count it", 5)
+    for phase in ("queue", "prefill", "inference"):
+        assert 0 < client.Scrape(decode).total(f"vllm:request_{phase}_time_seconds_sum") < 1000
+
+
+@pytest.mark.parametrize("ending", ["stop_token_ids", "stop", "max_tokens", "the model's length"])
+def test_prefills_token_can_end_the_answer(pair, ending):
+    prompt = fresh_prompt(4095 if ending == "the model's length" else 500)
+    (first,), _ = answer_of(pair.prefill.url, prompt, max_tokens=1, cache_salt="own")
+    values = {"stop_token_ids": first["token_ids"], "stop": first["text"], "max_tokens": 1}
+    fields = {ending: values[ending]} if ending in values else {"max_tokens": None}
+    before = first_tokens(pair.decode.url)
+    assert answer_of(pair.url, prompt, **fields) == answer_of(pair.prefill.url, prompt, cache_salt="own", **fields)
+    wait_until(lambda: first_tokens(pair.decode.url) == before + 1, "decode to count it", 5)
+
+
+@pytest.mark.parametrize("fields", [{"seed": 1, "temperature": 50}, {"logprobs": 1}, {"min_tokens": 2}])
+def test_prefills_token_is_not_used_where_it_would_not_be_exact(pair, fields):
+    prompt, before = fresh_prompt(500), first_tokens(pair.decode.url)
+    assert answer_of(pair.url, prompt, **fields) == answer_of(pair.prefill.url, prompt, cache_salt="own", **fields)
+    assert first_tokens(pair.decode.url) == before
 
 
 @pytest.mark.parametrize(

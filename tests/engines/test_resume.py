@@ -17,7 +17,7 @@ from kvpush_connector.contract import Role
 from kvpush_lab import client, paths
 from kvpush_lab.engines import Model
 from kvpush_lab.processes import wait_until
-from tests.support.asking import kv_use
+from tests.support.asking import first_tokens, kv_use
 from tests.support.cutting_proxy import Cuts, cutting_proxy
 from tests.support.streams import folded
 
@@ -184,9 +184,12 @@ async def test_a_stream_that_is_cut_twice_at_random_bytes_equals_the_unbroken_on
     """The second resume comes back to an engine that has cached more than the prompt. Odd seeds use no handoff."""
     async with cuttable(stack, engines, seed, f"--min-remote-prefill-tokens={seed % 2 * 1000}") as (router, _, cuts):
         plan_cuts(engines, cuts, f"{seed}", times=2)
+        before = sum(first_tokens(each.url) for each in engines.decodes)
         cuts.may_close.set()
         assert_unbroken(engines, await ask_all(router.url, f"{seed}"))
         assert cuts.stopped == 2 * len(CASES)
+        # A first attempt starts from prefill's token, unless it has logprobs, a grammar or a least length.
+        assert sum(first_tokens(each.url) for each in engines.decodes) - before == (0 if seed % 2 else 7)
         assert {bool(each.get("do_remote_prefill")) for each in cuts.resumes} == {seed % 2 == 0}
 
 

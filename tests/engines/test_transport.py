@@ -64,6 +64,16 @@ def test_a_handoff_outlasts_prefill_steps_of_ten_seconds(rig):
     assert_serves(rig, 2 * 2048)
 
 
+def test_a_stream_whose_write_fails_after_its_first_token_goes_on_unseen(rig):
+    router = rig.stack.start_router("--min-remote-prefill-tokens=0", engines=[rig.prefill, rig.good])
+    prompt = fresh_prompt(70)
+    with link_down(rig, rig.prefill):
+        assert complete(router.url, prompt, stream=True) == (unsplit(rig.good.url, prompt), "split")
+    assert count(router, "kvpush_router_resumed_streams_total", cause="handoff") == 1
+    router.daemon.kill()
+    wait_until(lambda: works(rig, rig.good), "the pair to work", 60)
+
+
 def test_a_handshake_that_the_fabric_lost_holds_up_no_other_pair_and_is_made_again(rig):
     with link_down(rig, rig.other):
         assert not works(rig, rig.other)

@@ -36,6 +36,10 @@ def early_tokens(prefill_url):
     return client.Scrape(prefill_url).total("kvpush_early_push_tokens_total")
 
 
+def first_tokens(decode_url):
+    return client.Scrape(decode_url).total("kvpush_first_tokens_from_prefill_total")
+
+
 def preemptions(engine_url):
     return client.Scrape(engine_url).total("vllm:num_preemptions_total")
 

@@ -6,7 +6,7 @@ reported at once, so that it holds up nothing; our pin alone keeps its blocks ou
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -15,9 +15,10 @@ from kvpush_connector.contract import Progress
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
 from kvpush_connector.engine.steps import StepOrders, StepReport
 from kvpush_connector.handoff.decode import DecodeSide
-from kvpush_connector.handoff.effects import Effect, Fail, Reconnect
+from kvpush_connector.handoff.effects import Effect, Fail, Reconnect, StartAnswer
 from kvpush_connector.handoff.messages import Outcome, Peer
 from kvpush_connector.handoff.requests import DecodeParams, handoff_id
+from kvpush_connector.journal import RESUMED_TOKENS_PARAMETER
 from kvpush_connector.vllm_adapter.core import Core
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
@@ -36,6 +37,8 @@ class Leg:
     prefill: Peer | None = None
     local_below: int = 0  # with fewer tokens to receive than this, it computes them instead
     progress: Progress = Progress.QUEUED
+    awaits_first_token: Request | None = None  # the request, for as long as it may start from prefill's token
+    on_landing: Callable[[], None] | None = None
     is_in_handoff: bool = False  # the state machine knows it
     has_failed: bool = False  # it is to end as soon as vLLM lets it
     armed_ranks: int = 0
@@ -68,6 +71,8 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
                 return
             self._legs[request.id] = Leg(handoff, checked.prefill, checked.local_below, is_in_handoff=True)
             self._request_ids[handoff] = request.id
+            if checked.first_token and RESUMED_TOKENS_PARAMETER not in params:
+                self._legs[request.id].awaits_first_token = request
             prompt, defer_seconds = self.core.describe_prompt(request), DEFER_SECONDS if checked.local_below else 0
             self.side.request_arrived(handoff, checked.prefill, prompt, request.id, now, defer_seconds)
 
@@ -106,11 +111,20 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
                 self._leave_handoff(leg, now)
 
     def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
+        legs = self._legs.values()
+        only_waits = 0 < len(legs) == len(self.prompt_sizes) and all(
+            leg.progress is Progress.WAITING and leg.armed_ranks == self.me.ranks and leg.is_in_handoff for leg in legs
+        )
+        if only_waits:
+            self.sleep_unless_a_step_is_due()
         orders = super().take_orders(scheduled)
         self._step_times.append(time.monotonic())
-        if orders.is_empty and len(self._legs) == len(self.prompt_sizes):
-            orders.may_linger = all(leg.progress is Progress.WAITING for leg in self._legs.values())
+        with self.event():
+            orders.may_linger = only_waits and orders.is_empty and self.side.awaits_notification()
         return orders
+
+    def needs_a_step(self) -> bool:
+        return super().needs_a_step() or self.side.awaits_notification()
 
     def on_tick(self) -> None:
         with self.event() as now:
@@ -130,12 +144,20 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
             for handoff, leg in self._in_handoff(received):
                 leg.is_in_handoff = False  # it was never told to fail, so every rank has seen the write land
                 self.side.landed(handoff)
+                if leg.on_landing:
+                    leg.on_landing()
             for request_id in self._legs.keys() & received:
                 self._legs[request_id].progress = Progress.GENERATING
 
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Reconnect):
             self.orders.reconnect.append(effect.peer.engine_id)
+        elif isinstance(effect, StartAnswer):
+            leg = self._legs[self._request_ids[effect.handoff]]
+            request, leg.awaits_first_token = leg.awaits_first_token, None
+            if request and self.core.first_tokens.fits(request, effect.token):
+                leg.on_landing = self.core.first_tokens.send(request, effect.token)
+                self.metrics.record_first_token()
         elif isinstance(effect, Fail):
             request_id = self._request_ids[effect.handoff]
             leg = self._legs[request_id]

@@ -1,13 +1,15 @@
 """Feeds vLLM's scheduler events to prefill's state machine, and sends its writes to the ranks."""
 
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
-from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress, RankIndex
+from kvpush_connector.contract import CHUNKED_PUSH_SETTING, PUSHES_PARAMETER, Progress, RankIndex
 from kvpush_connector.engine.admission import Admission
+from kvpush_connector.engine.push_times import PushTimes
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
 from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, Write
@@ -30,6 +32,7 @@ class Leg:
     request: Request
     handoff: str
     may_wait_for_decode: bool
+    prompt_tokens: int  # as it came. Some models leave the last one to decode, and prefill's token is then of no use
     is_held_back: bool = False  # until decode has room for it
     is_admitted: bool = False
     cached_tokens: int | None = None  # its prefix hit, each time that it is admitted
@@ -53,6 +56,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         self._unwanted: dict[str, str] = {}  # likewise, the handoffs that were cancelled before their request came
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
+        self._push_times = PushTimes()
         self._ranks = CoreEnd(core.engine_id, core.ranks)
         self._heard_at: dict[RankIndex, float] = {}
         threading.Thread(target=self._hear_ranks, name="kvpush-ranks", daemon=True).start()
@@ -80,7 +84,8 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         blocks = [tokens and -(-request.prompt_tokens // tokens) for tokens in self._early_block_tokens]
         with self.event() as now:
             if self.side.request_arrived(handoff, prompt, blocks, now):
-                self._legs[request.id], self._sent[handoff] = Leg(request, handoff, checked.decode_has_leg), Sent()
+                leg = Leg(request, handoff, checked.decode_has_leg, prompt.tokens)
+                self._legs[request.id], self._sent[handoff] = leg, Sent()
             elif self.side.is_cancelled(handoff):
                 self._unwanted[request.id] = handoff
 
@@ -103,10 +108,11 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             with self.event() as now:
                 for leg in admitted:
                     self._push_finished_blocks(leg, now)
+        if not self.prompt_sizes and self.is_writing():
+            self.sleep_unless_a_step_is_due()
         orders = super().take_orders(scheduled)
         for request_id in scheduled.keys() & self._legs.keys():
             self._legs[request_id].last_step = orders.step
-        orders.may_linger = not self.prompt_sizes and self.is_writing()
         return orders
 
     def _push_finished_blocks(self, leg: Leg, now: float) -> None:
@@ -132,13 +138,16 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             )
         # Decode's blocks are the prompt's last ones, so any beyond the prompt would put every one in the wrong place.
         has_kv = request.ended_with_just_its_prompt
+        has_whole_prompt = has_kv and request.prompt_tokens == leg.prompt_tokens
+        first_token = self.core.first_tokens.sampled_for(request) if has_whole_prompt else None
         with self.event() as now:
+            pushes = self._push_times.report(now)
             if sent := self._sent.get(leg.handoff):
                 sent.last_step = leg.last_step
             blocks = self.core.pin(self.core.blocks_to_send(block_ids)) if has_kv else None
-            if not self.side.request_finished(leg.handoff, blocks, now):
+            if not self.side.request_finished(leg.handoff, blocks, now, first_token):
                 return None  # which tells the router that the handoff has failed
-        return self._response_params(request, leg.handoff)
+        return self._response_params(request, leg.handoff) | {PUSHES_PARAMETER: msgspec.to_builtins(pushes)}
 
     def _response_params(self, request: Request, handoff: str) -> dict[str, object]:
         return {
@@ -158,6 +167,8 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             sent = self._sent[effect.handoff]
             sent.peer = effect.to.engine_id
             self._ranks.send(Post(effect, sent.last_step))
+            tokens = max(map(len, effect.target), default=0) * self.core.block_tokens
+            self._push_times.write_began(effect.number, sent.peer, tokens, time.monotonic())
             self.step_due = True  # the ranks learn from the next step that the last one has ended
         elif isinstance(effect, StopWriting):
             self._ranks.send(Stop(effect.handoff))
@@ -168,6 +179,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
 
     def forget_peer(self, engine_id: str) -> None:
         self._ranks.send(Forget(engine_id))
+        self._push_times.forget(engine_id)
 
     def is_writing(self) -> bool:
         """Whether a finished prompt is being written.
@@ -211,6 +223,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         if len(results) == self.me.ranks:
             whole = WriteResult.of_all_ranks(self._results.pop(result.number))
             self._sent[whole.handoff].writes.append(whole)
+            self._push_times.write_ended(whole.number, whole.failure is None, now)
             self.side.write_ended(whole.handoff, whole.number, whole.failure, now)
 
     def _record(self, sent: Sent, outcome: Outcome) -> None:
@@ -222,4 +235,6 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         if sent.peer and (size or failed) and outcome is not Outcome.PEER_GONE:
             blocks = max(map(sum, zip(*(write.blocks for write in sent.writes), strict=True)), default=0)
             tokens = blocks * self.core.block_tokens
-            self.metrics.record_push(PushRecord(sent.peer, not failed, seconds, size, tokens, is_first))
+            push = PushRecord(sent.peer, not failed, seconds, size, tokens, is_first)
+            self.metrics.record_push(push)
+            self._push_times.push_ended(push, time.monotonic())

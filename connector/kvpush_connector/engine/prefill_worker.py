@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvpush_connector.contract import SEND_QUEUE_SETTING
-from kvpush_connector.engine.steps import LINGER_SECONDS, POLL_SECONDS, StepOrders
+from kvpush_connector.engine.steps import POLL_SECONDS, StepOrders
 from kvpush_connector.handoff.prefill import STALLED_SECONDS
 from kvpush_connector.transport.rank_channel import Heartbeat, RankEnd
 from kvpush_connector.transport.writer import SEND_QUEUE_ENTRIES, Writer
@@ -34,21 +34,15 @@ class PrefillWorker:
             raise ValueError(f"{SEND_QUEUE_SETTING} is {entries}, and must be at least {FEWEST_QUEUE_ENTRIES}")
         self._rank, self._writer = rank, Writer(rank, self._is_computed, entries)
         self._marks: deque[tuple[int, GpuEvent]] = deque(maxlen=REMEMBERED_STEPS)  # where each step began
-        self._may_linger, self._write_ended = False, threading.Event()
         rank.run_in_background(self._run_writer)
 
     # In the model's thread.
 
     def begin_step(self, orders: StepOrders) -> None:
         self._marks.append((orders.step, self._rank.mark_gpu_work()))
-        self._may_linger = orders.may_linger
 
     def transfer_results(self) -> TransferResults:
-        """Returns no results, since prefill has none for vLLM. In an empty step it first waits a little."""
-        if self._may_linger:
-            self._may_linger = False
-            self._write_ended.wait(LINGER_SECONDS)
-            self._write_ended.clear()
+        """Returns no results, since prefill has none for vLLM."""
         return self._rank.report_receives(set(), set())
 
     # In the writer's thread.
@@ -71,7 +65,6 @@ class PrefillWorker:
                     for result in writer.advance(now):
                         self._rank.stats.record_write(result)
                         core.send(result)
-                        self._write_ended.set()
                     if now >= next_heartbeat:
                         next_heartbeat = now + HEARTBEAT_SECONDS
                         core.send(Heartbeat(self._rank.number, writer.take_advanced()))

@@ -22,7 +22,7 @@ from kvpush_connector import contract
 from kvpush_connector.contract import Progress
 from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
 from kvpush_connector.engine.step_clock import SHORTEST_HANG_SECONDS, StepClock
-from kvpush_connector.engine.steps import StepOrders
+from kvpush_connector.engine.steps import SLEEP_SECONDS, StepOrders
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin
 from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Blocks, Container, Envelope, Outcome, Peer
@@ -137,7 +137,7 @@ class HandoffScheduler(ABC, Generic[Side]):
                 effects, self.side.effects = self.side.effects, []
                 for effect in effects:
                     self._carry_out(effect)
-            if wake and self._needs_a_step():
+            if wake and self.needs_a_step():
                 self.core.wake()
 
     def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
@@ -150,13 +150,20 @@ class HandoffScheduler(ABC, Generic[Side]):
             self._clock.step_scheduled(sum(scheduled.values()), time.monotonic())
         return orders
 
+    def sleep_unless_a_step_is_due(self) -> None:
+        """Call it only when there is nothing to compute. Every event that needs a step ends the sleep."""
+        with self._lock:
+            is_due = self.needs_a_step()
+        if not is_due:
+            self.core.sleep_until_woken(SLEEP_SECONDS)
+
     def take_metric_updates(self) -> list[MetricUpdate]:
         with self._lock:
             return self.metrics.take()
 
     def has_work(self) -> bool:
         with self._lock:
-            return self._needs_a_step() or self.side.is_busy(time.monotonic())
+            return self.needs_a_step() or self.side.is_busy(time.monotonic())
 
     def on_envelope(self, envelope: Envelope) -> None:
         with self.event(wake=True) as now:
@@ -239,5 +246,5 @@ class HandoffScheduler(ABC, Generic[Side]):
                 log.warning("kvpush: handoff %r failed: %s", effect.handoff, effect.outcome)
         self.carry_out(effect)
 
-    def _needs_a_step(self) -> bool:
+    def needs_a_step(self) -> bool:
         return bool(self._unpins or self.metrics.items) or self.step_due or not self.orders.is_empty

@@ -4,17 +4,18 @@ from dataclasses import dataclass, field
 
 from kvpush_connector.handoff.messages import Blocks, Peer
 
-# With nothing to compute, vLLM spins through an empty step every millisecond, and sends statistics for each. A rank
-# that waits within the step instead leaves that CPU to the transfer. A new request waits this long at most.
-LINGER_SECONDS = 0.005
+# With nothing to compute, vLLM spins through an empty step every millisecond, and sends statistics for each. So while
+# only KV moves, the core sleeps before each step, until a request comes or the write has ended.
+SLEEP_SECONDS = 0.05  # at most, in case prefill's word of that end is lost
+LINGER_SECONDS = 0.005  # that a decode rank then waits for the write's notification, within its step
 POLL_SECONDS = 0.0005  # NIXL has nothing to block on
 
 
 @dataclass
 class StepOrders:
     step: int = 0
-    may_linger: bool = False  # the engine has nothing to do but wait for KV to move
-    # The rest are for decode. Engines go by their ids, and requests by theirs.
+    may_linger: bool = False  # a write has ended, and decode has nothing to do but wait for its notification
+    # The rest are for decode too. Engines go by their ids, and requests by theirs.
     gone: list[str] = field(default_factory=list)
     reconnect: list[str] = field(default_factory=list)
     receive: dict[str, tuple[Peer, Blocks]] = field(default_factory=dict)

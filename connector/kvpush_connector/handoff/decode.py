@@ -13,12 +13,13 @@ registered keeps them pinned until Closed arrives or the peer is gone. That is t
 from dataclasses import dataclass
 
 from kvpush_connector.contract import Progress
-from kvpush_connector.handoff.effects import Effect, Ended, Fail, Reconnect, Send, Unpin, count_blocks
+from kvpush_connector.handoff.effects import Effect, Ended, Fail, Reconnect, Send, StartAnswer, Unpin, count_blocks
 from kvpush_connector.handoff.messages import (
     Advancing,
     Blocks,
     Cancel,
     Closed,
+    FirstToken,
     Message,
     Offer,
     Outcome,
@@ -116,7 +117,7 @@ class DecodeSide:
             self._settle(handoff, Outcome.PEER_GONE)
 
     def receive(self, sender: Peer, message: Message, now: float) -> None:
-        if not isinstance(message, Offer | Advancing | Closed):
+        if not isinstance(message, Offer | Advancing | FirstToken | Closed):
             return
         receive = self.receives.get(message.handoff)
         if receive is None or receive.prefill != sender:
@@ -130,6 +131,9 @@ class DecodeSide:
         elif isinstance(message, Advancing):
             if receive.registered and not receive.given_up:
                 receive.advanced_at, receive.deadline = now, now + self._timeout
+        elif isinstance(message, FirstToken):
+            if receive.registered and not receive.given_up:
+                self.effects.append(StartAnswer(message.handoff, message.token))
         elif receive.registered and message.outcome is Outcome.WRITTEN and not receive.given_up:
             receive.written_at = now if receive.written_at is None else receive.written_at
         else:
@@ -166,6 +170,10 @@ class DecodeSide:
                 del self.receives[handoff]
             else:
                 self.give_up(handoff, Outcome.EXPIRED, now, fail=True)
+
+    def awaits_notification(self) -> bool:
+        """Whether prefill has said that some handoff's writes have ended, and the ranks have yet to see that."""
+        return any(receive.written_at is not None for receive in self.receives.values())
 
     def is_busy(self, now: float) -> bool:
         """Always false. A waiting request keeps the engine awake by itself, and quarantine must not delay a drain."""

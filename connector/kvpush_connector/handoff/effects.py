@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvpush_connector.handoff.messages import Blocks, Message, Outcome, Peer
+from kvpush_connector.handoff.messages import Blocks, Message, Outcome, Peer, SampledToken
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,14 @@ class Reconnect:
 
 
 @dataclass(frozen=True)
+class StartAnswer:
+    """Give decode's request this token as its first, while its KV is still on the way."""
+
+    handoff: str
+    token: SampledToken
+
+
+@dataclass(frozen=True)
 class Fail:
     """End decode's request with an error."""
 
@@ -59,7 +67,7 @@ class Ended:
     outcome: Outcome
 
 
-Effect = Send | Unpin | Write | StopWriting | Reconnect | Fail | Ended
+Effect = Send | Unpin | Write | StopWriting | Reconnect | StartAnswer | Fail | Ended
 
 
 def count_blocks(blocks: Blocks | None) -> int:

@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar
 import msgspec
 from msgspec import Meta
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 Host = Annotated[str, Meta(max_length=253, pattern=r"\A[A-Za-z0-9:][-A-Za-z0-9.:]*\Z")]
@@ -32,6 +32,15 @@ class Peer(msgspec.Struct, frozen=True):
 class Prompt(msgspec.Struct, frozen=True):
     tokens: int
     digest: bytes
+
+
+class SampledToken(msgspec.Struct, frozen=True):
+    """The token that prefill sampled after the prompt."""
+
+    id: Annotated[int, Meta(ge=0)]
+    sampling: bytes  # a digest of the settings that it was sampled with
+    is_stop: bool = False
+    stop_reason: int | None = None  # as vLLM gives it: the token, unless that is the model's own end of text
 
 
 class Outcome(StrEnum):
@@ -75,6 +84,15 @@ class Advancing(_Message, frozen=True):
     ticket: int
 
 
+class FirstToken(_Message, frozen=True):
+    """Goes out with the last write, and only once. If it is lost or late, decode samples a token of its own."""
+
+    since_version: ClassVar[int] = 3
+    handoff: Name
+    ticket: int
+    token: SampledToken
+
+
 class Cancel(_Message, frozen=True):
     handoff: Name
     ticket: int | None  # none if decode never registered
@@ -96,7 +114,7 @@ class NotMe(_Message, frozen=True):
     meant_for: Peer
 
 
-Message = Want | Offer | Register | Advancing | Cancel | Closed | Ping | NotMe
+Message = Want | Offer | Register | Advancing | FirstToken | Cancel | Closed | Ping | NotMe
 
 
 class Container(msgspec.Struct, frozen=True):

@@ -22,6 +22,7 @@ from kvpush_connector.handoff.messages import (
     Blocks,
     Cancel,
     Closed,
+    FirstToken,
     Message,
     Offer,
     Outcome,
@@ -29,6 +30,7 @@ from kvpush_connector.handoff.messages import (
     Ping,
     Prompt,
     Register,
+    SampledToken,
     Want,
 )
 
@@ -47,6 +49,7 @@ class PrefillHandoff:
     prompt_blocks: Sequence[int | None] = ()
     computing: bool = False
     blocks: Blocks | None = None  # the whole prompt's, pinned, until the last write takes them
+    first_token: SampledToken | None = None
     decode: Peer | None = None  # the first to ask
     wanted: Prompt | None = None
     target: Register | None = None
@@ -130,10 +133,13 @@ class PrefillSide:
         target = tuple(unsent[: len(group)] for unsent, group in zip(push.unsent_targets(), blocks, strict=True))
         self._write(handoff, push, blocks, target, now)
 
-    def request_finished(self, handoff: str, blocks: Blocks | None, now: float) -> bool:
+    def request_finished(
+        self, handoff: str, blocks: Blocks | None, now: float, first_token: SampledToken | None = None
+    ) -> bool:
         """Takes the prompt's pinned blocks, or None if it has no KV. Returns false if the handoff has failed."""
         push = self._push(handoff, now)
         push.computing, push.blocks, push.expires = False, blocks, now + self._lease
+        push.first_token = first_token
         if push.outcome:
             self._unpin(push)
         elif blocks is None:
@@ -242,7 +248,11 @@ class PrefillSide:
         """Starts the final write. Source and target both end with the prompt, so ranks align them from the end."""
         if push.target and (pinned := push.blocks) is not None:
             push.blocks = None
+            before = len(self.effects)
             self._write(handoff, push, pinned, push.unsent_targets(), now)
+            if push.decode and push.first_token and not push.outcome:
+                # It goes ahead of the write, whose thread would hold it up.
+                self.effects.insert(before, Send(push.decode, FirstToken(handoff, push.ticket, push.first_token)))
 
     def _write(self, handoff: str, push: PrefillHandoff, source: Blocks, target: Blocks, now: float) -> None:
         assert push.decode and push.target

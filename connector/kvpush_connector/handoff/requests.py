@@ -21,6 +21,7 @@ class DecodeParams(msgspec.Struct):
     tp_size: Ranks
     handoff_id: Name | None = None
     local_below: int = 0  # with fewer uncached tokens than this, decode computes them itself
+    first_token: bool = False  # the router can recover if the handoff fails after the answer has begun
 
     @property
     def prefill(self) -> Peer:

@@ -33,14 +33,15 @@ class WatchedRequest:
         self._opening: Opening | None = None
         self._replay: list[tuple[Step, Output]] = []
         self._fault: Fault | None = None
-        self._is_streaming = self._is_open = self._awaits_kv = self._has_tokens = self._has_finished = False
+        self._is_streaming = self._is_open = self._awaits_kv = self._has_finished = False
+        self._tokens = self._early_tokens = 0
 
     # Between vLLM's handler and its engine.
 
     async def submit(self, submission: Submission) -> None:
         """Sees a request just before the core does. If it has a journal, this rebuilds the detokenizer's state."""
         self.core_ids.append(submission.id)
-        self._awaits_kv = submission.awaits_kv
+        self._awaits_kv, self._early_tokens = submission.awaits_kv, submission.early_tokens
         if len(self.core_ids) > 1 or not submission.can_resume:
             await self._stop_recording()
         if self._recorder:
@@ -58,7 +59,7 @@ class WatchedRequest:
             async with aclosing(outputs):
                 async for raw in outputs:
                     output = Output(raw)
-                    self._has_tokens |= bool(output.tokens)
+                    self._tokens += len(output.tokens)
                     self._has_finished = output.is_last
                     if fault := self._fault_in(output):
                         await self._report(fault)
@@ -126,7 +127,7 @@ class WatchedRequest:
             return self._frontend.fault or Fault.DECLINED
         if not output.has_failed:
             return None
-        if self._has_tokens:
+        if self._tokens > self._early_tokens:
             return Fault.REQUEST  # its grammar has rejected a token, for example
         return Fault.HANDOFF if self._awaits_kv else Fault.DECLINED
 

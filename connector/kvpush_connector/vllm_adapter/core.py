@@ -9,6 +9,7 @@ from kvpush_connector.handoff.messages import Blocks, Prompt
 from kvpush_connector.journal import check_resumed_tokens
 from kvpush_connector.vllm_adapter import protocols
 from kvpush_connector.vllm_adapter.checks import require
+from kvpush_connector.vllm_adapter.first_token import FirstTokens
 from kvpush_connector.vllm_adapter.layout import draft_model
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds, CacheManager, Handshakes, VllmConfig
 from kvpush_connector.vllm_adapter.request import Request, describe_prompt
@@ -19,15 +20,16 @@ SPARSE_ATTENTION_FIELDS = ("index_topk", "compress_ratios")
 class Core:
     _cache: CacheManager  # vLLM binds it later
 
-    def __init__(self, stock: protocols.StockScheduler, config: VllmConfig, wake_up_message: object) -> None:
+    def __init__(self, stock: protocols.StockScheduler, config: VllmConfig, messages: protocols.EngineMessages) -> None:
         """Call it while the engine's core is being built."""
         require(stock, protocols.StockScheduler)
         require(stock.kv_cache_config, protocols.KVCacheConfig)
         self._stock, self._config = stock, config
         self.engine_id, self.ranks = config.kv_transfer_config.engine_id, config.parallel_config.tensor_parallel_size
         self.settings, self.block_tokens = config.kv_transfer_config.kv_connector_extra_config, stock.block_size
-        self._engine, self._wake_up_message = _find_engine(), wake_up_message
+        self._engine, self._wake_up_message = _find_engine(), messages.EngineCoreRequestType["WAKEUP"]
         require(self._engine, protocols.EngineCore)
+        self.first_tokens = FirstTokens(self._engine, config, messages)
         self._prompt_variant = ""
         if any(stock.blocks_per_sw) and not stock._prefill_backoff():
             # Decode runs the prompt's last token again, and with a sliding window that token may need a block that
@@ -56,6 +58,13 @@ class Core:
     def wake(self) -> None:
         """Makes the core take a step. It sleeps on its input queue when idle."""
         self._engine.input_queue.put_nowait((self._wake_up_message, None))
+
+    def sleep_until_woken(self, most_seconds: float) -> None:
+        """Blocks the core's own thread until it has input, which `wake` also gives it."""
+        inputs = self._engine.input_queue
+        with inputs.not_empty:
+            if not inputs.queue:
+                inputs.not_empty.wait(most_seconds)
 
     @property
     def has_unread_input(self) -> bool:

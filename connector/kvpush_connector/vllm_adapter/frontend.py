@@ -9,6 +9,7 @@ from kvpush_connector.asgi import AsgiApp
 from kvpush_connector.journal import Fault, Logprob, Opening, Step
 from kvpush_connector.vllm_adapter import server_protocols as protocols
 from kvpush_connector.vllm_adapter.checks import require
+from kvpush_connector.vllm_adapter.first_token import is_portable
 from kvpush_connector.vllm_adapter.protocols import ModelConfig
 from kvpush_connector.vllm_adapter.request import describe_prompt
 from kvpush_connector.vllm_adapter.server_protocols import Outputs
@@ -74,6 +75,10 @@ class Submission:
         transfer = (self._sampling.extra_args or {}).get("kv_transfer_params")
         self._transfer: dict[str, object] = dict(transfer) if isinstance(transfer, dict) else {}
         self.awaits_kv = bool(self._transfer.get("do_remote_prefill"))
+        # How many tokens the core may send before the KV has landed.
+        self.early_tokens = int(
+            bool(self._transfer.get(contract.FIRST_TOKEN_PARAMETER)) and is_portable(self._sampling)
+        )
 
     @property
     def can_resume(self) -> bool:

@@ -18,10 +18,9 @@ with importing_vllm():
     from vllm.distributed.kv_transfer.kv_connector.v1 import base
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlBaseConnector, NixlPushConnector
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata
-    from vllm.v1 import outputs
+    from vllm.v1 import engine, outputs
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
     from vllm.v1.core.sched import output
-    from vllm.v1.engine import EngineCoreRequestType
     from vllm.v1.request import Request, RequestStatus
 
 
@@ -74,7 +73,7 @@ class ConnectorBase(NixlPushConnector):
             self.connector_worker = self.rank.toolbox
         else:
             super().__init__(vllm_config, role, kv_cache_config)
-            self.core = Core(self.connector_scheduler, vllm_config, EngineCoreRequestType.WAKEUP)
+            self.core = Core(self.connector_scheduler, vllm_config, engine)
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, object] | None = None) -> PushStats:
@@ -90,6 +89,7 @@ def _check(config: VllmConfig) -> None:
     read_layout(config)  # now, so that it cannot fail later in the API server
     require(NixlPushConnector, protocols.ConnectorHooks)
     require(Request, protocols.VllmRequest)
+    require(engine, protocols.EngineMessages)
     require(KVCacheBlocks, protocols.AllocatedBlocks)
     require(output.SchedulerOutput, SchedulerOutput)
     require(outputs.KVConnectorOutput, ConnectorOutput)

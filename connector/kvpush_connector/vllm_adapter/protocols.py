@@ -118,8 +118,21 @@ class StructuredRequest(Protocol):
     grammar: Grammar
 
 
+class Sampling(Protocol):
+    """A msgspec struct."""
+
+    temperature: float
+    seed: int | None
+    extra_args: dict[str, object] | None
+
+
 class VllmRequest(Protocol):
     request_id: str
+    client_index: int
+    sampling_params: Sampling | None
+    output_token_ids: Sequence[int]
+    stop_reason: object
+    trace_headers: object
     prompt_token_ids: list[int] | None
     max_tokens: int
     prefill_stats: object
@@ -135,6 +148,9 @@ class VllmRequest(Protocol):
     cache_salt: str | None
 
     def append_output_token_ids(self, token_ids: list[int]) -> None: ...
+    def record_event(self, event_type: object) -> None: ...
+    def take_events(self) -> object: ...
+    def take_prefill_stats(self) -> object: ...
 
 
 class GrammarManager(Protocol):
@@ -142,8 +158,19 @@ class GrammarManager(Protocol):
 
 
 class EngineCore(Protocol):
-    input_queue: "Queue[tuple[object, None]]"
+    input_queue: "Queue[tuple[object, object]]"
+    output_queue: "Queue[tuple[int, object]]"
     structured_output_manager: GrammarManager
+
+
+class EngineMessages(Protocol):
+    """The module that defines what the core and the API server send each other."""
+
+    EngineCoreRequestType: type[Enum]
+    EngineCoreEventType: type[Enum]
+    FinishReason: type[Enum]
+    EngineCoreOutput: Callable[..., object]
+    EngineCoreOutputs: Callable[..., object]
 
 
 class BlockPool(Protocol):

@@ -7,7 +7,8 @@ from kvpush_connector.handoff.messages import Prompt
 from kvpush_connector.vllm_adapter.protocols import HasPrompt, VllmRequest
 
 RUNNING = "RUNNING"
-COMPLETE = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")  # its one token may be a stop
+STOPPED = "FINISHED_STOPPED"
+COMPLETE = ("FINISHED_LENGTH_CAPPED", STOPPED)  # its one token may be a stop
 
 
 class Request:

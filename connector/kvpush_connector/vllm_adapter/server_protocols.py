@@ -4,13 +4,12 @@ from collections.abc import AsyncGenerator, Callable, Mapping, MutableSequence, 
 from typing import Protocol
 
 from kvpush_connector.asgi import AsgiApp
-from kvpush_connector.vllm_adapter.protocols import HasPrompt, VllmConfig
+from kvpush_connector.vllm_adapter.protocols import HasPrompt, Sampling, VllmConfig
 
 
-class SamplingParams(Protocol):
+class SamplingParams(Sampling, Protocol):
     max_tokens: int | None
     prompt_logprobs: int | None
-    extra_args: dict[str, object] | None
 
 
 class CoreRequest(HasPrompt, Protocol):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kvpush_connector.contract import PushTime
 from kvpush_connector.journal import Watch
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.execution.client import EndpointClient
@@ -32,6 +33,7 @@ class Context:
     metrics: Metrics
     clock: ResponsiveClock
     supervisor: Supervisor
+    on_push_times: Callable[[Endpoint, list[PushTime]], None]  # takes what a prefill endpoint's answer lists
 
 
 class Attempt(ABC):
@@ -53,6 +55,10 @@ class Attempt(ABC):
     @abstractmethod
     async def run(self) -> Outcome:
         """Sends the request, and returns once the attempt has failed or `response` is ready for the client."""
+
+    async def finish(self) -> Outcome:
+        """Waits for the rest of an attempt whose outcome was `Begun`. It adds what it reads to the response's head."""
+        raise NotImplementedError
 
     async def ask_for_answer(self, transfer: Mapping[str, object]) -> Response:
         """Sends the client's request to the endpoint that answers, with `transfer` as its `kv_transfer_params`."""

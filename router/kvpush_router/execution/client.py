@@ -77,6 +77,18 @@ class EndpointClient:
         if stream:
             await write(stream.unfinished())
 
+    async def read_next_step(self, endpoint: Endpoint, response: Response, is_movable: Callable[[], bool]) -> Response:
+        """Adds a stream's next step to its head, or else notes its fault. Raises EndpointUnreachable."""
+        assert response.rest and response.events
+        stream, commits = response.events, response.events.commits
+        with self._fleet.waiting_on(endpoint, Wait(response.rest.close, is_movable)):
+            while stream.commits == commits and not stream.fault:
+                if not (chunk := await response.rest.content.readany()):
+                    raise aiohttp.ClientPayloadError("the stream ended before its last event")
+                response.head += stream.feed(chunk)
+        response.fault = stream.fault
+        return response
+
     async def progress(self, endpoint: Endpoint, attempt_id: str) -> Progress:
         """Asks an endpoint how far it has got with its leg of a handoff."""
         try:

@@ -29,7 +29,7 @@ from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.scheduling import blame
-from kvpush_router.scheduling.outcome import Answered, EndpointFailed, Failure, HandedOff, Outcome, Trouble
+from kvpush_router.scheduling.outcome import Answered, Begun, EndpointFailed, Failure, HandedOff, Outcome, Trouble
 from kvpush_router.scheduling.placement import Busy, Placement, Split
 from kvpush_router.scheduling.request import RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
@@ -58,6 +58,7 @@ class Generation:
         self._state = scheduler.begin(request.facts)
         self._journal = Journal(request, lease, context.settings.resume_streams)
         self._resumes = 0
+        self._unfinished: Split | None = None  # the placement of a handoff that is still running
         self._can_move = partial(_can_move, scheduler, fleet, self._state)
 
     async def __aenter__(self) -> Self:
@@ -150,10 +151,22 @@ class Generation:
             raise
         if self._journal.is_resuming and not isinstance(outcome, Failure):
             stream = self.attempt.response and self.attempt.response.events
-            if not (stream and stream.has_committed):  # whatever else it is, it does not follow what the client has
+            if not (stream and stream.commits):  # whatever else it is, it does not follow what the client has
                 outcome = EndpointFailed(placement.endpoint, Trouble.DECLINED, "it did not resume the stream")
-        self._report(placement, outcome)
+        if isinstance(outcome, Begun) and isinstance(placement, Split):
+            self._unfinished = placement
+        else:
+            self._report(placement, outcome)
         return outcome
+
+    async def _finish_handoff(self, placement: Split) -> Failure | None:
+        """Waits for the KV of a stream that has begun. A lost endpoint is left to `_resume`, as in any other stream."""
+        outcome = await self.attempt.finish()
+        if not isinstance(outcome, EndpointFailed):
+            self._report(placement, outcome)
+        elif outcome.trouble is not Trouble.DECLINED:
+            self._count([blame.FailedHandoff(placement.pair, blame.reason_for(outcome))])
+        return outcome if isinstance(outcome, Failure) else None
 
     def _set_aside_if_unwell(self, failure: EndpointFailed) -> None:
         if failure.trouble in (Trouble.ABSENT, Trouble.CRASHED):
@@ -161,7 +174,7 @@ class Generation:
 
     # Resuming.
 
-    async def _pump(self, write: Callable[[bytes], Awaitable[None]]) -> EndpointFailed | None:
+    async def _pump(self, write: Callable[[bytes], Awaitable[None]]) -> Failure | None:
         """Passes on one attempt's response. Returns why it broke off, if it did."""
         response, stream, endpoint, journal = self.response, self.response.events, self.attempt.endpoint, self._journal
 
@@ -177,6 +190,12 @@ class Generation:
             journal.follow(stream)
         await keep_and_write(response.take_head())
         response.lease.release()
+        if placement := self._unfinished:
+            self._unfinished, self.attempt.is_movable = None, is_movable
+            failure = await self._finish_handoff(placement)
+            await keep_and_write(response.take_head())
+            if failure:
+                return failure
         try:
             if response.rest:
                 await self._context.client.pump(endpoint, response, keep_and_write, is_movable)
@@ -184,36 +203,41 @@ class Generation:
             return None if stream and stream.is_complete else loss_of(endpoint, error)
         return named_failure(endpoint, stream.fault) if stream and stream.fault and stream.has_failed else None
 
-    async def _resume(self, failure: EndpointFailed, streamed_seconds: float) -> None:
-        lost, began = failure.endpoint, time.monotonic()
-        about = {"request_id": self._request.client_id, "engine": lost.name, "error": failure.error}
+    async def _resume(self, failure: Failure, streamed_seconds: float) -> None:
+        lost, began = self.attempt.endpoint, time.monotonic()
+        error = failure.error if isinstance(failure, EndpointFailed) else f"its handoff failed: {failure.reason}"
+        about = {"request_id": self._request.client_id, "engine": lost.name, "error": error}
         self.attempt.close()
-        self._set_aside_if_unwell(failure)
+        if isinstance(failure, EndpointFailed):
+            self._set_aside_if_unwell(failure)
         try:
             if not self._journal.can_resume() or self._resumes >= MOST_RESUMES:
                 raise AnswerBroken(self._why_not_resumable())
-            self._resumes += 1
             self._journal.begin_resume()
-            blame.note_loss(self._state, failure, streamed_seconds)
+            if isinstance(failure, EndpointFailed):
+                self._resumes += 1
+                blame.note_loss(self._state, failure, streamed_seconds)
+                self._scheduler.begin_resume(self._state, lost.pairing_group, [lost])
+            else:
+                self._scheduler.go_on_after_first_token(self._state, lost.pairing_group)
             await self._run_attempts_to_resume(lost)
         except Refusal as refusal:
             log.warning("stream broken", extra=about | {"reason": str(refusal)})
             raise AnswerBroken(f"{ENGINE_LOST} {refusal}") from refusal
-        self._context.metrics.count_resume(failure.trouble, time.monotonic() - began)
+        self._context.metrics.count_resume(failure, time.monotonic() - began)
         log.info("stream resumed", extra=about | {"resumed_on": self.attempt.endpoint.name})
 
     async def _run_attempts_to_resume(self, lost: Endpoint) -> None:
         """Tries again for a while if no endpoint will do. The lost one is then allowed, in case it is well."""
-        give_up_at, avoided = self._context.clock.now() + self._context.settings.resume_seconds, [lost]
+        give_up_at = self._context.clock.now() + self._context.settings.resume_seconds
         while True:
-            self._scheduler.begin_resume(self._state, lost.pairing_group, avoided)
             try:
                 return await self._run_attempts(self._schedule())
             except Unservable:
                 if self._context.clock.now() >= give_up_at:
                     raise
-            avoided = []
             await asyncio.sleep(RESUME_PAUSE_SECONDS)
+            self._scheduler.begin_resume(self._state, lost.pairing_group, [])
 
     def _why_not_resumable(self) -> str:
         if self._journal.was_dropped:

@@ -2,13 +2,17 @@
 
 A handoff has two phases. In the first, prefill computes the prompt. In the second, the KV reaches decode. Prefill's 200
 ends only the first, so the handoff has succeeded when decode answers, and not before.
+
+A stream that starts from prefill's token answers before it has the KV. `run` then returns `Begun`, and `finish` waits
+out the second phase.
 """
 
 import asyncio
 from abc import abstractmethod
+from collections.abc import Awaitable
 from typing import Any
 
-from kvpush_connector.contract import Progress
+from kvpush_connector.contract import FIRST_TOKEN_PARAMETER, Progress
 from kvpush_connector.journal import Fault
 from kvpush_router.execution.attempt import Attempt, Context
 from kvpush_router.execution.deadlines import Deadlines
@@ -21,6 +25,7 @@ from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.outcome import (
     Answered,
+    Begun,
     EndpointFailed,
     Failure,
     HandedOff,
@@ -34,12 +39,15 @@ OTHER_LEG_SECONDS = 0.25  # how long to wait, after one leg's unexplained error,
 
 
 class Handoff(Attempt):
+    may_start_early = False  # decode is allowed to send prefill's token
+    is_delivered = False
+
     def __init__(
         self, context: Context, request: Request, placement: Split, reservation: Reservation, journal: Journal | None
     ) -> None:
         super().__init__(context, request, placement.endpoint, reservation, journal)
         self.placement, self.pair, self.prefill = placement, placement.pair, placement.pair.prefill
-        self.legs = Legs(context.client, request, self.pair, self.id, reservation)
+        self.legs = Legs(context, request, self.pair, self.id, reservation)
         self.deadlines = Deadlines(context.settings, context.client, context.clock, self.pair, self.id)
 
     @abstractmethod
@@ -51,12 +59,27 @@ class Handoff(Attempt):
         """Records how long the KV took, unless prefill does that. Returns whether either of them has timed it."""
 
     async def run(self) -> Outcome:
+        return await self._judge(self.run_legs())
+
+    async def finish(self) -> Outcome:
+        return await self._judge(self._wait_for_second_step())
+
+    async def _wait_for_second_step(self) -> Response:
+        assert self.response
+        reading = asyncio.create_task(self.context.client.read_next_step(self.endpoint, self.response, self.is_movable))
         try:
-            response = await self.run_legs()
+            await self.deadlines.wait_for_transfer(reading, self.deadlines.transfer_allowance())
+            return await reading
+        finally:
+            reading.cancel()
+
+    async def _judge(self, answer: Awaitable[Response]) -> Outcome:
+        try:
+            response = await answer
         except PrefillRejected as rejected:
             response = rejected.response
         except LegFailed as failed:
-            self.response = failed.response
+            self.response = failed.response or self.response
             return await self._examine(failed.failure)
         except EndpointUnreachable as error:  # the prefill leg raises LegFailed instead
             return await self._examine(loss_of(self.endpoint, error))
@@ -65,6 +88,11 @@ class Handoff(Attempt):
             return await self._examine(HandoffFailed(Reason.DECODE_ERROR))
         if failure := failure_in(response, self.endpoint):
             return await self._examine(failure)
+        stream = response.events
+        is_early = self.may_start_early and stream and stream.commits == 1 and not (stream.is_complete or stream.fault)
+        if is_early and not self.unsplit_reason:
+            return Begun()
+        self.is_delivered = response.is_good
         self.reservation.end_handoff()
         if self.unsplit_reason or not response.is_good:
             return Answered(is_error=not response.is_good)
@@ -96,6 +124,8 @@ class Handoff(Attempt):
 
     def start_decode(self, transfer: dict[str, Any]) -> asyncio.Task[Response]:
         transfer = transfer | {"handoff_id": self.id}
+        if self.may_start_early:
+            transfer[FIRST_TOKEN_PARAMETER] = True
         if "local_below" not in transfer:  # or decode would report every token that it received as a cache hit
             transfer.setdefault("remote_prefill_cached_tokens", 0)
         self.legs.decode = asyncio.create_task(self.ask_for_answer(transfer))
@@ -104,10 +134,6 @@ class Handoff(Attempt):
     def push_transfer(self) -> dict[str, Any]:
         """Returns the `kv_transfer_params` that let a push's decode leg leave before prefill has answered."""
         return {"do_remote_prefill": True, **(self.pair.prefill.push_address or {}), "remote_request_id": self.id}
-
-    @property
-    def is_delivered(self) -> bool:
-        return self.response is not None and self.response.is_good
 
     async def prefill_usage(self) -> dict[str, Any] | None:
         if self.legs.prefill:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from kvpush_connector.contract import Connector
-from kvpush_router.execution.client import EndpointClient
+from kvpush_connector.contract import PUSHES_PARAMETER, Connector, PushTime
+from kvpush_router.execution.attempt import Context
 from kvpush_router.execution.failures import failure_in, loss_of
 from kvpush_router.execution.request import Request
 from kvpush_router.execution.response import Response
@@ -19,6 +19,7 @@ from kvpush_router.scheduling.outcome import Failure, HandoffFailed
 from kvpush_router.scheduling.placement import Reason
 
 PUSH_ADDRESS_FIELDS = ("remote_engine_id", "remote_host", "remote_port", "tp_size", "pp_size")
+PushTimeList = list[PushTime]
 
 
 class LegFailed(Exception):
@@ -42,17 +43,12 @@ class PrefillAnswer(msgspec.Struct):
 
 class Legs:
     def __init__(
-        self,
-        client: EndpointClient,
-        request: Request,
-        pair: Pair,
-        attempt_id: str,
-        reservation: Reservation,
+        self, context: Context, request: Request, pair: Pair, attempt_id: str, reservation: Reservation
     ) -> None:
         self.prefill: asyncio.Task[PrefillAnswer] | None = None
         self.decode: asyncio.Task[Response] | None = None
         self.prefilled_at: float | None = None
-        self._client, self._request, self._pair = client, request, pair
+        self._context, self._request, self._pair = context, request, pair
         self._id, self._reservation = attempt_id, reservation
 
     def start_prefill(self, is_movable: Callable[[], bool]) -> asyncio.Task[PrefillAnswer]:
@@ -93,13 +89,13 @@ class Legs:
                 leg.add_done_callback(_discard)
 
     async def _run_prefill(self, is_movable: Callable[[], bool]) -> PrefillAnswer:
-        prefill = self._pair.prefill
+        prefill, client = self._pair.prefill, self._context.client
         transfer = {"do_remote_decode": True, "handoff_id": self._id}
         if self.decode and prefill.connector is Connector.KV_PUSH:
             transfer["decode_has_leg"] = True
         body = self._request.prefill_body(self._id, transfer)
         try:
-            response = await self._client.send(prefill, self._request, self._id, body, is_movable, must_be_whole=True)
+            response = await client.send(prefill, self._request, self._id, body, is_movable, must_be_whole=True)
         except EndpointUnreachable as error:
             raise LegFailed(loss_of(prefill, error)) from error
         finally:
@@ -112,8 +108,11 @@ class Legs:
             raise PrefillRejected(response)
         try:
             answer = msgspec.json.decode(response.head, type=PrefillAnswer)
+            pushes = msgspec.convert(answer.kv_transfer_params.pop(PUSHES_PARAMETER, ()), PushTimeList)
         except msgspec.DecodeError as error:  # an answer with no transfer in it
             raise LegFailed(HandoffFailed(Reason.PREFILL_ERROR)) from error
+        if pushes:
+            self._context.on_push_times(prefill, pushes)
         # A plain vLLM serves no identity, so its answers are the only place to learn its address for later pushes.
         if prefill.identity is None and answer.kv_transfer_params.get("transfer_mode") == "push":
             prefill.push_address = {name: answer.kv_transfer_params.get(name) for name in PUSH_ADDRESS_FIELDS}

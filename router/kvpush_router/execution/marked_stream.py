@@ -12,7 +12,7 @@ class MarkedStream:
     def __init__(self) -> None:
         self.steps = bytearray()  # those that have been committed, as JSON, each with a comma after it
         self.is_journalled = False  # so that every event that has been returned belongs to one of the steps
-        self.has_committed = False  # a step or the end
+        self.commits = 0  # how many steps it has had, with the end as one more
         self.is_complete = False
         self.fault: Fault | None = None
         self._held = bytearray()
@@ -47,11 +47,11 @@ class MarkedStream:
     def _read_mark(self, kind: bytearray, payload: bytearray, events_before: bytearray) -> bytearray | bytes:
         if kind == journal.STEP:
             self.steps += payload + b","
-            self.has_committed = True
+            self.commits += 1
         elif kind == journal.OPEN:
             self.is_journalled = True
         elif kind == journal.END:
-            self.has_committed = self.is_complete = True
+            self.commits, self.is_complete = self.commits + 1, True
         elif kind == journal.FAULT:
             self.fault = read_fault(payload.decode())
             if self.has_failed:

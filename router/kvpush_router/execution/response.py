@@ -86,7 +86,7 @@ async def _read_past_preamble(http: aiohttp.ClientResponse, request: Request, re
         response.head += events
         response.lease.resize(len(response.head))
         response.fault = stream.fault
-        if stream.fault or stream.has_committed:
+        if stream.fault or stream.commits:
             return
         for event in map(Event.parse, events.split(EVENT_END)[:-1]):
             if any(event) and not request.is_preamble(event):

@@ -25,6 +25,12 @@ class PairHealth:
     backoff_until: float = 0.0
     measured_at: float = 0.0  # when a push that shows the bandwidth last ended
     awaits_probe_since: float | None = None
+    # The rest is kept by `push_times`.
+    push_number: int = 0  # of the last push whose time is known
+    slow_until: float = 0.0  # the router steps aside until then
+    seconds_per_token: float = 0.0  # of the push that made it do so
+    surprises: int = 0  # pushes in a row that the plan did not expect
+    wants_probe: bool = False  # at once
 
     def works(self, now: float, probing: bool) -> bool:
         """Whether users' requests may use the pair."""

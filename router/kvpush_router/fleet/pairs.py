@@ -22,6 +22,7 @@ class Pair:
     decode: Endpoint
     health: PairHealth  # what this router has seen. The remaining fields are what the operator's plan says.
     weight: float
+    cost: float
     seconds_per_token: float
     state: PairState
 
@@ -45,7 +46,7 @@ def build_pairs(endpoints: Sequence[Endpoint], plan: Plan | None, now: float) ->
 
     def pair(prefill: Endpoint, decode: Endpoint, planned: PlannedPair) -> Pair:
         health = prefill.health_with(decode, now)
-        return Pair(prefill, decode, health, planned.weight, usual_seconds * planned.cost, planned.state)
+        return Pair(prefill, decode, health, planned.weight, planned.cost, usual_seconds * planned.cost, planned.state)
 
     return {
         prefill: [pair(prefill, decode, planned or PlannedPair(1 / len(row))) for decode, planned in row.items()]

@@ -16,7 +16,7 @@ from kvpush_router.fleet.pairs import Pair
 
 # On EFA, small and large writes take different paths, and each has been seen to fail alone.
 PROBE_TOKENS = (8, 512)
-SUSPECT_SECONDS = 15  # not more often, since a probe of a slow link is long and shares its endpoints with users
+SUSPECT_SECONDS = 6  # not more often, since a probe takes a prefill step from users
 IDLE_SECONDS = 60
 BUSY_PREFILL_DELAY_SECONDS = 5
 BURST = 4
@@ -27,8 +27,8 @@ class Urgency(IntEnum):
 
     NEW = 0
     FAILED = 1
-    SUSPECT = 2  # the plan marks it as slow or broken, and the operator needs pushes to see it heal
-    IDLE = 3
+    SURPRISING = 2  # its last push was much slower or faster than planned, and the operator needs a few more
+    ROUTINE = 3
 
 
 def next_probe(pair: Pair) -> tuple[Urgency, float]:
@@ -38,12 +38,18 @@ def next_probe(pair: Pair) -> tuple[Urgency, float]:
         return Urgency.FAILED, health.backoff_until
     if not health.is_warm:
         return Urgency.NEW, -pair.weight  # always in the past, and the heaviest pair first
-    delay = BUSY_PREFILL_DELAY_SECONDS if pair.prefill.requests else 0
-    if pair.state is not PairState.OK:
+    if health.wants_probe:
+        return Urgency.SURPRISING, health.measured_at
+    if pair.state is not PairState.OK or health.slow_until > health.measured_at:
         # Jitter keeps routers from probing in step, which would slow each probe. The clock's fraction is random enough.
-        jitter = 0.5 + health.measured_at * 1000 % 1
-        return Urgency.SUSPECT, health.measured_at + SUSPECT_SECONDS * jitter + delay
-    return Urgency.IDLE, health.measured_at + IDLE_SECONDS + delay
+        jitter = 0.75 + health.measured_at * 1000 % 1 / 2
+        return Urgency.ROUTINE, health.measured_at + SUSPECT_SECONDS * jitter
+    return Urgency.ROUTINE, health.measured_at + IDLE_SECONDS + BUSY_PREFILL_DELAY_SECONDS * bool(pair.prefill.requests)
+
+
+def probe_sizes(pair: Pair) -> tuple[int, ...]:
+    """On a pair that works, the large handoff goes first, so that the tiny one's answer brings its time."""
+    return PROBE_TOKENS[::-1] if pair.health.is_warm and not pair.health.failures else PROBE_TOKENS
 
 
 class ProbeSchedule:
@@ -77,4 +83,5 @@ class ProbeSchedule:
                 break
             self._budget -= cost
             taken.append(self._due.popleft())
+            taken[-1].health.wants_probe = False
         return taken

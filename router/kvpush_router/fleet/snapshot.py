@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from kvpush_common.plan import Plan
+from kvpush_common.plan import LATENCY_POLICY, Plan
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.hash_order import HashOrder
@@ -21,6 +21,7 @@ class Snapshot:
         self.endpoints, self.is_suspended = endpoints, is_suspended
         self.settled = settled  # false while some address has yet to be asked for its identity
         self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
+        self.follows_latency = plan is None or plan.policy == LATENCY_POLICY
 
         self.pairs_from = build_pairs(endpoints, plan, now)
         self.pairs_to: dict[Endpoint, list[Pair]] = {}  # only those with a weight

@@ -15,6 +15,11 @@ class HandedOff:
 
 
 @dataclass(slots=True)
+class Begun:
+    """A stream has its first token, which may be prefill's. Only the next will show that the KV has arrived."""
+
+
+@dataclass(slots=True)
 class Answered:
     """An endpoint answered with no handoff. The client gets that answer."""
 
@@ -46,4 +51,4 @@ class EndpointFailed:
 
 
 Failure = HandoffFailed | EndpointFailed
-Outcome = HandedOff | Answered | Failure
+Outcome = HandedOff | Begun | Answered | Failure

@@ -33,6 +33,7 @@ class Picker:
             shortest_queue = min(prefill.handoff_tokens for prefill in self._sample(snapshot.prefills))
             longest_queue = shortest_queue + affinity.shared_tokens
             pairs = [pair for pair in pairs if has_room(pair.prefill) and pair.prefill.handoff_tokens <= longest_queue]
+            pairs = [pair for pair in pairs if pair.health.slow_until <= now]
         return preferred_pair(affinity, pairs) if pairs else None
 
     def pair_by_load(self, snapshot: Snapshot, tokens: int, now: float) -> Pair | None:
@@ -52,7 +53,7 @@ class Picker:
             pairs = snapshot.pairs_from[prefill]
             working = self._working(pairs, now)
             if has_room(prefill) and (free := [pair for pair in working if has_room(pair.decode, tokens)]):
-                return self._draw(snapshot, free, tokens)
+                return self._draw(snapshot, free, tokens, now)
             if working or (self._probing and any(pair.health.awaits_probe(now) for pair in pairs)):
                 is_worth_waiting = True
         if is_worth_waiting:
@@ -72,7 +73,7 @@ class Picker:
             working = [] if prefill in request.avoided else self._working(allowed, now)
             if untried := [pair for pair in working if (prefill, pair.decode) not in tried]:
                 return self._draw(
-                    snapshot, [pair for pair in untried if pair.decode not in suspects] or untried, tokens
+                    snapshot, [pair for pair in untried if pair.decode not in suspects] or untried, tokens, now
                 )
         return None
 
@@ -126,10 +127,11 @@ class Picker:
         working = [pair for pair in pairs if pair.health.works(now, self._probing)]
         return [pair for pair in working if pair.state is not PairState.QUARANTINED] or working
 
-    def _draw(self, snapshot: Snapshot, pairs: list[Pair], tokens: int) -> Pair:
+    def _draw(self, snapshot: Snapshot, pairs: list[Pair], tokens: int, now: float) -> Pair:
         """Draws two pairs by the plan's weights, and takes the one whose decode endpoint has the shorter queue.
 
-        It leaves the plan when another pair is clearly quicker, even with its slower link counted.
+        It leaves the plan when another pair is clearly quicker, even with its slower link counted. A pair that this
+        router has just seen to be slow has no weight.
         """
 
         def queue_seconds(pair: Pair) -> float:
@@ -137,9 +139,10 @@ class Picker:
             return SECONDS_PER_OPEN_REQUEST * pair.decode.requests + receiving
 
         def total_seconds(pair: Pair) -> float:
-            return queue_seconds(pair) + pair.seconds_per_token * tokens
+            known = pair.health if pair.health.slow_until > now else pair
+            return queue_seconds(pair) + known.seconds_per_token * tokens
 
-        weights = [pair.weight for pair in pairs]
+        weights = [0 if pair.health.slow_until > now else pair.weight for pair in pairs]
         if not any(weights):
             return min(pairs, key=lambda pair: (total_seconds(pair), self._chance.random()))
         planned = min(self._chance.choices(pairs, weights, k=2), key=queue_seconds)

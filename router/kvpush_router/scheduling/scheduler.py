@@ -95,6 +95,10 @@ class Scheduler:
         request.failed_pairs, request.avoided = [], avoided
         request.unsplit_failures = request.unexplained_errors = 0
 
+    def go_on_after_first_token(self, request: RequestState, group: PairingGroup) -> None:
+        """Notes that a handoff failed when the client had a token. The retries go on as usual, but as resumes."""
+        request.resumes_in = group
+
     def can_move(self, request: RequestState, snapshot: Snapshot, now: float, streaming_on: Endpoint | None) -> bool:
         """Whether the request would find a place, if its attempt on an unusable endpoint were given up now."""
         trial = replace(request)

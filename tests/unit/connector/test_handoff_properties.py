@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvpush_connector.handoff.decode import DecodeSide
-from kvpush_connector.handoff.effects import Fail, Send, Unpin, Write
-from kvpush_connector.handoff.messages import Container, Envelope, Outcome, Peer, Prompt
+from kvpush_connector.handoff.effects import Fail, Send, StartAnswer, Unpin, Write
+from kvpush_connector.handoff.messages import Container, Envelope, Outcome, Peer, Prompt, SampledToken
 from kvpush_connector.handoff.peers import Peers
 from kvpush_connector.handoff.prefill import PrefillSide
 
@@ -26,6 +26,7 @@ class Request:
     handoff: str
     prompt: Prompt
     state: str = "new"
+    has_started: bool = False  # from prefill's token
     blocks: tuple | None = None
     received: dict = field(default_factory=dict)  # what each of its blocks holds, as far as it has been notified
 
@@ -72,6 +73,10 @@ class World(RuleBasedStateMachine):
                 elif isinstance(effect, Unpin):
                     self.pinned.subtract(effect.blocks[0])
                     assert not -self.pinned, "freed twice"
+                elif isinstance(effect, StartAnswer):
+                    (request,) = (r for r in self.waiting("armed") if r.handoff == effect.handoff)
+                    assert effect.token.sampling == request.prompt.digest, "took another prompt's token"
+                    request.has_started = True
                 elif isinstance(effect, Fail):
                     (request,) = (r for r in self.waiting() if r.handoff == effect.handoff)
                     request.state = "failed"
@@ -160,7 +165,7 @@ class World(RuleBasedStateMachine):
     def prefill_finishes(self, which, aborted):
         request = self.prefill_requests.pop(which % len(self.prefill_requests))
         blocks = None if aborted else self.computed_blocks(request.prompt, range(PROMPT_BLOCKS))
-        self.prefill.request_finished(request.handoff, blocks, self.now)
+        self.prefill.request_finished(request.handoff, blocks, self.now, SampledToken(7, request.prompt.digest))
         self.settle_effects()
 
     @precondition(lambda self: self.writes)

@@ -54,6 +54,17 @@ def test_the_write_starts_as_soon_as_prefill_finishes(story):
     assert (story.outcomes, +story.pinned, story.prefill_pinned) == ([Outcome.WRITTEN], {}, {})
 
 
+def test_the_answer_starts_while_the_last_write_runs_but_not_before_decode_has_room(story):
+    story.both_legs(registered=False)
+    story.prefill_finishes(0, aborted=False)
+    story.talk()
+    assert not story.decode_requests[0].has_started
+    for _ in range(2):
+        story.decode_advances(0)
+    story.talk()
+    assert (story.decode_requests[0].has_started, len(story.writes), story.outcomes) == (True, 1, [])
+
+
 def test_finished_blocks_are_written_while_prefill_runs_and_only_the_last_is_waited_for(story):
     story.both_legs()
     for computed in (1, 1, PROMPT_BLOCKS):

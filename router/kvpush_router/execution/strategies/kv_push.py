@@ -1,15 +1,30 @@
 """The handoff of kvpush's own connector. Both legs leave at once, and either engine can call the handoff off."""
 
+from kvpush_connector.journal import Watch
 from kvpush_router.execution.handoff import Handoff
 from kvpush_router.execution.response import Response
 from kvpush_router.scheduling.placement import Reason
+from kvpush_router.settings import FallbackPolicy
 
 
 class KVPushHandoff(Handoff):
     async def run_legs(self) -> Response:
+        self.may_start_early = self._can_recover_after_a_token()
         if self.placement.local_below:
             return await self._ask_decode_first()
         return await self.run_legs_together()
+
+    def _can_recover_after_a_token(self) -> bool:
+        """Whether the request would still be served if its handoff failed after decode had sent prefill's token.
+
+        A whole answer is held back, so it can start again. A stream needs a journal, and an endpoint to fall back to.
+        A probe has no journal, which is as well: it has to wait for the KV.
+        """
+        journal = self._journal
+        if journal is None or journal.is_resuming or not self.endpoint.keeps_journals:
+            return False
+        may_fall_back = self.context.settings.fallback_policy is FallbackPolicy.LOCAL
+        return not self.request.is_streamed or (may_fall_back and journal.watch(self.endpoint) is Watch.JOURNAL)
 
     async def _ask_decode_first(self) -> Response:
         """Serves a prompt that seems cached. The prefill leg leaves only if decode finds that it needs the KV.

@@ -1,0 +1,100 @@
+"""Starts an answer on decode from the token that prefill sampled. It does not import vLLM.
+
+Decode sends that token to its API server at once. When the KV has landed, the request goes on like a resumed stream
+whose journal has one token, so its penalties and limits count it.
+
+The answer must be distributed exactly as an unsplit one. So whether the token is used never depends on which token it
+is: dropping a stop token and sampling again, for example, would make empty answers rarer.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+import msgspec
+
+from kvpush_connector.handoff.messages import SampledToken
+from kvpush_connector.vllm_adapter import protocols
+from kvpush_connector.vllm_adapter.request import STOPPED, Request
+
+# With any of these, a token comes with more than its id, or moves a state that decode would lack.
+UNPORTABLE_REQUESTS = (
+    *("logprobs", "logprob_token_ids", "prompt_logprobs", "prompt_logprob_token_ids"),
+    *("structured_outputs", "thinking_token_budget", "trace_decode_token_ids"),
+)
+UNPORTABLE_ENGINES = (
+    *("speculative_config", "watermark_config"),
+    *("logits_processors", "enable_return_routed_experts", "return_sampling_mask"),
+)
+# The two legs differ in these, and they do not change which token is sampled.
+LEG_SETTINGS = ("max_tokens", "output_kind", "stream_interval", "skip_clone", "skip_reading_prefix_cache")
+
+
+def is_portable(sampling: protocols.Sampling) -> bool:
+    """A seed is not, because some of vLLM's model runners keep a generator for it, which each token advances."""
+    is_seeded = sampling.seed is not None and sampling.temperature > 0
+    return not is_seeded and all(getattr(sampling, name, None) is None for name in UNPORTABLE_REQUESTS)
+
+
+def describe_sampling(sampling: protocols.Sampling) -> bytes:
+    """Returns a digest of all that a token depends on. The engines' defaults may differ, and so may the two legs."""
+    settings = msgspec.structs.asdict(cast(msgspec.Struct, sampling))
+    settings["extra_args"] = {k: v for k, v in (sampling.extra_args or {}).items() if k != "kv_transfer_params"}
+    listed = [
+        (name, sorted(value) if isinstance(value, set | frozenset) else value)
+        for name, value in settings.items()
+        if name not in LEG_SETTINGS
+    ]
+    return hashlib.sha256(ascii(listed).encode()).digest()
+
+
+class FirstTokens:
+    def __init__(
+        self, engine: protocols.EngineCore, config: protocols.VllmConfig, messages: protocols.EngineMessages
+    ) -> None:
+        self._engine, self._model, self._messages = engine, config.model_config, messages
+        sections = config, config.model_config, getattr(config, "aux_output_config", None)
+        self._is_possible = not any(getattr(each, name, None) for each in sections for name in UNPORTABLE_ENGINES)
+
+    def sampled_for(self, request: Request) -> SampledToken | None:
+        """On prefill: returns an ended request's one token, if decode could start from it."""
+        raw, sampling = request.raw, self._describe(request)
+        if sampling is None or len(raw.output_token_ids) != 1:
+            return None
+        stop_reason = raw.stop_reason if isinstance(raw.stop_reason, int) else None
+        return SampledToken(raw.output_token_ids[0], sampling, str(raw.status) == STOPPED, stop_reason)
+
+    def fits(self, request: Request, token: SampledToken) -> bool:
+        """On decode: whether the token was sampled just as this request's own would be."""
+        return token.sampling == self._describe(request) and token.id < self._model.get_vocab_size()
+
+    def send(self, request: Request, token: SampledToken) -> Callable[[], None] | None:
+        """On decode: gives the API server the first token of a request that waits for its KV. Any thread may call it.
+
+        Returns what the core's own thread must call when the KV has landed, or None if that token ends the answer.
+        """
+        raw, messages, finish_reason = request.raw, self._messages, None
+        if token.is_stop:
+            finish_reason = messages.FinishReason["STOP"]
+        elif min(raw.max_tokens, self._model.max_model_len - request.prompt_tokens) <= 1:
+            finish_reason = messages.FinishReason["LENGTH"]
+        raw.record_event(messages.EngineCoreEventType["SCHEDULED"])  # vLLM's metrics time a first token from this
+        output = messages.EngineCoreOutput(
+            request.id,
+            [token.id],
+            finish_reason=finish_reason,
+            stop_reason=token.stop_reason,
+            events=raw.take_events(),
+            trace_headers=raw.trace_headers,
+            prefill_stats=raw.take_prefill_stats(),
+        )
+        self._engine.output_queue.put_nowait((raw.client_index, messages.EngineCoreOutputs(outputs=[output])))
+        if finish_reason is None:
+            return partial(raw.append_output_token_ids, [token.id])
+        self._engine.input_queue.put_nowait((messages.EngineCoreRequestType["ABORT"], [request.id]))
+        return None
+
+    def _describe(self, request: Request) -> bytes | None:
+        sampling = request.raw.sampling_params
+        return describe_sampling(sampling) if self._is_possible and sampling and is_portable(sampling) else None
