@@ -8,7 +8,7 @@ the plan holds still. All values here are logarithms, so the factors add.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median, median_low
@@ -29,7 +29,6 @@ PAIRS_TO_KNOW_A_LAYER = 3
 class Pace(NamedTuple):
     median: float
     error: float  # the median's
-    lately: float  # the median of the newest three
 
 
 Paces = Mapping[Pair, Pace]
@@ -49,14 +48,15 @@ class Costs:
         layers, ends, links = list(map(self.layer, range(pool.distances.max() + 1))), self.endpoints, self.links
         return {p: layers[pool.distance(p)] + ends.get(p[0], 0) + ends.get(p[1], 0) + links.get(p, 0) for p in pairs}
 
-    def revise(self, pool: Pool, paces: Paces, changed: Container[Pair], is_mostly_measured: bool) -> None:
+    def revise(self, pool: Pool, paces: Paces, changed: Set[Pair], is_mostly_measured: bool) -> None:
         """Fits each kind of factor to what the others leave. A link gets one only if its pair's pace has `changed`."""
 
         def unexplained() -> dict[Pair, float]:
             shared = Costs(self.steps, self.endpoints).of(pool, paces)
             return {pair: pace.median - shared[pair] for pair, pace in paces.items()}
 
-        for side in (1, 0):
+        # Medians of different ages differ after a busy spell. So an endpoint is not blamed until two pairs stand out.
+        for side in (1, 0) if self.endpoints or len(changed | self.links.keys()) > 1 else ():
             self._revise_endpoints(side, unexplained(), paces)
         if is_mostly_measured:
             self._revise_layers(pool, unexplained(), paces)
@@ -71,17 +71,11 @@ class Costs:
         pairs_of: defaultdict[str, list[Pair]] = defaultdict(list)
         for pair in left:
             pairs_of[pair[side]].append(pair)
-
-        def compare(pace: Callable[[Pair], float]) -> dict[str, float]:
-            parts = {n: median_low(map(pace, p)) + self.endpoints.get(n, 0) for n, p in pairs_of.items() if len(p) > 1}
-            healthy = sorted(parts.values())[len(parts) // 4] if parts else 0  # most of a small role may be slow
-            return {name: part - healthy for name, part in parts.items()}
-
-        # After a busy spell, some medians fall later than others. So the newest pushes must bear a verdict out.
-        lately = compare(lambda pair: left[pair] - paces[pair].median + paces[pair].lately)
-        for name, part in compare(left.__getitem__).items():
-            if name in self.endpoints or lately[name] > SMALLEST_FAULT:
-                _update_factor(self.endpoints, name, part, _error_of_median(pairs_of[name], paces))
+        held = self.endpoints
+        parts = {n: median_low(left[p] for p in its) + held.get(n, 0) for n, its in pairs_of.items() if len(its) > 1}
+        healthy = sorted(parts.values())[len(parts) // 4] if parts else 0  # most of a small role may be slow
+        for name, part in parts.items():
+            _update_factor(self.endpoints, name, part - healthy, _error_of_median(pairs_of[name], paces))
 
     def _revise_layers(self, pool: Pool, left: Mapping[Pair, float], paces: Paces) -> None:
         pairs_at: defaultdict[int, list[Pair]] = defaultdict(list)

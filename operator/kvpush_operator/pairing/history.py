@@ -32,6 +32,10 @@ class PairHistory:
     small: Sample | None = None  # until it has been compared with a large one
     test: SequentialTest = field(default_factory=SequentialTest)
 
+    def keep_newest(self, count: int) -> None:
+        while len(self.samples) > count:
+            self.samples.popleft()
+
     @property
     def is_failing(self) -> bool:
         return self.failures >= FAILURES_IN_A_ROW

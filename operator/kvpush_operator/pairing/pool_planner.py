@@ -88,19 +88,24 @@ class PoolPlanner:
         """Tests each new sample, forgets the samples from before a change, and revises the costs."""
         history, pairs, changed, paces = self._history, self._pairs(), set(), {}
         measured = {pair: each for pair in pairs if (each := history.pairs[pair]).samples}
-        expected = self.costs.of(self.pool, measured)
+        expected, links = self.costs.of(self.pool, measured), self.costs.links
         left = {pair: history.pace(each.samples[-1]) - expected[pair] for pair, each in measured.items()}
         # Each is compared with the other links' newest, so that a busy host or fabric, which slows all, blames none.
-        usual = median_low([pace for pair, pace in left.items() if pair not in self.costs.links] or [0])
+        # A busy spell need not slow a link that is slow already, so it does not make that link look faster either.
+        newest = median_low([pace for pair, pace in left.items() if pair not in links] or [0])
+        quiet = newest if self.costs.usual is None else min(newest, self.costs.usual)
         for pair in measured.keys() & history.fresh:
-            if run := measured[pair].test.add(left[pair] - usual, history.noise, len(pairs)):
-                changed.add(pair)
-                while len(measured[pair].samples) > run:
-                    measured[pair].samples.popleft()
+            surprise = max(left[pair] - newest, 0) + min(left[pair] - quiet, 0)
+            if run := measured[pair].test.add(surprise, history.noise, len(pairs)):
+                measured[pair].keep_newest(run)
+                # A probe can be slower than users' pushes, so a link that is over halfway back is taken as healed.
+                if pair in links and left[pair] - newest < -links[pair] / 2:
+                    del links[pair]
+                else:
+                    changed.add(pair)
         for pair, each in measured.items():
             error = MEDIAN_ERROR * history.noise / math.sqrt(len(each.samples))
-            its_paces = list(map(history.pace, each.samples))
-            paces[pair] = Pace(median(its_paces), error, median_low(its_paces[-3:]))
+            paces[pair] = Pace(median(map(history.pace, each.samples)), error)
         if paces:
             self.costs.revise(self.pool, paces, changed, is_mostly_measured=2 * len(paces) >= len(pairs))
         return paces
