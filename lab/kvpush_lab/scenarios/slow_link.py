@@ -28,7 +28,9 @@ from kvpush_lab.scenarios.stage import Verdict, count_failures, deployed
 from kvpush_lab.stack import KVPUSH
 
 NAME = "slow-link"
-PROMPT_WORDS, REQUESTS_PER_SECOND = 470, 3  # with the chat template, a prompt fills one 512-token step
+PROMPT_WORDS = 470  # with the chat template, that fills one 512-token step
+# Here the CPU copies the KV. At the higher rate the lab needs a whole core, and on two a busy machine has no more.
+REQUESTS_PER_SECOND, REQUESTS_PER_BUSY_SECOND = 3, 2
 SLOW_MEGABITS = 750
 DOUBTS = "kvpush_router_slow_pushes_total"
 EVEN_SECONDS, SLOW_SECONDS, LONGEST_HEALING_SECONDS = 12, 55, 70
@@ -80,6 +82,7 @@ class Director:
 
 def slow_link(kubectl: Kubectl, repeats: int, is_busy: bool, plot: Path | None, samples: Path | None) -> Verdict:
     chance, two = random.Random(1), {"replicas": 2}
+    rate = REQUESTS_PER_BUSY_SECOND if is_busy else REQUESTS_PER_SECOND
 
     def request() -> Exchange:
         return Exchange(" ".join(chance.choices(WORDS, k=PROMPT_WORDS)), 4, Api.CHAT)
@@ -88,7 +91,7 @@ def slow_link(kubectl: Kubectl, repeats: int, is_busy: bool, plot: Path | None, 
         deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, prefill=two, decode=two)) as url,
         watching_pairing(kubectl, NAME) as watch,
         half_of_the_cpu_taken() if is_busy else contextlib.nullcontext(),
-        background_load(url, request, per_second=REQUESTS_PER_SECOND) as exchanges,
+        background_load(url, request, per_second=rate) as exchanges,
     ):
         prefill, decode = (Pod.find(kubectl, min(deploy.pod_urls(kubectl, NAME, role))) for role in Role)
         story = Story((prefill.name, decode.name), exchanges, watch.alarms)
