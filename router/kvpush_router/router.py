@@ -49,6 +49,7 @@ class Router:
         """Starts the background tasks."""
         self.supervisor.keep_running("clock", self.clock.run)
         self.supervisor.keep_running("monitor", self.fleet.run)
+        self.supervisor.keep_running("engine connection sweeper", self._context.client.pool.close_idle_connections)
         if self.settings.probes_per_minute:
             self.supervisor.keep_running("prober", self.prober.run)
 

@@ -4,6 +4,7 @@ A stream is not buffered, so a slow reader slows its engine's stream. One that s
 """
 
 import logging
+from collections.abc import Awaitable
 from typing import cast
 
 from aiohttp import web
@@ -28,6 +29,12 @@ class ClientGone(Exception):
     """The client has left, or has been cut off."""
 
 
+class _HeadersWithFirstWrite(web.StreamResponse):
+    """The answer's start is at hand, so its headers need no packet of their own."""
+
+    _send_headers_immediately = False
+
+
 def served_headers(attempt: Attempt) -> dict[str, str]:
     """Returns the headers that tell a client how its request was served."""
     if reason := attempt.unsplit_reason:
@@ -46,7 +53,8 @@ class Reply:
         self._begun: web.StreamResponse | None = None  # set once the client has the headers
         self._is_stream = False
         self._is_held = False  # the whole answer is in memory, and on the budget already
-        self._unsent = memoryview(b"")  # the rest of what is being written
+        self._protocol = http.protocol
+        self._unsent: bytes | memoryview = b""  # the rest of what is being written
 
     async def relay(self, generation: Generation) -> web.StreamResponse:
         """Passes an engine's answer on, as bytes. Only the cache figures in it are parsed."""
@@ -59,13 +67,15 @@ class Reply:
                 return web.Response(status=response.status, body=response.head, headers=headers)
             headers["Content-Length"] = str(len(response.head))
 
-        async def write_events(events: bytes) -> None:
-            if codec.cache_field in events and (usage := await attempt.prefill_usage()):
-                events = events_with_usage(codec, events, usage)
-            await self._write(events)
+        async def write_with_usage(events: bytes) -> None:
+            usage = await attempt.prefill_usage()
+            await self._write(events_with_usage(codec, events, usage) if usage else events)
+
+        def write_events(events: bytes) -> Awaitable[None]:
+            return write_with_usage(events) if codec.cache_field in events else self._write(events)
 
         self._is_stream, self._is_held = response.events is not None, response.rest is None
-        begun = await self._begin(web.StreamResponse(status=response.status, headers=headers))
+        begun = await self._begin(_HeadersWithFirstWrite(status=response.status, headers=headers))
         await generation.pass_on(write_events if self._is_stream else self._write)
         return begun
 
@@ -92,12 +102,12 @@ class Reply:
         return response
 
     async def _write(self, data: bytes) -> None:
-        self._unsent = memoryview(data)
+        self._unsent = memoryview(data) if len(data) > WRITE_BYTES else data
         try:
             while self._unsent:
                 part, self._unsent = self._unsent[:WRITE_BYTES], self._unsent[WRITE_BYTES:]
-                await self._writer.write(data if len(data) <= WRITE_BYTES else part, drain=False)
-                if self._http.protocol.writing_paused:
+                await self._writer.write(part, drain=False)
+                if self._protocol.writing_paused:
                     await self._wait_for_reader()
         except ConnectionError:
             raise ClientGone from None

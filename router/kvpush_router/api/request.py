@@ -77,7 +77,9 @@ def client_id_of(http: web.Request) -> str:
 
 def headers_for_engines(http: web.Request, passes_authorization: bool) -> dict[str, str]:
     passed = (*PASSED_HEADERS, "Authorization") if passes_authorization else PASSED_HEADERS
-    return {name: value for name in passed if (value := http.headers.get(name)) and value.isascii()}
+    return {
+        name: value for name in passed if (value := http.headers.get(name)) and value.isascii() and value.isprintable()
+    }
 
 
 def probe_request(tokens: int) -> ApiRequest:

@@ -1,32 +1,29 @@
 """The router's HTTP calls to endpoints."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
-from functools import lru_cache
+from contextlib import suppress
 
 import aiohttp
 import msgspec
-from aiohttp.abc import AbstractStreamWriter
-from yarl import URL
 
 from kvpush_connector.contract import PROGRESS_ROUTE, RELEASE_ROUTE, Progress
 from kvpush_connector.journal import WATCH_HEADER, Watch
 from kvpush_router.budget import Budget, Lease
 from kvpush_router.clock import ResponsiveClock
+from kvpush_router.execution.http_pool import HttpPool
 from kvpush_router.execution.request import Pieces, Request
 from kvpush_router.execution.response import Response, read_head
 from kvpush_router.fleet.endpoint import Endpoint
-from kvpush_router.fleet.liveness import Wait
+from kvpush_router.fleet.liveness import ConnectionFailed, Wait
 from kvpush_router.fleet.monitor import Fleet
 
 CONTROL_SECONDS = 3
-JOINED_BYTES = 8192  # a smaller body is copied, to go out with its headers in one packet
 
 
 class EndpointClient:
     def __init__(self, session: aiohttp.ClientSession, fleet: Fleet, clock: ResponsiveClock, budget: Budget) -> None:
         self._session, self._fleet, self._clock, self._budget = session, fleet, clock, budget
+        self.pool = HttpPool()  # for requests. The rare control calls go through the session
 
     async def send(
         self,
@@ -40,18 +37,16 @@ class EndpointClient:
     ) -> Response:
         """Sends one request, or raises EndpointUnreachable. Cancelling this hangs up, which makes vLLM abort."""
         ours = {"X-Request-Id": attempt_id, "Content-Type": "application/json", WATCH_HEADER: watch.value}
-        timeout = asyncio.timeout(None)
-        with self._fleet.waiting_on(endpoint, Wait(lambda: timeout.reschedule(0), is_movable)), ExitStack() as at_end:
-            at_end.callback(body.clear)  # or a traceback could keep the body long after its lease has ended
-            async with timeout:
-                http = await self._session.request(
-                    request.method,
-                    _url(endpoint.url, request.target),
-                    data=_payload(body) if request.method == "POST" else None,
-                    headers={**request.headers, **ours},
-                    allow_redirects=False,
-                )
+        if request.method != "POST":
+            body.clear()
+        http = self.pool.send(endpoint.url, request.method, request.target, {**request.headers, **ours}, body)
+        try:
+            with self._fleet.waiting_on(endpoint, Wait(http.close, is_movable)):
+                await http.wait_for_headers()
                 return await read_head(http, request, Lease(self._budget), must_be_whole)
+        except BaseException:
+            http.close()
+            raise
 
     async def pump(
         self,
@@ -66,14 +61,14 @@ class EndpointClient:
         short closes the connection and does not interrupt `write`, so no committed event is lost.
         """
         assert response.rest
-        read, stream, now = response.rest.content.readany, response.events, self._clock.now
+        read, stream, now = response.rest.read, response.events, self._clock.now
         with self._fleet.waiting_on(endpoint, Wait(response.rest.close, is_movable)) as liveness:
             liveness.heard_at = now()
-            while not (stream and stream.has_failed) and (chunk := await read()):
+            while not (stream and stream.fault and stream.has_failed) and (chunk := await read()):
                 liveness.heard_at = now()
                 await write(stream.feed(chunk) if stream else chunk)
             if stream and stream.is_journalled and not (stream.is_complete or stream.has_failed):
-                raise aiohttp.ClientPayloadError("the stream ended before its last event")
+                raise ConnectionFailed("the stream ended before its last event")
         if stream:
             await write(stream.unfinished())
 
@@ -83,8 +78,8 @@ class EndpointClient:
         stream, commits = response.events, response.events.commits
         with self._fleet.waiting_on(endpoint, Wait(response.rest.close, is_movable)):
             while stream.commits == commits and not stream.fault:
-                if not (chunk := await response.rest.content.readany()):
-                    raise aiohttp.ClientPayloadError("the stream ended before its last event")
+                if not (chunk := await response.rest.read()):
+                    raise ConnectionFailed("the stream ended before its last event")
                 response.head += stream.feed(chunk)
         response.fault = stream.fault
         return response
@@ -112,31 +107,3 @@ class EndpointClient:
         async with self._clock.timeout(CONTROL_SECONDS), self._session.request(method, endpoint.url + path) as response:
             response.raise_for_status()
             return await response.read()
-
-
-class _PiecesPayload(aiohttp.Payload):
-    """A body that is sent a piece at a time, as the connection takes them. It empties the list."""
-
-    _autoclose = True
-
-    def __init__(self, pieces: Pieces, size: int) -> None:
-        pieces.reverse()
-        super().__init__(pieces)
-        self._size = size
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        while self._value:
-            await writer.write(self._value.pop())
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(reversed(self._value)).decode(encoding, errors)
-
-
-def _payload(body: Pieces) -> bytes | aiohttp.Payload:
-    size = sum(map(len, body))
-    return b"".join(body) if size <= JOINED_BYTES else _PiecesPayload(body, size)
-
-
-@lru_cache(maxsize=4096)
-def _url(base: str, target: str) -> URL:
-    return URL(base + target, encoded=True)

@@ -10,6 +10,7 @@ routers fill too.
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvpush_connector.contract import Progress
@@ -104,9 +105,25 @@ class Deadlines:
             raise NoRoom(self.settings.queue_seconds)
 
     async def _any_ends(self, legs: list[asyncio.Task[Any]], seconds: float) -> bool:
-        due_at = self.clock.now() + seconds
-        while (left := due_at - self.clock.now()) > 0:
-            ended, _ = await asyncio.wait(legs, timeout=left, return_when=asyncio.FIRST_COMPLETED)
-            if ended:
-                return True
-        return False
+        """This runs several times for each request, and `asyncio.wait` would cost twice as much."""
+        loop, due_at = asyncio.get_running_loop(), self.clock.now() + seconds
+        while not any(map(asyncio.Task.done, legs)):
+            if (left := due_at - self.clock.now()) <= 0:
+                return False
+            woken = loop.create_future()
+            wake = partial(_wake, woken)
+            timer = loop.call_later(left, wake)
+            for leg in legs:
+                leg.add_done_callback(wake)
+            try:
+                await woken
+            finally:
+                timer.cancel()
+                for leg in legs:
+                    leg.remove_done_callback(wake)
+        return True
+
+
+def _wake(woken: asyncio.Future[None], _: object = None) -> None:
+    if not woken.done():
+        woken.set_result(None)

@@ -178,10 +178,10 @@ class Generation:
         """Passes on one attempt's response. Returns why it broke off, if it did."""
         response, stream, endpoint, journal = self.response, self.response.events, self.attempt.endpoint, self._journal
 
-        async def keep_and_write(data: bytes) -> None:
+        def keep_and_write(data: bytes) -> Awaitable[None]:
             if stream:
                 journal.pay_for(stream)
-            await write(data)
+            return write(data)
 
         def is_movable() -> bool:
             return journal.can_resume() and self._can_move(endpoint)

@@ -7,6 +7,8 @@ from kvpush_connector import journal
 from kvpush_connector.journal import MARK_END, MARK_START, Fault
 from kvpush_router.execution.sse import EVENT_END
 
+STEP_START, NEWLINE = MARK_START + journal.STEP, ord("\n")
+
 
 class MarkedStream:
     def __init__(self) -> None:
@@ -20,6 +22,12 @@ class MarkedStream:
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns the events that the client may now have. After a fault that is not the request's, there are none."""
+        if not self._held and self.fault is None:  # nearly every chunk is one whole step, which needs no copy
+            events, is_step, rest = chunk.partition(STEP_START)
+            if is_step and rest.find(b"\n") == len(rest) - 2 > 0 and rest[-1] == NEWLINE and MARK_START not in events:
+                self.steps += rest[:-2] + b","
+                self.commits += 1
+                return events
         held, events = self._held, b""
         held += chunk
         while not self.has_failed:

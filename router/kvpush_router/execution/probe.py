@@ -6,13 +6,12 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-import aiohttp
-
 from kvpush_common import router_contract
 from kvpush_router.execution.attempt import Context
 from kvpush_router.execution.handoff import Handoff
 from kvpush_router.execution.request import Request
 from kvpush_router.execution.strategies import STRATEGIES
+from kvpush_router.fleet.liveness import ConnectionFailed
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.scheduling.blame import reason_for
 from kvpush_router.scheduling.load import Reservation
@@ -52,6 +51,8 @@ async def send_probe(context: Context, pair: Pair, requests: Iterable[Request], 
 async def _let_legs_end(handoff: Handoff, most_seconds: float) -> None:
     """Waits for both legs to end by themselves, so that neither engine counts an abort."""
     if handoff.response and handoff.response.rest and handoff.legs.prefill:
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            await asyncio.wait_for(handoff.response.rest.read(), most_seconds)
+        with contextlib.suppress(ConnectionFailed, TimeoutError):
+            async with asyncio.timeout(most_seconds):
+                while await handoff.response.rest.read():
+                    pass
         await asyncio.wait([handoff.legs.prefill], timeout=most_seconds)

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-import aiohttp
-
 from kvpush_connector.journal import FAULT_HEADER, Fault
 from kvpush_router.budget import Lease
 from kvpush_router.execution import sse
+from kvpush_router.execution.http_exchange import Exchange
 from kvpush_router.execution.marked_stream import MarkedStream, read_fault
 from kvpush_router.execution.request import Request
 from kvpush_router.execution.sse import EVENT_END, Event
+from kvpush_router.fleet.liveness import ConnectionFailed
 
+FAULT_NAME = FAULT_HEADER.lower().encode()
 MOST_HELD_BYTES = 8 * 2**20  # of a whole answer. The rest of a longer one is passed on as it comes
 ALWAYS_HELD_BYTES = 2**16  # even when the budget is spent
 
@@ -21,7 +22,7 @@ class Response:
     content_type: str
     lease: Lease  # for the head
     head: bytes = b""  # a whole answer, or the start of one, or a stream's first events
-    rest: aiohttp.ClientResponse | None = None  # still open
+    rest: Exchange | None = None  # still open
     events: MarkedStream | None = None  # set for a stream
     fault: Fault | None = None  # as the engine has named it
     is_unexplained_error: bool = False  # in a stream this can be so although the status is 200
@@ -40,8 +41,8 @@ class Response:
             self.rest.close()  # one that was read to its end has given its connection back already
 
 
-async def read_head(http: aiohttp.ClientResponse, request: Request, lease: Lease, must_be_whole: bool) -> Response:
-    response = Response(http.status, http.headers.get("Content-Type", "application/json"), lease, rest=http)
+async def read_head(http: Exchange, request: Request, lease: Lease, must_be_whole: bool) -> Response:
+    response = Response(http.status, http.header(b"content-type") or "application/json", lease, rest=http)
     try:
         if response.content_type.startswith(sse.CONTENT_TYPE):
             await _read_past_preamble(http, request, response)
@@ -53,20 +54,20 @@ async def read_head(http: aiohttp.ClientResponse, request: Request, lease: Lease
     return response
 
 
-async def _read_whole(http: aiohttp.ClientResponse, request: Request, response: Response, must_be_whole: bool) -> None:
+async def _read_whole(http: Exchange, request: Request, response: Response, must_be_whole: bool) -> None:
     """Holds the answer back until it has all come, so that the request can be retried if it does not."""
     chunks, lease = [], response.lease
-    while chunk := await http.content.readany():
+    while chunk := await http.read():
         chunks.append(chunk)
         size = lease.size + len(chunk)
         if size > MOST_HELD_BYTES or not lease.try_grow(len(chunk), may_take_last=False):
             lease.resize(size)
-            if size > ALWAYS_HELD_BYTES and not must_be_whole and not http.content.at_eof():
+            if size > ALWAYS_HELD_BYTES and not must_be_whole and not http.is_read:
                 break
     else:
         response.rest = None
     response.head = b"".join(chunks)
-    if named := http.headers.get(FAULT_HEADER):
+    if named := http.header(FAULT_NAME):
         response.fault = read_fault(named)
     elif response.status >= 500:
         response.is_unexplained_error = True
@@ -74,14 +75,14 @@ async def _read_whole(http: aiohttp.ClientResponse, request: Request, response: 
         response.fault = Fault.DECLINED
 
 
-async def _read_past_preamble(http: aiohttp.ClientResponse, request: Request, response: Response) -> None:
+async def _read_past_preamble(http: Exchange, request: Request, response: Response) -> None:
     """Reads a stream up to the first event that shows work.
 
     vLLM sends a stream's headers before it has the prompt's KV, and its opening event before it looks for an error. So
     neither shows that the handoff worked.
     """
     stream = response.events = MarkedStream()
-    while chunk := await http.content.readany():
+    while chunk := await http.read():
         events = stream.feed(chunk)
         response.head += events
         response.lease.resize(len(response.head))
@@ -93,4 +94,4 @@ async def _read_past_preamble(http: aiohttp.ClientResponse, request: Request, re
                 response.is_unexplained_error = request.is_engine_error(event)
                 response.fault = Fault.DECLINED if request.is_aborted(event.data) else None
                 return
-    raise aiohttp.ClientPayloadError("the stream ended before its first event")
+    raise ConnectionFailed("the stream ended before its first event")

@@ -4,6 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
+class ConnectionFailed(Exception):
+    """One connection to an endpoint could not be opened, or broke."""
+
+    def __init__(self, message: str, is_refused: bool = False, errno: int | None = None) -> None:
+        super().__init__(message)
+        self.is_refused, self.errno = is_refused, errno  # both are about opening it
+
+
 class EndpointUnreachable(Exception):
     """The connection broke, or the endpoint fell silent, hung or was replaced."""
 

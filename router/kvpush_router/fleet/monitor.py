@@ -27,7 +27,7 @@ from kvpush_connector.contract import IDENTITY_ROUTE, Identity, Role
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
-from kvpush_router.fleet.liveness import EndpointUnreachable, Liveness, Wait
+from kvpush_router.fleet.liveness import ConnectionFailed, EndpointUnreachable, Liveness, Wait
 from kvpush_router.fleet.member import Member
 from kvpush_router.fleet.snapshot import Snapshot, SnapshotCache
 from kvpush_router.settings import Settings
@@ -117,15 +117,15 @@ class Fleet:
         liveness.waits.add(wait)
         try:
             yield liveness
-        except (aiohttp.ClientError, TimeoutError) as error:
-            if _is_own(error):
+        except ConnectionFailed as error:
+            if error.errno in OWN_ERRORS:
                 raise Overloaded("The router cannot open a connection now. Try again shortly.") from error
-            if is_refused := isinstance(error, aiohttp.ClientConnectorError):
+            if error.is_refused:
                 self.set_aside(endpoint)
             else:
                 self._start_poll(member)
             was_cut = wait not in liveness.waits
-            was_gone_already = is_refused or (was_cut and liveness.heard_at < began)
+            was_gone_already = error.is_refused or (was_cut and liveness.heard_at < began)
             why = "it hung, fell silent or restarted" if was_cut else error
             raise EndpointUnreachable(f"{endpoint.name}: {why}", had_request=not was_gone_already) from error
         finally:

@@ -4,8 +4,6 @@ import asyncio
 import errno
 import time
 
-import aiohttp
-
 from kvpush_connector.contract import Role
 from kvpush_router import supervisor
 from kvpush_router.fleet import monitor
@@ -30,9 +28,11 @@ async def test_a_router_with_no_files_left_answers_429_and_keeps_its_engines(rig
     await rig.start()
 
     async def no_files(*_, **__):
-        raise aiohttp.ClientOSError(errno.EMFILE, "Too many open files")
+        raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(rig.router.fleet._session.connector, "connect", no_files)
+    async with rig.http.get("/health") as response:  # so that the client has its connection already
+        await response.read()
+    monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", no_files)
     assert (await rig.ask()).status == 429
     assert (len(rig.router.fleet.usable), rig.metric("handoffs_total")) == (2, 0)
 
