@@ -109,6 +109,29 @@ def test_a_link_that_is_only_twice_as_slow_is_found_too_and_soon_taken_back():
     assert fleet.show("weight") == EVEN
 
 
+def push_for(fleet, seconds, **milliseconds):
+    """Only the named pairs carry pushes. Returns each set of pairs that the plan blamed meanwhile."""
+    blamed = set()
+    for _ in range(seconds):
+        measured = Measurements()
+        for name, took in milliseconds.items():
+            measured.pushes[(name[:2], name[2:]), PushKind.LARGE] = Pushes(1, took / 1e3, 1000)
+        fleet.tick(measured)
+        blamed.add(frozenset(pair for pair, state in fleet.show("state").items() if state != "ok"))
+    return blamed
+
+
+def test_a_busy_spell_beside_a_slow_link_blames_no_engine_and_heals_no_link():
+    """The spare pair's samples are from before the spell. And a link whose rate is limited gets no slower in it."""
+    fleet = Fleet()
+    fleet.run(30)
+    fleet.run(5, slow=["p0d0"], times=7)
+    assert push_for(fleet, 30, p0d0=770, p0d1=330, p1d0=330) == {frozenset({"p0d0"})}
+    assert push_for(fleet, 30, p0d0=770, p0d1=110, p1d0=110) == {frozenset({"p0d0"})}
+    push_for(fleet, 3, p0d0=200, p0d1=110, p1d0=110)
+    assert fleet.show("weight") == EVEN
+
+
 def replay(name):
     """Yields each second of a recording from `scenario slow-link --samples`, with the pairs that the plan blames."""
     fleet = Fleet()
