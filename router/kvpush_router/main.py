@@ -21,6 +21,7 @@ from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = POLL_TIMEOUT_SECONDS  # an engine that takes no connection in this time fails its poll
+IDLE_CONNECTION_SECONDS = IDLE_SECONDS
 READ_BUFFER_BYTES = 2**15  # for each connection. These buffers are outside the budget, so they are kept small
 UNSENT_BYTES = 2**16  # or the kernel would hold megabytes for each client that does not read
 LAST_WRITE_SECONDS = 0.25  # for the errors that end a drain
@@ -29,7 +30,7 @@ LAST_WRITE_SECONDS = 0.25  # for the errors that end a drain
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Router]:
     """Serves within the block. The router has no members until they are given to `router.fleet.set_members`."""
-    pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
+    pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_SECONDS)
     async with aiohttp.ClientSession(
         connector=pool,
         timeout=aiohttp.ClientTimeout(total=None),  # the fleet's monitor ends a wait on a silent engine

@@ -203,17 +203,18 @@ def test_a_prefill_that_generates_past_the_prompt_pushes_nothing(pair):
 
 def answer_of(url, prompt, **fields):
     body = {"prompt": prompt, "max_tokens": 6, "temperature": 0, "return_token_ids": True} | fields
+    body["return_weight_versions"] = True
     answer = client.request_json(f"{url}/v1/completions", body)
     return answer["choices"], answer["usage"]
 
 
 def test_an_answer_starts_from_prefills_token_and_vllms_own_timings_stay_sane(any_pair):
     prompt, decode = fresh_prompt(700), any_pair.decode.url
-    before = first_tokens(decode)
+    before, earlier = first_tokens(decode), client.Scrape(decode)
     assert complete(any_pair.url, prompt, stream=True) == (unsplit(any_pair.prefill.url, prompt), "split")
     wait_until(lambda: first_tokens(decode) == before + 1, "decode to count it", 5)
-    for phase in ("queue", "prefill", "inference"):
-        assert 0 < client.Scrape(decode).total(f"vllm:request_{phase}_time_seconds_sum") < 1000
+    for name in (f"vllm:request_{phase}_time_seconds_sum" for phase in ("queue", "prefill", "inference")):
+        assert 0 < client.Scrape(decode).total(name) - earlier.total(name) < 60
 
 
 @pytest.mark.parametrize("ending", ["stop_token_ids", "stop", "max_tokens", "the model's length"])
@@ -227,7 +228,7 @@ def test_prefills_token_can_end_the_answer(pair, ending):
     wait_until(lambda: first_tokens(pair.decode.url) == before + 1, "decode to count it", 5)
 
 
-@pytest.mark.parametrize("fields", [{"seed": 1, "temperature": 50}, {"logprobs": 1}, {"min_tokens": 2}])
+@pytest.mark.parametrize("fields", [{"seed": 1, "temperature": 2}, {"logprobs": 1}, {"min_tokens": 2}])
 def test_prefills_token_is_not_used_where_it_would_not_be_exact(pair, fields):
     prompt, before = fresh_prompt(500), first_tokens(pair.decode.url)
     assert answer_of(pair.url, prompt, **fields) == answer_of(pair.prefill.url, prompt, cache_salt="own", **fields)

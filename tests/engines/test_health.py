@@ -109,19 +109,45 @@ def test_two_large_prompts_that_reach_the_engines_in_opposite_orders_both_finish
             assert leg.getresponse().status == 200
 
 
+def test_prompts_that_fill_decodes_cache_to_the_last_token_still_get_their_second_tokens(fleet):
+    """Prefill's token needs a block of its own after each of them, and vLLM preempts nothing for a waiting request."""
+    prefill_legs, decode_legs = zip(
+        *(leg_bodies(fleet.prefill.url, fresh_prompt(64 * n)) for n in (70, 69)), strict=True
+    )
+    for leg in decode_legs:
+        leg["kv_transfer_params"]["first_token"] = True
+    waiting = [open_request(fleet.decode.url, leg | {"max_tokens": 3}, timeout=20) for leg in decode_legs]
+    wait_until(lambda: client.Scrape(fleet.decode.url).total("vllm:num_requests_waiting") == 2, "decode to have both")
+    waiting += [open_request(fleet.prefill.url, leg, timeout=20) for leg in prefill_legs]
+    for leg in waiting:
+        with closing(leg):
+            assert leg.getresponse().status == 200
+
+
+def test_an_answer_of_one_token_is_no_evidence_for_the_link(fleet):
+    before = client.Scrape(fleet.lenient).total("kvpush_router_handoffs_total")
+    for is_streamed in (False, True):
+        with client.request(
+            fleet.lenient + Api.CHAT, Api.CHAT.body(f"{is_streamed} " * 99, 1, is_streamed)
+        ) as response:
+            assert (response.headers["X-KVPush-Served"], bool(response.read())) == ("split", True)
+    assert client.Scrape(fleet.lenient).total("kvpush_router_handoffs_total") == before
+
+
 @pytest.mark.parametrize("api", [Api.CHAT, Api.MESSAGES, Api.RESPONSES])
 def test_a_handoff_that_fails_under_a_stream_is_retried_unseen(stack, fleet, api):
     if stack.backend != "LIBFABRIC":
         pytest.skip("only the lab's libfabric can fail a write")
     prompt, failures = f"{api} " * 100, failed_handoffs(fleet.lenient)
+    fallbacks = client.Scrape(fleet.lenient).total("kvpush_router_fallbacks_total")
     wait_until_paired(fleet)
     (switch := stack.link_switch(fleet.prefill.name)).touch()
     try:
         with streaming(fleet.lenient, api, prompt, 4) as response:
-            assert response.headers["X-KVPush-Served"].startswith("fallback")
             assert read(response) == unbroken(fleet, api, prompt, 4)
     finally:
         switch.unlink()
+    assert client.Scrape(fleet.lenient).total("kvpush_router_fallbacks_total") == fallbacks + 1
     assert failed_handoffs(fleet.lenient) == failures + 1
 
 

@@ -98,6 +98,8 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
             else:
                 leg.progress = Progress.WAITING
                 pinned = self.core.pin(self.core.blocks_to_receive(blocks))
+                if leg.awaits_first_token and not self.core.make_room_for_first_token(request):
+                    leg.awaits_first_token = None
                 self.side.allocated(leg.handoff, pinned)
                 self.orders.receive[request.id] = leg.prefill, pinned
 

@@ -105,6 +105,8 @@ class WatchedRequest:
             self._fault = self._frontend.fault or (Fault.DECLINED if status == 503 else Fault.REQUEST)
         if self._fault:
             headers.append((journal.FAULT_HEADER.encode(), self._fault.encode()))
+        if self._has_finished and 0 < self._tokens <= self._early_tokens:
+            headers.append((journal.EARLY_END_HEADER.encode(), b"1"))
         return message | {"headers": headers}
 
     async def _end_stream(self, body: bytes) -> None:

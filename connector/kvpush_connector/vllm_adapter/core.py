@@ -104,6 +104,19 @@ class Core:
         """The most room that a prompt takes, in tokens: each cache group may need a block more than it fills."""
         return prompt_tokens + len(self._stock.kv_cache_config.transfer_group_ids) * self.block_tokens
 
+    def make_room_for_first_token(self, request: Request) -> bool:
+        """Call it as vLLM admits a request that will receive its KV. Returns false if that token has no room.
+
+        vLLM admits it with blocks for the prompt alone. It preempts nothing for a request that has yet to run, so if
+        such requests filled the cache and each needed one more block, none would ever run.
+        """
+        if self._stock._prefill_backoff():
+            return False  # prefill leaves the prompt's end to decode, and so has no token for it
+        if all(request.prompt_tokens % group.block_size for group in self._cache.coordinator.single_type_managers):
+            return True
+        tokens = request.prompt_tokens + 1 - request.raw.num_computed_tokens
+        return self._cache.allocate_slots(request.raw, tokens, delay_cache_blocks=True) is not None
+
     @property
     def total_blocks(self) -> int:
         return self._cache.block_pool.num_gpu_blocks

@@ -89,7 +89,8 @@ class FirstTokens:
             trace_headers=raw.trace_headers,
             prefill_stats=raw.take_prefill_stats(),
         )
-        self._engine.output_queue.put_nowait((raw.client_index, messages.EngineCoreOutputs(outputs=[output])))
+        outputs = messages.EngineCoreOutputs(outputs=[output], weight_version=self._engine.get_weight_version())
+        self._engine.output_queue.put_nowait((raw.client_index, outputs))
         if finish_reason is None:
             return partial(raw.append_output_token_ids, [token.id])
         self._engine.input_queue.put_nowait((messages.EngineCoreRequestType["ABORT"], [request.id]))

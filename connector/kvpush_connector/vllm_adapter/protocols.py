@@ -162,6 +162,8 @@ class EngineCore(Protocol):
     output_queue: "Queue[tuple[int, object]]"
     structured_output_manager: GrammarManager
 
+    def get_weight_version(self) -> str: ...
+
 
 class EngineMessages(Protocol):
     """The module that defines what the core and the API server send each other."""
@@ -194,6 +196,7 @@ class CacheManager(Protocol):
     coordinator: Coordinator
 
     def get_block_ids(self, request_id: str) -> BlockIds: ...
+    def allocate_slots(self, request: VllmRequest, num_new_tokens: int, *, delay_cache_blocks: bool) -> object: ...
 
 
 class AllocatedBlocks(Protocol):

@@ -55,8 +55,8 @@ class Costs:
             shared = Costs(self.steps, self.endpoints).of(pool, paces)
             return {pair: pace.median - shared[pair] for pair, pace in paces.items()}
 
-        # Medians of different ages differ after a busy spell. So an endpoint is not blamed until two pairs stand out.
-        for side in (1, 0) if self.endpoints or len(changed | self.links.keys()) > 1 else ():
+        # Medians of different ages differ after a busy spell. So the first blame of an endpoint needs a fresh change.
+        for side in (1, 0) if self.endpoints or changed - self.links.keys() else ():
             self._revise_endpoints(side, unexplained(), paces)
         if is_mostly_measured:
             self._revise_layers(pool, unexplained(), paces)

@@ -95,7 +95,7 @@ class PoolPlanner:
         newest = median_low([pace for pair, pace in left.items() if pair not in links] or [0])
         quiet = newest if self.costs.usual is None else min(newest, self.costs.usual)
         for pair in measured.keys() & history.fresh:
-            surprise = max(left[pair] - newest, 0) + min(left[pair] - quiet, 0)
+            surprise = max(left[pair] - newest, 0) + min(left[pair] - (quiet if pair in links else newest), 0)
             if run := measured[pair].test.add(surprise, history.noise, len(pairs)):
                 measured[pair].keep_newest(run)
                 # A probe can be slower than users' pushes, so a link that is over halfway back is taken as healed.

@@ -96,6 +96,8 @@ class Handoff(Attempt):
         self.reservation.end_handoff()
         if self.unsplit_reason or not response.is_good:
             return Answered(is_error=not response.is_good)
+        if self.may_start_early and response.has_ended_at_first_token:
+            return Answered(is_error=False)  # it needed no KV, so it does not show that the link works
         return HandedOff(self.time_transfer(response))
 
     async def run_legs_together(self) -> Response:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvpush_connector.journal import FAULT_HEADER, Fault
+from kvpush_connector.journal import EARLY_END_HEADER, FAULT_HEADER, Fault
 from kvpush_router.budget import Lease
 from kvpush_router.execution import sse
 from kvpush_router.execution.http_exchange import Exchange
@@ -11,7 +11,7 @@ from kvpush_router.execution.request import Request
 from kvpush_router.execution.sse import EVENT_END, Event
 from kvpush_router.fleet.liveness import ConnectionFailed
 
-FAULT_NAME = FAULT_HEADER.lower().encode()
+FAULT_NAME, EARLY_END_NAME = FAULT_HEADER.lower().encode(), EARLY_END_HEADER.lower().encode()
 MOST_HELD_BYTES = 8 * 2**20  # of a whole answer. The rest of a longer one is passed on as it comes
 ALWAYS_HELD_BYTES = 2**16  # even when the budget is spent
 
@@ -26,10 +26,15 @@ class Response:
     events: MarkedStream | None = None  # set for a stream
     fault: Fault | None = None  # as the engine has named it
     is_unexplained_error: bool = False  # in a stream this can be so although the status is 200
+    is_one_token: bool = False  # of a whole answer
 
     @property
     def is_good(self) -> bool:
         return self.status < 400 and self.fault is None and not self.is_unexplained_error
+
+    @property
+    def has_ended_at_first_token(self) -> bool:
+        return self.events.is_complete and not self.events.steps if self.events else self.is_one_token
 
     def take_head(self) -> bytes:
         head, self.head = self.head, b""
@@ -66,7 +71,7 @@ async def _read_whole(http: Exchange, request: Request, response: Response, must
                 break
     else:
         response.rest = None
-    response.head = b"".join(chunks)
+    response.head, response.is_one_token = b"".join(chunks), EARLY_END_NAME in http.headers
     if named := http.header(FAULT_NAME):
         response.fault = read_fault(named)
     elif response.status >= 500:

@@ -29,9 +29,11 @@ class PushTimes:
     def __init__(self) -> None:
         # For each group and size, the latest seconds for a token on a few pairs, divided by their planned costs.
         self._rates: defaultdict[tuple[PairingGroup, int], dict[PairHealth, float]] = defaultdict(dict)
+        self._snapshot: Snapshot | None = None
 
     def learn(self, snapshot: Snapshot, prefill: Endpoint, pushes: Sequence[PushTime], now: float) -> list[Pair]:
         """Returns the pairs that the router now steps aside from, and did not before."""
+        self._forget_pairs_that_left(snapshot)
         pairs, slow = {pair.decode.engine: pair for pair in snapshot.pairs_from.get(prefill, ())}, []
         for push in pushes if snapshot.follows_latency else ():
             pair = pairs.get(push.peer)
@@ -40,6 +42,13 @@ class PushTimes:
                 self._judge(pair, push, now)
                 slow += [pair] if pair.health.slow_until > now and not was_aside else []
         return slow
+
+    def _forget_pairs_that_left(self, snapshot: Snapshot) -> None:
+        """In a small fleet no newer push would displace theirs, and the pairs that remain would be held to them."""
+        if snapshot is not self._snapshot:
+            self._snapshot, present = snapshot, {pair.health for pair in snapshot.pairs()}
+            kept = {key: {h: rate for h, rate in each.items() if h in present} for key, each in self._rates.items()}
+            self._rates = defaultdict(dict, {key: rates for key, rates in kept.items() if rates})
 
     def _judge(self, pair: Pair, push: PushTime, now: float) -> None:
         health, rates = pair.health, self._rates[pair.prefill.pairing_group, push.tokens.bit_length()]

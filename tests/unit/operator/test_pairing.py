@@ -168,6 +168,15 @@ def test_a_slow_engine_is_told_from_a_slow_link_and_keeps_its_share():
     assert set(fleet.show("weight").values()) == {0.333}
 
 
+@pytest.mark.parametrize(("decodes", "first", "slow"), [(3, ["p1d1"], ["d0", "d1"]), (2, [], ["d0", "p0"])])
+def test_slow_engines_are_found_even_when_they_have_most_of_the_pairs(decodes, first, slow):
+    fleet = Fleet(2, decodes)
+    fleet.run(40)
+    fleet.run(5, slow=first)
+    fleet.run(60, slow=slow)
+    assert all((state == "slow") == any(name in pair for name in slow) for pair, state in fleet.show("state").items())
+
+
 def test_a_failing_link_is_quarantined_but_never_the_last_path():
     fleet, lone = Fleet(), Fleet(1, 1)
     for each in (fleet, lone):

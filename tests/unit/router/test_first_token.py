@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from kvpush_connector import journal
 from kvpush_connector.contract import Progress
@@ -60,6 +61,22 @@ async def test_the_second_token_completes_the_handoff(rig):
     starting_early(rig)
     assert (await rig.ask(stream=True)).content_bytes == WHOLE
     assert (rig.metric("handoffs_total", outcome="ok"), rig.prefill[0].released) == (1, [])
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_an_answer_that_ends_at_its_first_token_says_nothing_of_the_link(rig, stream):
+    async def one_token(request, seen):
+        if not stream:
+            return web.json_response({"choices": []}, headers={journal.EARLY_END_HEADER: "1"})
+        response = await open_stream(request)
+        await response.write(mark(journal.OPEN) + event(n=0) + mark(journal.END))
+        return response
+
+    await rig.start(identity=JOURNALS)
+    rig.decode[0].script = one_token
+    answer = await rig.ask(stream=stream)
+    assert (answer.status, answer.headers["X-KVPush-Served"]) == (200, "split")
+    assert not rig.metric("handoffs_total")
 
 
 @pytest.mark.parametrize(

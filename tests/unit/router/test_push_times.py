@@ -80,6 +80,14 @@ def test_when_every_push_slows_it_soon_blames_none():
     assert len(links.used()) == 4
 
 
+def test_new_pods_are_not_held_to_the_pushes_of_those_they_replaced():
+    old, new = Links(), Links()
+    new.times = old.times
+    for name in [*new.pairs] * 2:
+        new.push(name, 0.6)
+    assert not any(pair.health.slow_until for pair in new.pairs.values())
+
+
 def test_a_slow_pair_is_still_used_when_it_is_the_only_way():
     links = Links(p0d1=PlannedPair(0, PairState.QUARANTINED), p1d1=PlannedPair(0, PairState.QUARANTINED))
     assert links.push("p0d0", 0.7)
