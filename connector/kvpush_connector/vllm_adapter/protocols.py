@@ -196,7 +196,16 @@ class CacheManager(Protocol):
     coordinator: Coordinator
 
     def get_block_ids(self, request_id: str) -> BlockIds: ...
-    def allocate_slots(self, request: VllmRequest, num_new_tokens: int, *, delay_cache_blocks: bool) -> object: ...
+    def allocate_slots(
+        self,
+        request: VllmRequest,
+        num_new_tokens: int,
+        num_new_computed_tokens: int = 0,
+        new_computed_blocks: None = None,
+        num_lookahead_tokens: int = 0,
+        num_external_computed_tokens: int = 0,
+        delay_cache_blocks: bool = False,
+    ) -> object: ...
 
 
 class AllocatedBlocks(Protocol):
