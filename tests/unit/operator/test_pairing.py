@@ -155,6 +155,11 @@ def test_recorded_bursts_of_other_work_blame_nobody_and_slower_probes_still_heal
     assert [change - fault for change, fault in zip(changes, faults, strict=False)] == [4, 17, 8]  # three samples each
 
 
+def test_six_recorded_faults_on_a_busy_machine_are_each_found_once_and_healed_once():
+    seconds = list(replay("half-of-the-cpu"))
+    assert [slow for slow, _ in itertools.groupby(slow for _, _, slow in seconds)] == [set(), {"p0d0"}] * 6 + [set()]
+
+
 def test_a_recorded_machine_with_no_cpu_left_raises_no_alarm():
     """Healthy pushes took as long as those on the slowed link, so there was nothing to gain by avoiding it."""
     assert not any(slow for _, _, slow in replay("saturated-cpu"))
