@@ -100,13 +100,16 @@ def _error_of_median(pairs: list[Pair], paces: Paces) -> float:
 def _update_factor(table: dict[Key, float], key: Key, cost: float, error: float) -> None:
     """Updates one factor, with hysteresis.
 
-    It must move by the whole threshold to become slow, or to be slow by another amount. It recovers when it is clearly
-    below half of the smallest fault.
+    It must move by the whole threshold to become slow. It recovers when it is clearly below half of the smallest fault.
+    In between it is refined more readily, since its first value came from few pushes, and the other factors would
+    take up its error.
     """
     threshold, held = max(SMALLEST_FAULT, SURE * error), table.get(key, 0)
     if abs(cost - held) > threshold:
         table.pop(key, None)  # it has really changed, so it is judged afresh
         if cost > SMALLEST_FAULT:
             table[key] = round(cost, 3)
+    elif held and cost > SMALLEST_FAULT and abs(cost - held) > max(SMALLEST_FAULT / 4, 2 * error):
+        table[key] = round(cost, 3)
     elif cost + error < SMALLEST_FAULT / 2:
         table.pop(key, None)
