@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +20,9 @@ from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import End, Exchange, background_load
 from kvpush_lab.scenarios.reference import count_wrong_answers
 from kvpush_lab.scenarios.stage import Verdict, deployed
+from kvpush_router.metrics import FAILED_HANDOFF, RESUME_CAUSES
 
+RESUMES = "kvpush_router_resumed_streams_total"
 NAME = "chaos"
 REQUESTS, CLIENTS = 3000, 8
 FAULT_SECONDS = 18  # longer than a stream may wait after a hang, so that a thaw cannot be what ends the wait
@@ -71,13 +74,14 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
         with step(f"Go on to {REQUESTS} requests"), background_load(url, load.next_request, CLIENTS):
             wait_until(lambda: len(load.sent) >= REQUESTS, "the load to end", timeout=1200)
         _note_leaks(kubectl, leaks)
-        resumes = _count_resumes(kubectl)
+        resumes, late_failures = _count_resumes(kubectl), _count_resumes(kubectl, causes=[FAILED_HANDOFF])
 
-    figures = {"connector": connector, **_figures(load, turns), "resumed_streams": resumes}
+    figures = {"connector": connector, **_figures(load, turns, late_failures), "resumed_streams": resumes}
     return Verdict(figures | {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed}, TARGETS)
 
 
-def _figures(load: ChaosLoad, turns: list[Turn]) -> dict[str, object]:
+def _figures(load: ChaosLoad, turns: list[Turn], late_failures: int) -> dict[str, object]:
+    """A stream whose handoff failed after its first token says `split` all the same, so none of those counts as one."""
     exchanges, ends = load.sent, Counter(exchange.end for exchange in load.sent)
     for exchange in [each for each in exchanges if each.end not in (End.COMPLETE, End.REFUSED)][:10]:
         console.print(
@@ -94,7 +98,7 @@ def _figures(load: ChaosLoad, turns: list[Turn]) -> dict[str, object]:
         "failed_before_first_byte": ends[End.FAILED],
         "broken_streams": ends[End.BROKEN] + ends[End.CUT],
         "silent_cuts": ends[End.CUT],
-        "split_share": round(sum(each.served == "split" for each in splittable) / len(splittable), 3),
+        "split_share": round((sum(each.served == "split" for each in splittable) - late_failures) / len(splittable), 3),
         "fallbacks": sum(exchange.served.startswith("fallback") for exchange in exchanges),
         "decode_faults_with_no_resume": sum(bool(turn.engines) and not turn.resumes for turn in turns),
         "longest_resume_gap_seconds": round(max(turn.longest_gap(exchanges) for turn in turns), 1),
@@ -152,9 +156,9 @@ def _is_replaced(kubectl: Kubectl, pod: Pod) -> bool:
         return False
 
 
-def _count_resumes(kubectl: Kubectl) -> int:
+def _count_resumes(kubectl: Kubectl, causes: Collection[str] = tuple(RESUME_CAUSES.values())) -> int:
     routers = deploy.pod_urls(kubectl, NAME, "router").values()
-    return round(sum(client.Scrape(url).total("kvpush_router_resumed_streams_total") for url in routers))
+    return round(sum(page.total(RESUMES, cause=cause) for page in map(client.Scrape, routers) for cause in causes))
 
 
 def _all_serve(kubectl: Kubectl) -> bool:

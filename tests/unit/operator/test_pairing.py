@@ -182,14 +182,6 @@ def test_slow_engines_are_found_even_when_they_have_most_of_the_pairs(decodes, f
     assert all((state == "slow") == any(name in pair for name in slow) for pair, state in fleet.show("state").items())
 
 
-def test_a_slow_engines_first_estimate_is_refined():
-    """Otherwise its error is put down to its links, or to the network layer that most of them cross."""
-    fleet = Fleet(3, 3)
-    fleet.run(5, slow=["d1"], times=2.2)
-    fleet.run(30, slow=["d1"], times=3)
-    assert fleet.planner.plan.slow_engines == {"d1": pytest.approx(3, rel=0.05)}
-
-
 def test_a_failing_link_is_quarantined_but_never_the_last_path():
     fleet, lone = Fleet(), Fleet(1, 1)
     for each in (fleet, lone):
@@ -375,7 +367,8 @@ def test_a_corrupt_plan_reads_as_none(text):
     assert read_plan({"data": {CONFIG_MAP_KEY: text}}) is None
 
 
-@pytest.mark.parametrize(("seed", "network"), list(enumerate(ROUGH_FLEETS.values(), 1)))
+# With seed 20, the first estimates of two slow engines are too low, and must be refined.
+@pytest.mark.parametrize(("seed", "network"), list(zip((1, 20), ROUGH_FLEETS.values(), strict=True)))
 def test_a_simulated_fleet_is_near_the_best_when_rough_and_still_when_even(seed, network):
     rough, even = Simulation(8, network, seed=seed), Simulation(8, Network(), seed=seed)
     rough.run(120)
