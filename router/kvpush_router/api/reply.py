@@ -32,7 +32,7 @@ class ClientGone(Exception):
 class _HeadersWithFirstWrite(web.StreamResponse):
     """The answer's start is at hand, so its headers need no packet of their own."""
 
-    _send_headers_immediately = False
+    _send_headers_immediately = False  # private to aiohttp. Without it, the only cost is that packet
 
 
 def served_headers(attempt: Attempt) -> dict[str, str]:
