@@ -5,8 +5,9 @@ Engines keep running through an upgrade of the operator, so no name here may cha
 
 import os
 import secrets
+from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, NewType
+from typing import Annotated, Any, NewType
 
 import msgspec
 
@@ -15,12 +16,26 @@ PROGRESS_ROUTE = "/kvpush/progress/"  # GET, followed by a handoff's id
 RELEASE_ROUTE = "/kvpush/release/"  # POST, followed by a handoff's id
 METRICS_ROUTE = "/kvpush/metrics"  # only our own series, cheap enough to read every second
 GONE_ROUTE = "/kvpush/gone"  # POST a ContainerEnded
+NO_ENDPOINT_STATUS = 204  # at the identity route of a pod that only lends its ranks to another pod's endpoint
+
+# A group is an engine that takes more than one `vllm serve`. Each of its pods has a supervisor, at this port.
+GROUP_PORT = 8100
+ALIVE_ROUTE = "/kvpush/alive"  # the supervisor's. Unlike its /health, this passes during a drain
+ENDED_WITH_PEER = "kvpush: ended with pod"  # starts the termination message of a container that was not at fault
 
 ENGINE_NAME_VARIABLE = "KVPUSH_ENGINE_NAME"
 POD_UID_VARIABLE = "KVPUSH_POD_UID"
 PAIRING_KEY_VARIABLE = "KVPUSH_PAIRING_KEY"
 EFAS_VARIABLE = "KVPUSH_EFAS"  # how many the pod was promised
 TOPOLOGY_FILE_VARIABLE = "KVPUSH_TOPOLOGY_FILE"
+CACHE_VARIABLE = "KVPUSH_CACHE"  # a folder that outlives the container
+SHAPE_VARIABLE = "KVPUSH_SHAPE"  # a group's `Shape`
+FIRST_POD_HOST_VARIABLE = "KVPUSH_FIRST_POD_HOST"  # where its pods meet. {pod} stands for the first one's name
+GROUP_PORT_VARIABLE = "KVPUSH_GROUP_PORT"  # for groups that share one network, outside Kubernetes
+# A supervisor sets these for its servers.
+GROUP_NAME_VARIABLE = "KVPUSH_GROUP_NAME"
+GROUP_PROBLEM_VARIABLE = "KVPUSH_GROUP_PROBLEM_FILE"
+SPAN_VARIABLE = "KVPUSH_SPAN"
 
 PUSH_SECONDS_METRIC = "kvpush_push_seconds"
 PUSH_BYTES_METRIC = "kvpush_push_bytes"
@@ -35,6 +50,7 @@ QUARANTINED_BLOCKS_METRIC = "kvpush_quarantined_blocks"
 FIRST_TOKEN_PARAMETER = "first_token"  # to decode: it may send prefill's token before the KV has landed
 PUSHES_PARAMETER = "pushes"  # from prefill: a list of `PushTime`
 
+MULTI_CONNECTOR = "MultiConnector"
 CHUNKED_PUSH_SETTING = "push_while_prefilling"
 SEND_QUEUE_SETTING = "send_queue_entries"
 SHORTEST_HANG_SETTING = "shortest_hang_seconds"
@@ -45,7 +61,7 @@ KEEP_ALIVE_SECONDS = 120
 # An engine is what `replicas` counts: pods that start, roll and fail together. The operator manages engines.
 EngineName = NewType("EngineName", str)
 # An endpoint is one vLLM scheduler, with its own cache, identity and side channel. Requests and pushes go to
-# endpoints. Each engine has one pod and one endpoint, and all three have the same name.
+# endpoints. An engine has the name of its first pod, and so has its endpoint if it has only one. See `shape`.
 EndpointName = NewType("EndpointName", str)
 # A rank is one GPU's worker within an endpoint, numbered from 0. KV is written from rank to rank.
 RankIndex = NewType("RankIndex", int)
@@ -79,6 +95,7 @@ class LaunchRefusal(StrEnum):
 
     UNSUPPORTED_VLLM = "UnsupportedVLLM"
     FABRIC_UNAVAILABLE = "FabricUnavailable"
+    PODS_CANNOT_MEET = "PodsCannotMeet"
 
 
 class PushKind(StrEnum):
@@ -109,7 +126,7 @@ class Progress(StrEnum):
 class PushTime(msgspec.Struct, frozen=True, array_like=True):
     """How long a large push to one peer has had its link. A prefill endpoint lists its latest in each answer."""
 
-    peer: EngineName
+    peer: EndpointName
     tokens: Annotated[int, msgspec.Meta(gt=0)]
     seconds: Annotated[float, msgspec.Meta(gt=0)]
     number: int  # rises with each push that ends. It is 0 for one that is still running
@@ -162,15 +179,19 @@ class Identity(msgspec.Struct, frozen=True):
     is_hung: bool = False  # it has work, and its steps do not advance. `problem` is set too
     keeps_journals: bool = False  # it can resume a stream. See `journal`
     stores_responses: bool = False  # so a stream of the Responses API belongs to this endpoint
+    pipeline_parallel_size: int = 1
+    pods: int = 1  # that its ranks are in
+    group: EngineName | None = None  # its engine's name, if that is a group
+    protocol_version: int | None = None  # of KVPush's side channel. Engines give it from version 4
 
     @property
     def name(self) -> EndpointName:
-        return EndpointName(self.engine)
+        return endpoint_name(self.engine_id)
 
     @property
     def engine(self) -> EngineName:
         """The engine that this endpoint belongs to."""
-        return engine_name(self.engine_id)
+        return self.group or engine_name(self.engine_id)
 
 
 class ContainerEnded(msgspec.Struct, frozen=True, tag=True):
@@ -180,10 +201,25 @@ class ContainerEnded(msgspec.Struct, frozen=True, tag=True):
     finished_at: float
 
 
-def side_channel() -> tuple[str, int]:
-    """The host and port of this endpoint's side channel, from vLLM's variables."""
+class Span(msgspec.Struct, frozen=True):
+    """The pods of an endpoint that has several, in the order of their ranks."""
+
+    addresses: tuple[str, ...]
+    pod_uids: tuple[str, ...]
+    first_port: int  # of those on which the core and its ranks talk
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+def own_span() -> Span | None:
+    return msgspec.json.decode(os.environ.get(SPAN_VARIABLE, "null"), type=Span | None)
+
+
+def side_channel(data_rank: int = 0) -> tuple[str, int]:
+    """The host and port of an endpoint's side channel, from vLLM's variables. As in vLLM, each rank adds its number."""
     host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
-    return host, int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", "5600"))
+    return host, int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", "5600")) + data_rank
 
 
 def mint_engine_id(name: str) -> str:
@@ -195,8 +231,13 @@ def engine_name(engine_id: str) -> EngineName:
     return EngineName(engine_id.rpartition(".")[0] or engine_id)
 
 
+def endpoint_name(engine_id: str) -> EndpointName:
+    """What vLLM calls an engine id names one endpoint. With data parallelism, the name ends in -dp and a rank."""
+    return EndpointName(engine_name(engine_id))
+
+
 def kv_transfer_config(
-    connector: Connector, role: Role, backend: str, extra: dict[str, object] | None = None
+    connector: Connector, role: Role, backend: str, extra: dict[str, object] | None = None, offload_bytes: int = 0
 ) -> dict[str, object]:
     """Returns the value of vLLM's --kv-transfer-config, without the engine id, which the launcher adds."""
     config: dict[str, object] = {
@@ -207,4 +248,16 @@ def kv_transfer_config(
     }
     if connector is Connector.KV_PUSH:
         config["kv_connector_module_path"] = "kvpush_connector.engine.connector"
-    return config
+    if not offload_bytes:
+        return config
+    # The first connector that offers a request its KV gives it, so a handoff goes ahead of a part from the CPU's tier.
+    tier = {"cpu_bytes_to_use": offload_bytes}
+    offloader = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": tier}
+    both = {"kv_connector": MULTI_CONNECTOR, "kv_connector_extra_config": {"connectors": [config, offloader]}}
+    return {name: config[name] for name in ("kv_role", "kv_load_failure_policy")} | both
+
+
+def handoff_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the part of a --kv-transfer-config that describes the connector which hands KV off."""
+    is_multi = config.get("kv_connector") == MULTI_CONNECTOR
+    return config["kv_connector_extra_config"]["connectors"][0] if is_multi else config

@@ -12,13 +12,17 @@ from kvpush_connector.vllm_adapter.server import FATAL_LOGGERS, FATAL_MESSAGES
 TERMINATION_LOG = Path("/dev/termination-log")
 
 
+def leave_termination_message(message: str) -> None:
+    """Keeps only the first message, which is the cause: each process's failure makes others fail too."""
+    with contextlib.suppress(OSError):  # outside Kubernetes there is no such file
+        if not TERMINATION_LOG.stat().st_size:
+            TERMINATION_LOG.write_text(message[:1000])
+
+
 def _keep_first_fatal_error(record: logging.LogRecord) -> bool:
-    """Keeps the first fatal error, which is the cause: each process's failure makes its parent fail too."""
     error = record.exc_info and record.exc_info[1]
     if error and any(words in str(record.msg) for words in FATAL_MESSAGES):
-        with contextlib.suppress(OSError):  # outside Kubernetes there is no such file
-            if not TERMINATION_LOG.stat().st_size:
-                TERMINATION_LOG.write_text(f"{type(error).__name__}: {' '.join(str(error).split())}"[:1000])
+        leave_termination_message(f"{type(error).__name__}: {' '.join(str(error).split())}")
     return True
 
 

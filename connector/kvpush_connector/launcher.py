@@ -1,18 +1,28 @@
-"""An engine container's command. It takes the arguments of `vllm serve`, adds kvpush's, and becomes vLLM."""
+"""An engine container's command. It takes the arguments of `vllm serve`, adds kvpush's, and becomes vLLM.
 
+Where an engine takes more than one `vllm serve`, it stays on as their supervisor. See the package `group`.
+"""
+
+import argparse
+import asyncio
 import json
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kvpush_connector import contract
+from kvpush_connector.caches import cache_variables
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
 from kvpush_connector.contract import LaunchRefusal
 from kvpush_connector.fabric import FabricUnavailable, check_fabric
+from kvpush_connector.shape import Shape
 
 CONFIG_FLAG = "--kv-transfer-config"
+# -P: the working directory of some images holds a vLLM source tree, which must not shadow the installed one.
+VLLM = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
 
 
 def vllm_arguments(arguments: list[str], engine_id: str, own_address: str = "") -> list[str]:
@@ -31,7 +41,7 @@ def _place_of_config(arguments: list[str]) -> int:
     return arguments.index(CONFIG_FLAG) + 1
 
 
-def _check(config: dict[str, Any]) -> None:
+def _check(config: Mapping[str, Any]) -> None:
     """Checks vLLM's version and the fabric now, so that a fault does not wait for a long model load."""
     if config.get("kv_connector") == contract.Connector.KV_PUSH.class_name:
         check_vllm_version()
@@ -40,24 +50,55 @@ def _check(config: dict[str, Any]) -> None:
             check_fabric(backend, int(os.environ.get(contract.EFAS_VARIABLE, "0")))
 
 
-def main() -> None:
-    engine_id = contract.mint_engine_id(os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname())
-    given = sys.argv[1:]
-    try:
-        arguments = vllm_arguments(given, engine_id, contract.side_channel()[0])
-        _check(json.loads(given[_place_of_config(given)]))
-    except UnknownVllm as error:
-        sys.exit(f"kvpush: {LaunchRefusal.UNSUPPORTED_VLLM}: {error}")
-    except FabricUnavailable as error:
-        sys.exit(f"kvpush: {LaunchRefusal.FABRIC_UNAVAILABLE}: {error}")
-    except ValueError as error:
-        sys.exit(f"kvpush: {error}")
+def _prepare_environment() -> None:
     # Set here and not in the pod, where it would replace the image's own PYTHONPATH.
     import_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, import_path))
     os.environ.setdefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", str(contract.KEEP_ALIVE_SECONDS))
     os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")  # NIXL can move a Mamba state in no other layout
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # which an image may turn on, and which would not load our middleware
+    os.environ.update(cache_variables(os.environ, Path(os.path.expanduser("~"))))  # noqa: PTH111  # as vLLM finds it
+
+
+def _command(name: str, arguments: list[str]) -> list[str]:
+    engine_id = contract.mint_engine_id(name)
     print(f"kvpush: starting engine {engine_id}", flush=True)
-    # -P: the working directory of some images holds a vLLM source tree, which must not shadow the installed one.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments])
+    return [*VLLM, *vllm_arguments(arguments, engine_id, contract.side_channel()[0])]
+
+
+def _read_flag(arguments: list[str], flag: str, default: int) -> tuple[int, list[str]]:
+    """Returns the flag's value, and all the other arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, dest="value", type=int, default=default)
+    found, others = parser.parse_known_args(arguments)
+    return found.value, others
+
+
+def _supervise(shape: Shape, pod: str, arguments: list[str]) -> int:
+    from kvpush_connector.group.roll import Report
+    from kvpush_connector.group.supervisor import Settings, Supervisor  # which a lone server need not wait to import
+
+    port, others = _read_flag(arguments, "--port", 8000)  # each server gets its own
+    (drain_seconds, _), env = _read_flag(arguments, "--shutdown-timeout", 0), os.environ
+    own = Report(pod, env.get(contract.POD_UID_VARIABLE, ""), contract.side_channel()[0])
+    host = env.get(contract.FIRST_POD_HOST_VARIABLE, "{pod}")
+    group_port = int(env.get(contract.GROUP_PORT_VARIABLE, contract.GROUP_PORT))
+    settings = Settings(shape, own, host, port, group_port, drain_seconds)
+    return asyncio.run(Supervisor(settings, lambda server: _command(server.name, [*others, *server.flags])).run())
+
+
+def main() -> None:
+    pod, given = os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname(), sys.argv[1:]
+    try:
+        shape = Shape.from_json(os.environ.get(contract.SHAPE_VARIABLE, "{}"))
+        _check(contract.handoff_config(json.loads(given[_place_of_config(given)])))
+    except UnknownVllm as error:
+        sys.exit(f"kvpush: {LaunchRefusal.UNSUPPORTED_VLLM}: {error}")
+    except FabricUnavailable as error:
+        sys.exit(f"kvpush: {LaunchRefusal.FABRIC_UNAVAILABLE}: {error}")
+    except ValueError as error:
+        sys.exit(f"kvpush: {error}")
+    _prepare_environment()
+    if shape.is_group:
+        sys.exit(_supervise(shape, pod, given))
+    os.execv(sys.executable, _command(pod, given))

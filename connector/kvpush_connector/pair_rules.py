@@ -7,17 +7,50 @@ and the operator says why in the resource's status.
 from functools import lru_cache
 
 from kvpush_connector.contract import Connector, Identity, Layout
+from kvpush_connector.handoff.messages import WIDE_PREFILL_VERSION
 
 EQUAL_SIZES = "Give both roles the same parallelism.tensor"
 
 
 def why_cannot_pair(prefill: Identity, decode: Identity) -> str | None:
-    """Returns the cause and the fix, a sentence each. Returns None if they can pair, or if either has no layout."""
+    """Returns the cause and the fix, a sentence each. Returns None if they can pair, as far as the identities show."""
+    if too_old := _too_old_for(prefill, decode):
+        return too_old
     if not (prefill.layout and decode.layout):
         return None
     sizes = prefill.tensor_parallel_size, decode.tensor_parallel_size
     pushes = prefill.connector is not Connector.NIXL_PULL
-    return _disagreement(prefill.layout, decode.layout, pushes) or _uneven_split(prefill.layout, *sizes, pushes)
+    return (
+        _disagreement(prefill.layout, decode.layout, pushes)
+        or _uneven_split(prefill.layout, *sizes, pushes)
+        or _uneven_pipeline(prefill, decode, pushes)
+    )
+
+
+def peer_slots(prefill_tensor: int, prefill_stages: int, decode_tensor: int) -> int:
+    """How many of NIXL's peer slots one pair takes, on whichever side's ranks meet the more of the other's."""
+    return max(prefill_stages * max(1, prefill_tensor // decode_tensor), decode_tensor // prefill_tensor)
+
+
+def _too_old_for(prefill: Identity, decode: Identity) -> str | None:
+    is_wide = prefill.connector is Connector.KV_PUSH and max(prefill.pipeline_parallel_size, prefill.pods) > 1
+    if is_wide and (decode.protocol_version or 0) < WIDE_PREFILL_VERSION:
+        return (
+            "Decode's connector is too old for a prefill engine that is pipelined, or whose tensor size spans nodes."
+            " Change engine.restartToken, which gives every engine the current one."
+        )
+    return None
+
+
+def _uneven_pipeline(prefill: Identity, decode: Identity, pushes: bool) -> str | None:
+    has_window = prefill.layout and prefill.layout.window_tokens and prefill.layout.kv_heads
+    fans_out = decode.tensor_parallel_size > prefill.tensor_parallel_size
+    if pushes and prefill.pipeline_parallel_size > 1 and has_window and fans_out:
+        return (
+            "With a sliding window, vLLM cannot push from a pipeline to a decode engine of a larger tensor size."
+            f" {EQUAL_SIZES}."
+        )
+    return None
 
 
 @lru_cache(maxsize=256)

@@ -121,8 +121,9 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
             self.sleep_unless_a_step_is_due()
         orders = super().take_orders(scheduled)
         self._step_times.append(time.monotonic())
+        is_idle = only_waits and orders.is_empty and not self.core.is_in_lockstep
         with self.event():
-            orders.may_linger = only_waits and orders.is_empty and self.side.awaits_notification()
+            orders.may_linger = is_idle and self.side.awaits_notification()
         return orders
 
     def needs_a_step(self) -> bool:

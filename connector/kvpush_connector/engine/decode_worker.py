@@ -20,7 +20,7 @@ log = logging.getLogger("vllm.kvpush")
 @dataclass
 class Incoming:
     prefill: Peer
-    blocks_left: int  # each counts once for every prefill rank that holds some of this rank's heads
+    blocks_left: int  # each counts once for every prefill rank, of any stage, that holds some of this rank's heads
     is_armed: bool = False
 
 
@@ -38,7 +38,7 @@ class DecodeWorker:
         now = time.monotonic()
         for request_id, (prefill, blocks) in orders.receive.items():
             self._rank.begin_receive(request_id, blocks, prefill)
-            writers = max(1, prefill.ranks // self._rank.ranks)
+            writers = prefill.stages * max(1, prefill.ranks // self._rank.ranks)
             self._incoming[request_id] = Incoming(prefill, count_blocks(blocks) * writers)
             self._unarmed.setdefault(prefill, []).append(request_id)
         self._to_disconnect.update(orders.gone)

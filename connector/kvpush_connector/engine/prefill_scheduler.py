@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvpush_connector.contract import CHUNKED_PUSH_SETTING, PUSHES_PARAMETER, Progress, RankIndex
+from kvpush_connector.contract import CHUNKED_PUSH_SETTING, PUSHES_PARAMETER, Progress, RankIndex, own_span
 from kvpush_connector.engine.admission import Admission
 from kvpush_connector.engine.push_times import PushTimes
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
@@ -17,7 +17,16 @@ from kvpush_connector.handoff.messages import Offer, Outcome
 from kvpush_connector.handoff.prefill import PrefillSide
 from kvpush_connector.handoff.requests import PrefillParams, handoff_id
 from kvpush_connector.metrics import PushRecord
-from kvpush_connector.transport.rank_channel import Connect, CoreEnd, Forget, Heartbeat, Post, Stop, WriteResult
+from kvpush_connector.transport.rank_channel import (
+    Addresses,
+    Connect,
+    CoreEnd,
+    Forget,
+    Heartbeat,
+    Post,
+    Stop,
+    WriteResult,
+)
 from kvpush_connector.vllm_adapter.core import Core
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
@@ -57,7 +66,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
         self._push_times = PushTimes()
-        self._ranks = CoreEnd(core.engine_id, core.ranks)
+        self._ranks = CoreEnd(Addresses(core.engine_id, core.ranks * core.stages, own_span()))
         self._heard_at: dict[RankIndex, float] = {}
         threading.Thread(target=self._hear_ranks, name="kvpush-ranks", daemon=True).start()
 
@@ -158,7 +167,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             "remote_host": self.me.host,
             "remote_port": self.me.port,
             "tp_size": self.me.ranks,
-            "pp_size": 1,
+            "pp_size": self.me.stages,
             "transfer_mode": "push",
         }
 
@@ -220,7 +229,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
     def _write_ended(self, result: WriteResult, now: float) -> None:
         results = self._results.setdefault(result.number, [])
         results.append(result)
-        if len(results) == self.me.ranks:
+        if len(results) == self.me.ranks * self.me.stages:
             whole = WriteResult.of_all_ranks(self._results.pop(result.number))
             self._sent[whole.handoff].writes.append(whole)
             self._push_times.write_ended(whole.number, whole.failure is None, now)

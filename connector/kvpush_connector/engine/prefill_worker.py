@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from kvpush_connector.contract import SEND_QUEUE_SETTING
+from kvpush_connector.contract import SEND_QUEUE_SETTING, own_span
 from kvpush_connector.engine.steps import POLL_SECONDS, StepOrders
 from kvpush_connector.handoff.prefill import STALLED_SECONDS
-from kvpush_connector.transport.rank_channel import Heartbeat, RankEnd
+from kvpush_connector.transport.rank_channel import Addresses, Heartbeat, RankEnd
 from kvpush_connector.transport.writer import SEND_QUEUE_ENTRIES, Writer
 from kvpush_connector.vllm_adapter.protocols import GpuEvent, TransferResults
 
@@ -54,7 +54,8 @@ class PrefillWorker:
 
     def _run_writer(self, stop: threading.Event) -> None:
         writer, next_heartbeat, patience = self._writer, 0.0, 0.0
-        with closing(RankEnd(self._rank.engine_id, self._rank.number)) as core:
+        addresses = Addresses(self._rank.engine_id, self._rank.ranks * self._rank.stages, own_span())
+        with closing(RankEnd(addresses, self._rank.number)) as core:
             while not stop.is_set():
                 try:
                     if 0 < patience < 0.001:

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 
-from kvpush_connector.contract import PushKind, PushTime, engine_name
+from kvpush_connector.contract import PushKind, PushTime, endpoint_name
 from kvpush_connector.metrics import PushRecord
 
 FRESH_SECONDS = 10
@@ -26,7 +26,7 @@ class PushTimes:
 
     def push_ended(self, push: PushRecord, now: float) -> None:
         if push.succeeded and push.seconds > 0 and PushKind.of(push.tokens, not push.is_first) is PushKind.LARGE:
-            name = engine_name(push.peer_engine_id)
+            name = endpoint_name(push.peer_engine_id)
             self._latest[push.peer_engine_id] = now, PushTime(name, push.tokens, push.seconds, next(self._numbers))
 
     def forget(self, peer: str) -> None:
@@ -48,7 +48,7 @@ class PushTimes:
                 tokens_to[peer] += tokens
                 busy_since.setdefault(peer, max(began, self._landed_at[peer]))
         return [push for _, push in self._latest.values()] + [
-            PushTime(engine_name(peer), tokens_to[peer], now - since, 0)
+            PushTime(endpoint_name(peer), tokens_to[peer], now - since, 0)
             for peer, since in busy_since.items()
             if now > since and PushKind.of(tokens_to[peer], has_met=True) is PushKind.LARGE
         ]

@@ -47,15 +47,16 @@ class HandoffScheduler(ABC, Generic[Side]):
         self.side: Side = side
         self.core, self.orders, self.metrics = core, StepOrders(step=1), MetricUpdates()
         self.prompt_sizes: dict[str, int] = {}  # of every live request, split or not
-        self.me = Peer(core.engine_id, *contract.side_channel(), core.ranks)
+        self.me = Peer(core.engine_id, *contract.side_channel(core.data_rank), core.ranks, core.stages)
         self.step_due = False
-        self._container = Container(os.environ.get(contract.POD_UID_VARIABLE, ""), time.time())
+        writing_pods = span.pod_uids[1:] if (span := contract.own_span()) and isinstance(side, PrefillSide) else ()
+        self._container = Container(os.environ.get(contract.POD_UID_VARIABLE, ""), time.time(), writing_pods)
         self._peers, self._lock = Peers(self.me), threading.Lock()
         self._unpins: list[Blocks] = []
         self._quarantined = 0
         self._mismatched: deque[str] = deque(maxlen=256)  # handoffs, for a router that asks why one failed
         shortest_hang = self.seconds_setting(core, contract.SHORTEST_HANG_SETTING, SHORTEST_HANG_SECONDS)
-        self._clock = StepClock(shortest_hang, time.monotonic())
+        self._clock = StepClock(shortest_hang, time.monotonic(), core.most_tokens_of_siblings)
         self._resumed: dict[str, list[int]] = {}  # the tokens that each resumed request's grammar has yet to see
         self._starved_since: float | None = None
         self._channel = SideChannel(self.me.host, self.me.port)
@@ -151,10 +152,13 @@ class HandoffScheduler(ABC, Generic[Side]):
         return orders
 
     def sleep_unless_a_step_is_due(self) -> None:
-        """Call it only when there is nothing to compute. Every event that needs a step ends the sleep."""
+        """Call it only when there is nothing to compute. Every event that needs a step ends the sleep.
+
+        While data-parallel endpoints step together, all would wait for this one, so it does not sleep.
+        """
         with self._lock:
             is_due = self.needs_a_step()
-        if not is_due:
+        if not is_due and not self.core.is_in_lockstep:
             self.core.sleep_until_woken(SLEEP_SECONDS)
 
     def take_metric_updates(self) -> list[MetricUpdate]:

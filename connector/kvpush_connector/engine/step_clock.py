@@ -15,8 +15,9 @@ SAMPLES = 5  # of each size. Their median is used, so that one hang does not bec
 
 
 class StepClock:
-    def __init__(self, shortest_hang_seconds: float, now: float) -> None:
-        self._shortest_hang = shortest_hang_seconds
+    def __init__(self, shortest_hang_seconds: float, now: float, sibling_tokens: int = 0) -> None:
+        """A data-parallel step lasts as long as the largest among the siblings, which may have `sibling_tokens`."""
+        self._shortest_hang, self._sibling_tokens = shortest_hang_seconds, sibling_tokens
         self._waiting_since = now  # the last step, or the last time that the engine had no work
         # The tokens of the last two steps, and when each was scheduled. With async scheduling both may be under way.
         self._steps = deque([(0, now)] * 2, maxlen=2)
@@ -43,8 +44,8 @@ class StepClock:
         if self.waited_seconds(now) <= self._shortest_hang:
             return None
         tokens = max(tokens for tokens, _ in self._steps)
-        allowance = max(self._shortest_hang + SECONDS_PER_TOKEN * tokens, self._learned_allowance(tokens.bit_length()))
-        overdue = self.waited_seconds(now) - allowance
+        least = self._shortest_hang + SECONDS_PER_TOKEN * max(tokens, self._sibling_tokens)
+        overdue = self.waited_seconds(now) - max(least, self._learned_allowance(tokens.bit_length()))
         return overdue if overdue > 0 else None
 
     def _time_older_step(self, now: float) -> None:

@@ -11,7 +11,8 @@ from typing import Annotated, ClassVar
 import msgspec
 from msgspec import Meta
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
+WIDE_PREFILL_VERSION = 4  # the first in which decode understands a prefill endpoint of several stages or pods
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 Host = Annotated[str, Meta(max_length=253, pattern=r"\A[A-Za-z0-9:][-A-Za-z0-9.:]*\Z")]
@@ -26,7 +27,8 @@ class Peer(msgspec.Struct, frozen=True):
     engine_id: Name
     host: Host
     port: Port
-    ranks: Ranks
+    ranks: Ranks  # in each stage
+    stages: Ranks = 1  # of its pipeline, each of which holds some of the layers
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -122,6 +124,7 @@ class Container(msgspec.Struct, frozen=True):
 
     pod_uid: str = ""
     running_at: float = 0.0
+    other_pod_uids: tuple[str, ...] = ()  # where more of its ranks run, and could write from
 
 
 class Envelope(msgspec.Struct, frozen=True):

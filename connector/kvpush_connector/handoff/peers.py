@@ -2,6 +2,9 @@
 
 There are only two proofs of that. Either another process answers at the peer's address, or Kubernetes reports that its
 container has ended. Silence proves nothing: a frozen or cut-off peer can come back and finish a write.
+
+A prefill endpoint may have ranks in other pods than its core's, and those can outlive the core. So it is gone only when
+there is proof for each of its pods.
 """
 
 from dataclasses import dataclass
@@ -26,6 +29,7 @@ class Peers:
         self._me = me
         self._containers: dict[Peer, Container] = {}
         self._versions: dict[Peer, int] = {}
+        self._running: dict[Peer, set[str]] = {}  # the uids of its pods that are not known to have ended
 
     def understands(self, peer: Peer, message: Message) -> bool:
         return message.since_version <= self._versions.get(peer, 1)
@@ -36,33 +40,46 @@ class Peers:
         if envelope.to != self._me:
             return Delivery(() if isinstance(message, NotMe) else (Send(sender, NotMe(envelope.to)),))
         if isinstance(message, NotMe):
-            self._forget(message.meant_for)
-            return Delivery(gone=message.meant_for)
+            # A newer process runs at the address, and in each of the sender's pods.
+            peer, newer = message.meant_for, envelope.container
+            at_address = self._containers[peer].pod_uid if peer in self._containers else ""
+            return Delivery(gone=peer if self._ends(peer, {at_address, *_pods_of(newer)}) else None)
         # A new id at a known address is no proof, since this may be a late message from the older process. So ask.
         pings: tuple[Send, ...] = ()
         if sender not in self._containers:
             address = (sender.host, sender.port)
             pings = tuple(Send(peer, Ping()) for peer in self._containers if (peer.host, peer.port) == address)
             self._containers[sender], self._versions[sender] = envelope.container, envelope.version
+            self._running[sender] = _pods_of(envelope.container)
             if len(self._containers) > MAX_PEERS:
                 self._forget(next(iter(self._containers)))
         return Delivery(pings, is_ours=True)
 
     def ended_with(self, pod_uid: str, finished_at: float) -> list[Peer]:
-        """Returns the peers that ran in a container which Kubernetes reports as ended, and forgets them.
+        """Takes Kubernetes' report that a container has ended. Returns the peers that are now gone, and forgets them.
 
-        Both times are the node's own. The report is rounded down to a second, and the next container's engine takes
-        far longer than that to start.
+        The report is rounded down to a second, and may be by another node's clock than the peer's. The next
+        container's engine takes far longer to start than either error.
         """
-        ended = [
+        ran_there = [
             peer
             for peer, container in self._containers.items()
-            if container.pod_uid and container.pod_uid == pod_uid and container.running_at < finished_at + 1
+            if pod_uid and pod_uid in self._running[peer] and container.running_at < finished_at + 1
         ]
-        for peer in ended:
+        return [peer for peer in ran_there if self._ends(peer, {pod_uid})]
+
+    def _ends(self, peer: Peer, pod_uids: set[str]) -> bool:
+        """Notes that the peer's containers in these pods have ended, and returns whether those were its last."""
+        running = self._running.get(peer, set())
+        running -= pod_uids
+        if not running:
             self._forget(peer)
-        return ended
+        return not running
 
     def _forget(self, peer: Peer) -> None:
-        self._containers.pop(peer, None)
-        self._versions.pop(peer, None)
+        for table in (self._containers, self._versions, self._running):
+            table.pop(peer, None)
+
+
+def _pods_of(container: Container) -> set[str]:
+    return {container.pod_uid, *container.other_pod_uids}

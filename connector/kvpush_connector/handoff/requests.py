@@ -19,13 +19,14 @@ class DecodeParams(msgspec.Struct):
     remote_host: Host
     remote_port: Port
     tp_size: Ranks
+    pp_size: Ranks = 1
     handoff_id: Name | None = None
     local_below: int = 0  # with fewer uncached tokens than this, decode computes them itself
     first_token: bool = False  # the router can recover if the handoff fails after the answer has begun
 
     @property
     def prefill(self) -> Peer:
-        return Peer(self.remote_engine_id, self.remote_host, self.remote_port, self.tp_size)
+        return Peer(self.remote_engine_id, self.remote_host, self.remote_port, self.tp_size, self.pp_size)
 
 
 def handoff_id(params: PrefillParams | DecodeParams, request_id: str) -> str:

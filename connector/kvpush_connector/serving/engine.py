@@ -6,8 +6,9 @@ from pathlib import Path
 import msgspec
 
 from kvpush_connector import contract
-from kvpush_connector.contract import Connector, Identity, Progress, Role, Topology
+from kvpush_connector.contract import Connector, EngineName, Identity, Progress, Role, Topology
 from kvpush_connector.control import Command, CoreStatus, GetStatus, command_core
+from kvpush_connector.handoff.messages import PROTOCOL_VERSION
 from kvpush_connector.serving.watcher import Watcher
 from kvpush_connector.vllm_adapter.server import Server, is_qualified
 from kvpush_connector.vllm_adapter.server_protocols import App
@@ -36,7 +37,7 @@ class Engine:
     async def command(self, command: Command) -> CoreStatus:
         if not self._has_our_connector:
             return CoreStatus()  # a stock connector takes no commands
-        if status := await command_core(*contract.side_channel(), command):
+        if status := await command_core(*contract.side_channel(self._server.data_rank), command):
             return status
         raise CoreSilent("the engine's core does not answer")
 
@@ -55,7 +56,8 @@ class Engine:
         return Progress.QUEUED if progress is Progress.WAITING and is_in_line else progress
 
     async def identity(self) -> Identity:
-        server, (host, port), problems = self._server, contract.side_channel(), await self._problems()
+        server, problems, span = self._server, await self._problems(), contract.own_span()
+        host, port = contract.side_channel(server.data_rank)
         return Identity(
             engine_id=server.engine_id,
             role=server.role,
@@ -67,7 +69,7 @@ class Engine:
             kv_cache_tokens=server.kv_cache_tokens,
             max_requests=server.max_requests,
             topology=_topology(),
-            problem=next(iter(problems), DRAINING if self.is_draining else None),
+            problem=next(iter(problems), DRAINING if self.is_draining else _group_problem()),
             backend=server.backend,
             fabric_provider=os.environ.get("FI_PROVIDER") if server.backend == "LIBFABRIC" else None,
             layout=server.layout,
@@ -75,6 +77,10 @@ class Engine:
             is_hung=HUNG in problems,
             keeps_journals=self._has_our_connector,
             stores_responses=server.stores_responses,
+            pipeline_parallel_size=server.stages,
+            pods=len(span.addresses) if span else 1,
+            group=EngineName(os.environ.get(contract.GROUP_NAME_VARIABLE, "")) or None,
+            protocol_version=PROTOCOL_VERSION if self._has_our_connector else None,
         )
 
     async def _problems(self) -> dict[str, float]:
@@ -82,6 +88,12 @@ class Engine:
         status = await self.command(GetStatus())
         durations = {HUNG: status.hung_seconds, STARVED: status.starved_seconds, STUCK: status.stuck_seconds}
         return {problem: seconds for problem, seconds in durations.items() if seconds is not None}
+
+
+def _group_problem() -> str | None:
+    """Returns the supervisor's word on the rest of the engine, without which this endpoint cannot take a step."""
+    file = os.environ.get(contract.GROUP_PROBLEM_VARIABLE)
+    return (Path(file).read_text() or None) if file else None
 
 
 def _topology() -> Topology:

@@ -1,12 +1,14 @@
-"""How prefill's engine core and its ranks' writers talk, beside the engine's steps. They share one pod."""
+"""How prefill's engine core and its ranks' writers talk, beside the engine's steps."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import msgspec
 import zmq
 
-from kvpush_connector.contract import RankIndex
+from kvpush_connector.contract import RankIndex, Span
+from kvpush_connector.control import address
 from kvpush_connector.handoff.effects import Write
 from kvpush_connector.handoff.messages import Outcome, Peer
 
@@ -70,13 +72,31 @@ ToRank = Connect | Post | Stop | Forget
 FromRank = WriteResult | Heartbeat
 
 
+@dataclass(frozen=True)
+class Addresses:
+    """Where the core and each rank listen: on local sockets, or over TCP if the endpoint spans pods."""
+
+    engine_id: str
+    ranks: int
+    span: Span | None = None
+
+    def of(self, rank: int | None) -> str:
+        """Takes None for the core, which is in the first pod."""
+        number = 0 if rank is None else 1 + rank
+        if self.span:
+            pod = (rank or 0) * len(self.span.addresses) // self.ranks
+            return address(self.span.addresses[pod], self.span.first_port + number)
+        # An abstract socket's name is short, and leaves no file behind.
+        return f"ipc://@kvpush-{hashlib.sha256(self.engine_id.encode()).hexdigest()[:24]}-{number}"
+
+
 class CoreEnd:
     """The engine core's end of the channel. One thread may receive while another sends."""
 
-    def __init__(self, engine_id: str, ranks: int) -> None:
+    def __init__(self, addresses: Addresses) -> None:
         self._context, self._decoder = zmq.Context(), msgspec.msgpack.Decoder(FromRank)
-        self._inbox = _open(self._context, zmq.PULL, engine_id, "core")
-        self._outboxes = [_open(self._context, zmq.PUSH, engine_id, rank) for rank in range(ranks)]
+        self._inbox = _open(self._context, zmq.PULL, addresses.of(None))
+        self._outboxes = [_open(self._context, zmq.PUSH, addresses.of(rank)) for rank in range(addresses.ranks)]
 
     def send(self, order: ToRank) -> None:
         encoded = msgspec.msgpack.encode(order)
@@ -89,10 +109,10 @@ class CoreEnd:
 
 
 class RankEnd:
-    def __init__(self, engine_id: str, rank: RankIndex) -> None:
+    def __init__(self, addresses: Addresses, rank: RankIndex) -> None:
         self._context, self._decoder = zmq.Context(), msgspec.msgpack.Decoder(ToRank)
-        self._inbox = _open(self._context, zmq.PULL, engine_id, rank)
-        self._outbox = _open(self._context, zmq.PUSH, engine_id, "core")
+        self._inbox = _open(self._context, zmq.PULL, addresses.of(rank))
+        self._outbox = _open(self._context, zmq.PUSH, addresses.of(None))
 
     def send(self, report: FromRank) -> None:
         self._outbox.send(msgspec.msgpack.encode(report))
@@ -108,13 +128,9 @@ class RankEnd:
         self._context.destroy()
 
 
-def _open(
-    context: "zmq.Context[zmq.Socket[bytes]]", kind: int, engine_id: str, owner: int | str
-) -> "zmq.Socket[bytes]":
+def _open(context: "zmq.Context[zmq.Socket[bytes]]", kind: int, where: str) -> "zmq.Socket[bytes]":
     """Opens a socket with no queue limit. A sender may then start before its receiver, and lose nothing."""
     socket = context.socket(kind)
-    socket.linger = socket.hwm = 0
-    # An abstract socket's name is short, and leaves no file behind.
-    address = f"ipc://@kvpush-{hashlib.sha256(engine_id.encode()).hexdigest()[:24]}-{owner}"
-    (socket.bind if kind == zmq.PULL else socket.connect)(address)
+    socket.linger, socket.hwm, socket.ipv6 = 0, 0, "[" in where
+    (socket.bind if kind == zmq.PULL else socket.connect)(where)
     return socket

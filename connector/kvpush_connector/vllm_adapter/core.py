@@ -25,7 +25,10 @@ class Core:
         require(stock, protocols.StockScheduler)
         require(stock.kv_cache_config, protocols.KVCacheConfig)
         self._stock, self._config = stock, config
-        self.engine_id, self.ranks = config.kv_transfer_config.engine_id, config.parallel_config.tensor_parallel_size
+        parallel, self.engine_id = config.parallel_config, config.kv_transfer_config.engine_id
+        self.ranks, self.stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        self.data_rank, self._has_siblings = parallel.data_parallel_rank, parallel.data_parallel_size > 1
+        self.most_tokens_of_siblings = config.scheduler_config.max_num_batched_tokens * self._has_siblings  # in a step
         self.settings, self.block_tokens = config.kv_transfer_config.kv_connector_extra_config, stock.block_size
         self._engine, self._wake_up_message = _find_engine(), messages.EngineCoreRequestType["WAKEUP"]
         require(self._engine, protocols.EngineCore)
@@ -65,6 +68,11 @@ class Core:
         with inputs.not_empty:
             if not inputs.queue:
                 inputs.not_empty.wait(most_seconds)
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Whether some endpoint of a data-parallel engine has a request. All of them then take every step together."""
+        return self._has_siblings and self._engine.engines_running
 
     @property
     def has_unread_input(self) -> bool:

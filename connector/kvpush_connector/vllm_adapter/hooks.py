@@ -15,6 +15,7 @@ from kvpush_connector.vllm_adapter.rank import Rank
 from kvpush_connector.vllm_adapter.stats import PushPromMetrics, PushStats
 
 with importing_vllm():
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.distributed.kv_transfer.kv_connector.v1 import base
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlBaseConnector, NixlPushConnector
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata
@@ -63,6 +64,10 @@ class ConnectorBase(NixlPushConnector):
     core: Core | None = None
     rank: Rank | None = None
 
+    def __init_subclass__(cls) -> None:
+        """Registers the connector by name, which is how a MultiConnector finds its children's statistics."""
+        KVConnectorFactory.register_connector(cls.__name__, cls.__module__, cls.__name__)
+
     def __init__(self, vllm_config: VllmConfig, role: object, kv_cache_config: KVCacheConfig) -> None:
         _check(vllm_config)
         self.own_role = Role.of(vllm_config.kv_transfer_config.kv_role)
@@ -95,6 +100,8 @@ def _check(config: VllmConfig) -> None:
     require(outputs.KVConnectorOutput, ConnectorOutput)
     if missing := {request.RUNNING, *request.COMPLETE} - set(map(str, RequestStatus)):
         raise UnknownVllm(f"this vLLM's requests have no status {min(missing)}")
-    for kind in ("data", "pipeline", "decode_context", "prefill_context"):
-        if getattr(config.parallel_config, f"{kind}_parallel_size") > 1:
-            raise ValueError(f"KVPushConnector supports tensor parallelism only, and not {kind} parallelism")
+    parallel = config.parallel_config
+    if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
+        raise ValueError("KVPushConnector does not support context parallelism")
+    if parallel.data_parallel_size > 1 and not parallel.data_parallel_external_lb:
+        raise ValueError("KVPushConnector needs a server for each data-parallel rank: give each --data-parallel-rank")

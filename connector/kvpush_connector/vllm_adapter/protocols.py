@@ -26,6 +26,8 @@ class TransferConfig(Protocol):
 class ParallelConfig(Protocol):
     tensor_parallel_size: int
     data_parallel_size: int
+    data_parallel_rank: int
+    data_parallel_external_lb: bool
     pipeline_parallel_size: int
     decode_context_parallel_size: int
     prefill_context_parallel_size: int
@@ -161,6 +163,7 @@ class EngineCore(Protocol):
     input_queue: "Queue[tuple[object, object]]"
     output_queue: "Queue[tuple[int, object]]"
     structured_output_manager: GrammarManager
+    engines_running: bool
 
     def get_weight_version(self) -> str: ...
 

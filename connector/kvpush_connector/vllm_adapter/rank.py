@@ -21,6 +21,7 @@ with importing_vllm():
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata, RemoteMeta, ReqMeta
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
+    from vllm.distributed.parallel_state import get_pp_group
     from vllm.platforms import current_platform
     from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -79,7 +80,8 @@ class Rank:
         require(self._stock.nixl_wrapper, protocols.NixlAgent)
         if self._stock.use_host_buffer:
             raise ValueError("KVPushConnector writes from the cache itself, and not by way of kv_buffer_device=cpu")
-        self.number, self.ranks = RankIndex(self._stock.tp_rank), self._stock.world_size
+        self.ranks, self.stages = self._stock.world_size, config.parallel_config.pipeline_parallel_size
+        self.number = RankIndex(get_pp_group().rank_in_group * self.ranks + self._stock.tp_rank)
         self.stats = self._stock.xfer_stats = RankStats()
 
     def run_in_background(self, run: Callable[[threading.Event], None]) -> None:
@@ -102,7 +104,9 @@ class Rank:
     def fetch_metadata(self, peer: Peer) -> Callable[[], None]:
         where = peer.host, peer.port, peer.ranks, peer.engine_id
         try:
-            fetched, _ = self._stock._nixl_handshake(*where, notif_agents_only=not self._writes)
+            fetched, _ = self._stock._nixl_handshake(
+                *where, remote_pp_size=peer.stages, notif_agents_only=not self._writes
+            )
         except Exception:
             self.stats.record_failed_handshake()
             raise

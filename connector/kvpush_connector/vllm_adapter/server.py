@@ -6,7 +6,7 @@ It also runs beside the stock connectors, on any vLLM, so only `layout` relies o
 from functools import cache
 
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
-from kvpush_connector.contract import Connector, Layout, Progress, Role
+from kvpush_connector.contract import Connector, Layout, Progress, Role, handoff_config
 from kvpush_connector.vllm_adapter.layout import read_layout
 from kvpush_connector.vllm_adapter.server_protocols import App
 
@@ -19,12 +19,15 @@ class Server:
     def __init__(self, app: App) -> None:
         self._state = app.state
         config = app.state.vllm_config
-        transfer = config.kv_transfer_config
-        self.engine_id, self.role = transfer.engine_id, Role.of(transfer.kv_role)
-        self.connector = Connector(transfer.kv_connector.removesuffix("Connector"))
-        backends = transfer.kv_connector_extra_config.get("backends")
+        transfer, parallel = config.kv_transfer_config, config.parallel_config
+        self.data_rank, self.role = parallel.data_parallel_rank, Role.of(transfer.kv_role)
+        # vLLM adds the suffix only in its core.
+        self.engine_id = transfer.engine_id + (f"_dp{self.data_rank}" if parallel.data_parallel_size > 1 else "")
+        handoff = handoff_config(vars(transfer))
+        self.connector = Connector(handoff["kv_connector"].removesuffix("Connector"))
+        backends = handoff.get("kv_connector_extra_config", {}).get("backends")
         self.backend = ",".join(backends) if isinstance(backends, list) else "UCX"
-        self.ranks = config.parallel_config.tensor_parallel_size
+        self.ranks, self.stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         self.max_requests = config.scheduler_config.max_num_seqs
         self.kv_cache_tokens: int | None = getattr(config.cache_config, "kv_cache_size_tokens", None)
 

@@ -5,7 +5,16 @@ import pytest
 
 from kvpush_connector.contract import Progress
 from kvpush_connector.handoff.effects import Ended, Reconnect
-from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Advancing, Container, Envelope, Outcome, Peer, Ping
+from kvpush_connector.handoff.messages import (
+    PROTOCOL_VERSION,
+    Advancing,
+    Container,
+    Envelope,
+    NotMe,
+    Outcome,
+    Peer,
+    Ping,
+)
 from kvpush_connector.handoff.peers import Peers
 from kvpush_connector.handoff.prefill import FIRST_TRIAL_SECONDS
 from tests.unit.connector.test_handoff_properties import (
@@ -252,3 +261,22 @@ def test_a_report_from_kubernetes_names_only_the_process_of_that_container():
     }.items():
         peers.open(Envelope(peer, container, DECODE, Ping()))
     assert peers.ended_with("pod", finished_at=100) == [old]
+
+
+def test_a_prefill_endpoint_that_spans_pods_is_gone_only_when_each_of_them_has_ended():
+    old, new = (Peer(name, "host", 1, 2) for name in ("old", "new"))
+
+    def knowing_it():
+        peers = Peers(DECODE)
+        peers.open(Envelope(old, Container("first", 50, ("second",)), DECODE, Ping()))
+        return peers
+
+    def not_me(peers, second_pod):
+        return peers.open(Envelope(new, Container("first", 200, (second_pod,)), DECODE, NotMe(old))).gone
+
+    peers = knowing_it()
+    assert (peers.ended_with("first", 100), peers.ended_with("second", 100)) == ([], [old])
+    assert not_me(knowing_it(), "second") == old  # both pods run newer containers
+    peers = knowing_it()
+    assert not_me(peers, "replacement") is None  # the pod that it replaces may run on, on a lost node
+    assert peers.ended_with("second", 100) == [old]

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_connector.pair_rules import why_cannot_pair
@@ -59,3 +60,15 @@ def test_engines_that_disagree_are_refused_with_the_flag():
 def test_an_engine_of_the_first_release_pairs_as_it_did():
     old = Identity("id", Role.DECODE, Connector.KV_PUSH, "host", 5600, 2)
     assert why_cannot_pair(engine(Role.PREFILL, 1, kv_heads=1), old) is None
+
+
+@pytest.mark.parametrize("wide", [{"pipeline_parallel_size": 2}, {"pods": 2}])
+def test_a_wide_prefill_engine_needs_a_decode_engine_that_knows_of_stages_and_pods(wide):
+    prefill, decode = replace(engine(Role.PREFILL, 2), **wide), engine(Role.DECODE, 2)
+    assert "restartToken" in why_cannot_pair(prefill, decode)
+    assert why_cannot_pair(prefill, replace(decode, protocol_version=4)) is None
+
+
+def test_a_pipeline_cannot_push_a_sliding_window_to_more_ranks():
+    prefill = replace(engine(Role.PREFILL, 1, window_tokens=128), pipeline_parallel_size=2)
+    assert "sliding window" in why_cannot_pair(prefill, replace(engine(Role.DECODE, 2), protocol_version=4))

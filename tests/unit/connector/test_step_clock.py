@@ -37,3 +37,10 @@ def test_with_async_scheduling_a_small_step_waits_for_the_large_one_before_it():
     for tokens in (1, 1, 1, 16384, 1):
         clock.step_scheduled(tokens, now=0)
     assert clock.hung_seconds(now=20) is None
+
+
+def test_a_data_parallel_endpoint_allows_for_the_largest_step_of_a_sibling():
+    clock = StepClock(SHORTEST_HANG_SECONDS, now=0, sibling_tokens=8192)
+    for _ in range(4):
+        clock.step_scheduled(1, now=0)
+    assert (clock.hung_seconds(now=14), bool(clock.hung_seconds(now=15))) == (None, True)
