@@ -40,11 +40,12 @@ def _holds(requirement: Manifest, value: str | None) -> bool:
     return is_met == (operator in ("In", "Exists"))
 
 
-def could_run(pod: Manifest, node: Manifest, held: Amounts) -> bool:
-    """Whether the pod could be placed on the node, if all that ran there held only these amounts."""
+def how_many_fit(pod: Manifest, node: Manifest, held: Amounts, most: int) -> int:
+    """How many such pods, up to `most`, could be placed on the node if all that ran there held only these amounts."""
     room = allocatable(node)
     room.subtract(held)
-    return selects(pod, node) and admits(node, pod) and all(room[name] >= need for name, need in requests(pod).items())
+    counts = [max(0, room[name] // need) for name, need in requests(pod).items()]
+    return min([most, *counts]) if selects(pod, node) and admits(node, pod) else 0
 
 
 def admits(node: Manifest, pod: Manifest) -> bool:

@@ -11,6 +11,9 @@ SUSPENDED = (
     "kvpush.io/suspended"  # on the engines' Services. Kubernetes copies it to the EndpointSlices that routers read
 )
 ANSWERING = "kvpush.io/answering"  # on routers' pods. It stands in for readiness while their kubelets are cut off
+SPANS_PODS = "kvpush.io/spans-pods"  # on the pods of an engine that has several, like the next two
+ENGINE = "kvpush.io/engine"  # the name of the engine's first pod. The operator adds it as it lifts the gate
+GATE = "kvpush.io/place-together"  # a scheduling gate
 
 IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet, like the next four
 TEMPLATE_VERSION_ANNOTATION = "kvpush.io/template-version"
@@ -19,10 +22,17 @@ GAVE_WAY_ANNOTATION = "kvpush.io/gave-way-at"  # when it was last scaled to zero
 FAILING_SINCE_ANNOTATION = "kvpush.io/failing-since"  # the time from which a pod that gave way had been failing
 RANKS_ANNOTATION = "kvpush.io/ranks"  # on an engine's pod, like the next
 TOPOLOGY_ANNOTATION = "kvpush.io/topology"
+SHAPE_ANNOTATION = "kvpush.io/shape"  # on the StatefulSet and the pods of a role that `is_wide`
 
 ROUTER_ROLE = "router"
 HTTP_PORT_NAME = "http"
 HTTP_PORT = 8000
+MOST_POD_ENDPOINTS = 8
+
+
+def http_ports(endpoints: int) -> dict[str, int]:
+    """Returns the port of each of a pod's endpoints, by its name."""
+    return {f"{HTTP_PORT_NAME}-{n}" if n else HTTP_PORT_NAME: HTTP_PORT + n for n in range(endpoints)}
 
 
 def of_role(instance: str, role: str) -> dict[str, str]:

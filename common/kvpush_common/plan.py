@@ -8,7 +8,8 @@ import msgspec
 PLAUSIBLE_FIXED_SECONDS = 0.01
 CONFIG_MAP_KEY = "plan.json"
 LATENCY_POLICY = "Latency"
-FULL_MESH = 16  # up to this many engines in each role, every prefill engine may pair with every decode engine
+FULL_MESH = 16  # up to this many endpoints in each role, every prefill endpoint may pair with every decode endpoint
+SLOTS_FOR_PEERS = 64  # of a rank's 255 in NIXL. The rest are for the peers that replace them
 
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Positive = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
@@ -85,6 +86,11 @@ def plan_of(pairs: dict[tuple[str, str], PlannedPair], **fields: Any) -> Plan:
     for (prefill, decode), pair in sorted(pairs.items(), key=lambda item: item[0]):
         rows.setdefault(places[prefill], {})[places[decode]] = pair
     return Plan(engines=tuple(places), rows=rows, **fields)
+
+
+def most_peers(slots_for_a_pair: int) -> int:
+    """How many peers an endpoint may have. That is `FULL_MESH`, unless each takes many of NIXL's peer slots."""
+    return max(3, min(FULL_MESH, SLOTS_FOR_PEERS // slots_for_a_pair))
 
 
 def config_map_name(instance: str) -> str:

@@ -55,6 +55,7 @@ class Metrics:
         self.body_bytes = gauge("body_bytes", "Bytes of requests and answers that the router holds.")
         self._resume_gap = seconds("resume", "Time from noticing that a stream's engine is lost to its next event.")
         self.engines = gauge("engines", "Engines that can take requests.", "role")
+        self.endpoints = gauge("endpoints", "The endpoints of those engines.", "role")
         self.pairs = gauge("pairs", "Pairs that are warm, and can take requests.")
         self.queued = gauge("queued_requests", "Requests that wait for room on an engine.")
         self.active = gauge("active_requests", "Requests under way, queued ones included.")

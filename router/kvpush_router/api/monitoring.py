@@ -77,6 +77,7 @@ class Monitoring:
         now, probing = time.monotonic(), self.scheduler.probing
         for role, count in self._usable_by_role().items():
             self.metrics.engines.labels(role).set(count)
+            self.metrics.endpoints.labels(role).set(sum(endpoint.role is role for endpoint in self.fleet.usable))
         self.metrics.pairs.set(sum(pair.health.works(now, probing) for pair in self.fleet.snapshot(now).pairs()))
         self.metrics.body_bytes.set(self.budget.used)
         self.metrics.queued.set(len(self.scheduler.queue))
@@ -84,4 +85,6 @@ class Monitoring:
         return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _usable_by_role(self) -> dict[str, int]:
-        return {role: sum(endpoint.role is role for endpoint in self.fleet.usable) for role in Role}
+        """Counts engines. Outside Kubernetes, two that are no groups may have the same name, but not the same URL."""
+        engines = {(each.role, (each.identity and each.identity.group) or each.url) for each in self.fleet.usable}
+        return {role: sum(of is role for of, _ in engines) for role in Role}

@@ -42,7 +42,10 @@ def served_headers(attempt: Attempt) -> dict[str, str]:
     else:
         assert attempt.prefill
         how = {"X-KVPush-Served": "split", "X-KVPush-Prefill": attempt.prefill.engine}
-    return how | {"X-KVPush-Engine": attempt.endpoint.engine}
+    endpoint = attempt.endpoint
+    if str(endpoint.name) != endpoint.engine:
+        how["X-KVPush-Endpoint"] = endpoint.name
+    return how | {"X-KVPush-Engine": endpoint.engine}
 
 
 class Reply:

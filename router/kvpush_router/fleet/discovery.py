@@ -1,6 +1,7 @@
 """Watches Kubernetes for the fleet's members, in EndpointSlices, and for the plan, in its ConfigMap."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Iterable
 
@@ -11,6 +12,8 @@ from kvpush_connector.contract import Role
 from kvpush_router.fleet.monitor import Fleet
 
 log = logging.getLogger(__name__)
+
+PORT_NAMES = labels.http_ports(labels.MOST_POD_ENDPOINTS).keys()  # a pod has one port for each of its endpoints
 
 
 class Membership:
@@ -27,12 +30,10 @@ class Membership:
         """Returns the role of each member, by its URL."""
         members: dict[tuple[str, str | None], Role] = {}
         for endpoint_slice in slices:
-            ports = [
-                port["port"] for port in endpoint_slice.get("ports") or () if port["name"] == labels.HTTP_PORT_NAME
-            ]
-            for endpoint in (endpoint_slice.get("endpoints") or ()) if ports else ():
+            ports = [port["port"] for port in endpoint_slice.get("ports") or () if port["name"] in PORT_NAMES]
+            for endpoint, port in itertools.product(endpoint_slice.get("endpoints") or (), ports):
                 address, conditions = endpoint["addresses"][0], endpoint["conditions"]
-                url = f"http://[{address}]:{ports[0]}" if ":" in address else f"http://{address}:{ports[0]}"
+                url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
                 pod = url, endpoint.get("targetRef", {}).get("uid")
                 if not conditions.get("terminating") and (conditions.get("ready") or pod in self._joined):
                     members[pod] = Role(kinds.label(endpoint_slice, labels.ROLE))

@@ -1,6 +1,7 @@
 """What the router knows about one endpoint."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvpush_connector.contract import Connector, EndpointName, EngineName, Identity, Role
@@ -22,6 +23,7 @@ class Endpoint:
     usable: bool = True
     requests: int = 0  # that this router has open on it
     handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
+    siblings: Sequence["Endpoint"] = field(default=(), repr=False)  # the other usable ones of a data-parallel engine
     # The next two are used on prefill endpoints only.
     pair_health: dict["Endpoint", PairHealth] = field(default_factory=dict, repr=False)  # by decode endpoint
     push_address: dict[str, object] | None = None  # how decode reaches it, in the terms of `kv_transfer_params`
@@ -39,7 +41,7 @@ class Endpoint:
                 "remote_host": identity.side_channel_host,
                 "remote_port": identity.side_channel_port,
                 "tp_size": identity.tensor_parallel_size,
-                "pp_size": 1,
+                "pp_size": identity.pipeline_parallel_size,
             }
 
     @property
@@ -49,6 +51,10 @@ class Endpoint:
     @property
     def keeps_journals(self) -> bool:
         return self.identity is not None and self.identity.keeps_journals
+
+    def is_sibling_of(self, other: "Endpoint") -> bool:
+        """Whether they are endpoints of one data-parallel engine, which step together and fail together."""
+        return self is not other and self.engine == other.engine and bool(self.identity and self.identity.group)
 
     def health_with(self, decode: "Endpoint", now: float) -> PairHealth:
         """The health of this prefill endpoint's pair with that decode endpoint. The first call makes it."""

@@ -22,13 +22,14 @@ class Member:
     is_polling: bool = False
     polled_at: float = -math.inf  # when its last poll ended
     has_answered: bool = False  # its last poll
+    is_headless: bool = False  # its pod only lends ranks to another's endpoint, which answers for their health
     stagger: float = 1.0  # shortens its first pause, so that members which joined together are not polled together
 
     @property
     def contact(self) -> Contact:
         if not self.has_answered:
             return Contact.SILENT
-        return Contact.SERVING if self.endpoint and self.endpoint.usable else Contact.UNWELL
+        return Contact.SERVING if self.is_headless or (self.endpoint and self.endpoint.usable) else Contact.UNWELL
 
     def is_due(self, members: int, now: float) -> bool:
         """A member that keeps requests waiting is polled each second. The others share `POLLS_PER_SECOND`."""

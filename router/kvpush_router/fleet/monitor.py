@@ -23,7 +23,7 @@ import msgspec
 
 from kvpush_common.plan import Plan
 from kvpush_common.router_contract import Contact
-from kvpush_connector.contract import IDENTITY_ROUTE, Identity, Role
+from kvpush_connector.contract import IDENTITY_ROUTE, NO_ENDPOINT_STATUS, Identity, Role
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
@@ -40,6 +40,10 @@ POLL_TIMEOUT_SECONDS = 3
 HUNG_PATIENCE_SECONDS = 30  # for a stream that cannot be resumed, in case the hang is only a very long step
 # The router has run out of files, ports or memory, which says nothing about an engine.
 OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+
+
+class NoEndpoint(Exception):
+    """The address is that of a headless pod."""
 
 
 class Fleet:
@@ -166,6 +170,9 @@ class Fleet:
         is_first = member.endpoint is None
         try:
             identity = await self._fetch_identity(member.url)
+        except NoEndpoint:
+            self._remove_endpoint(member)
+            member.has_answered = member.is_headless = True
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             if not _is_own(error):
                 self._missed_poll(member, error)
@@ -182,6 +189,8 @@ class Fleet:
         async with self._clock.timeout(POLL_TIMEOUT_SECONDS), self._session.get(url + IDENTITY_ROUTE) as response:
             if response.status == 404:
                 return None
+            if response.status == NO_ENDPOINT_STATUS:
+                raise NoEndpoint
             response.raise_for_status()
             return msgspec.json.decode(await response.read(), type=Identity)
 
@@ -196,7 +205,7 @@ class Fleet:
         if problem and problem != (endpoint.identity and endpoint.identity.problem):
             log.warning("engine reports a problem", extra={"engine": endpoint.name, "error": problem})
         endpoint.identity = identity  # its topology may arrive late
-        member.has_answered, liveness.heard_at = True, now
+        member.has_answered, member.is_headless, liveness.heard_at = True, False, now
         self._set_usable(endpoint, not problem)
         liveness.hung_since = (liveness.hung_since or now) if identity and identity.is_hung else None
         if liveness.hung_since:

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kvpush_common.plan import FULL_MESH, PairState, Plan, PlannedPair
+from kvpush_common.plan import FULL_MESH, PairState, Plan, PlannedPair, most_peers
 from kvpush_connector.contract import Role
+from kvpush_connector.pair_rules import peer_slots
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pair_health import PairHealth
 
@@ -64,7 +65,8 @@ def _unplanned_pairs(
     ordered by the hashes of the names. So every router chooses the same ones, and a change moves only its neighbours.
     """
     rings = {role: sorted((each for each in endpoints if each.role is role), key=_place_on_ring) for role in Role}
-    is_small = max(map(len, rings.values())) <= FULL_MESH
+    most = _most_peers(rings[Role.PREFILL], rings[Role.DECODE])
+    is_small, few = max(map(len, rings.values())) <= most, UNPLANNED_PEERS * most // FULL_MESH
     for endpoint in endpoints:
         if endpoint in in_plan or (has_plan and not is_small and now < endpoint.joined_at + PLAN_GRACE_SECONDS):
             continue
@@ -74,7 +76,13 @@ def _unplanned_pairs(
         others = (ring[(start + step) % len(ring)] for step in range(len(ring)))
         possible = ((endpoint, other) if is_prefill else (other, endpoint) for other in others)
         fitting = ((prefill, decode) for prefill, decode in possible if prefill.can_push_to(decode))
-        yield from itertools.islice(fitting, None if is_small else UNPLANNED_PEERS)
+        yield from itertools.islice(fitting, None if is_small else few)
+
+
+def _most_peers(prefills: Sequence[Endpoint], decodes: Sequence[Endpoint]) -> int:
+    senders = {(it.tensor_parallel_size, it.pipeline_parallel_size) for each in prefills if (it := each.identity)}
+    receivers = {each.identity.tensor_parallel_size for each in decodes if each.identity}
+    return most_peers(max((peer_slots(*sender, receiver) for sender in senders for receiver in receivers), default=1))
 
 
 def _place_on_ring(endpoint: Endpoint) -> int:

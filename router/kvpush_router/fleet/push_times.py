@@ -34,7 +34,7 @@ class PushTimes:
     def learn(self, snapshot: Snapshot, prefill: Endpoint, pushes: Sequence[PushTime], now: float) -> list[Pair]:
         """Returns the pairs that the router now steps aside from, and did not before."""
         self._forget_pairs_that_left(snapshot)
-        pairs, slow = {pair.decode.engine: pair for pair in snapshot.pairs_from.get(prefill, ())}, []
+        pairs, slow = {pair.decode.name: pair for pair in snapshot.pairs_from.get(prefill, ())}, []
         for push in pushes if snapshot.follows_latency else ():
             pair = pairs.get(push.peer)
             if pair and (not push.number or push.number > pair.health.push_number):

@@ -23,6 +23,7 @@ class Snapshot:
         self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
         self.follows_latency = plan is None or plan.policy == LATENCY_POLICY
 
+        _introduce_siblings(endpoints)
         self.pairs_from = build_pairs(endpoints, plan, now)
         self.pairs_to: dict[Endpoint, list[Pair]] = {}  # only those with a weight
         for pair in self.pairs():
@@ -54,6 +55,14 @@ class Snapshot:
         """Orders the decode endpoints among these. If there are none, it orders the prefill endpoints."""
         candidates = [endpoint for endpoint in allowed if endpoint.role is Role.DECODE] or allowed
         return HashOrder({endpoint: self._shares.get(endpoint, NO_SHARE) for endpoint in candidates})
+
+
+def _introduce_siblings(endpoints: Sequence[Endpoint]) -> None:
+    by_engine: dict[str, list[Endpoint]] = {}
+    for endpoint in endpoints:
+        by_engine.setdefault(endpoint.engine, []).append(endpoint)
+    for endpoint in endpoints:
+        endpoint.siblings = list(filter(endpoint.is_sibling_of, by_engine[endpoint.engine]))
 
 
 class SnapshotCache:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.hash_order import HashOrder, hash_rank
 from kvpush_router.fleet.pairs import Pair
-from kvpush_router.scheduling.load import SAMPLE, has_room, overload_threshold
+from kvpush_router.scheduling.load import SAMPLE, has_room, is_ahead_of_siblings, overload_threshold
 from kvpush_router.scheduling.prefixes import Prefix, PrefixMemory
 
 
@@ -39,7 +39,8 @@ def preferred_decode(affinity: Affinity, decodes: HashOrder, handoff_tokens: int
     threshold = overload_threshold(choices)
     if last := decodes.by_name.get(affinity.last_decode or ""):
         choices = [last, *choices]
-    return next((each for each in choices if each.requests < threshold and has_room(each, handoff_tokens)), None)
+    free = (each for each in choices if each.requests < threshold and has_room(each, handoff_tokens))
+    return next((each for each in free if not is_ahead_of_siblings(each)), None)
 
 
 def preferred_pair(affinity: Affinity, pairs: list[Pair]) -> Pair:

@@ -7,6 +7,7 @@ from kvpush_router.scheduling.placement import Placement, Split
 
 OVERLOAD_REQUESTS = 2
 OVERLOAD_SHARE = 0.25
+SIBLING_SHARE = 0.1
 SAMPLE = 16  # the most endpoints that a choice looks at, so that its cost does not grow with the fleet
 
 
@@ -37,6 +38,18 @@ def overload_threshold(endpoints: Collection[Endpoint]) -> float:
     """
     mean = mean_requests(endpoints)
     return mean + max(OVERLOAD_REQUESTS, OVERLOAD_SHARE * mean)
+
+
+def is_ahead_of_siblings(endpoint: Endpoint) -> bool:
+    """Whether one more request would make a data-parallel engine uneven.
+
+    Each of its steps lasts as long as that of its busiest endpoint, so siblings get far less leeway than other
+    endpoints do: less than one request above the others' mean, or 10% if that is more.
+    """
+    if not endpoint.siblings:
+        return False
+    mean = mean_requests(endpoint.siblings)
+    return endpoint.requests >= mean + max(1, SIBLING_SHARE * mean)
 
 
 class Load:

@@ -9,7 +9,7 @@ from kvpush_router.fleet.hash_order import HashOrder
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.affinity import Affinity, preferred_decode, preferred_pair
-from kvpush_router.scheduling.load import SAMPLE, has_room, mean_requests, overload_threshold
+from kvpush_router.scheduling.load import SAMPLE, has_room, is_ahead_of_siblings, mean_requests, overload_threshold
 from kvpush_router.scheduling.placement import Busy
 from kvpush_router.scheduling.request import RequestState
 
@@ -131,7 +131,7 @@ class Picker:
         """Draws two pairs by the plan's weights, and takes the one whose decode endpoint has the shorter queue.
 
         It leaves the plan when another pair is clearly quicker, even with its slower link counted. A pair that this
-        router has just seen to be slow has no weight.
+        router has just seen to be slow has no weight, and nor has one whose decode endpoint is ahead of its siblings.
         """
 
         def queue_seconds(pair: Pair) -> float:
@@ -143,6 +143,9 @@ class Picker:
             return queue_seconds(pair) + known.seconds_per_token * tokens
 
         weights = [0 if pair.health.slow_until > now else pair.weight for pair in pairs]
+        if pairs[0].decode.siblings:
+            even = [0 if is_ahead_of_siblings(pair.decode) else each for pair, each in zip(pairs, weights, strict=True)]
+            weights = even if any(even) else weights
         if not any(weights):
             return min(pairs, key=lambda pair: (total_seconds(pair), self._chance.random()))
         planned = min(self._chance.choices(pairs, weights, k=2), key=queue_seconds)
