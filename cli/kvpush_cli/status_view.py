@@ -59,7 +59,7 @@ def draw(summary: Summary, width: int) -> RenderableType:
     facts = Table.grid(padding=(0, 2))
     for condition in status.get("conditions", ()):
         facts.add_row(*(Text(condition[field]) for field in ("type", "status", "reason", "message")))
-    engines = (f"{r} {status[r]['summary']} ready, {status[r]['updated']} up to date" for r in Role if r in status)
+    engines = (_counts(role, status[role]) for role in Role if role in status)
     parts: list[RenderableType] = [
         Text(f"{summary['namespace']}/{summary['name']}  {summary['model']}  {status.get('zone', '')}", "bold"),
         Text("; ".join(engines) or "The operator has not reported on it yet."),
@@ -74,6 +74,12 @@ def draw(summary: Summary, width: int) -> RenderableType:
     fits = (len(decodes) + 1) * COLUMN_WIDTH <= width + COLUMN_WIDTH // 2
     table = _matrix(summary, prefills, decodes) if fits else _worst_first(summary)
     return Group(*parts, heading, table)
+
+
+def _counts(role: Role, status: Summary) -> str:
+    pods = f" of {status['podsPerEngine']} pods each" if "podsPerEngine" in status else ""
+    endpoints = f", {status['readyEndpoints']} endpoints" if "readyEndpoints" in status else ""
+    return f"{role} {status['summary']}{pods} ready, {status['updated']} up to date{endpoints}"
 
 
 def _matrix(summary: Summary, prefills: list[str], decodes: list[str]) -> Table:

@@ -15,7 +15,12 @@ KEY_VERSION = 1
 
 
 def pairing_key(spec: Spec) -> str:
-    """Hashes what prefill and decode must share in order to pair. vLLM's own check ignores the weights."""
+    """Hashes what prefill and decode must share in order to pair. vLLM's own check ignores the weights.
+
+    A role's own hardware and shape are left out, so that changing them rolls only that role. Only the backend that they
+    lead to must be shared.
+    """
+    own_backend = spec.backend if spec.backend is not (spec.kv_transfer.backend or spec.profile.backend) else None
     return _digest(
         KEY_VERSION,
         [spec.model.uri, spec.model.revision, spec.model.served_names],
@@ -24,6 +29,7 @@ def pairing_key(spec: Spec) -> str:
         spec.hardware.explicit(),
         spec.placement.explicit(),
         *filter(None, [spec.engine.restart_token, shared_flags_in(spec.prefill.args)]),  # decode has the same flags
+        *([{"backend": own_backend}] if own_backend else []),
     )
 
 

@@ -67,6 +67,13 @@ def test_a_sound_cluster_lacks_only_a_ready_operator_pod_and_it_works_as_a_kubec
         ({"prefill": WHOLE_NODE | {"replicas": 2}, "decode": WHOLE_NODE}, "Room", "error: Only 2 of 3 engines fit"),
         ({"prefill": WHOLE_NODE, "decode": WHOLE_NODE}, "Room", "Set placement.zone to us-west-2a"),
         ({"hardware": {"profile": "p5"}}, "EFAs", "A new GPU node may offer none"),
+        ({"decode": {"parallelism": {"data": 24}}}, "Room", "error: Only 1 of 2 engines fit"),
+        ({"prefill": {"hardware": {"profile": "p5"}}}, "Nodes", "No node has node.kubernetes.io/instance-type=p5.48"),
+        (
+            {"decode": {"parallelism": {"data": 16}, "args": ["--all2all-backend=deepep_low_latency"]}},
+            "All-to-all",
+            "EFA",
+        ),
         ({"kvTransfer": {"backend": "UCX"}}, "Backend", "Remove kvTransfer.backend"),
         ({"engine": {"image": "vllm/vllm-openai:latest"}}, "Image", "no EFA libraries"),
     ],

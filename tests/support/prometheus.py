@@ -10,8 +10,8 @@ from kvpush_lab import client, paths
 from kvpush_lab.processes import Daemon, free_port, wait_until
 
 
-def scrape_config(monitor, kubeconfig):
-    selector, (endpoint,) = monitor["spec"]["selector"], monitor["spec"]["podMetricsEndpoints"]
+def scrape_config(monitor, endpoint, kubeconfig):
+    selector = monitor["spec"]["selector"]
     terms = [f"{name}={value}" for name, value in selector.get("matchLabels", {}).items()]
     terms += [term["key"] for term in selector.get("matchExpressions", ()) if term["operator"] == "Exists"]
     discovery = {
@@ -32,7 +32,7 @@ def scrape_config(monitor, kubeconfig):
         for field in ("relabelings", "metricRelabelings")
     )
     return {
-        "job_name": monitor["metadata"]["name"],
+        "job_name": f"{monitor['metadata']['name']}/{endpoint['port']}",
         "scrape_interval": endpoint["interval"],
         "honor_labels": endpoint.get("honorLabels", False),
         "kubernetes_sd_configs": [discovery],
@@ -46,7 +46,8 @@ def prometheus(program, kubectl, folder):
     """Yields a function that says whether a query gives a number."""
     values = "--set=monitoring.podMonitors.enabled=true,monitoring.podMonitors.interval=2s"
     rendered = filter(None, yaml.safe_load_all(kubectl.helm("template", "kvpush", paths.CHART, values)))
-    jobs = [scrape_config(each, kubectl.kubeconfig) for each in rendered if each["kind"] == "PodMonitor"]
+    monitors = [each for each in rendered if each["kind"] == "PodMonitor"]
+    jobs = [scrape_config(m, port, kubectl.kubeconfig) for m in monitors for port in m["spec"]["podMetricsEndpoints"]]
     (folder / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": jobs}))
     address = f"127.0.0.1:{free_port()}"
     flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/data"]

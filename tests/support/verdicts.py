@@ -11,6 +11,10 @@ def tensor(size):
     return {"parallelism": {"tensor": size}}
 
 
+def sizes(**parallelism):
+    return {"parallelism": parallelism}
+
+
 OWNED = [
     *("--tensor-parallel-size", "--tensor_parallel-size=2", "--tensor-par", "-tp", "-tp=2", "--port=1", "--model"),
     *("--served_model_name", "--kv-transfer-config.kv_role", "--config", "--api-key=k", "-pp", "-dp=2", "-n2"),
@@ -44,9 +48,23 @@ REFUSED = [
     *((manifest, "spec.engine.args") for manifest in IN_ONE_ROLE_ALONE),
     (RUST_FRONTEND, "spec.engine.env[0].name"),
     *((resource(name), "name") for name in ("qwen3.5", "7b", "a" * 64)),
-    (resource(prefill=tensor(16)), "spec.prefill.parallelism.tensor"),
+    *((resource(prefill=tensor(size)), "spec.prefill.parallelism.tensor") for size in (9, 20, 128)),
+    (resource(prefill=sizes(tensor=3, pipeline=3)), "spec.prefill.parallelism.tensor"),
+    *((resource(decode=sizes(data=size)), "spec.decode.parallelism.data") for size in (0, 9, 20, 256)),
+    (resource(decode=sizes(tensor=4, data=3)), "spec.decode.parallelism.data"),
+    (resource(decode=sizes(data=6) | {"hardware": {"gpusPerNode": 0}}), "spec.decode.hardware.gpusPerNode"),
+    (resource(decode=sizes(data=5) | {"hardware": {"gpusPerNode": 4}}), "spec.decode.parallelism.data"),
+    (resource(decode=sizes(tensor=8, data=128)), "spec.decode.parallelism"),
+    (resource(decode=sizes(data=32) | {"replicas": 17}), "spec.decode.replicas"),
+    (resource(decode=sizes(expert="yes")), "spec.decode.parallelism.expert"),
+    (resource(prefill={"hardware": {"profile": "gpu"}}), "spec.kvTransfer.backend"),
+    (resource(prefill={"hardware": {"profile": "h100"}}), "spec.prefill.hardware.profile"),
+    *(
+        (resource(prefill={"kvOffload": {"cpu": amount}}), "spec.prefill.kvOffload.cpu")
+        for amount in (0, -1, 64, "64m", "64GB", "1Ei", "1e30")
+    ),
     (resource(prefill=tensor(2), decode=tensor(3)), "spec.decode.parallelism.tensor"),
-    (resource(prefill={"parallelism": {"pipeline": 2}}), "spec.prefill.parallelism.pipeline"),
+    (resource(decode=sizes(pipeline=2)), "spec.decode.parallelism.pipeline"),
     (resource(decode={"replicas": 257}), "spec.decode.replicas"),
     (resource(decode={"args": ["--seed", 1]}), "spec.decode.args[1]"),
     (resource(decode={"args": ["x"] * 129}), "spec.decode.args"),
@@ -81,6 +99,12 @@ REFUSED = [
 
 ACCEPTED = [
     resource("a" * 63),
+    resource(prefill=sizes(tensor=8, pipeline=2), decode=tensor(16)),
+    resource(prefill=sizes(data=12, expert=True), decode=sizes(data=32) | {"replicas": 16}),
+    resource(prefill=sizes(tensor=16, data=2), decode=sizes(tensor=2, data=6) | {"hardware": {"gpusPerNode": 4}}),
+    resource(engine={"args": ["--enable-expert-parallel"]}, prefill={"hardware": {"profile": "p5"}}),
+    resource(prefill={"hardware": {"profile": "gpu"}}, kvTransfer={"backend": "UCX"}),
+    *(resource(decode={"kvOffload": {"cpu": amount}}) for amount in (2**30, "1Mi", "0.5Ti", "64G", "1e9")),
     resource(model={"servedNames": ["Small Chat", "/srv/small", "小模型"]}),
     resource(prefill={"args": ["--max-model-len=8192"]}, decode={"args": ["--seed", "1", "--max-model-len=8192"]}),
     resource(**{role: {"args": ["--max-model-len", "8192"]} for role in ("prefill", "decode")}),

@@ -109,7 +109,8 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                    description: A PersistentVolumeClaim that keeps hub downloads across restarts. All engines mount it.
+                    description: A PersistentVolumeClaim that keeps hub downloads and vLLM's compile cache. All engines mount
+                      it.
                 required:
                 - uri
                 type: object
@@ -138,7 +139,7 @@ spec:
                         message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0))'
-                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
+                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer or kvOffload'
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
@@ -153,10 +154,12 @@ spec:
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
                           --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
-                          --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
-                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0))'
-                        message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
-                          use parallelism.tensor'
+                          --nnodes --node-rank -dp -dpl -dpn -dpr -dpe -dph -dpm -pp -n -r''.indexOf('' '' + name) < 0))'
+                        message: 'kvpush lays engines out over GPUs and nodes: use parallelism.data, .pipeline and .tensor'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --decode-context-parallel-size --prefill-context-parallel-size -dcp -pcp''.indexOf(''
+                          '' + name) < 0))'
+                        message: context parallelism is not supported
                     maxItems: 128
                     type: array
                   env:
@@ -170,12 +173,13 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
-                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS"])'
+                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
+                              "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
                           - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
-                            message: 'data parallelism is not supported: use parallelism.tensor'
+                            message: 'kvpush numbers the data-parallel ranks: use parallelism.data'
                           - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
                             message: libfabric aborts when this variable is set
                         value:
@@ -267,12 +271,12 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
                                         - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
-                                          message: 'data parallelism is not supported: use parallelism.tensor'
+                                          message: 'kvpush numbers the data-parallel ranks: use parallelism.data'
                                         - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
                                           message: libfabric aborts when this variable is set
                                     required:
@@ -422,14 +426,71 @@ spec:
                     properties:
                       tensor:
                         default: 1
-                        description: GPUs for each engine, all on one node.
-                        maximum: 8
+                        description: GPUs that share each layer. An engine has tensor x pipeline x data GPUs, on as few nodes
+                          as hold them.
+                        maximum: 64
                         minimum: 1
                         type: integer
+                      pipeline:
+                        default: 1
+                        description: Stages, each with some of the layers. Only prefill may have more than one.
+                        maximum: 16
+                        minimum: 1
+                        type: integer
+                      data:
+                        default: 1
+                        description: Endpoints in each engine, each with its own requests and cache. Only for mixture-of-experts
+                          models.
+                        maximum: 128
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: false
+                        description: Give each GPU some whole experts, in place of a slice of every expert.
+                        type: boolean
                     type: object
                     description: How one engine spreads over GPUs.
                     default:
                       tensor: 1
+                      pipeline: 1
+                      data: 1
+                      expert: false
+                  hardware:
+                    properties:
+                      profile:
+                        enum:
+                        - p5en
+                        - p5
+                        - p5e
+                        - p6-b200
+                        - p6-b300
+                        - gpu
+                        - cpu
+                        type: string
+                        description: The kind of node for this role. The default is hardware.profile.
+                      gpusPerNode:
+                        default: 8
+                        description: The most GPUs that one pod may take. An engine that needs more has several pods.
+                        maximum: 8
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: The nodes that this role runs on.
+                    default:
+                      gpusPerNode: 8
+                  kvOffload:
+                    properties:
+                      cpu:
+                        maxLength: 32
+                        pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                        description: Memory in each pod for KV that no longer fits on the GPUs, such as 64Gi. It is added
+                          to the pod's request.
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: '[quantity(string(self))].all(q, !q.isLessThan(quantity(''1Mi'')) && q.isLessThan(quantity(''1Pi'')))'
+                          message: 'give an amount of memory, such as 64Gi: at least 1Mi, and less than 1Pi'
+                    type: object
+                    description: A second, larger tier for the prefix cache.
                   args:
                     description: Flags for `vllm serve` in this role only, after engine.args.
                     items:
@@ -446,7 +507,7 @@ spec:
                         message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0))'
-                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
+                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer or kvOffload'
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
@@ -461,10 +522,12 @@ spec:
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
                           --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
-                          --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
-                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0))'
-                        message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
-                          use parallelism.tensor'
+                          --nnodes --node-rank -dp -dpl -dpn -dpr -dpe -dph -dpm -pp -n -r''.indexOf('' '' + name) < 0))'
+                        message: 'kvpush lays engines out over GPUs and nodes: use parallelism.data, .pipeline and .tensor'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --decode-context-parallel-size --prefill-context-parallel-size -dcp -pcp''.indexOf(''
+                          '' + name) < 0))'
+                        message: context parallelism is not supported
                     maxItems: 128
                     type: array
                   env:
@@ -478,12 +541,13 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
-                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS"])'
+                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
+                              "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
                           - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
-                            message: 'data parallelism is not supported: use parallelism.tensor'
+                            message: 'kvpush numbers the data-parallel ranks: use parallelism.data'
                           - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
                             message: libfabric aborts when this variable is set
                           - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
@@ -576,12 +640,12 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
                                         - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
-                                          message: 'data parallelism is not supported: use parallelism.tensor'
+                                          message: 'kvpush numbers the data-parallel ranks: use parallelism.data'
                                         - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
                                           message: libfabric aborts when this variable is set
                                         - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
@@ -724,7 +788,29 @@ spec:
                 default:
                   parallelism:
                     tensor: 1
+                    pipeline: 1
+                    data: 1
+                    expert: false
+                  hardware:
+                    gpusPerNode: 8
                   drainTimeoutSeconds: 120
+                x-kubernetes-validations:
+                - rule: (self.parallelism.tensor * self.parallelism.pipeline) > self.hardware.gpusPerNode || self.parallelism.data
+                    % ((self.parallelism.data + (self.hardware.gpusPerNode / (self.parallelism.tensor * self.parallelism.pipeline))
+                    - 1) / (self.hardware.gpusPerNode / (self.parallelism.tensor * self.parallelism.pipeline))) == 0
+                  message: 'data must divide evenly among the nodes that the engine needs: on nodes of 8 GPUs, with tensor
+                    1, use up to 8 or a multiple of 8'
+                  fieldPath: .parallelism.data
+                - rule: (self.parallelism.tensor * self.parallelism.pipeline) % (((self.parallelism.tensor * self.parallelism.pipeline)
+                    + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode) == 0
+                  message: 'tensor times pipeline must divide evenly among its nodes: use a multiple of hardware.gpusPerNode'
+                  fieldPath: .parallelism.tensor
+                - rule: (self.parallelism.tensor * self.parallelism.pipeline) * self.parallelism.data <= 512
+                  message: an engine may have at most 512 GPUs, which is tensor times pipeline times data
+                  fieldPath: .parallelism
+                - rule: '!has(self.replicas) || self.replicas * self.parallelism.data <= 512'
+                  message: a role may have at most 512 endpoints, which is replicas times parallelism.data
+                  fieldPath: .replicas
               decode:
                 properties:
                   replicas:
@@ -736,14 +822,75 @@ spec:
                     properties:
                       tensor:
                         default: 1
-                        description: GPUs for each engine, all on one node.
-                        maximum: 8
+                        description: GPUs that share each layer. An engine has tensor x pipeline x data GPUs, on as few nodes
+                          as hold them.
+                        maximum: 64
                         minimum: 1
                         type: integer
+                      pipeline:
+                        default: 1
+                        description: Stages, each with some of the layers. Only prefill may have more than one.
+                        maximum: 16
+                        minimum: 1
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: self == 1
+                          message: 'vLLM cannot receive KV into a pipeline: use parallelism.tensor, which may span nodes,
+                            or parallelism.data'
+                      data:
+                        default: 1
+                        description: Endpoints in each engine, each with its own requests and cache. Only for mixture-of-experts
+                          models.
+                        maximum: 128
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: false
+                        description: Give each GPU some whole experts, in place of a slice of every expert.
+                        type: boolean
                     type: object
                     description: How one engine spreads over GPUs.
                     default:
                       tensor: 1
+                      pipeline: 1
+                      data: 1
+                      expert: false
+                  hardware:
+                    properties:
+                      profile:
+                        enum:
+                        - p5en
+                        - p5
+                        - p5e
+                        - p6-b200
+                        - p6-b300
+                        - gpu
+                        - cpu
+                        type: string
+                        description: The kind of node for this role. The default is hardware.profile.
+                      gpusPerNode:
+                        default: 8
+                        description: The most GPUs that one pod may take. An engine that needs more has several pods.
+                        maximum: 8
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: The nodes that this role runs on.
+                    default:
+                      gpusPerNode: 8
+                  kvOffload:
+                    properties:
+                      cpu:
+                        maxLength: 32
+                        pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                        description: Memory in each pod for KV that no longer fits on the GPUs, such as 64Gi. It is added
+                          to the pod's request.
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - rule: '[quantity(string(self))].all(q, !q.isLessThan(quantity(''1Mi'')) && q.isLessThan(quantity(''1Pi'')))'
+                          message: 'give an amount of memory, such as 64Gi: at least 1Mi, and less than 1Pi'
+                    type: object
+                    description: A second, larger tier for the prefix cache.
                   args:
                     description: Flags for `vllm serve` in this role only, after engine.args.
                     items:
@@ -760,7 +907,7 @@ spec:
                         message: 'kvpush sets this flag: use model.uri, model.revision or model.servedNames'
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --kv-transfer-config --kv-offloading-size''.indexOf('' '' + name) < 0))'
-                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer'
+                        message: 'kvpush sets the KV connector, which this flag would replace: use kvTransfer or kvOffload'
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --shutdown-timeout''.indexOf('' '' + name) < 0))'
                         message: 'kvpush sets --shutdown-timeout: use drainTimeoutSeconds'
@@ -775,10 +922,12 @@ spec:
                       - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
                           || name == ''-dc'' || '' --data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank
                           --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --pipeline-parallel-size
-                          --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank -dp -dpl -dpn
-                          -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r''.indexOf('' '' + name) < 0))'
-                        message: 'data, pipeline and context parallelism, and engines that span nodes, are not supported:
-                          use parallelism.tensor'
+                          --nnodes --node-rank -dp -dpl -dpn -dpr -dpe -dph -dpm -pp -n -r''.indexOf('' '' + name) < 0))'
+                        message: 'kvpush lays engines out over GPUs and nodes: use parallelism.data, .pipeline and .tensor'
+                      - rule: '!(![self.find(''^(-[nqr]|--?[a-z][-_a-z0-9]*)'').replace(''_'', ''-'')].all(name, name == ''''
+                          || name == ''-dc'' || '' --decode-context-parallel-size --prefill-context-parallel-size -dcp -pcp''.indexOf(''
+                          '' + name) < 0))'
+                        message: context parallelism is not supported
                     maxItems: 128
                     type: array
                   env:
@@ -792,12 +941,13 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
-                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS"])'
+                              "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
+                              "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
                           - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
-                            message: 'data parallelism is not supported: use parallelism.tensor'
+                            message: 'kvpush numbers the data-parallel ranks: use parallelism.data'
                           - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
                             message: libfabric aborts when this variable is set
                           - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
@@ -890,12 +1040,12 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
                                         - rule: '!(self in ["VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"])'
-                                          message: 'data parallelism is not supported: use parallelism.tensor'
+                                          message: 'kvpush numbers the data-parallel ranks: use parallelism.data'
                                         - rule: '!(self in ["FI_EFA_MTU_SIZE", "FI_EFA_TX_IOV_LIMIT", "FI_EFA_RX_IOV_LIMIT"])'
                                           message: libfabric aborts when this variable is set
                                         - rule: '!(self in ["VLLM_KV_CACHE_LAYOUT", "VLLM_SSM_CONV_STATE_LAYOUT", "FI_PROVIDER"])'
@@ -1038,7 +1188,29 @@ spec:
                 default:
                   parallelism:
                     tensor: 1
+                    pipeline: 1
+                    data: 1
+                    expert: false
+                  hardware:
+                    gpusPerNode: 8
                   drainTimeoutSeconds: 120
+                x-kubernetes-validations:
+                - rule: (self.parallelism.tensor * self.parallelism.pipeline) > self.hardware.gpusPerNode || self.parallelism.data
+                    % ((self.parallelism.data + (self.hardware.gpusPerNode / (self.parallelism.tensor * self.parallelism.pipeline))
+                    - 1) / (self.hardware.gpusPerNode / (self.parallelism.tensor * self.parallelism.pipeline))) == 0
+                  message: 'data must divide evenly among the nodes that the engine needs: on nodes of 8 GPUs, with tensor
+                    1, use up to 8 or a multiple of 8'
+                  fieldPath: .parallelism.data
+                - rule: (self.parallelism.tensor * self.parallelism.pipeline) % (((self.parallelism.tensor * self.parallelism.pipeline)
+                    + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode) == 0
+                  message: 'tensor times pipeline must divide evenly among its nodes: use a multiple of hardware.gpusPerNode'
+                  fieldPath: .parallelism.tensor
+                - rule: (self.parallelism.tensor * self.parallelism.pipeline) * self.parallelism.data <= 512
+                  message: an engine may have at most 512 GPUs, which is tensor times pipeline times data
+                  fieldPath: .parallelism
+                - rule: '!has(self.replicas) || self.replicas * self.parallelism.data <= 512'
+                  message: a role may have at most 512 endpoints, which is replicas times parallelism.data
+                  fieldPath: .replicas
               hardware:
                 properties:
                   profile:
@@ -1505,6 +1677,10 @@ spec:
                 % self.prefill.parallelism.tensor == 0
               message: 'prefill''s and decode''s parallelism.tensor cannot be paired: one must be a multiple of the other'
               fieldPath: .decode.parallelism.tensor
+            - rule: has(self.kvTransfer.backend) || (self.prefill.hardware.?profile.orValue(self.hardware.profile) in ['gpu',
+                'cpu']) == (self.decode.hardware.?profile.orValue(self.hardware.profile) in ['gpu', 'cpu'])
+              message: 'prefill''s and decode''s hardware.profile have different backends, and KV needs one: set kvTransfer.backend'
+              fieldPath: .kvTransfer.backend
             - rule: '(oldSelf.hasValue() && (has(self.engine.args) ? self.engine.args == oldSelf.value().engine.?args.orValue([])
                 : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
                 : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
@@ -1658,6 +1834,12 @@ spec:
                   revision:
                     description: The revision that the spec asks for.
                     type: string
+                  podsPerEngine:
+                    type: integer
+                    description: Set if the spec asks for engines of several pods.
+                  readyEndpoints:
+                    type: integer
+                    description: The endpoints of the ready engines. Set if some engine has, or is to have, more than one.
                 required:
                 - desired
                 - ready
@@ -1687,6 +1869,12 @@ spec:
                   revision:
                     description: The revision that the spec asks for.
                     type: string
+                  podsPerEngine:
+                    type: integer
+                    description: Set if the spec asks for engines of several pods.
+                  readyEndpoints:
+                    type: integer
+                    description: The endpoints of the ready engines. Set if some engine has, or is to have, more than one.
                 required:
                 - desired
                 - ready

@@ -29,14 +29,18 @@ spec:
     matchExpressions:
       - {key: kvpush.io/role, operator: Exists}
   podMetricsEndpoints:
-    - port: http
-      interval: {{ .interval }}
+    {{- $interval := .interval }}
+    {{- /* A data-parallel pod has a port for each of its endpoints. */}}
+    {{- range list "http" "http-1" "http-2" "http-3" "http-4" "http-5" "http-6" "http-7" }}
+    - port: {{ . }}
+      interval: {{ $interval }}
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_kvpush_io_instance], targetLabel: resource}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_kvpush_io_role], targetLabel: role}
       metricRelabelings:
         # kvpush_router_engines has a role of its own, which Prometheus moves aside to make room for the pod's.
         - {action: replace, sourceLabels: [exported_role], regex: (.+), targetLabel: role}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- with .Values.monitoring.alerts }}

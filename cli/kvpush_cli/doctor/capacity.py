@@ -9,15 +9,32 @@ from kvpush_cli.doctor.needs import Needs
 from kvpush_common import fit, kinds, labels
 from kvpush_common.kinds import Manifest, label
 from kvpush_operator.api import profiles
-from kvpush_operator.api.profiles import GPU_RESOURCE
+from kvpush_operator.api.profiles import GPU_RESOURCE, Profile
 from kvpush_operator.views.nodes import Node
 
 
 def nodes(facts: Facts, needs: Needs) -> Iterator[Finding]:
-    profile, pods = needs.inference.spec.profile, list(needs.pods.values())
+    matching = {profile: _matching(facts, profile, pods) for profile, pods in needs.profiles.items()}
+    are_usable = all(matching.values())
+    for profile, pods in needs.profiles.items():
+        for finding in _nodes_of_one_kind(facts, profile, pods, matching[profile]):
+            are_usable &= finding.level is not Level.ERROR or finding.check == "Topology"
+            yield finding
+    if are_usable:  # or it would say to add nodes
+        by_name = {node["metadata"]["name"]: node for found in matching.values() for node in found}
+        yield _room(facts, needs, list(by_name.values()))
+
+
+def _matching(facts: Facts, profile: Profile, pods: Sequence[Manifest]) -> list[Manifest]:
     matching = [node for node in facts.all(kinds.NODE) if any(fit.selects(pod, node) for pod in pods)]
     if profile.has_gpus and not profile.instance_type:
-        matching = [node for node in matching if fit.allocatable(node)[GPU_RESOURCE]]
+        return [node for node in matching if fit.allocatable(node)[GPU_RESOURCE]]
+    return matching
+
+
+def _nodes_of_one_kind(
+    facts: Facts, profile: Profile, pods: Sequence[Manifest], matching: Sequence[Manifest]
+) -> Iterator[Finding]:
     if not matching:
         wanted = ", ".join(f"{name}={value}" for name, value in pods[0].get("nodeSelector", {}).items()) or "a GPU"
         yield _shortage(facts, "Nodes", f"No node has {wanted}.", "Add such nodes: examples/eks has two ways.")
@@ -31,12 +48,9 @@ def nodes(facts: Facts, needs: Needs) -> Iterator[Finding]:
     if closed := [node for node in matching if node not in down and not any(fit.admits(node, pod) for pod in pods)]:
         fix = "Uncordon them, or tolerate their taints in engine.podTemplate."
         yield Finding("Taints", Level.WARNING, f"Engines may not run on {fit.names(closed)}.", fix)
-    offered = list(devices.on_nodes(facts, matching, profile))
-    yield from offered
+    yield from devices.on_nodes(facts, matching, profile)
     if profile.efas:
         yield _topology(matching, profile.network_layers)
-    if all(finding.level is not Level.ERROR for finding in offered):  # or it would say to add nodes
-        yield _room(facts, needs, matching)
 
 
 def _topology(matching: Sequence[Manifest], layers: int) -> Finding:
@@ -56,31 +70,35 @@ def _room(facts: Facts, needs: Needs, matching: Sequence[Manifest]) -> Finding:
     for pod in facts.all(kinds.POD):
         if pod["spec"]["nodeName"] in free and (pod["metadata"]["namespace"], label(pod, labels.INSTANCE)) != own:
             free[pod["spec"]["nodeName"]].subtract(fit.requests(pod["spec"]))
-    engines = [pod for role, pod in needs.pods.items() for _ in range(spec.desired(role))]
-    engines.sort(key=lambda pod: -fit.requests(pod)[GPU_RESOURCE])
+    engines = [(pod, spec.role(role).shape.pods) for role, pod in needs.pods.items() for _ in range(spec.desired(role))]
+    engines.sort(key=lambda engine: -fit.requests(engine[0])[GPU_RESOURCE])
+    shares_a_zone = any(profile.efas for profile in needs.profiles) or any(count > 1 for _, count in engines)
     zones = defaultdict(list)
     for node in matching:
-        zones[label(node, profiles.ZONE_LABEL) if spec.profile.efas else ""].append(node)
-    placed = {zone: sum(_place(pod, members, free) for pod in engines) for zone, members in sorted(zones.items())}
+        zones[label(node, profiles.ZONE_LABEL) if shares_a_zone else ""].append(node)
+    placed = {zone: sum(_place(*each, members, free) for each in engines) for zone, members in sorted(zones.items())}
     fitting = [zone for zone, count in placed.items() if count == len(engines)]
     if not fitting:
         best = max(placed, key=lambda zone: placed[zone])
         message = f"Only {placed[best]} of {len(engines)} engines fit in {best or 'the cluster'}, which has most room."
-        return _shortage(facts, "Room", message, "Add nodes there, or lower replicas or parallelism.tensor.")
+        return _shortage(facts, "Room", message, "Add nodes there, or lower replicas or parallelism.")
     if any(0 < count < len(engines) for count in placed.values()):
         message = "The first engine may land in a zone that has no room for the rest."
         return Finding("Room", Level.WARNING, message, f"Set placement.zone to {fitting[0]}.")
     return Finding("Room", Level.OK, f"{len(engines)} engines fit in {', '.join(fitting) or 'the cluster'}")
 
 
-def _place(pod: Manifest, members: Sequence[Manifest], free: dict[str, fit.Amounts]) -> bool:
-    requests = fit.requests(pod)
-    for node in members:
+def _place(pod: Manifest, count: int, members: Sequence[Manifest], free: dict[str, fit.Amounts]) -> bool:
+    """Places all of one engine's pods, or none."""
+    requests, taken = fit.requests(pod), list[fit.Amounts]()
+    for node in (node for node in members if fit.selects(pod, node) and fit.admits(node, pod)):
         room = free[node["metadata"]["name"]]
-        if fit.selects(pod, node) and fit.admits(node, pod) and all(room[name] >= requests[name] for name in requests):
+        while len(taken) < count and all(room[name] >= requests[name] for name in requests):
             room.subtract(requests)
-            return True
-    return False
+            taken.append(room)
+    for room in taken if len(taken) < count else ():
+        room.update(requests)
+    return len(taken) == count
 
 
 def _shortage(facts: Facts, check: str, message: str, fix: str) -> Finding:

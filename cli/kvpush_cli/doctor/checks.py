@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from kvpush_cli.doctor.findings import Facts, Finding, Level, Unreadable
 from kvpush_cli.doctor.needs import Needs
 from kvpush_common import kinds
+from kvpush_connector.contract import Role
 from kvpush_operator.api.crd import CRD_NAME, build_crd
 from kvpush_operator.api.profiles import Backend
 
 OLDEST_MINOR = 32
 INSTALL = "Install the chart: helm install kvpush charts/kvpush -n kvpush-system --create-namespace"
+NEEDS_IBGDA = re.compile(r"\bdeepep_(high_throughput|low_latency)\b")
 POD_SECURITY = "pod-security.kubernetes.io/enforce"
 
 
@@ -64,7 +66,7 @@ def pod_security(facts: Facts, needs: Needs) -> Iterator[Finding]:
         yield Finding("Namespace", Level.ERROR, f"{name} does not exist.", f"kubectl create namespace {name}")
         return
     level = namespace["metadata"].get("labels", {}).get(POD_SECURITY)
-    if level == "restricted" or (level == "baseline" and needs.inference.spec.profile.has_gpus):
+    if level == "restricted" or (level == "baseline" and any(profile.has_gpus for profile in needs.profiles)):
         message = f"{name} enforces {level}, and engines run as their image's user, with IPC_LOCK on GPUs."
         fix = f"kubectl label namespace {name} {POD_SECURITY}=privileged --overwrite"
         yield Finding("Pod Security", Level.ERROR, message, fix)
@@ -97,6 +99,10 @@ def fabric(facts: Facts, needs: Needs) -> Iterator[Finding]:
     if spec.backend is Backend.LIBFABRIC and "vllm/vllm-openai" in spec.engine.image:
         fix = "Use AWS's Deep Learning Container for vLLM, as examples/p5en.yaml does."
         yield Finding("Image", Level.WARNING, "vllm/vllm-openai had no EFA libraries as of September 2026.", fix)
-    if spec.profile.efas and spec.backend is not Backend.LIBFABRIC:
+    if all(profile.efas for profile in needs.profiles) and spec.backend is not Backend.LIBFABRIC:
         message = f"With {spec.backend}, KV does not use EFA's RDMA, and moves many times more slowly."
         yield Finding("Backend", Level.WARNING, message, "Remove kvTransfer.backend.")
+    for role in (role for role in Role if spec.profile_of(role).efas and spec.role(role).shape.pods > 1):
+        if NEEDS_IBGDA.search(" ".join([*spec.engine.args, *spec.role(role).args])):
+            message = f"Across nodes, {role}'s --all2all-backend needs InfiniBand, unless the image has a port to EFA."
+            yield Finding("All-to-all", Level.WARNING, message, "Remove the flag, or see docs/big-models.md.")

@@ -7,6 +7,7 @@ from functools import cached_property
 from kvpush_common import kinds
 from kvpush_common.kinds import Kind, Manifest
 from kvpush_connector.contract import Role
+from kvpush_operator.api.profiles import Profile
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.manifests.engines import build_stateful_set
 from kvpush_operator.manifests.installation import Installation
@@ -30,6 +31,12 @@ class Needs:
         """Each role's pod spec."""
         stateful_sets = {role: build_stateful_set(self.inference, role, 1, Installation("")) for role in Role}
         return {role: stateful_set["spec"]["template"]["spec"] for role, stateful_set in stateful_sets.items()}
+
+    @cached_property
+    def profiles(self) -> dict[Profile, list[Manifest]]:
+        """The pod specs for each kind of node."""
+        of_role = {role: self.inference.spec.profile_of(role) for role in Role}
+        return {each: [self.pods[role] for role in Role if of_role[role] == each] for each in of_role.values()}
 
     @cached_property
     def references(self) -> list[Reference]:

@@ -44,7 +44,7 @@ def _pod(spec: Spec, pod: BuiltPod) -> Iterator[Fault]:
 
 
 def _gpus(spec: Spec, role: Role, pod: BuiltPod) -> Iterator[Fault]:
-    resources, ranks = pod.container.get("resources", {}), spec.role(role).parallelism.tensor
+    resources, ranks = pod.container.get("resources", {}), spec.role(role).shape.pod_ranks
     gpus = fit.amounts(resources.get("limits", {}))[GPU_RESOURCE] // 1000
     limit = ("spec", "containers", 0, "resources", "limits", GPU_RESOURCE)
     if resources.get("claims") and gpus:
@@ -53,9 +53,12 @@ def _gpus(spec: Spec, role: Role, pod: BuiltPod) -> Iterator[Fault]:
         )
         yield ("spec", "containers", 0, "resources", "claims"), why
     elif gpus > ranks:
-        yield limit, f"{gpus - ranks} of {gpus} GPUs would idle, because parallelism.tensor is {ranks}"
-    elif spec.profile.has_gpus and gpus < ranks and not resources.get("claims"):
-        yield limit, f"parallelism.tensor needs {ranks} GPUs, and the pod asks for {gpus}"
+        yield limit, f"{gpus - ranks} of {gpus} GPUs would idle, because parallelism needs {ranks} in each pod"
+    elif spec.profile_of(role).has_gpus and gpus < ranks and not resources.get("claims"):
+        yield limit, f"parallelism needs {ranks} GPUs in each pod, and the pod asks for {gpus}"
+    side = "limits" if "memory" in resources.get("limits", {}) else "requests"
+    if fit.amounts(resources.get(side, {}))["memory"] // 1000 < spec.role(role).offload_bytes:
+        yield ("spec", "containers", 0, "resources", side, "memory"), "this must hold kvOffload.cpu, and vLLM beside it"
 
 
 def _renamed_port(pod: BuiltPod) -> Iterator[Fault]:

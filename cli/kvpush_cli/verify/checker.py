@@ -140,8 +140,9 @@ async def _totals(prefill: Engine, decode: Engine) -> Totals:
     counter = decode if prefill.identity.connector is Connector.NIXL_PULL else prefill
     page = await counter.client.call(METRICS_ROUTE if is_ours else "/metrics")
     peer = decode.identity.engine_id if is_ours else None
+    ranks = counter.identity.tensor_parallel_size * counter.identity.pipeline_parallel_size
     try:
-        return read_totals(page.decode(errors="replace"), peer, counter.identity.tensor_parallel_size)
+        return read_totals(page.decode(errors="replace"), peer, ranks)
     except ValueError as error:
         raise EngineFailed(f"{counter.client.name}'s metrics cannot be read.") from error
 

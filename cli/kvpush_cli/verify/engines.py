@@ -128,6 +128,7 @@ async def split_answer(prefill: Engine, decode: Engine, prompt: Sequence[int]) -
         "remote_host": source.side_channel_host,
         "remote_port": source.side_channel_port,
         "tp_size": source.tensor_parallel_size,
+        "pp_size": source.pipeline_parallel_size,
     }
     try:
         async with asyncio.TaskGroup() as legs:

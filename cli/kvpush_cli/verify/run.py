@@ -72,25 +72,30 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
         raise CannotVerify(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
     listed, _ = await kube.list(kinds.POD, namespace, labelSelector=f"{labels.INSTANCE}={name}")
     pods = [Pod.parse(manifest) for manifest in listed]
-    pairs = possible_pairs(endpoints_of(pod for pod in pods if pod.is_ready))
+    ready: dict[str, Endpoint] = {each.name: each for each in endpoints_of(pod for pod in pods if pod.is_ready)}
+    pairs = possible_pairs(ready.values())
     if not pairs:
         raise CannotVerify(f"{name} has no ready prefill and decode engines that can pair. See: kvpush status {name}")
     plan = read_plan(await kube.get(kinds.CONFIG_MAP, namespace, config_map_name(name))) or Plan()
     engines: dict[str, Engine] = {}
 
-    async def reach(pod: str) -> Engine:
-        if pod not in engines:
+    async def reach(endpoint: str) -> Engine:
+        if endpoint not in engines:
+            pod, port = ready[endpoint].pod, ready[endpoint].port
             try:
-                connector = await stack.enter_async_context(forwarded(kube, namespace, pod, labels.HTTP_PORT))
+                connector = await stack.enter_async_context(forwarded(kube, namespace, pod, port))
             except TRANSIENT_ERRORS as error:
                 if isinstance(error, KubeError) and error.status in (401, 403):
                     raise
                 raise EngineFailed(f"{pod} cannot be reached: {str(error) or 'its node did not answer'}.") from error
-            engines[pod] = await Engine.identify(Client(pod, "http://engine", await _session(stack, limits, connector)))
-        return engines[pod]
+            session = await _session(stack, limits, connector)
+            engines[endpoint] = await Engine.identify(Client(endpoint, "http://engine", session))
+        return engines[endpoint]
 
     in_use = {pair for pair, planned in plan.pairs().items() if planned.weight}
-    return await _check(pairs, in_use, reach, limits, unpaired((each.name for each in engines_of(pods)), pairs))
+    paired = {name for pair in pairs for name in pair}
+    left_out = [each.name for each in engines_of(pods) if paired.isdisjoint(one.name for one in each.endpoints)]
+    return await _check(pairs, in_use, reach, limits, sorted(left_out))
 
 
 async def _verify_engines(stack: AsyncExitStack, urls: Mapping[str, Role], limits: Limits) -> Report:

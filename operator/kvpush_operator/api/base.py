@@ -1,5 +1,7 @@
 """The base of every part of the resource, and the string formats that they share."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -37,3 +39,14 @@ LabelValue = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z
 Quantity = Int | Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$")]
 Strings = Annotated[dict[str, str], Field(max_length=128)]
 FreeForm = dict[str, Any]
+
+_UNITS: dict[str, Decimal | int] = {"m": Decimal("0.001"), "k": 1000}
+_UNITS |= {
+    f"{letter}{binary}": base**n for n, letter in enumerate("KMGTPE", 1) for binary, base in (("", 1000), ("i", 1024))
+}
+
+
+def to_bytes(quantity: int | str) -> int:
+    """Reads a Quantity. One with an absurd exponent gives a number that is merely too large."""
+    number, exponent, unit = re.findall(r"^(-?[0-9.]+)(?:[eE]([0-9]+))?(.*)", str(quantity))[0]
+    return int(Decimal(number) * 10 ** min(int(exponent or 0), 64) * _UNITS.get(unit, 1))

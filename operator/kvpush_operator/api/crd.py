@@ -103,6 +103,8 @@ def _convert(node: Schema, definitions: dict[str, Schema]) -> Schema:
     node = {name: value for name, value in node.items() if name != "title"}
     if reference := node.pop("$ref", None):
         return _convert(definitions[reference.rpartition("/")[2]] | node, definitions)
+    if node.get("default", ...) is None:
+        del node["default"]
     if "anyOf" in node:
         options = [option for option in node.pop("anyOf") if option.get("type") != "null"]
         if len(options) == 1:
@@ -118,8 +120,8 @@ def _convert(node: Schema, definitions: dict[str, Schema]) -> Schema:
         if node.pop("default", None) is not None and defaults:
             node["default"] = defaults
         return node
-    if node.get("default") in (None, [], {}):
-        node.pop("default", None)
+    if node.get("default") in ([], {}):
+        del node["default"]
     if node.get("additionalProperties") is True:
         del node["additionalProperties"]
         node["x-kubernetes-preserve-unknown-fields"] = True

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+NODE_GPUS = 8  # on every kind of AWS node here
 GPU_RESOURCE = "nvidia.com/gpu"
 EFA_RESOURCE = "vpc.amazonaws.com/efa"
 INSTANCE_TYPE_LABEL = "node.kubernetes.io/instance-type"
@@ -66,3 +67,6 @@ BACKEND_ENVIRONMENT = {
     },
     Backend.UCX: {},
 }
+# For an engine whose ranks are on several nodes. docs/big-models.md gives the sources; neither has run on EFA here.
+ACROSS_EFA_ENVIRONMENT = {"NCCL_NET": "Libfabric"}  # or an image without aws-ofi-nccl silently uses TCP
+EXPERTS_ACROSS_EFA_ENVIRONMENT = {"NCCL_GIN_TYPE": "2"}  # the CPU proxy, by which --all2all-backend=deepep_v2 uses EFA

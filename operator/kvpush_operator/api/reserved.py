@@ -10,7 +10,7 @@ OWNED_FLAGS = {
     "kvpush sets this flag: use model.uri, model.revision or model.servedNames": (
         "--model --revision --served-model-name"
     ),
-    "kvpush sets the KV connector, which this flag would replace: use kvTransfer": (
+    "kvpush sets the KV connector, which this flag would replace: use kvTransfer or kvOffload": (
         "--kv-transfer-config --kv-offloading-size"
     ),
     "kvpush sets --shutdown-timeout: use drainTimeoutSeconds": "--shutdown-timeout",
@@ -19,12 +19,12 @@ OWNED_FLAGS = {
         "--host --port --uds --grpc --headless --api-server-count -asc --api-key --ssl-keyfile --ssl-certfile"
     ),
     "a --config file could hold flags that kvpush sets: give each flag in args": "--config",
-    "data, pipeline and context parallelism, and engines that span nodes, are not supported: use parallelism.tensor": (
+    "kvpush lays engines out over GPUs and nodes: use parallelism.data, .pipeline and .tensor": (
         "--data-parallel-size --data-parallel-size-local --data-parallel-rank --data-parallel-start-rank"
         " --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb"
-        " --pipeline-parallel-size --decode-context-parallel-size --prefill-context-parallel-size --nnodes --node-rank"
-        " -dp -dpl -dpn -dpr -dpe -dph -dpm -pp -dcp -pcp -n -r"
+        " --pipeline-parallel-size --nnodes --node-rank -dp -dpl -dpn -dpr -dpe -dph -dpm -pp -n -r"
     ),
+    "context parallelism is not supported": "--decode-context-parallel-size --prefill-context-parallel-size -dcp -pcp",
 }
 
 # They shape the prompt's tokens or the KV cache, or set a limit that both legs of a request must pass.
@@ -45,9 +45,10 @@ OWNED_VARIABLES = {
     "kvpush sets this variable": (
         "VLLM_NIXL_SIDE_CHANNEL_HOST VLLM_NIXL_SIDE_CHANNEL_PORT"
         " KVPUSH_ENGINE_NAME KVPUSH_POD_UID KVPUSH_PAIRING_KEY KVPUSH_TOPOLOGY_FILE KVPUSH_EFAS"
+        " KVPUSH_CACHE KVPUSH_SHAPE KVPUSH_FIRST_POD_HOST"
     ),
     "a key on the engines would lock the router out: use router.apiKeySecretRef": "VLLM_API_KEY",
-    "data parallelism is not supported: use parallelism.tensor": "VLLM_DP_SIZE VLLM_DP_RANK VLLM_DP_RANK_LOCAL",
+    "kvpush numbers the data-parallel ranks: use parallelism.data": "VLLM_DP_SIZE VLLM_DP_RANK VLLM_DP_RANK_LOCAL",
     "libfabric aborts when this variable is set": "FI_EFA_MTU_SIZE FI_EFA_TX_IOV_LIMIT FI_EFA_RX_IOV_LIMIT",
 }
 

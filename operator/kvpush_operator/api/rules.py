@@ -5,12 +5,13 @@ The API server refuses a CRD whose rules could cost too much on the largest inpu
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from kvpush_operator.api import reserved
+from kvpush_operator.api.layout_rules import layout_rules
+from kvpush_operator.api.rule import Rule as Rule  # the alias keeps this released name public
 from kvpush_operator.api.spec import Spec
 
 ENGINE_CONTAINER = "vllm"
@@ -23,20 +24,6 @@ EACH = "*"  # in a path, every item of a list
 # The resource names a Service, whose name must be one DNS label that starts with a letter.
 NAME_PATTERN = r"^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
 NAME_MESSAGE = "the name must start with a letter and hold at most 63 lower-case letters, digits and dashes"
-
-
-@dataclass(frozen=True)
-class Rule:
-    path: str  # below spec: what `self` is in CEL, and what `holds` is given, as JSON
-    message: str
-    cel: str
-    holds: Callable[[Any], bool]
-    field: str = ""  # below the path: where the error is reported
-    spares_stored: bool = False  # a release accepted what it refuses, so the operator still runs such a resource
-
-    @property
-    def steps(self) -> list[str]:
-        return [step for step in self.path.split(".") if step]
 
 
 def _spec_rules() -> Iterator[Rule]:
@@ -226,6 +213,7 @@ def _keeps_its_program(path: str, own: str) -> Iterator[Rule]:
 
 RULES = (
     *_spec_rules(),
+    *layout_rules(),
     *_both_roles_rules(),
     *_shared_flag_rules(),
     *(rule for part in ("engine", "prefill", "decode") for rule in _engine_rules(part)),

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kvpush_connector.contract import Connector, Role
+from kvpush_connector.shape import Shape
 from kvpush_operator.api.base import (
     DNS_NAME,
     Bool,
@@ -17,9 +18,10 @@ from kvpush_operator.api.base import (
     Part,
     Quantity,
     Strings,
+    to_bytes,
 )
 from kvpush_operator.api.pod_template import PodTemplate
-from kvpush_operator.api.profiles import PROFILES, Backend, Profile, ProfileName
+from kvpush_operator.api.profiles import NODE_GPUS, PROFILES, Backend, Profile, ProfileName
 
 # None of these admits "$(", which Kubernetes would expand, or a leading "-", which vLLM would read as a flag.
 _PATH = r"(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?"
@@ -67,7 +69,7 @@ class Model(Part):
     token_secret_ref: SecretKeyRef | None = None
     """A Hugging Face token, for gated or private models."""
     cache_claim_name: ObjectName | None = None
-    """A PersistentVolumeClaim that keeps hub downloads across restarts. All engines mount it."""
+    """A PersistentVolumeClaim that keeps hub downloads and vLLM's compile cache. All engines mount it."""
 
     @property
     def scheme(self) -> str:
@@ -100,8 +102,26 @@ class Engine(Part):
 
 
 class Parallelism(Part):
-    tensor: Annotated[Int, Field(ge=1, le=8)] = 1
-    """GPUs for each engine, all on one node."""
+    tensor: Annotated[Int, Field(ge=1, le=64)] = 1
+    """GPUs that share each layer. An engine has tensor x pipeline x data GPUs, on as few nodes as hold them."""
+    pipeline: Annotated[Int, Field(ge=1, le=16)] = 1
+    """Stages, each with some of the layers. Only prefill may have more than one."""
+    data: Annotated[Int, Field(ge=1, le=128)] = 1
+    """Endpoints in each engine, each with its own requests and cache. Only for mixture-of-experts models."""
+    expert: Bool = False
+    """Give each GPU some whole experts, in place of a slice of every expert."""
+
+
+class RoleHardware(Part):
+    profile: ProfileName | None = None
+    """The kind of node for this role. The default is hardware.profile."""
+    gpus_per_node: Annotated[Int, Field(ge=1, le=NODE_GPUS)] = NODE_GPUS
+    """The most GPUs that one pod may take. An engine that needs more has several pods."""
+
+
+class KVOffload(Part):
+    cpu: Quantity | None = None
+    """Memory in each pod for KV that no longer fits on the GPUs, such as 64Gi. It is added to the pod's request."""
 
 
 class Resources(Part):
@@ -116,6 +136,10 @@ class RoleSpec(Part):
     """How many engines. Unset means 1; with 0, the other role serves alone."""
     parallelism: Parallelism = Parallelism()
     """How one engine spreads over GPUs."""
+    hardware: RoleHardware = RoleHardware()
+    """The nodes that this role runs on."""
+    kv_offload: KVOffload = KVOffload()
+    """A second, larger tier for the prefix cache."""
     args: Args = []
     """Flags for `vllm serve` in this role only, after engine.args."""
     env: Env = []
@@ -126,6 +150,21 @@ class RoleSpec(Part):
     """Merged into this role's pods, after engine.podTemplate."""
     drain_timeout_seconds: Annotated[Int, Field(ge=0, le=86400)] = 120
     """How long a stopping engine may take to finish its requests."""
+
+    @property
+    def shape(self) -> Shape:
+        sizes = self.parallelism
+        return Shape.on_nodes(sizes.tensor, sizes.pipeline, sizes.data, self.hardware.gpus_per_node)
+
+    @property
+    def offload_bytes(self) -> int:
+        """In each pod."""
+        return to_bytes(self.kv_offload.cpu or 0)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its engines are more than one pod's tensor group with one cache, which older connectors assume."""
+        return self.shape.is_group or self.parallelism.pipeline > 1 or bool(self.offload_bytes)
 
 
 class Hardware(Part):
@@ -269,6 +308,9 @@ class Spec(Part):
     def profile(self) -> Profile:
         return PROFILES[self.hardware.profile]
 
+    def profile_of(self, role: Role) -> Profile:
+        return PROFILES[self.role(role).hardware.profile or self.hardware.profile]
+
     @property
     def backend(self) -> Backend:
-        return self.kv_transfer.backend or self.profile.backend
+        return self.kv_transfer.backend or self.profile_of(Role.PREFILL).backend  # a rule makes decode's the same

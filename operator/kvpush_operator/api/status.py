@@ -33,6 +33,10 @@ class RoleStatus(Part):
     """The label selector of this role's pods."""
     revision: str
     """The revision that the spec asks for."""
+    pods_per_engine: int | None = None
+    """Set if the spec asks for engines of several pods."""
+    ready_endpoints: int | None = None
+    """The endpoints of the ready engines. Set if some engine has, or is to have, more than one."""
 
 
 class PairingStatus(Part):

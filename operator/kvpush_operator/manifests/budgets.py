@@ -11,7 +11,11 @@ from kvpush_operator.manifests import meta
 
 
 def build_budgets(inference: Inference, must_stay: Mapping[str, int], cut_off_roles: Collection[str]) -> list[Manifest]:
-    """Builds the usual budgets, but for those in `must_stay`, which gives a least number of pods by a budget's name."""
+    """Builds the usual budgets, but for those in `must_stay`, which gives a least number of pods by a budget's name.
+
+    Kubernetes counts pods, and evicting any pod stops its whole engine. So `maxUnavailable` is not multiplied by an
+    engine's pods: that many evictions could then hit as many engines. The rest of a stopped engine may always go.
+    """
     spec = inference.spec
 
     def budget(name: str, roles: list[str], unavailable: int) -> Manifest:

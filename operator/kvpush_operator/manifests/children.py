@@ -6,9 +6,11 @@ from dataclasses import replace
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest
 from kvpush_connector.contract import Role
+from kvpush_connector.shape import Shape
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.manifests import engines, meta, router
 from kvpush_operator.manifests.budgets import build_budgets
+from kvpush_operator.manifests.groups import build_peers_service
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.network_policy import build_network_policy
 
@@ -23,21 +25,32 @@ def build_children(
     must_stay: Mapping[str, int] | None = None,
     cut_off_roles: Collection[str] = (),
     template_versions: Mapping[Role, int] | None = None,
+    connector_images: Mapping[Role, str | None] | None = None,
+    running_shapes: Collection[tuple[Role, Shape]] = (),
+    lifts_gates: bool = False,
 ) -> list[Manifest]:
     """Returns the children, in the order to apply them.
 
     The arguments from `replicas` on describe what is running, and a new resource needs none of them. A drain may evict
     all but one pod of each of `stuck_roles`, and `must_stay` gives such a number for any budget. The Services of
-    `cut_off_roles` list their pods whether they are ready or not.
+    `cut_off_roles` list their pods whether they are ready or not. `running_shapes` has those of older revisions,
+    which must stay reachable. `lifts_gates` says that an operator will place the pods of each engine together.
     """
     spec = inference.spec
     replicas = replicas or {role: spec.desired(role) for role in Role}
-    for_engines = replace(installation, image=connector_image or installation.image)
     versions = dict.fromkeys(Role, engines.TEMPLATE_VERSION) | dict(template_versions or {})
+    shapes = [*running_shapes, *((role, spec.role(role).shape) for role in Role)]
+    ports = {role: max(shape.pod_endpoints for of, shape in shapes if of is role) for role in Role}
+
+    def stateful_set(role: Role) -> Manifest:
+        own = replace(installation, image=(connector_images or {}).get(role) or connector_image or installation.image)
+        return engines.build_stateful_set(inference, role, replicas[role], own, versions[role], lifts_gates)
+
     return [
-        *([build_network_policy(inference, installation)] if spec.network_policy.enabled else []),
-        *(engines.build_stateful_set(inference, role, replicas[role], for_engines, versions[role]) for role in Role),
-        *(engines.build_engine_service(inference, role, role in cut_off_roles) for role in Role),
+        *([build_network_policy(inference, installation, max(ports.values()))] if spec.network_policy.enabled else []),
+        *([build_peers_service(inference)] if any(shape.pods > 1 for _, shape in shapes) else []),
+        *map(stateful_set, Role),
+        *(engines.build_engine_service(inference, role, ports[role], role in cut_off_roles) for role in Role),
         *router.build_router_access(inference),
         router.build_router_service(inference, labels.ROUTER_ROLE in cut_off_roles),
         router.build_router_deployment(inference, installation),

@@ -11,10 +11,10 @@ from kvpush_operator.api.profiles import BACKEND_ENVIRONMENT, EFA_RESOURCE, Back
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.rules import ENGINE_CONTAINER, INSTALLER_CONTAINER
 from kvpush_operator.api.spec import Spec
-from kvpush_operator.manifests import meta, pods
+from kvpush_operator.manifests import groups, meta, pods
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.merge import merge_list, merge_templates
-from kvpush_operator.manifests.placement import build_resources, build_scheduling
+from kvpush_operator.manifests.placement import build_resources, build_scheduling, offload_gib
 from kvpush_operator.manifests.weights import Weights, build_weights
 from kvpush_operator.revisions import pairing_key, revision
 
@@ -23,17 +23,20 @@ CONNECTOR_PATH = "/kvpush/connector"
 POD_INFO_PATH = "/kvpush/pod"
 MODEL_LOAD_SECONDS = 2 * 3600
 # A StatefulSet keeps the version that it was made with, so that an upgrade changes no running revision's pods.
-# Version 2 spreads engines over nodes.
-TEMPLATE_VERSION = 2
+# Version 2 spreads engines over nodes, and version 3 keeps their caches on a volume.
+TEMPLATE_VERSION = 3
 
 
-def build_engine_service(inference: Inference, role: Role, lists_unready: bool = False) -> Manifest:
+def build_engine_service(inference: Inference, role: Role, pod_endpoints: int, lists_unready: bool) -> Manifest:
     selector = meta.selector(inference, role)
-    port = {"name": labels.HTTP_PORT_NAME, "port": labels.HTTP_PORT, "targetPort": labels.HTTP_PORT_NAME}
+    # By name, so that each pod is listed with only the ports that it has.
+    ports = [
+        {"name": name, "port": port, "targetPort": name} for name, port in labels.http_ports(pod_endpoints).items()
+    ]
     spec = {
         "clusterIP": "None",
         "selector": selector,
-        "ports": [port],
+        "ports": ports,
         "publishNotReadyAddresses": lists_unready or None,
     }
     own_labels = selector | ({labels.SUSPENDED: "true"} if inference.spec.suspend else {})
@@ -43,42 +46,53 @@ def build_engine_service(inference: Inference, role: Role, lists_unready: bool =
 
 
 def build_stateful_set(
-    inference: Inference, role: Role, replicas: int, installation: Installation, version: int = TEMPLATE_VERSION
+    inference: Inference,
+    role: Role,
+    replicas: int,
+    installation: Installation,
+    version: int = TEMPLATE_VERSION,
+    is_gated: bool = False,
 ) -> Manifest:
-    spec = inference.spec
+    """`replicas` counts engines. With `is_gated`, the pods of an engine that has several wait for the operator."""
+    spec, own = inference.spec, inference.spec.role(role)
+    spans_pods, shape = own.shape.pods > 1, {labels.SHAPE_ANNOTATION: own.shape.to_json()} if own.is_wide else {}
     selector = meta.selector(inference, role) | {labels.REVISION: revision(spec, role)}
     own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
     annotations = {
         "kubectl.kubernetes.io/default-container": ENGINE_CONTAINER,
-        labels.RANKS_ANNOTATION: str(spec.role(role).parallelism.tensor),
+        labels.RANKS_ANNOTATION: str(own.parallelism.tensor),
+        **shape,
     }
-    metadata = {"labels": own_labels, "annotations": annotations}
-    ours = {"metadata": metadata, "spec": _pod(inference, role, installation, version)}
+    metadata = {"labels": own_labels | ({labels.SPANS_PODS: "true"} if spans_pods else {}), "annotations": annotations}
+    gates = {"schedulingGates": [{"name": labels.GATE}]} if spans_pods and is_gated else {}
+    ours = {"metadata": metadata, "spec": _pod(inference, role, installation, version) | gates}
     stateful_set = meta.child(
         kinds.STATEFUL_SET,
         inference,
         meta.child_name(inference, role, selector[labels.REVISION]),
         own_labels,
         spec={
-            "replicas": replicas,
-            "serviceName": meta.child_name(inference, role),
+            "replicas": replicas * own.shape.pods,
+            "serviceName": groups.peers_service_name(inference) if spans_pods else meta.child_name(inference, role),
             "podManagementPolicy": "Parallel",
             "updateStrategy": {"type": "OnDelete"},  # an edit makes a new StatefulSet; nothing else may restart pods
             "selector": {"matchLabels": selector},
-            "template": merge_templates(ours, spec.engine.pod_template, spec.role(role).pod_template),
+            "template": merge_templates(ours, spec.engine.pod_template, own.pod_template),
         },
     )
     stateful_set["metadata"]["annotations"] = {
         labels.IMAGE_ANNOTATION: installation.image,
         labels.TEMPLATE_VERSION_ANNOTATION: str(version),
+        **shape,
     }
     return stateful_set
 
 
 def _pod(inference: Inference, role: Role, installation: Installation, version: int) -> Manifest:
-    spec, weights = inference.spec, build_weights(inference.spec.model)
+    spec, weights = inference.spec, build_weights(inference.spec.model, keeps_caches=version >= 3)
     topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{labels.TOPOLOGY_ANNOTATION}']"}}
-    shared_memory = f"{spec.profile.shared_memory_gib * spec.role(role).parallelism.tensor}Gi"
+    own = spec.role(role)  # vLLM keeps its offload tier in /dev/shm
+    shared_memory = f"{spec.profile_of(role).shared_memory_gib * own.shape.pod_ranks + offload_gib(own)}Gi"
     return pods.without_empty(
         {
             **build_scheduling(inference, role, pairing_key(spec), spreads=version >= 2),
@@ -88,7 +102,7 @@ def _pod(inference: Inference, role: Role, installation: Installation, version: 
             "imagePullSecrets": installation.pull_secrets_for(spec),
             "terminationGracePeriodSeconds": pods.grace_period(spec.role(role).drain_timeout_seconds),
             "initContainers": [_connector_installer(installation.image)],
-            "containers": [_engine(spec, role, weights)],
+            "containers": [_engine(inference, role, weights)],
             "volumes": [
                 {"name": "kvpush-connector", "emptyDir": {}},
                 {"name": "kvpush-pod", "downwardAPI": {"items": [topology]}},
@@ -110,9 +124,11 @@ def _connector_installer(image: str) -> Manifest:
     }
 
 
-def _engine(spec: Spec, role: Role, weights: Weights) -> Manifest:
+def _engine(inference: Inference, role: Role, weights: Weights) -> Manifest:
+    spec, shape = inference.spec, inference.spec.role(role).shape
+    side_channel = {"name": "side-channel", "containerPort": SIDE_CHANNEL_PORT}
     security: Manifest = {"allowPrivilegeEscalation": False}
-    if spec.profile.has_gpus:
+    if spec.profile_of(role).has_gpus:
         security["capabilities"] = {"add": ["IPC_LOCK"]}  # RDMA pins the memory that it registers
     return pods.without_empty(
         {
@@ -121,13 +137,11 @@ def _engine(spec: Spec, role: Role, weights: Weights) -> Manifest:
             # Always explicit: some images start vLLM from a shell script that does not pass SIGTERM on.
             "command": ["python3", f"{CONNECTOR_PATH}/{LAUNCH_SCRIPT}"],
             "args": _arguments(spec, role, weights),
-            "env": _environment(spec, role, weights),
-            "ports": [pods.HTTP_CONTAINER_PORT, {"name": "side-channel", "containerPort": SIDE_CHANNEL_PORT}],
-            "resources": build_resources(spec.profile, spec.role(role)),
+            "env": _environment(inference, role, weights),
+            "ports": [pods.HTTP_CONTAINER_PORT, side_channel, *groups.group_ports(shape)],
+            "resources": build_resources(spec.profile_of(role), spec.role(role)),
             "securityContext": security,
-            "startupProbe": pods.http_probe("/health", period=2, failures=MODEL_LOAD_SECONDS // 2),
-            "readinessProbe": pods.http_probe("/health", period=2, failures=3),
-            "livenessProbe": pods.http_probe("/health", period=10, failures=6, timeout=10),
+            **groups.engine_probes(shape, MODEL_LOAD_SECONDS),
             "lifecycle": pods.PRE_STOP,
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": [
@@ -145,12 +159,13 @@ def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
     extra = transfer.extra_config.explicit()
     if not transfer.push_while_prefilling:
         extra[contract.CHUNKED_PUSH_SETTING] = False
-    config = contract.kv_transfer_config(transfer.connector, role, spec.backend, extra)
+    offload_bytes = own.offload_bytes * own.shape.endpoint_pods // own.shape.pod_endpoints  # vLLM takes an endpoint's
+    config = contract.kv_transfer_config(transfer.connector, role, spec.backend, extra, offload_bytes)
     return [
         *weights.args,
         *("--served-model-name", *spec.model.names),
         *("--port", str(labels.HTTP_PORT)),
-        *("--tensor-parallel-size", str(own.parallelism.tensor)),
+        *groups.parallelism_flags(own.parallelism),
         *("--kv-transfer-config", json.dumps(config, sort_keys=True)),
         *("--shutdown-timeout", str(own.drain_timeout_seconds)),
         *spec.engine.args,
@@ -158,8 +173,9 @@ def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
     ]
 
 
-def _environment(spec: Spec, role: Role, weights: Weights) -> list[Manifest]:
-    limits = build_resources(spec.profile, spec.role(role)).get("limits", {})
+def _environment(inference: Inference, role: Role, weights: Weights) -> list[Manifest]:
+    spec = inference.spec
+    limits = build_resources(spec.profile_of(role), spec.role(role)).get("limits", {})
     efas = limits.get(EFA_RESOURCE) if spec.backend is Backend.LIBFABRIC else None
     ours = [
         pods.env_field("VLLM_NIXL_SIDE_CHANNEL_HOST", "status.podIP"),
@@ -170,6 +186,7 @@ def _environment(spec: Spec, role: Role, weights: Weights) -> list[Manifest]:
         pods.env_value(contract.TOPOLOGY_FILE_VARIABLE, f"{POD_INFO_PATH}/topology"),
         *(pods.env_value(name, value) for name, value in BACKEND_ENVIRONMENT[spec.backend].items()),
         *([pods.env_value(contract.EFAS_VARIABLE, str(efas))] if efas else []),
+        *groups.group_environment(inference, role),
         *weights.env,
     ]
     return merge_list("env", ours, [variable.explicit() for variable in (*spec.engine.env, *spec.role(role).env)])

@@ -8,16 +8,16 @@ from kvpush_operator.manifests import meta
 from kvpush_operator.manifests.installation import OPERATOR_LABELS, Installation
 
 
-def build_network_policy(inference: Inference, installation: Installation) -> Manifest:
+def build_network_policy(inference: Inference, installation: Installation, pod_endpoints: int) -> Manifest:
     engines = meta.selector_of_roles(inference, list(Role))
     routers = {"podSelector": {"matchLabels": meta.selector(inference, labels.ROUTER_ROLE)}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": installation.namespace}},
         "podSelector": {"matchLabels": OPERATOR_LABELS},
     }
-    api = [{"protocol": "TCP", "port": labels.HTTP_PORT}]
+    api = [{"protocol": "TCP", "port": port} for port in labels.http_ports(pod_endpoints).values()]
     ingress = [
-        # Every port: each role dials the other's side channel, and UCX listens where it likes.
+        # Every port: each role dials the other's side channel, and UCX, NCCL and vLLM's ranks listen where they like.
         {"from": [{"podSelector": engines}]},
         {"from": [routers, operator, *inference.spec.network_policy.metrics_from], "ports": api},
     ]

@@ -10,10 +10,11 @@ from kvpush_operator.api.spec import RoleSpec
 from kvpush_operator.manifests.pods import without_empty
 
 MOST_WEIGHT = 100  # of one affinity term
+WORKING_GIB = 32  # for each rank: the least memory that is left to vLLM itself beside an offload tier
 
 
 def build_scheduling(inference: Inference, role: Role, pairing_key: str, spreads: bool) -> Manifest:
-    profile, placement = inference.spec.profile, inference.spec.placement
+    profile, placement = inference.spec.profile_of(role), inference.spec.placement
     node_selector = {
         profiles.INSTANCE_TYPE_LABEL: profile.instance_type,
         profiles.ZONE_LABEL: placement.zone,
@@ -62,14 +63,26 @@ def _spread(peer_labels: dict[str, str], role: Role, layers_weight: int | None) 
     return {"preferredDuringSchedulingIgnoredDuringExecution": [*terms, same_role]}
 
 
+def offload_gib(role: RoleSpec) -> int:
+    return -(-role.offload_bytes // 2**30)
+
+
+def _memory_gib(profile: Profile, ranks: int, offload: int) -> int:
+    """Adds the offload tier to the pod's share of a node. One that has the whole node makes room within that."""
+    with_tier = min(ranks * profile.memory_gib + offload, profiles.NODE_GPUS * profile.memory_gib)
+    return max(with_tier, ranks * WORKING_GIB + offload)
+
+
 def build_resources(profile: Profile, role: RoleSpec) -> Manifest:
-    ranks = role.parallelism.tensor
+    ranks = role.shape.pod_ranks
     devices = {profiles.GPU_RESOURCE: ranks * profile.has_gpus, profiles.EFA_RESOURCE: ranks * profile.efas}
     limits: Manifest = {name: str(count) for name, count in devices.items() if count}
     if profile.memory_gib:
-        limits["memory"] = f"{ranks * profile.memory_gib}Gi"
+        limits["memory"] = f"{_memory_gib(profile, ranks, offload_gib(role))}Gi"
     # No CPU limit: throttling an engine's busy loop stalls its GPUs.
     requests = limits | ({"cpu": str(ranks * profile.cpus)} if profile.cpus else {})
+    if role.offload_bytes:
+        requests.setdefault("memory", f"{offload_gib(role)}Gi")
     # A name that the user gives is theirs on both sides, or our half could contradict their half.
     theirs = role.resources
     taken = theirs.requests.keys() | theirs.limits.keys()

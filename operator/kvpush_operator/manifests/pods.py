@@ -23,8 +23,8 @@ def grace_period(drain_seconds: int) -> int:
     return PRE_STOP_SECONDS + drain_seconds + 15  # and time to exit
 
 
-def http_probe(path: str, period: int, failures: int, timeout: int = 5) -> Manifest:
-    target = {"path": path, "port": labels.HTTP_PORT_NAME}
+def http_probe(path: str, period: int, failures: int, timeout: int = 5, port: str = labels.HTTP_PORT_NAME) -> Manifest:
+    target = {"path": path, "port": port}
     return {"httpGet": target, "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": timeout}
 
 

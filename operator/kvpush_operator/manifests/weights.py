@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvpush_common.kinds import Manifest
+from kvpush_connector.contract import CACHE_VARIABLE
 from kvpush_operator.api.spec import Model
 from kvpush_operator.manifests.pods import env_secret, env_value
 
@@ -22,7 +23,8 @@ class Weights:
         self.mounts.append({"name": volume, "mountPath": path, **options})
 
 
-def build_weights(model: Model) -> Weights:
+def build_weights(model: Model, keeps_caches: bool) -> Weights:
+    """With `keeps_caches`, downloads and compiled kernels outlive the container, and on a claim the pod too."""
     if model.scheme == "hf":
         weights = Weights([model.location, *(["--revision", model.revision] if model.revision else [])])
     elif model.scheme == "s3":
@@ -36,4 +38,11 @@ def build_weights(model: Model) -> Weights:
     if model.cache_claim_name:
         weights.env.append(env_value("HF_HOME", CACHE_PATH))
         weights.mount_claim("kvpush-cache", model.cache_claim_name, CACHE_PATH)
+    if keeps_caches:
+        weights.env.append(env_value(CACHE_VARIABLE, CACHE_PATH))  # see kvpush_connector.caches
+        if model.cache_claim_name:
+            weights.env.append(env_value("VLLM_CACHE_ROOT", f"{CACHE_PATH}/vllm"))
+        else:
+            weights.volumes.append({"name": "kvpush-cache", "emptyDir": {}})
+            weights.mounts.append({"name": "kvpush-cache", "mountPath": CACHE_PATH})
     return weights

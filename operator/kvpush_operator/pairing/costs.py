@@ -1,9 +1,10 @@
 """Decides which differences between pairs are real.
 
 A pair's cost is how many times as long its pushes take as a usual push. It is the product of three factors: one for its
-network layer, one for each of its endpoints, and one for the link between just those two. A factor stays at 1, or at
-its last value, until the measurements differ from that by far more than their noise. So equal pairs tie exactly, and
-the plan holds still. All values here are logarithms, so the factors add.
+network layer, one for each of its endpoints, and one for the link between just those two. Data-parallel engines have a
+fourth, for the two nodes, which `paths` finds. A factor stays at 1, or at its last value, until the measurements differ
+from that by far more than their noise. So equal pairs tie exactly, and the plan holds still. All values here are
+logarithms, so the factors add.
 """
 
 import math
@@ -39,20 +40,25 @@ class Costs:
     steps: dict[int, float] = field(default_factory=dict)  # what each further layer adds, where it is measured
     endpoints: dict[str, float] = field(default_factory=dict)
     links: dict[Pair, float] = field(default_factory=dict)
+    paths: dict[Pair, float] = field(default_factory=dict)  # the same for all the pairs between two nodes
     usual: float | None = None  # the pace of a pair whose factors are all 1
 
     def layer(self, distance: int) -> float:
         return sum(self.steps.get(step, PRIOR_STEP) for step in range(1, distance + 1))
 
     def of(self, pool: Pool, pairs: Iterable[Pair]) -> dict[Pair, float]:
-        layers, ends, links = list(map(self.layer, range(pool.distances.max() + 1))), self.endpoints, self.links
+        layers, ends, links = list(map(self.layer, range(pool.distances.max() + 1))), self.endpoints, self.slowdowns()
         return {p: layers[pool.distance(p)] + ends.get(p[0], 0) + ends.get(p[1], 0) + links.get(p, 0) for p in pairs}
+
+    def slowdowns(self) -> dict[Pair, float]:
+        """The part of each slow pair's cost that lies between its endpoints."""
+        return self.links | {pair: cost + self.links.get(pair, 0) for pair, cost in self.paths.items()}
 
     def revise(self, pool: Pool, paces: Paces, changed: Set[Pair], is_mostly_measured: bool) -> None:
         """Fits each kind of factor to what the others leave. A link gets one only if its pair's pace has `changed`."""
 
         def unexplained() -> dict[Pair, float]:
-            shared = Costs(self.steps, self.endpoints).of(pool, paces)
+            shared = Costs(self.steps, self.endpoints, paths=self.paths).of(pool, paces)
             return {pair: pace.median - shared[pair] for pair, pace in paces.items()}
 
         # Medians of different ages differ after a busy spell. So the first blame of an endpoint needs a fresh change.
@@ -79,7 +85,7 @@ class Costs:
 
     def _revise_layers(self, pool: Pool, left: Mapping[Pair, float], paces: Paces) -> None:
         pairs_at: defaultdict[int, list[Pair]] = defaultdict(list)
-        for pair in left.keys() - self.links.keys():
+        for pair in left.keys() - self.links.keys() - self.paths.keys():
             pairs_at[pool.distance(pair)].append(pair)
         known = sorted(distance for distance, pairs in pairs_at.items() if len(pairs) >= PAIRS_TO_KNOW_A_LAYER)
         layers = {each: median(map(left.__getitem__, pairs_at[each])) + self.layer(each) for each in known}

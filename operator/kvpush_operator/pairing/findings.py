@@ -91,7 +91,7 @@ def _below_the_fabric(plan: Plan, endpoints: Mapping[str, Endpoint], fabric: Fab
     best: dict[str, float] = {}
     for pair, planned in plan.pairs().items():
         if rate := plan.bytes_per_second(planned):
-            rate /= min(endpoints[name].ranks for name in pair)
+            rate /= min(endpoints[name].ranks * endpoints[name].stages for name in pair)
             best |= {name: max(rate, best.get(name, 0)) for name in pair}
     floor = fabric.slowest_bytes_per_second * (TO_RECOVER if plan.health.reason == "BandwidthLow" else 1)
     return [name for name, rate in best.items() if rate < floor]

@@ -54,6 +54,7 @@ class History:
         self.fixed_tokens = 0.0
         self.noise = FIRST_GUESS_AT_NOISE  # the standard deviation of one pair's paces
         self.fresh: list[Pair] = []  # those that got a sample from the last scrape
+        self.just_worked: set[Pair] = set()  # those on which it showed a handoff that succeeded
         self._fixed_tokens: deque[float] = deque(maxlen=200)
         self._steps: deque[float] = deque(maxlen=1000)  # from one of a pair's paces to its next
 
@@ -65,7 +66,7 @@ class History:
         for pair in (new.succeeded.keys() | new.failed.keys()) & self.pairs.keys():
             history, failed = self.pairs[pair], new.failed[pair]
             history.failures = 0 if new.succeeded[pair] > failed / 2 else history.failures + int(failed)
-        self.fresh = []
+        self.fresh, self.just_worked = [], {pair for pair, count in new.succeeded.items() if count}
         for (pair, kind), pushes in new.pushes.items():
             if pair not in self.pairs or min(pushes.count, pushes.seconds, pushes.tokens) <= 0:
                 continue

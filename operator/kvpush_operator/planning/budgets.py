@@ -9,21 +9,24 @@ and it holds a drain for ever behind a pod that will never start. So three cases
 - If every revision that serves has a stuck pod of its own, as when there is no room elsewhere, the budget is lifted.
 
 A pod is stuck only after `recovery.stuckPodSeconds`. In every case, one engine stays.
+
+All of that counts engines. `in_pods` then turns it into the pods that Kubernetes counts.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from kvpush_common import labels
 from kvpush_connector.contract import Role
 from kvpush_operator.api.rollout_limits import BOTH_ROLES, may_evict
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.planning.engine_sets import EngineSet
+from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem
 from kvpush_operator.revisions import revision
 
 
 def must_stay(spec: Spec, sets: Collection[EngineSet], stuck: Collection[Problem]) -> dict[str, int]:
-    """Returns the least number of ready pods, by the name of each budget that is not the usual one."""
+    """Returns the least number of ready engines or routers, by the name of each budget that is not the usual one."""
     stuck_revisions = {(problem.role, problem.revision) for problem in stuck}
     least: dict[str, int] = {}
     if spec.router.replicas > 1 and any(role == labels.ROUTER_ROLE for role, _ in stuck_revisions):
@@ -57,3 +60,18 @@ def must_stay(spec: Spec, sets: Collection[EngineSet], stuck: Collection[Problem
         elif is_rolling or sum(each.replicas for each in live if each.role is role) < spec.desired(role):
             least[role] = max(1, counted[role] - may_evict(spec, role))
     return least
+
+
+def in_pods(least: Mapping[str, int], observed: Observed) -> dict[str, int]:
+    """Each eviction may stop another engine, so only as many pods may go as there are engines to spare.
+
+    All the other ready pods must stay. That includes those of an engine which has just lost a pod, and will soon be
+    unready.
+    """
+
+    def others(budget: str) -> int:
+        engines = [each for each in observed.engines if each.shape.pods > 1 and budget in (each.role, BOTH_ROLES)]
+        ready = [[pod.is_ready for pod in each.pods] for each in engines]
+        return sum(sum(pods) - (each.is_whole and all(pods)) for each, pods in zip(engines, ready, strict=True))
+
+    return {budget: count + others(budget) for budget, count in least.items()}

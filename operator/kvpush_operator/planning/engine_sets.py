@@ -14,7 +14,10 @@ Conflict = Callable[[str, str], object]
 
 @dataclass(frozen=True)
 class EngineSet:
-    """The engines of one role at one revision, which one StatefulSet runs."""
+    """The engines of one role at one revision, which one StatefulSet runs.
+
+    Everything here counts engines, whatever their pods. An ordinal is an engine's number in the set.
+    """
 
     role: Role
     revision: str
@@ -23,7 +26,7 @@ class EngineSet:
     stopping: int = 0  # engines beyond the replicas, which still hold their GPUs
     start: int = 0  # the first replica's ordinal
     has_served: bool = True  # one of its engines has been ready, so an unready one may come back
-    unplaced: frozenset[int] = frozenset()  # the ordinals of the replicas that wait for a node
+    unplaced: frozenset[int] = frozenset()  # the ordinals of the replicas that lack some node
 
     @property
     def replicas(self) -> int:

@@ -48,6 +48,8 @@ def hold_for_old_engines(spec: Spec, observed: Observed, problems: Collection[Pr
     if not (waiting_since := _waiting_since(spec, observed)):
         return Hold()
     problem_of = {problem.pod_uid: problem for problem in problems}
+    troubled = (each for each in observed.engines if any(pod.uid in problem_of for pod in each.pods))
+    held_up = {pod.uid for engine in troubled for pod in engine.pods}  # a pod can work only if all of its engine does
 
     def fails(pod: Pod) -> bool:
         return bool(pod.spec.node_name) and pod.uid in problem_of
@@ -60,7 +62,7 @@ def hold_for_old_engines(spec: Spec, observed: Observed, problems: Collection[Pr
         """Whether it is starting for the first time, or again within its grace period. Its set is then spared."""
         if fails(pod):
             return pod.is_loading and not is_stuck(pod)
-        return bool(pod.spec.node_name) and not pod.is_terminating
+        return bool(pod.spec.node_name) and not pod.is_terminating and pod.uid not in held_up
 
     def must_go(pod: Pod) -> bool:
         return not pod.is_loading and (pod.metadata.creation_timestamp <= waiting_since or is_stuck(pod))

@@ -7,9 +7,11 @@ from functools import cached_property
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Identity, Role
 from kvpush_connector.pair_rules import why_cannot_pair
+from kvpush_operator.api.spec import Spec
 from kvpush_operator.engines import Engine, engines_of
 from kvpush_operator.planning.engine_sets import EngineSet, Goal
 from kvpush_operator.planning.reach import Reach
+from kvpush_operator.revisions import pairing_key, revision
 from kvpush_operator.views.events import Event
 from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import Deployment, StatefulSet
@@ -41,7 +43,7 @@ class Observed:
         return [engine for engine in self.engines if self.is_serving(engine)]
 
     def is_serving(self, engine: Engine) -> bool:
-        return all(map(self.reach.is_serving, engine.pods))
+        return engine.is_whole and all(map(self.reach.is_serving, engine.pods))
 
     @property
     def cut_off_roles(self) -> set[str]:
@@ -92,18 +94,20 @@ class Observed:
             for each in self.engine_sets
         ]
 
-    def connector_image(self, pairing_key: str) -> str | None:
-        """Returns the image that this key's engines took their connector from.
+    def connector_image(self, spec: Spec, role: Role) -> str | None:
+        """Returns the image that the role's engines should take their connector from, unless it is the operator's own.
 
-        New engines with that key get the same one, so that an upgraded operator never pairs two connector versions.
+        New engines get the one that their pairing key began with, so that an upgraded operator pairs no two connector
+        versions. The exception is the key's first wide role, which that connector may be too old to run.
         """
-        images = (each.connector_image for each in self.stateful_sets if each.pairing_key == pairing_key)
-        return next(filter(None, images), None)
+        own = (role, revision(spec, role))
+        sets = [each for each in self.stateful_sets if each.pairing_key == pairing_key(spec) and each.connector_image]
+        sets.sort(key=lambda each: ((each.role, each.revision) != own, not each.is_wide))
+        return next((each.connector_image for each in sets if each.is_wide or not spec.role(role).is_wide), None)
 
     def _engine_set(self, owner: StatefulSet) -> EngineSet:
         engines: dict[str, Engine] = {engine.name: engine for engine in self.engines_in(owner)}
-        start = owner.spec.ordinals.start
-        replicas = {n: engines.pop(f"{owner.name}-{n}", None) for n in range(start, start + owner.spec.replicas)}
+        replicas = {n: engines.pop(f"{owner.name}-{n * owner.shape.pods}", None) for n in owner.engine_numbers}
         ready = tuple(engine is not None and self.is_serving(engine) for engine in replicas.values())
         return EngineSet(
             Role(owner.role),
@@ -111,7 +115,7 @@ class Observed:
             owner.pairing_key,
             ready,
             stopping=len(engines),
-            start=start,
+            start=owner.engine_numbers.start,
             has_served=owner.has_served or any(ready),
             unplaced=frozenset(n for n, engine in replicas.items() if engine and not engine.is_placed),
         )

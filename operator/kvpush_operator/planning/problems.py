@@ -13,7 +13,7 @@ from datetime import datetime
 
 from kvpush_common import labels
 from kvpush_common.text import plain_text
-from kvpush_connector.contract import LaunchRefusal
+from kvpush_connector.contract import ENDED_WITH_PEER, LaunchRefusal
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.views.nodes import OUT_OF_SERVICE_TAINT
@@ -31,7 +31,7 @@ UNSCHEDULABLE = (
     (
         f"insufficient {GPU_RESOURCE}",
         "InsufficientGPUs",
-        "Add a node, or lower replicas or parallelism.tensor. If GPUs are free, run `kvpush doctor`.",
+        "Add a node, or lower replicas or parallelism. If GPUs are free, run `kvpush doctor`.",
     ),
     (
         f"insufficient {EFA_RESOURCE}",
@@ -51,6 +51,7 @@ GPU_MEMORY = re.compile(r"out of memory|No available memory|Free memory on devic
 LAUNCH_REFUSAL = re.compile(rf"^kvpush: ({'|'.join(LaunchRefusal)}): (.*)", re.MULTILINE)
 # Transformers takes a folder that does not exist for the name of a hub repository, and complains about that name.
 MISSING_MODEL = re.compile(r"(?:Repo id must be|Invalid repository ID or local directory)[^\n]*?'/kvpush/model([^']*)'")
+NO_EXPERTS = re.compile(r"Non-MoE models do not support|Number of experts in the model must be greater than 0")
 ERROR_LINE = re.compile(r"\b(\w*(?:Error|Exception|error): .*)")
 
 
@@ -80,14 +81,23 @@ def find_problems(observed: Observed) -> list[Problem]:
     gave_way = [each for each in observed.stateful_sets if each.gave_way_at and not each.has_served]
     earliest = min((each.failing_since for each in gave_way if each.failing_since), default=None)
     inherited = {(each.role, each.revision): each.failing_since or earliest for each in gave_way}
+    siblings = {pod.uid: engine.pods for engine in observed.engines for pod in engine.pods}
     for pod in sorted(observed.pods, key=lambda pod: pod.name):
         if pod.is_ready or pod.is_terminating or observed.reach.is_cut_off(pod):  # a cut-off pod's status is stale
             continue
         if problem := _unscheduled(pod) or _unstarted(pod, observed):
+            if problem.reason == LaunchRefusal.PODS_CANNOT_MEET and not all(map(_has_waited, siblings[pod.uid])):
+                continue  # it was only waiting for a pod that had a problem of its own
             message = f"Pod {pod.name} {problem.message}"
             since = inherited.get((pod.role, pod.revision)) or pod.unready_since
             problems.append(Problem(problem.reason, message, pod.role, pod.revision, since, pod.uid))
     return problems
+
+
+def _has_waited(pod: Pod) -> bool:
+    """Whether its last run ended because it did not meet the other pods of its engine."""
+    ends = (each.state.terminated or each.last_state.terminated for each in pod.status.container_statuses)
+    return any(end and LaunchRefusal.PODS_CANNOT_MEET in end.message for end in ends)
 
 
 def _refused_pods(observed: Observed) -> Iterator[Problem]:
@@ -95,9 +105,9 @@ def _refused_pods(observed: Observed) -> Iterator[Problem]:
     for engine_set in observed.engine_sets:
         stateful_set = observed.stateful_set(engine_set)
         if stateful_set and (event := observed.warnings.get(stateful_set.uid)):
-            engines = observed.engines_in(engine_set)
+            whole = sum(engine.is_whole for engine in observed.engines_in(engine_set))
             newest = max((pod.metadata.creation_timestamp for pod in observed.pods_in(engine_set)), default="")
-            if len(engines) - engine_set.stopping < engine_set.replicas and event.seen_at >= newest:
+            if whole - engine_set.stopping < engine_set.replicas and event.seen_at >= newest:
                 since = max(event.metadata.creation_timestamp, newest)
                 yield replace(_refused(event.message, engine_set.role), revision=engine_set.revision, since=since)
     for condition in observed.router.status.conditions if observed.router else ():
@@ -122,7 +132,7 @@ def _refused(message: str, role: str) -> Problem:
 
 def _unscheduled(pod: Pod) -> Problem | None:
     for condition in pod.status.conditions:
-        if condition.reason == "SchedulingGated":
+        if condition.reason == "SchedulingGated" and not (pod.is_gated and len(pod.spec.scheduling_gates) == 1):
             advice = "Look at whatever set the gate, such as a quota queue: it starts when that lets it."
             return Problem("SchedulingGated", f"is held by a scheduling gate. {advice}")
         if condition.reason == "Unschedulable":
@@ -173,9 +183,14 @@ def _crashed(container: ContainerStatus, pod: Pod) -> Problem | None:
     if ended.reason == "OOMKilled":  # first, because a fabric check that is killed for memory also prints a refusal
         advice = "Raise the role's resources.limits.memory; /dev/shm counts towards it."
         return Problem("OutOfMemory", f"was killed for passing its memory limit. {advice}")
+    if output.startswith(ENDED_WITH_PEER):
+        return None  # if that pod has a problem, it shows it itself
     if refusal := LAUNCH_REFUSAL.search(output):
         return Problem(refusal[1], f"refused to start: {plain_text(refusal[2])}")
     error = plain_text((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
+    if NO_EXPERTS.search(output):
+        advice = "Remove parallelism.data and .expert, and use replicas for more engines."
+        return Problem("NotMixtureOfExperts", f"cannot start, because the model has no experts to share. {advice}")
     if path := MISSING_MODEL.search(output):
         advice = "Correct the path in model.uri, or put the weights there."
         return Problem("ModelNotFound", f"finds no model at {plain_text(path[1] or '/')[:-1]} on its claim. {advice}")

@@ -206,6 +206,8 @@ def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleSt
     current, desired = revision(inference.spec, role), inference.spec.desired(role)
     sets = [each for each in observed.engine_sets if each.role is role]
     ready = sum(sum(each.ready) for each in sets)
+    shape, serving = inference.spec.role(role).shape, [each for each in observed.serving_engines if each.role is role]
+    has_siblings = any(each.data > 1 for each in (shape, *(engine.shape for engine in serving)))
     return RoleStatus(
         desired=desired,
         ready=ready,
@@ -213,6 +215,8 @@ def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleSt
         summary=f"{ready}/{desired}",
         selector=",".join(f"{name}={value}" for name, value in labels.of_role(inference.name, role).items()),
         revision=current,
+        pods_per_engine=shape.pods if shape.pods > 1 else None,
+        ready_endpoints=sum(engine.shape.data for engine in serving) if has_siblings else None,
     )
 
 

@@ -27,6 +27,7 @@ from kvpush_operator.runtime.exit_notifier import ExitNotifier
 from kvpush_operator.runtime.identities import Identities
 from kvpush_operator.runtime.lease import Lease
 from kvpush_operator.runtime.pairing_loop import PairingLoop
+from kvpush_operator.runtime.placing_loop import PlacingLoop
 from kvpush_operator.runtime.pod_client import pod_session
 from kvpush_operator.runtime.reach_loop import ReachLoop
 from kvpush_operator.runtime.reconcile import Reconciler
@@ -136,6 +137,7 @@ class Operator:
             for _ in range(WORKERS):
                 group.create_task(self._queue.work(reconciler.reconcile))
             group.create_task(reach.run())
+            group.create_task(PlacingLoop(kube, self._cache).run())
             await PairingLoop(kube, self._cache, applier, self._session, reach).run()
 
     async def _keep_resyncing(self) -> NoReturn:

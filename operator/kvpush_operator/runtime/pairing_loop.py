@@ -9,7 +9,7 @@ import aiohttp
 
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube
-from kvpush_connector.contract import METRICS_ROUTE
+from kvpush_connector.contract import METRICS_ROUTE, Role
 from kvpush_operator.api.profiles import Backend
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.engines import Endpoint, endpoints_of, engines_of
@@ -67,7 +67,7 @@ class ResourcePairing:
         urls |= {endpoint.name: endpoint.url and f"{endpoint.url}{METRICS_ROUTE}" for endpoint in endpoints}
         pages = await self._scrape(urls)
         await self._publish(resource, inference, endpoints, pages)
-        serving = engines_of(filter(reach.is_serving, pods))
+        serving = [engine for engine in engines_of(filter(reach.is_serving, pods)) if engine.is_whole]
         await self._quarantines.check(resource, inference.spec, serving, pages)
         return len(urls)
 
@@ -114,5 +114,6 @@ class ResourcePairing:
             if page is not None:
                 self._counters.read(source, page, measured)
         avoids_efa = any(each.name == "FI_PROVIDER" and each.value not in (None, "efa") for each in spec.engine.env)
-        fabric = Fabric(spec.profile.gigabits * 1e9 / 8 / 10, spec.backend is Backend.LIBFABRIC, avoids_efa)
+        gigabits = min(spec.profile_of(role).gigabits for role in Role)
+        fabric = Fabric(gigabits * 1e9 / 8 / 10, spec.backend is Backend.LIBFABRIC, avoids_efa)
         return self._planner.update(endpoints, measured, spec.pairing.policy, fabric, time.monotonic())

@@ -24,12 +24,11 @@ class Patcher:
 
     async def resize(self, live: StatefulSet, planned: EngineSet) -> None:
         """The first ordinal and the count change in one write, or a pod would be made or stopped in between."""
-        if planned.start != live.spec.ordinals.start:
-            await self._patch(
-                kinds.STATEFUL_SET, live, {"spec": {"replicas": planned.replicas, "ordinals": {"start": planned.start}}}
-            )
-        elif planned.replicas != live.spec.replicas:
-            await self._patch(kinds.STATEFUL_SET, live, {"spec": {"replicas": planned.replicas}})
+        start, pods = planned.start * live.shape.pods, planned.replicas * live.shape.pods
+        if start != live.spec.ordinals.start:
+            await self._patch(kinds.STATEFUL_SET, live, {"spec": {"replicas": pods, "ordinals": {"start": start}}})
+        elif pods != live.spec.replicas:
+            await self._patch(kinds.STATEFUL_SET, live, {"spec": {"replicas": pods}})
 
     async def note_that_it_served(self, live: StatefulSet) -> None:
         await self._annotate(kinds.STATEFUL_SET, live, labels.HAS_SERVED_ANNOTATION, "true")

@@ -21,14 +21,13 @@ from kvpush_operator.api.resource import Inference, InvalidResource, read_infere
 from kvpush_operator.api.status import Status
 from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
-from kvpush_operator.planning.budgets import must_stay
+from kvpush_operator.planning.budgets import in_pods, must_stay
 from kvpush_operator.planning.engine_sets import EngineSet, Goal, rollout_goals
 from kvpush_operator.planning.giving_way import Hold, hold_for_old_engines, sparing_old_engines
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem, find_problems
 from kvpush_operator.planning.rollout import next_step
 from kvpush_operator.planning.status import StatusContext, build_status, changes_to_announce, invalid_status
-from kvpush_operator.revisions import pairing_key
 from kvpush_operator.runtime.applier import Applier, NameTaken
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event, timestamp
@@ -102,24 +101,27 @@ class Reconciler:
             inference,
             self.installation,
             {role: each.replicas for role, each in current.items()},
-            observed.connector_image(pairing_key(inference.spec)),
-            must_stay=must_stay(inference.spec, sets, stuck),
+            must_stay=in_pods(must_stay(inference.spec, sets, stuck), observed),
             cut_off_roles=observed.cut_off_roles,
             template_versions={role: each.template_version for role, each in live.items()},
+            connector_images={role: observed.connector_image(inference.spec, role) for role in Role},
+            running_shapes=[(Role(each.role), each.shape) for each in observed.stateful_sets],
+            lifts_gates=True,
         )
         if labels.ROUTER_ROLE in observed.cut_off_roles:  # before the Service selects by that mark
             for router in (pod for pod in observed.pods if pod.is_router):
                 await self._patcher.mark_answering(router, router in observed.serving_routers)
         counts_set = self._counts_set.pop(key, {})
+        pods = {role: current[role].replicas * each.shape.pods for role, each in live.items()}
         for role, each in live.items():
-            if each.spec.replicas not in (counts_set.get(each.uid, each.spec.replicas), current[role].replicas):
+            if each.spec.replicas not in (counts_set.get(each.uid, each.spec.replicas), pods[role]):
                 message = f"StatefulSet {each.name} was scaled by hand, and is set back. Change spec.{role}.replicas."
                 await post_event(self.kube, resource, "ReplicasReset", message, is_warning=True)
-            if current[role].start != each.spec.ordinals.start:
+            if current[role].start * each.shape.pods != each.spec.ordinals.start:
                 await self._patcher.resize(each, current[role])
         for child in children:
             await self.applier.apply(key, child)
-        self._counts_set[key] = {each.uid: current[role].replicas for role, each in live.items()}
+        self._counts_set[key] = {each.uid: pods[role] for role, each in live.items()}
         await self._delete_unwanted(key, inference, children)
         for planned in sets:
             await self._update_set(key, observed.stateful_set(planned), planned, planned is not current[planned.role])

@@ -1,13 +1,12 @@
 """Finds out whether a new revision could be placed at all, before an old engine is stopped to make room for it.
 
-It asks whether some node could take one engine once the old ones had gone. It does not see GPUs that pods other than
+It asks whether some zone could take one engine once the old ones had gone. It does not see GPUs that pods other than
 kvpush's hold, nor the zone of a volume. When it errs, the rollout stops one step later, within `maxUnavailable`.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from kvpush_common import fit, kinds
-from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube
 from kvpush_connector.contract import Role
 from kvpush_operator.api.profiles import ZONE_LABEL
@@ -23,7 +22,7 @@ from kvpush_operator.runtime.cache import Cache
 async def revision_fits(
     kube: Kube, cache: Cache, inference: Inference, observed: Observed, role: Role, goal: Goal
 ) -> bool:
-    """True also when the question does not arise: nothing is being replaced, or a new engine has a node already."""
+    """True also when the question does not arise: nothing is being replaced, or a new engine has its nodes already."""
     is_replacing = any(
         each.revision != goal.revision and each.replicas for each in observed.engine_sets if each.role is role
     )
@@ -37,19 +36,19 @@ async def revision_fits(
             return False
     selector = ",".join(f"{name}={value}" for name, value in pod.get("nodeSelector", {}).items())
     nodes, _ = await kube.list(kinds.NODE, None, labelSelector=selector)
-    held, zones = _held_by_pods_that_stay(cache, inference, observed), _zones_of_peers(inference, observed, goal)
-
-    def could_take_it(node: Manifest) -> bool:
-        is_near = not zones or kinds.label(node, ZONE_LABEL) in zones
-        return is_near and fit.could_run(pod, node, held[node["metadata"]["name"]])
-
-    return any(map(could_take_it, nodes))
+    held, zones = _held_by_pods_that_stay(cache, inference, observed), _zones_of_peers(inference, observed, role, goal)
+    needed, room = inference.spec.role(role).shape.pods, Counter[str]()
+    for node in nodes:
+        room[kinds.label(node, ZONE_LABEL)] += fit.how_many_fit(pod, node, held[node["metadata"]["name"]], needed)
+    return any(count >= needed for zone, count in room.items() if not zones or zone in zones)
 
 
 def _held_by_pods_that_stay(cache: Cache, inference: Inference, observed: Observed) -> defaultdict[str, fit.Amounts]:
     """Sums the devices, such as GPUs, on each node."""
     current = {role: revision(inference.spec, role) for role in Role}
-    leaving = {pod.uid for each in observed.engines if each.revision != current[each.role] for pod in each.pods}
+    # What a half-placed new engine holds is room for itself.
+    movable = (each for each in observed.engines if each.revision != current[each.role] or not each.is_placed)
+    leaving = {pod.uid for each in movable for pod in each.pods}
     held: defaultdict[str, fit.Amounts] = defaultdict(fit.Amounts)
     for pod in (pod for key in cache.resources() for pod in cache.pods(key)):
         if pod.spec.node_name and pod.uid not in leaving and not pod.is_terminating:
@@ -59,7 +58,8 @@ def _held_by_pods_that_stay(cache: Cache, inference: Inference, observed: Observ
     return held
 
 
-def _zones_of_peers(inference: Inference, observed: Observed, goal: Goal) -> set[str]:
+def _zones_of_peers(inference: Inference, observed: Observed, role: Role, goal: Goal) -> set[str]:
     """The zones that the affinity to its peers would hold a new engine to. Empty if any will do."""
-    endpoints = (each for engine in observed.engines for each in engine.endpoints if inference.spec.profile.efas)
+    is_held = inference.spec.profile_of(role).efas
+    endpoints = (each for engine in observed.engines for each in engine.endpoints if is_held)
     return {each.topology.zone for each in endpoints if each.pairing_key == goal.key and each.topology.zone}

@@ -1,11 +1,13 @@
 """What the views of all kinds share."""
 
+from functools import lru_cache
 from typing import Self
 
 import msgspec
 
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
+from kvpush_connector.shape import Shape
 
 
 class View(msgspec.Struct, frozen=True, rename="camel"):
@@ -69,8 +71,22 @@ class Object(View, frozen=True):
     def pairing_key(self) -> str:
         return self.label(labels.PAIRING_KEY)
 
+    @property
+    def shape(self) -> Shape:
+        """That of the engines of a StatefulSet, or of the engine that a pod is part of."""
+        annotations = self.metadata.annotations
+        return _read_shape(annotations.get(labels.SHAPE_ANNOTATION, ""), annotations.get(labels.RANKS_ANNOTATION, ""))
+
     def label(self, name: str) -> str:
         return self.metadata.labels.get(name, "")
 
     def is_owned_by(self, uid: str | None) -> bool:
         return any(owner.uid == uid for owner in self.metadata.owner_references)
+
+
+@lru_cache(maxsize=256)
+def _read_shape(shape: str, ranks: str) -> Shape:
+    try:
+        return Shape.from_json(shape)
+    except ValueError:  # it is not wide
+        return Shape(tensor=max(1, int(ranks)) if ranks.isdecimal() else 1)

@@ -13,6 +13,7 @@ class Taint(View, frozen=True):
 
 class NodeSpec(View, frozen=True):
     taints: tuple[Taint, ...] = ()
+    unschedulable: bool = False
 
 
 class NodeStatus(View, frozen=True):

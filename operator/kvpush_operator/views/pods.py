@@ -6,8 +6,10 @@ import msgspec
 
 from kvpush_common import labels
 from kvpush_connector.contract import ContainerEnded, Topology
+from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE
 from kvpush_operator.api.rules import ENGINE_CONTAINER
 from kvpush_operator.views.base import Condition, Object, View
+from kvpush_operator.views.nodes import Node
 
 
 class Waiting(View, frozen=True):
@@ -58,11 +60,25 @@ class Toleration(View, frozen=True, omit_defaults=True):
     toleration_seconds: int | None = None
 
 
+class SchedulingGate(View, frozen=True):
+    name: str
+
+
+class NodeAffinity(View, frozen=True):
+    preferred_during_scheduling_ignored_during_execution: tuple[dict[str, object], ...] = ()
+
+
+class Affinity(View, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+
+
 class PodSpec(View, frozen=True):
     node_name: str | None = None
     node_selector: dict[str, str] = {}
     tolerations: tuple[Toleration, ...] = ()
     containers: tuple[Container, ...] = ()
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
+    affinity: Affinity = Affinity()
 
 
 class PodStatus(View, frozen=True):
@@ -91,6 +107,31 @@ class Pod(Object, frozen=True):
         return next(changes, None) or self.metadata.creation_timestamp
 
     @property
+    def is_gated(self) -> bool:
+        """Whether it waits for the operator to let it be scheduled."""
+        return any(gate.name == labels.GATE for gate in self.spec.scheduling_gates)
+
+    @property
+    def unschedulable_since(self) -> str | None:
+        refusals = (each for each in self.status.conditions if each.reason == "Unschedulable")
+        return next((each.last_transition_time or self.metadata.creation_timestamp for each in refusals), None)
+
+    @property
+    def gpus(self) -> int:
+        return self._devices(GPU_RESOURCE)
+
+    @property
+    def has_efas(self) -> bool:
+        return bool(self._devices(EFA_RESOURCE))
+
+    def _devices(self, resource: str) -> int:
+        counts = (container.resources.limits.get(resource, "") for container in self.spec.containers)
+        return sum(int(count) for count in counts if count.isdecimal())
+
+    def selects(self, node: Node) -> bool:
+        return self.spec.node_selector.items() <= node.metadata.labels.items()
+
+    @property
     def waits_for_room(self) -> bool:
         """Whether the scheduler says that some node would take it, if other pods did not hold its GPUs or memory."""
         refusals = (each.message for each in self.status.conditions if each.reason == "Unschedulable")
@@ -109,14 +150,12 @@ class Pod(Object, frozen=True):
 
     @property
     def url(self) -> str | None:
+        return self.url_at(labels.HTTP_PORT)
+
+    def url_at(self, port: int) -> str | None:
         if (address := self.status.pod_ip) is None:
             return None
-        return f"http://[{address}]:{labels.HTTP_PORT}" if ":" in address else f"http://{address}:{labels.HTTP_PORT}"
-
-    @property
-    def ranks(self) -> int:
-        ranks = self.metadata.annotations.get(labels.RANKS_ANNOTATION, "")
-        return max(1, int(ranks)) if ranks.isdecimal() else 1
+        return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
     @property
     def topology(self) -> Topology | None:

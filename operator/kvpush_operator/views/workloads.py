@@ -21,6 +21,16 @@ class StatefulSet(Object, frozen=True):
         return self.metadata.annotations.get(labels.IMAGE_ANNOTATION)
 
     @property
+    def is_wide(self) -> bool:
+        return labels.SHAPE_ANNOTATION in self.metadata.annotations
+
+    @property
+    def engine_numbers(self) -> range:
+        """The engines that it should have. One that a count set by hand has cut short is among them."""
+        start, pods = self.spec.ordinals.start, self.shape.pods
+        return range(start // pods, -(-(start + self.spec.replicas) // pods))
+
+    @property
     def template_version(self) -> int:
         version = self.metadata.annotations.get(labels.TEMPLATE_VERSION_ANNOTATION, "")
         return int(version) if version.isdecimal() else 1

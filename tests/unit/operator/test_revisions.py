@@ -24,6 +24,10 @@ def hashes(**edit):
         ({"engine": {"serviceAccountName": "other"}}, {"prefill", "decode"}),
         ({"prefill": {"args": ["--max-num-seqs=8"]}}, {"prefill"}),
         ({"decode": {"parallelism": {"tensor": 2}}}, {"decode"}),
+        ({"decode": {"parallelism": {"data": 16, "expert": True}}}, {"decode"}),
+        ({"prefill": {"hardware": {"profile": "p5"}, "kvOffload": {"cpu": "1Gi"}}}, {"prefill"}),
+        ({role: {"hardware": {"profile": "gpu"}} for role in Role}, {"key", "prefill", "decode"}),  # another backend
+        ({"decode": {"parallelism": {"data": 1, "expert": False}, "hardware": {"gpusPerNode": 8}}}, set()),
         ({"prefill": {"replicas": 5}, "router": {"replicas": 3}, "pairing": {"policy": "Uniform"}}, set()),
         ({"suspend": True, "rollout": {"maxSurge": 1}}, set()),
         ({"hardware": {"profile": "p5en"}, "decode": {"drainTimeoutSeconds": 120, "args": []}}, set()),

@@ -23,7 +23,10 @@ def test_a_stored_resource_that_the_first_release_accepted_is_still_run():
 
 
 def test_every_variable_that_tells_an_engine_who_it_is_is_reserved():
-    ours = {variable["name"] for variable in engine_pod()["spec"]["containers"][0]["env"]}
+    ours = {
+        variable["name"]
+        for variable in engine_pod(prefill={"parallelism": {"tensor": 16}})["spec"]["containers"][0]["env"]
+    }
     assert {name for name in ours if name.startswith(("KVPUSH", "VLLM"))} == set(
         reserved.OWNED_VARIABLES["kvpush sets this variable"].split()
     )
