@@ -43,12 +43,16 @@ def fetch() -> None:
 
 
 @app.command()
-def up() -> None:
+def up(
+    small_nodes: Annotated[
+        bool, Option("--small-nodes", help="Add four nodes of one GPU, for engines that span nodes.")
+    ] = False,
+) -> None:
     """Start the local cluster, with the lab's models on a claim named `models`. Needs root."""
     from kvpush_lab.cluster.lifecycle import Cluster
     from kvpush_lab.deploy import add_models_claim
 
-    cluster = Cluster()
+    cluster = Cluster(has_small_nodes=small_nodes)
     cluster.up(outlive_us=True)
     with cluster.network():
         add_models_claim(cluster.kubectl)
@@ -197,6 +201,17 @@ def node_loss() -> None:
 
     with lab_cluster() as kubectl:
         verdict = node_loss(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def wide() -> None:
+    """Serve data-parallel, tensor-parallel and pipelined engines that span nodes, then kill pods and roll them."""
+    from kvpush_lab.scenarios.stage import lab_cluster
+    from kvpush_lab.scenarios.wide import wide
+
+    with lab_cluster(has_small_nodes=True) as kubectl:
+        verdict = wide(kubectl)
     verdict.announce()
 
 

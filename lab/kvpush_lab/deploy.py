@@ -18,7 +18,9 @@ from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.models import REAL_MODEL
 from kvpush_lab.processes import wait_until
 from kvpush_operator.api.profiles import Backend
+from kvpush_operator.engines import endpoints_of
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
+from kvpush_operator.views.pods import Pod
 
 MODELS_CLAIM = "models"
 
@@ -92,7 +94,8 @@ def wait_for_routers(kubectl: Kubectl, name: str) -> None:
     """Waits until every router has warmed every pair, which takes seconds with a real model on the CPU."""
 
     def all_know() -> bool:
-        pairs = math.prod(len(pod_urls(kubectl, name, role)) for role in Role)
+        endpoints = endpoints_of(pod for pod in map(Pod.parse, engine_pods(kubectl, name)) if not pod.is_terminating)
+        pairs = math.prod(sum(each.role is role for each in endpoints if each.url) for role in Role)
         routers = pod_urls(kubectl, name, labels.ROUTER_ROLE).values()
         return all(Scrape(url).total("kvpush_router_pairs") == pairs for url in routers)
 

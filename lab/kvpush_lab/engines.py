@@ -13,6 +13,7 @@ from kvpush_lab.progress import console
 from kvpush_operator.api.profiles import Backend
 
 PACED_CACHE_BLOCKS = 127  # of 64 tokens; vLLM keeps one more for itself
+TINY_CACHE_BLOCKS = 159  # of 16 tokens
 ADAPTER = "tuned"  # the name of the LoRA model's adapter
 
 
@@ -62,7 +63,7 @@ class Model(StrEnum):
 
 _PACED = ["--dtype=bfloat16", "--load-format=dummy"]
 _TINY = ["--dtype=float32", "--max-model-len=1024", "--block-size=16", "--max-num-batched-tokens=128"]
-_TINY += ["--max-num-seqs=16", "--kv-cache-memory-bytes=16M", "--num-gpu-blocks-override=160"]
+_TINY += ["--max-num-seqs=16", "--kv-cache-memory-bytes=16M", f"--num-gpu-blocks-override={TINY_CACHE_BLOCKS + 1}"]
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
 _FLAGS = {
     Model.REAL: [
@@ -124,7 +125,7 @@ def engine_environment(network_device: str) -> dict[str, str]:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",
         "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
+        **({"GLOO_SOCKET_IFNAME": "lo"} if network_device == "lo" else {}),  # in a pod, its host name gives its address
         # KV travels over TCP, even between two processes on one machine.
         "UCX_TLS": "tcp,self",
         "UCX_NET_DEVICES": network_device,

@@ -186,7 +186,7 @@ class Simulation:
             pushes.size += tokens * BYTES_PER_TOKEN
             pushes.seconds += seconds
         if kind is PushKind.LARGE:
-            push = PushTime(pair.decode.engine, tokens, seconds, next(self._push_numbers))
+            push = PushTime(pair.decode.name, tokens, seconds, next(self._push_numbers))
             self._push_times.learn(self._snapshots.at(self.now), pair.prefill, [push], self.now)
         return cost
 

@@ -1,5 +1,6 @@
 """Engines and a router as plain processes on loopback."""
 
+import itertools
 import json
 import math
 import os
@@ -17,7 +18,9 @@ from yarl import URL
 from kvpush_common.plan import FULL_MESH
 from kvpush_connector import contract
 from kvpush_connector.contract import Connector, Role
+from kvpush_connector.launcher import CONFIG_FLAG
 from kvpush_connector.payload import install_payload
+from kvpush_connector.shape import Shape
 from kvpush_lab import paths
 from kvpush_lab.client import Scrape, try_json
 from kvpush_lab.engines import Model, backend_environment, default_backend, engine_environment
@@ -25,6 +28,8 @@ from kvpush_lab.fetch import engine as engine_env
 from kvpush_lab.fetch.models import fetch_models, fetch_tiny_models
 from kvpush_lab.processes import Daemon, Word, free_port, wait_until
 from kvpush_operator.api.profiles import Backend
+from kvpush_operator.api.spec import Parallelism
+from kvpush_operator.manifests.groups import parallelism_flags
 
 KVPUSH = Path(sys.executable).with_name("kvpush")
 ENGINE_START_SECONDS = 400
@@ -53,6 +58,20 @@ class Server:
         self.start()
 
 
+@dataclass
+class Group:
+    """An engine that takes more than one `vllm serve`."""
+
+    pods: list[Server]
+    urls: list[str]  # of its endpoints
+
+    def is_serving(self) -> bool:
+        return all((it := try_json(url + contract.IDENTITY_ROUTE)) and not it["problem"] for url in self.urls)
+
+    def wait(self) -> None:
+        wait_until(self.is_serving, self.pods[0].name, ENGINE_START_SECONDS, [pod.daemon for pod in self.pods], 0.5)
+
+
 class Stack:
     def __init__(self, folder: Path, backend: Backend) -> None:
         self.folder, self.backend = folder, backend
@@ -60,7 +79,7 @@ class Stack:
         self.engines: dict[Role, list[Server]] = {role: [] for role in Role}
         self.servers: list[Server] = []
         self.engine_variables: dict[str, str] = {}
-        self.keep_logs = False
+        self.keep_logs, self._group_numbers = False, itertools.count()
         self.launcher = install_payload(folder / "connector")
 
     def start_engine(
@@ -69,30 +88,66 @@ class Stack:
         model: Model,
         connector: Connector = Connector.KV_PUSH,
         flags: Sequence[str] = (),
+        offload_bytes: int = 0,
         **extra_config: object,
+    ) -> Server:
+        name, port = f"{role}-{len(self.engines[role])}", free_port()
+        config = contract.kv_transfer_config(connector, role, self.backend, extra_config, offload_bytes)
+        host = self.pod_address or LOOPBACK
+        flags = [*([] if self.pod_address else ["--host", host]), *flags]
+        engine = self._launch(name, model, config, flags, host, port, {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())})
+        self.engines[role].append(engine)
+        return engine
+
+    def start_group(
+        self,
+        role: Role,
+        model: Model,
+        shape: Shape,
+        connector: Connector = Connector.KV_PUSH,
+        flags: Sequence[str] = (),
+    ) -> Group:
+        """Runs the launcher once for each pod of a wide engine, each at a loopback address of its own.
+
+        Call it within `private_network`, because PyTorch's rendezvous listens on every address.
+        """
+        number = next(self._group_numbers)
+        hosts, port = [f"127.1.{number}.{1 + place}" for place in range(shape.pods)], 10_000 + 100 * number
+        env = {
+            contract.SHAPE_VARIABLE: shape.to_json(),
+            contract.FIRST_POD_HOST_VARIABLE: hosts[0],
+            contract.GROUP_PORT_VARIABLE: str(port + 50),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 10),
+        }
+        sizes = Parallelism(tensor=shape.tensor, pipeline=shape.pipeline, data=shape.data, expert=shape.data > 1)
+        config, group = contract.kv_transfer_config(connector, role, self.backend), Group([], [])
+        for place, host in enumerate(hosts):
+            name, own_flags = f"{role}-{number}-{place}", ["--host", host, *parallelism_flags(sizes), *flags]
+            group.pods.append(self._launch(name, model, config, own_flags, host, port, env))
+            endpoints = range(0 if shape.is_headless(place) else shape.pod_endpoints)
+            group.urls += [f"http://{host}:{port + offset}" for offset in endpoints]
+        return group
+
+    def _launch(
+        self, name: str, model: Model, config: object, flags: Sequence[str], host: str, port: int, more: dict[str, str]
     ) -> Server:
         if model.is_tiny:
             fetch_tiny_models()
-        name, port = f"{role}-{len(self.engines[role])}", free_port()
-        config = json.dumps(contract.kv_transfer_config(connector, role, self.backend, extra_config))
-        command: list[Word] = [engine_env.PYTHON, self.launcher, model.source, "--kv-transfer-config", config]
-        command += ["--served-model-name", model.served_name, "--port", port]
-        command += [] if self.pod_address else ["--host", LOOPBACK]
+        command: list[Word] = [engine_env.PYTHON, self.launcher, model.source, CONFIG_FLAG, json.dumps(config)]
+        command += ["--served-model-name", model.served_name, "--port", port, *model.flags, *flags]
         env = engine_environment("lo") | {
             **engine_env.vllm_overlay(),
             **backend_environment(self.backend),
             "PATH": f"{engine_env.PYTHON.parent}:{os.defpath}",
             "HOME": str(self.folder),
             "HF_HOME": str(paths.MODELS),
-            "VLLM_NIXL_SIDE_CHANNEL_HOST": self.pod_address or LOOPBACK,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
             contract.ENGINE_NAME_VARIABLE: name,
             "KVPUSH_LAB_LINK_DOWN": str(self.link_switch(name)),
+            **more,
             **self.engine_variables,
         }
-        engine = self.start(name, port, [*command, *model.flags, *flags], env, self.pod_address or LOOPBACK)
-        self.engines[role].append(engine)
-        return engine
+        return self.start(name, port, command, env, host)
 
     def link_switch(self, engine_name: str) -> Path:
         """Returns a file's path. On LIBFABRIC, all that the engine sends by NIXL fails while that file exists."""
@@ -113,7 +168,13 @@ class Stack:
         port = free_port()
         router = self.start(f"router-{port}", port, [KVPUSH, "router", "--port", port, *members, *flags])
         counts = {role: sum(member.startswith(f"--{role}=") for member in members) for role in Role}
-        wait_until(lambda: try_json(f"{router.url}/health") == counts, "the router", needs=[router.daemon])
+
+        def has_all() -> bool:
+            if not try_json(f"{router.url}/health"):
+                return False
+            return all(Scrape(router.url).total("kvpush_router_endpoints", role=role) == counts[role] for role in Role)
+
+        wait_until(has_all, "the router", needs=[router.daemon])
         pairs = math.prod(counts.values())
         if max(counts.values()) <= FULL_MESH:
             wait_until(lambda: Scrape(router.url).total("kvpush_router_pairs") == pairs, "the router to warm its pairs")

@@ -1,6 +1,7 @@
 """The first process of the cluster's namespaces: the switch between the nodes, the control plane and DNS."""
 
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from kvpush_operator.api.profiles import GPU_RESOURCE
 NAMESPACES = ["--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
 
 
-def main(cluster: Path) -> None:
+def main(cluster: Path, nodes: Sequence[Node]) -> None:
     run("mount", "-t", "tmpfs", "tmpfs", "/run")
     run("ip", "link", "set", "lo", "up")
     run("ip", "link", "add", "switch", "address", "02:00:00:00:00:01", "type", "bridge")
@@ -26,14 +27,14 @@ def main(cluster: Path) -> None:
     # Pods see the code read-only, so they would each compile it anew.
     run(sys.executable, "-c", "import kvpush_cli.main, kvpush_cli.router, kvpush_operator.runtime.main")
     with control_plane(cluster, HUB_ADDRESS) as kubectl:
-        daemons = [_start_dns(cluster, kubectl.kubeconfig), *(_start_node(cluster, node) for node in layout.NODES)]
-        for node in layout.NODES:
+        daemons = [_start_dns(cluster, kubectl.kubeconfig), *(_start_node(cluster, node) for node in nodes)]
+        for node in nodes:
             wait_until(partial(kubectl.get, "node", node.name), f"{node.name} to register", needs=daemons, interval=0.3)
             kubectl.patch("node", node.name, {"metadata": {"labels": node.labels}})
             if node.gpus:  # which are only a number, for the scheduler
                 capacity = {GPU_RESOURCE: str(node.gpus)}
                 kubectl.patch("node", node.name, {"status": {"capacity": capacity}}, "--subresource=status")
-        for node in layout.NODES:
+        for node in nodes:
             wait_until(partial(_offers_devices, kubectl, node), f"{node.name}'s devices", needs=daemons, interval=0.3)
         kubectl("wait", "--for=condition=Ready", "node", "--all", "--timeout=90s")
         (cluster / "ready").touch()
@@ -61,4 +62,4 @@ def _start_node(cluster: Path, node: Node) -> Daemon:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), [node for node in (*layout.NODES, *layout.SMALL_NODES) if node.name in sys.argv[2:]])

@@ -8,6 +8,7 @@ HUB_ADDRESS = "10.200.0.1"
 POD_NETWORK = "10.244.0.0/16"
 SERVICE_NETWORK = "10.96.0.0/16"
 API_SERVICE_ADDRESS = "10.96.0.1"
+SMALL_NODE_LABELS = {"kvpush.io/lab-node": "small"}
 KUBELET_GROUP = 4242  # a kubelet alone runs with this group id, so that a firewall rule can pick out its traffic
 
 
@@ -41,6 +42,7 @@ class Node:
             profiles.ZONE_LABEL: f"us-west-2{self.zone}",
             profiles.ZONE_ID_LABEL: f"usw2-az{ord(self.zone) - ord('a') + 1}",
         }
+        labels |= SMALL_NODE_LABELS if self.gpus == 1 else {}
         layers = [f"nn-{self.zone}", f"nn-{self.zone}-spine", f"nn-{self.name}"] if self.gpus else []
         return labels | dict(zip(profiles.NETWORK_LAYER_LABELS, layers, strict=False))
 
@@ -63,3 +65,5 @@ NODES = (
     Node(3, "p5en-a2", "a"),
     Node(4, "p5en-b1", "b"),
 )
+# Each is an eighth of a P5en, so that an engine of two ranks spans two. Only a cluster that asks for them has them.
+SMALL_NODES = tuple(Node(4 + n, f"small-a{n}", "a", cpus=24, memory_mib=240 * 1024, gpus=1) for n in range(1, 5))

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvpush_lab import paths
-from kvpush_lab.cluster import cgroups, images
+from kvpush_lab.cluster import cgroups, images, layout
 from kvpush_lab.cluster.control_plane import KUBECONFIG
 from kvpush_lab.cluster.hub import NAMESPACES
 from kvpush_lab.cluster.kubectl import Kubectl
@@ -64,7 +64,8 @@ def private_network(address: str) -> Iterator[None]:
 
 
 class Cluster:
-    def __init__(self, name: str = "cluster") -> None:
+    def __init__(self, name: str = "cluster", has_small_nodes: bool = False) -> None:
+        self._nodes = [*layout.NODES, *(layout.SMALL_NODES if has_small_nodes else ())]
         self.folder = paths.RUNS / name
         self.kubectl = Kubectl(self.folder / KUBECONFIG)  # works only inside `network()`
 
@@ -134,6 +135,7 @@ class Cluster:
             cgroups.create(cgroup)
         images.write_images(self.folder / "images.tar")
         command = ["unshare", "--net", *NAMESPACES, sys.executable, "-m", "kvpush_lab.cluster.hub", str(self.folder)]
+        command += [node.name for node in self._nodes]
         env = tool_environment() | {"HOME": str(self.folder), "KVPUSH_LAB_DIR": str(paths.LAB)}
         hub = Daemon(command, self.folder / "hub.log", env, outlive_us)
         (self.folder / "pid").write_text(str(hub.pid))

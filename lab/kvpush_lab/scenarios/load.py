@@ -35,6 +35,7 @@ class Exchange:
     is_streamed: bool = True
     flaw: Json | None = None  # fields that make the request malformed
     cache_salt: str | None = None
+    fields: Json = field(default_factory=dict)  # more for its body
     began: float = field(default_factory=time.monotonic)
     first_token: float | None = None  # or rather the first event, which in most APIs comes with that token
     second_token: float | None = None
@@ -57,7 +58,7 @@ class Exchange:
         return (self.second_token or self.ended) - self.began
 
     def again(self) -> "Exchange":
-        return Exchange(self.prompt, self.max_tokens, self.api, self.is_streamed, self.flaw)
+        return Exchange(self.prompt, self.max_tokens, self.api, self.is_streamed, self.flaw, fields=self.fields)
 
 
 def random_tokens(chance: random.Random, count: int) -> list[int]:
@@ -66,7 +67,7 @@ def random_tokens(chance: random.Random, count: int) -> list[int]:
 
 async def stream(session: aiohttp.ClientSession, url: str, exchange: Exchange) -> Exchange:
     body = exchange.api.body(exchange.prompt, exchange.max_tokens, exchange.is_streamed)
-    body |= {"cache_salt": exchange.cache_salt, **(exchange.flaw or {})}
+    body |= {"cache_salt": exchange.cache_salt, **exchange.fields, **(exchange.flaw or {})}
     try:
         async with asyncio.timeout(HUNG_SECONDS), session.post(url + exchange.api, json=body) as response:
             exchange.status = response.status

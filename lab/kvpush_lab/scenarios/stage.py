@@ -42,10 +42,10 @@ class Verdict:
 
 
 @contextmanager
-def lab_cluster(release: str | None = None) -> Iterator[Kubectl]:
+def lab_cluster(release: str | None = None, has_small_nodes: bool = False) -> Iterator[Kubectl]:
     """Yields the running cluster, or else a new one, with today's chart installed, or that release's with its code."""
     chart = unpack_release(release) / "charts" / "kvpush" if release else paths.CHART
-    cluster = Cluster()
+    cluster = Cluster(has_small_nodes=has_small_nodes)
     kubectl = cluster.kubectl
     with cluster.network() if cluster.hub_pid else cluster.running():
         with step("Install the Helm chart"):

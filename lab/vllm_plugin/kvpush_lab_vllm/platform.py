@@ -33,6 +33,10 @@ class LabPlatform(CpuPlatform):
         return "kvpush_lab_vllm.attention.TorchAttentionBackend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "kvpush_lab_vllm.collectives.GlooCommunicator"
+
+    @classmethod
     def discover_numa_topology(cls) -> list[list[int]]:
         return []  # with a topology, NIXL's worker pins every engine on the machine to one and the same core
 
@@ -47,6 +51,7 @@ class LabPlatform(CpuPlatform):
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "kvpush_lab_vllm.worker.LabWorker"
+        parallel.assigned_physical_gpu_ids = None  # which the CPU platform would take for NUMA nodes
         # The CPU platform overrides these for the sake of OpenMP and its own MLA kernel. The lab uses neither.
         kept = [
             (part, name, getattr(part, name))

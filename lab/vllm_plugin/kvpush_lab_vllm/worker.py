@@ -5,8 +5,9 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from kvpush_lab_vllm import experts, mamba
+from kvpush_lab_vllm import experts, mamba, offload
 from kvpush_lab_vllm.ngram import NgramRunner
+from kvpush_lab_vllm.platform import LabPlatform
 from kvpush_lab_vllm.runner import LabRunner
 
 # UCX's progress thread wakes early when data comes. LIBFABRIC's does not, so its wait adds to every push.
@@ -16,12 +17,18 @@ NIXL_IDLE_WAIT_MICROSECONDS = {"UCX": 10_000, "LIBFABRIC": 1_000}
 class LabWorker(CPUWorker):
     def init_device(self) -> None:
         if transfer := self.vllm_config.kv_transfer_config:
-            (backend,) = transfer.get_from_extra_config("backends", ["UCX"])
+            settings = transfer.kv_connector_extra_config
+            if children := settings.get("connectors"):
+                settings = children[0]["kv_connector_extra_config"]
+                offload.install()
+            (backend,) = settings.get("backends", ["UCX"])
             _let_nixl_sleep(NIXL_IDLE_WAIT_MICROSECONDS[backend])
         if self.model_config.is_moe:
             experts.install()
         if self.model_config.is_hybrid:
             mamba.install()
+        # A pod sees one GPU for each of its ranks, and vLLM tells from that number which ranks share a node.
+        LabPlatform.device_count = staticmethod(lambda: self.parallel_config.local_world_size)
         super().init_device()
         self.model_runner.__class__ = NgramRunner if self.vllm_config.speculative_config else LabRunner
 
