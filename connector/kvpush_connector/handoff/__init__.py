@@ -19,7 +19,7 @@ reuses that block only after one of three proofs:
 
 1. Every write has landed.
 2. Prefill has sent Closed for that ticket.
-3. The prefill process is known to be gone (see `peers`).
+3. The prefill process is known to be gone, in every pod that it spans (see `peers`).
 
 A timeout is never proof. Blocks whose request has ended with no proof yet are in quarantine.
 
