@@ -805,6 +805,13 @@ spec:
                     + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode) == 0
                   message: 'tensor times pipeline must divide evenly among its nodes: use a multiple of hardware.gpusPerNode'
                   fieldPath: .parallelism.tensor
+                - rule: self.parallelism.tensor > self.hardware.gpusPerNode || (self.parallelism.tensor * self.parallelism.pipeline)
+                    % (((self.parallelism.tensor * self.parallelism.pipeline) + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode)
+                    != 0 || ((self.parallelism.tensor * self.parallelism.pipeline) / (((self.parallelism.tensor * self.parallelism.pipeline)
+                    + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode)) % self.parallelism.tensor == 0
+                  message: 'a stage would be cut between two nodes: change pipeline, or set hardware.gpusPerNode to the tensor
+                    size'
+                  fieldPath: .parallelism.pipeline
                 - rule: (self.parallelism.tensor * self.parallelism.pipeline) * self.parallelism.data <= 512
                   message: an engine may have at most 512 GPUs, which is tensor times pipeline times data
                   fieldPath: .parallelism
@@ -1205,6 +1212,13 @@ spec:
                     + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode) == 0
                   message: 'tensor times pipeline must divide evenly among its nodes: use a multiple of hardware.gpusPerNode'
                   fieldPath: .parallelism.tensor
+                - rule: self.parallelism.tensor > self.hardware.gpusPerNode || (self.parallelism.tensor * self.parallelism.pipeline)
+                    % (((self.parallelism.tensor * self.parallelism.pipeline) + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode)
+                    != 0 || ((self.parallelism.tensor * self.parallelism.pipeline) / (((self.parallelism.tensor * self.parallelism.pipeline)
+                    + self.hardware.gpusPerNode - 1) / self.hardware.gpusPerNode)) % self.parallelism.tensor == 0
+                  message: 'a stage would be cut between two nodes: change pipeline, or set hardware.gpusPerNode to the tensor
+                    size'
+                  fieldPath: .parallelism.pipeline
                 - rule: (self.parallelism.tensor * self.parallelism.pipeline) * self.parallelism.data <= 512
                   message: an engine may have at most 512 GPUs, which is tensor times pipeline times data
                   fieldPath: .parallelism
@@ -1677,6 +1691,16 @@ spec:
                 % self.prefill.parallelism.tensor == 0
               message: 'prefill''s and decode''s parallelism.tensor cannot be paired: one must be a multiple of the other'
               fieldPath: .decode.parallelism.tensor
+            - rule: (self.prefill.parallelism.data == 1 && (self.prefill.parallelism.tensor * self.prefill.parallelism.pipeline)
+                <= self.prefill.hardware.gpusPerNode) || !((has(self.engine.args) && self.engine.args.exists(a, a == 'ray'
+                || a.endsWith('backend=ray'))) || (has(self.prefill.args) && self.prefill.args.exists(a, a == 'ray' || a.endsWith('backend=ray'))))
+              message: 'kvpush starts the ranks of such an engine itself: remove the flag that chooses Ray'
+              fieldPath: .prefill.parallelism
+            - rule: (self.decode.parallelism.data == 1 && (self.decode.parallelism.tensor * self.decode.parallelism.pipeline)
+                <= self.decode.hardware.gpusPerNode) || !((has(self.engine.args) && self.engine.args.exists(a, a == 'ray'
+                || a.endsWith('backend=ray'))) || (has(self.decode.args) && self.decode.args.exists(a, a == 'ray' || a.endsWith('backend=ray'))))
+              message: 'kvpush starts the ranks of such an engine itself: remove the flag that chooses Ray'
+              fieldPath: .decode.parallelism
             - rule: has(self.kvTransfer.backend) || (self.prefill.hardware.?profile.orValue(self.hardware.profile) in ['gpu',
                 'cpu']) == (self.decode.hardware.?profile.orValue(self.hardware.profile) in ['gpu', 'cpu'])
               message: 'prefill''s and decode''s hardware.profile have different backends, and KV needs one: set kvTransfer.backend'

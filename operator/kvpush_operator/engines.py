@@ -13,6 +13,8 @@ from kvpush_connector.contract import EndpointName, EngineName, Role, Topology
 from kvpush_connector.shape import Shape
 from kvpush_operator.views.pods import Pod
 
+EngineKey = tuple[str, str]  # its namespace and its name
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -44,6 +46,10 @@ class Engine:
     def name(self) -> EngineName:
         """The name of its first pod, whether or not that exists."""
         return EngineName(self.shape.locate(self.pods[0].name)[0])
+
+    @property
+    def key(self) -> EngineKey:
+        return self.pods[0].metadata.namespace, self.name
 
     @property
     def uid(self) -> str:
@@ -94,7 +100,7 @@ def _endpoints_in(pod: Pod) -> list[Endpoint]:
 
 def engines_of(pods: Iterable[Pod]) -> list[Engine]:
     """Leaves out the routers' pods."""
-    grouped: defaultdict[tuple[str, str], dict[int, Pod]] = defaultdict(dict)
+    grouped: defaultdict[EngineKey, dict[int, Pod]] = defaultdict(dict)
     for pod in pods:
         if pod.role in tuple(Role):
             engine, place = pod.shape.locate(pod.name)

@@ -108,6 +108,9 @@ def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
         # The API server shows the default of each field that has been added since.
         recovery = {"lostNodeSeconds": 60, "stuckPodSeconds": 600, "quarantineSeconds": 300}
         added = {"router": {"resumeStreams": True} | before["spec"]["router"], "recovery": recovery}
+        for role in ("prefill", "decode"):
+            sizes = {"pipeline": 1, "data": 1, "expert": False} | before["spec"][role]["parallelism"]
+            added[role] = before["spec"][role] | {"parallelism": sizes, "hardware": {"gpusPerNode": 8}, "kvOffload": {}}
         assert after["spec"] == before["spec"] | added
         assert conditions(after)["Degraded"]["reason"] not in ("InvalidSpec", "ChildRefused", "NameTaken")
         assert after["status"]["pairingKey"] == before["status"]["pairingKey"]
@@ -141,6 +144,16 @@ def test_the_plan_is_carried_on(upgrade):
 def test_a_rollout_that_the_release_began_is_finished(upgrade):
     assert conditions(upgrade.after.resources["rolling"])["Progressing"]["reason"] == "RollingOut"
     upgrade.until(lambda: reason(upgrade.kubectl, "Progressing", "rolling") == "UpToDate")
+
+
+def test_a_new_revision_with_the_old_connector_gets_no_caches_which_that_could_not_set_up(upgrade):
+    def templates():
+        sets = upgrade.kubectl.items("statefulsets", "kvpush.io/instance=rolling,kvpush.io/role=prefill")
+        return [str(each["spec"]["template"]) for each in sets]
+
+    upgrade.kubectl.patch("di", "rolling", {"spec": {"prefill": {"args": ["--max-num-seqs=9"]}}})
+    upgrade.until(lambda: any("--max-num-seqs=9" in each for each in templates()))
+    assert all(OLD_IMAGE in each and "KVPUSH_CACHE" not in each for each in templates())
 
 
 def test_a_flag_that_is_now_refused_blocks_only_an_edit_of_the_args(upgrade):

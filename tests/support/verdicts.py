@@ -36,6 +36,7 @@ IN_ONE_ROLE_ALONE = [
     )
 ]
 IN_ONE_ROLE_ALONE.append(resource(prefill={"args": ["-sc", NGRAM]}, decode={"args": ["-sc", EAGLE]}))
+RAY = "--distributed-executor-backend"
 RUST_FRONTEND = resource(engine={"env": [{"name": "VLLM_USE_RUST_FRONTEND", "value": "1"}]})
 TEMPLATE = "podTemplate.spec.containers[0]"
 REFUSED = [
@@ -51,6 +52,9 @@ REFUSED = [
     *((resource(prefill=tensor(size)), "spec.prefill.parallelism.tensor") for size in (9, 20, 128)),
     (resource(prefill=sizes(tensor=3, pipeline=3)), "spec.prefill.parallelism.tensor"),
     *((resource(decode=sizes(data=size)), "spec.decode.parallelism.data") for size in (0, 9, 20, 256)),
+    (resource(prefill=sizes(tensor=4, pipeline=3)), "spec.prefill.parallelism.pipeline"),
+    (resource(decode=tensor(16), engine={"args": [RAY, "ray"]}), "spec.decode.parallelism"),
+    (resource(prefill=sizes(data=2) | {"args": ["--data-parallel-backend=ray"]}), "spec.prefill.parallelism"),
     (resource(decode=sizes(tensor=4, data=3)), "spec.decode.parallelism.data"),
     (resource(decode=sizes(data=6) | {"hardware": {"gpusPerNode": 0}}), "spec.decode.hardware.gpusPerNode"),
     (resource(decode=sizes(data=5) | {"hardware": {"gpusPerNode": 4}}), "spec.decode.parallelism.data"),
@@ -99,6 +103,7 @@ REFUSED = [
 
 ACCEPTED = [
     resource("a" * 63),
+    resource(prefill=sizes(tensor=4, pipeline=3) | {"hardware": {"gpusPerNode": 4}}, decode={"args": [RAY, "ray"]}),
     resource(prefill=sizes(tensor=8, pipeline=2), decode=tensor(16)),
     resource(prefill=sizes(data=12, expert=True), decode=sizes(data=32) | {"replicas": 16}),
     resource(prefill=sizes(tensor=16, data=2), decode=sizes(tensor=2, data=6) | {"hardware": {"gpusPerNode": 4}}),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from kvpush_cli.doctor import devices
 from kvpush_cli.doctor.findings import Facts, Finding, Level
 from kvpush_cli.doctor.needs import Needs
-from kvpush_common import fit, kinds, labels
+from kvpush_common import fit, kinds, labels, node_rules
 from kvpush_common.kinds import Manifest, label
 from kvpush_operator.api import profiles
 from kvpush_operator.api.profiles import GPU_RESOURCE, Profile
@@ -26,7 +26,7 @@ def nodes(facts: Facts, needs: Needs) -> Iterator[Finding]:
 
 
 def _matching(facts: Facts, profile: Profile, pods: Sequence[Manifest]) -> list[Manifest]:
-    matching = [node for node in facts.all(kinds.NODE) if any(fit.selects(pod, node) for pod in pods)]
+    matching = [node for node in facts.all(kinds.NODE) if any(node_rules.selects(pod, node) for pod in pods)]
     if profile.has_gpus and not profile.instance_type:
         return [node for node in matching if fit.allocatable(node)[GPU_RESOURCE]]
     return matching
@@ -45,7 +45,9 @@ def _nodes_of_one_kind(
     if down := [node for node in matching if Node.parse(node).is_unreachable]:
         fix = "Repair or replace them. Do not tolerate their taints, or engines would be placed there."
         yield Finding("Node health", Level.WARNING, f"Kubernetes has lost touch with {fit.names(down)}.", fix)
-    if closed := [node for node in matching if node not in down and not any(fit.admits(node, pod) for pod in pods)]:
+    if closed := [
+        node for node in matching if node not in down and not any(node_rules.admits(node, pod) for pod in pods)
+    ]:
         fix = "Uncordon them, or tolerate their taints in engine.podTemplate."
         yield Finding("Taints", Level.WARNING, f"Engines may not run on {fit.names(closed)}.", fix)
     yield from devices.on_nodes(facts, matching, profile)
@@ -91,7 +93,7 @@ def _room(facts: Facts, needs: Needs, matching: Sequence[Manifest]) -> Finding:
 def _place(pod: Manifest, count: int, members: Sequence[Manifest], free: dict[str, fit.Amounts]) -> bool:
     """Places all of one engine's pods, or none."""
     requests, taken = fit.requests(pod), list[fit.Amounts]()
-    for node in (node for node in members if fit.selects(pod, node) and fit.admits(node, pod)):
+    for node in (node for node in members if node_rules.selects(pod, node) and node_rules.admits(node, pod)):
         room = free[node["metadata"]["name"]]
         while len(taken) < count and all(room[name] >= requests[name] for name in requests):
             room.subtract(requests)

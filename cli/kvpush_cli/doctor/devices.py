@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from kvpush_cli.doctor.findings import Facts, Finding, Level
-from kvpush_common import fit, kinds
+from kvpush_common import fit, kinds, node_rules
 from kvpush_common.kinds import Manifest, label
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE, Profile
 
@@ -79,7 +79,7 @@ def _plugin_fix(plugins: Sequence[Manifest], taints: Sequence[Manifest], install
     if not plugins:
         return install
     for taint in taints:
-        if not any(fit.tolerates(_pod(plugin), taint) for plugin in plugins):
+        if not any(node_rules.tolerates(_pod(plugin), taint) for plugin in plugins):
             plugin, key = plugins[0], taint["key"]
             tolerations = [*_pod(plugin).get("tolerations", ()), {"key": key, "operator": "Exists"}]
             patch = json.dumps({"spec": {"template": {"spec": {"tolerations": tolerations}}}}, separators=(",", ":"))
@@ -97,7 +97,12 @@ def _plugins(facts: Facts, maker: str) -> list[Manifest]:
 
 def _taints(nodes: Sequence[Manifest]) -> list[Manifest]:
     """Returns a node's taints, without Kubernetes' own, which come and go as it boots."""
-    return [taint for node in nodes for taint in fit.taints(node) if not taint["key"].startswith("node.kubernetes.io/")]
+    return [
+        taint
+        for node in nodes
+        for taint in node_rules.taints(node)
+        if not taint["key"].startswith("node.kubernetes.io/")
+    ]
 
 
 def _is_bottlerocket(node: Manifest) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvpush_cli.gate.pods import BuiltPod, build_pods
 from kvpush_cli.gate.schema import Fault
-from kvpush_common import fit, labels
+from kvpush_common import fit, labels, node_rules
 from kvpush_connector.contract import Role
 from kvpush_operator.api.profiles import GPU_RESOURCE
 from kvpush_operator.api.resource import Inference
@@ -36,7 +36,7 @@ def _pod(spec: Spec, pod: BuiltPod) -> Iterator[Fault]:
     if own.get("hostNetwork"):
         yield ("spec", "hostNetwork"), "a node can then hold only one such pod, and the NetworkPolicy does not cover it"
     for n, toleration in enumerate(own.get("tolerations", ())):
-        if fit.tolerates({"tolerations": [toleration]}, LOST_NODE_TAINT):
+        if node_rules.tolerates({"tolerations": [toleration]}, LOST_NODE_TAINT):
             yield (
                 ("spec", "tolerations", n),
                 "this lets a lost pod's replacement be placed on the same unreachable node",
@@ -57,7 +57,8 @@ def _gpus(spec: Spec, role: Role, pod: BuiltPod) -> Iterator[Fault]:
     elif spec.profile_of(role).has_gpus and gpus < ranks and not resources.get("claims"):
         yield limit, f"parallelism needs {ranks} GPUs in each pod, and the pod asks for {gpus}"
     side = "limits" if "memory" in resources.get("limits", {}) else "requests"
-    if fit.amounts(resources.get(side, {}))["memory"] // 1000 < spec.role(role).offload_bytes:
+    tier, left_for_vllm = spec.role(role).offload_bytes, 2**30 * ranks * (side == "limits")
+    if tier and fit.amounts(resources.get(side, {}))["memory"] // 1000 < tier + left_for_vllm:
         yield ("spec", "containers", 0, "resources", side, "memory"), "this must hold kvOffload.cpu, and vLLM beside it"
 
 

@@ -23,6 +23,7 @@ def layout_rules() -> Iterator[Rule]:
     )
     for role in ("prefill", "decode"):
         yield from _shape_rules(role)
+        yield _no_ray(role)
         yield Rule(
             f"{role}.kvOffload.cpu",
             "give an amount of memory, such as 64Gi: at least 1Mi, and less than 1Pi",
@@ -57,6 +58,14 @@ def _shape_rules(role: str) -> Iterator[Rule]:
         lambda part: _shape(part).endpoint_pods == 1 or _shape(part).is_even,
         ".parallelism.tensor",
     )
+    pod_ranks, tensor = f"({RANKS} / {nodes_cel(RANKS, NODE)})", "self.parallelism.tensor"
+    yield Rule(
+        role,
+        "a stage would be cut between two nodes: change pipeline, or set hardware.gpusPerNode to the tensor size",
+        f"{tensor} > {NODE} || {RANKS} % {nodes_cel(RANKS, NODE)} != 0 || {pod_ranks} % {tensor} == 0",
+        _keeps_stages_whole,
+        ".parallelism.pipeline",
+    )
     yield Rule(
         role,
         f"an engine may have at most {MOST_GPUS} GPUs, which is tensor times pipeline times data",
@@ -70,6 +79,28 @@ def _shape_rules(role: str) -> Iterator[Rule]:
         f"!has(self.replicas) || self.replicas * {data} <= {MOST_ENDPOINTS}",
         lambda part: part.get("replicas", 1) * part["parallelism"]["data"] <= MOST_ENDPOINTS,
         ".replicas",
+    )
+
+
+def _keeps_stages_whole(role: Any) -> bool:
+    shape = _shape(role)
+    return shape.tensor > role["hardware"]["gpusPerNode"] or not shape.is_even or shape.pod_ranks % shape.tensor == 0
+
+
+def _no_ray(role: str) -> Rule:
+    def names_ray(spec: Any) -> bool:
+        args = (*spec["engine"].get("args", ()), *spec[role].get("args", ()))
+        return any(arg == "ray" or arg.endswith("backend=ray") for arg in args)
+
+    is_lone = f"self.parallelism.data == 1 && {RANKS} <= {NODE}".replace("self", f"self.{role}")
+    is_ray = "a == 'ray' || a.endsWith('backend=ray')"
+    uses = (f"(has(self.{part}.args) && self.{part}.args.exists(a, {is_ray}))" for part in ("engine", role))
+    return Rule(
+        "",
+        "kvpush starts the ranks of such an engine itself: remove the flag that chooses Ray",
+        f"({is_lone}) || !({' || '.join(uses)})",
+        lambda spec: not _shape(spec[role]).is_group or not names_ray(spec),
+        f".{role}.parallelism",
     )
 
 

@@ -27,6 +27,11 @@ MODEL_LOAD_SECONDS = 2 * 3600
 TEMPLATE_VERSION = 3
 
 
+def template_version_beside(version: int) -> int:
+    """The template for a new StatefulSet that shares the connector of one of that version. Caches need its help."""
+    return TEMPLATE_VERSION if version >= 3 else 2
+
+
 def build_engine_service(inference: Inference, role: Role, pod_endpoints: int, lists_unready: bool) -> Manifest:
     selector = meta.selector(inference, role)
     # By name, so that each pod is listed with only the ports that it has.

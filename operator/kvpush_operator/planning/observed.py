@@ -94,8 +94,8 @@ class Observed:
             for each in self.engine_sets
         ]
 
-    def connector_image(self, spec: Spec, role: Role) -> str | None:
-        """Returns the image that the role's engines should take their connector from, unless it is the operator's own.
+    def connector_source(self, spec: Spec, role: Role) -> StatefulSet | None:
+        """Returns the StatefulSet whose connector image the role should use. None means the operator's own image.
 
         New engines get the one that their pairing key began with, so that an upgraded operator pairs no two connector
         versions. The exception is the key's first wide role, which that connector may be too old to run.
@@ -103,7 +103,7 @@ class Observed:
         own = (role, revision(spec, role))
         sets = [each for each in self.stateful_sets if each.pairing_key == pairing_key(spec) and each.connector_image]
         sets.sort(key=lambda each: ((each.role, each.revision) != own, not each.is_wide))
-        return next((each.connector_image for each in sets if each.is_wide or not spec.role(role).is_wide), None)
+        return next((each for each in sets if each.is_wide or not spec.role(role).is_wide), None)
 
     def _engine_set(self, owner: StatefulSet) -> EngineSet:
         engines: dict[str, Engine] = {engine.name: engine for engine in self.engines_in(owner)}

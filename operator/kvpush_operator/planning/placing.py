@@ -5,16 +5,18 @@ Such pods are made with a scheduling gate, and the operator lifts it.
 **Near each other.** One pod goes first. The others are then held to its zone, and prefer its nearest network layer. If
 the first finds no node, the others go too, so that an autoscaler sees all that is needed.
 
-**No deadlock.** Two engines may each hold some nodes, and wait for the other's. When what others hold would complete
-one of them, that one gets a *turn*. Those others lose their pods, which were serving nobody, and the new pods stay
-gated until the turn is over. An engine whose turn came to nothing waits long for another, so it cannot starve the rest.
+**No deadlock.** Two engines may each hold some nodes, and wait for the other's. Or one that can never be completed may
+hold the nodes of a smaller one. When what half-placed engines hold would complete a waiting engine, that one gets a
+*turn*. Those others lose their pods, which were serving nobody, and the new pods stay gated until the turn is over. An
+engine whose turn came to nothing waits long for another, so it cannot starve the rest.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from kvpush_common import labels
 from kvpush_connector.contract import Topology
-from kvpush_operator.engines import Engine
+from kvpush_operator.engines import Engine, EngineKey
 from kvpush_operator.planning.problems import seconds_left
 from kvpush_operator.views.nodes import Node
 from kvpush_operator.views.pods import Pod
@@ -41,14 +43,15 @@ class Turn:
     freed: Sequence[Node]
 
     def holds_back(self, engine: Engine) -> bool:
-        """Whether that engine has no node yet, and could take one of those that are being freed."""
-        return not _placed(engine) and any(engine.pods[0].selects(node) for node in self.freed)
+        """Whether that engine has gates and no node yet, and could take one of those that are being freed."""
+        is_rival = engine.shape.pods > 1 and engine.key != self.engine.key and not _placed(engine)
+        return is_rival and any(map(engine.pods[0].may_run_on, self.freed))
 
 
 def releases(engine: Engine, nodes: Nodes) -> list[Release]:
     gated = [pod for pod in engine.pods if pod.is_gated and not pod.is_terminating]
     ahead = [pod for pod in engine.pods if not pod.is_gated and not pod.is_terminating]
-    if node := next((nodes[name] for pod in ahead if (name := pod.spec.node_name or "") in nodes), None):
+    if node := next((nodes[name] for pod in ahead if (name := _node(pod)) in nodes), None):
         return [Release(pod, node.topology) for pod in gated]
     if not ahead:
         return [Release(pod) for pod in gated[:1]]
@@ -56,25 +59,44 @@ def releases(engine: Engine, nodes: Nodes) -> list[Release]:
     return [Release(pod) for pod in gated if pod.has_efas and any(each.unschedulable_since for each in ahead)]
 
 
-def next_turn(engines: Sequence[Engine], nodes: Nodes, resting: Sequence[str], now: str) -> Turn | None:
-    """Takes the engines of every resource. `resting` has the uids of those that have lately had a turn."""
-    stuck = [engine for engine in engines if _is_stuck_half_placed(engine, now)]
+def next_turn(engines: Sequence[Engine], nodes: Nodes, resting: Collection[EngineKey], now: str) -> Turn | None:
+    """Takes the engines of every resource. `resting` has those that have lately had a turn."""
+    stuck = [engine for engine in engines if _is_stuck(engine, now)]
     # The one that lacks least goes first, and of those the oldest, which is the likeliest to have been serving.
     stuck.sort(key=lambda each: (_missing(each), min(pod.metadata.creation_timestamp for pod in each.pods), each.uid))
-    for engine in (each for each in stuck if each.uid not in resting):
+    held = [(each, pod, nodes[at]) for each in reversed(stuck) for pod in _placed(each) if (at := _node(pod)) in nodes]
+    for engine in (each for each in stuck if held and each.key not in resting):
         waiting = next(pod for pod in engine.pods if pod.unschedulable_since)
-        others, freed, room = list[Engine](), list[Node](), 0
-        for other in (each for each in reversed(stuck) if each is not engine):
-            usable = [pod for pod in _placed(other) if _could_replace(engine, waiting, pod, nodes)]
-            if usable and room < _missing(engine):
-                others.append(other)
-                freed += [nodes[pod.spec.node_name or ""] for pod in usable]
-                room += sum(max(pod.gpus, 1) // max(waiting.gpus, 1) for pod in usable)
-        if room >= _missing(engine):
-            turn = Turn(engine, others, freed)
-            # Those with no node yet have nothing to lose, and would take the freed ones as readily.
-            return Turn(engine, [*others, *filter(turn.holds_back, engines)], freed)
+        for zone in _zones_open_to(engine, engines, nodes):
+            others, freed, room = dict[EngineKey, Engine](), list[Node](), 0
+            for other, pod, node in held:
+                is_usable = pod.gpus >= waiting.gpus and node.topology.zone == zone and waiting.may_run_on(node)
+                if is_usable and other is not engine and (room < _missing(engine) or other.key in others):
+                    others[other.key] = other
+                    freed.append(node)
+                    room += max(pod.gpus, 1) // max(waiting.gpus, 1)
+            if room >= _missing(engine):
+                turn = Turn(engine, list(others.values()), freed)
+                # Those with no node yet have nothing to lose, and would take the freed ones as readily.
+                return Turn(engine, [*turn.to_delete, *filter(turn.holds_back, engines)], freed)
     return None
+
+
+def _zones_open_to(engine: Engine, engines: Sequence[Engine], nodes: Nodes) -> list[str | None]:
+    """An engine stays in the zone of its own pods. With none placed, one with EFAs must join its peers."""
+
+    def pool(pod: Pod) -> tuple[str, ...]:
+        return pod.metadata.namespace, pod.label(labels.INSTANCE), pod.pairing_key
+
+    first = engine.pods[0]
+    own = [nodes[_node(pod)].topology for pod in _placed(engine) if _node(pod) in nodes]
+    peers = (pod for each in engines for pod in _placed(each) if first.has_efas and pool(pod) == pool(first))
+    places = own or [place for pod in peers if (place := pod.topology)] or [node.topology for node in nodes.values()]
+    return list(dict.fromkeys(place.zone for place in places))
+
+
+def _node(pod: Pod) -> str:
+    return pod.spec.node_name or ""
 
 
 def _placed(engine: Engine) -> list[Pod]:
@@ -85,14 +107,6 @@ def _missing(engine: Engine) -> int:
     return engine.shape.pods - len(_placed(engine))
 
 
-def _is_stuck_half_placed(engine: Engine, now: str) -> bool:
+def _is_stuck(engine: Engine, now: str) -> bool:
     waits = (pod.unschedulable_since for pod in engine.pods if pod.waits_for_room)
-    return bool(_placed(engine)) and any(since and seconds_left(PATIENCE_SECONDS, since, now) <= 0 for since in waits)
-
-
-def _could_replace(engine: Engine, waiting: Pod, other: Pod, nodes: Nodes) -> bool:
-    """Whether the engine's waiting pod could run where another engine's pod does. Taints are not looked at."""
-    node, own_node = nodes.get(other.spec.node_name or ""), nodes.get(_placed(engine)[0].spec.node_name or "")
-    if node is None or own_node is None or node.is_unreachable or node.spec.unschedulable:
-        return False
-    return waiting.selects(node) and other.gpus >= waiting.gpus and node.topology.zone == own_node.topology.zone
+    return any(since and seconds_left(PATIENCE_SECONDS, since, now) <= 0 for since in waits)

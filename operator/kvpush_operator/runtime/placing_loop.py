@@ -13,7 +13,7 @@ from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube
 from kvpush_operator.api.profiles import NETWORK_LAYER_LABELS, ZONE_LABEL
-from kvpush_operator.engines import Engine, engines_of
+from kvpush_operator.engines import Engine, EngineKey, engines_of
 from kvpush_operator.planning import placing
 from kvpush_operator.planning.placing import Release, Turn
 from kvpush_operator.runtime.cache import Cache, Key
@@ -31,7 +31,7 @@ class PlacingLoop:
     def __init__(self, kube: Kube, cache: Cache) -> None:
         self._kube, self._cache, self._nodes = kube, cache, Nodes(kube)
         self._turn: Turn | None = None
-        self._turn_began: dict[str, float] = {}  # by engine uid
+        self._turn_began: dict[EngineKey, float] = {}
 
     async def run(self) -> NoReturn:
         while True:
@@ -43,16 +43,17 @@ class PlacingLoop:
             await asyncio.sleep(PERIOD_SECONDS)
 
     async def _round(self) -> None:
-        pods = (pod for key in self._cache.resources() for pod in self._cache.pods(key) if pod.shape.pods > 1)
-        waiting = [engine for engine in engines_of(pods) if not engine.is_placed]
+        pods = [pod for key in self._cache.resources() for pod in self._cache.pods(key)]
+        engines = engines_of(pods) if any(pod.shape.pods > 1 for pod in pods) else []
+        waiting = [engine for engine in engines if not engine.is_placed]
         read = await self._nodes.read({pod.spec.node_name for e in waiting for pod in e.pods if pod.spec.node_name})
         nodes, now = {name: node for name, node in read.items() if node}, time.monotonic()
 
-        self._turn_began = {uid: at for uid, at in self._turn_began.items() if now < at + placing.SECONDS_BETWEEN_TURNS}
+        self._turn_began = {key: at for key, at in self._turn_began.items() if now < at + placing.SECONDS_BETWEEN_TURNS}
         if self._turn and self._is_over(self._turn, waiting, now):
             self._turn = None
-        if not self._turn and (turn := placing.next_turn(waiting, nodes, list(self._turn_began), timestamp())):
-            self._turn, self._turn_began[turn.engine.uid] = turn, now
+        if not self._turn and (turn := placing.next_turn(engines, nodes, self._turn_began, timestamp())):
+            self._turn, self._turn_began[turn.engine.key] = turn, now
             for engine in turn.to_delete:
                 await self._delete(engine)
             return  # the next round sees those pods as terminating
@@ -61,10 +62,10 @@ class PlacingLoop:
                 await self._release(engine, release)
 
     def _is_over(self, turn: Turn, waiting: list[Engine], now: float) -> bool:
-        if all(engine.uid != turn.engine.uid for engine in waiting):
-            self._turn_began.pop(turn.engine.uid, None)  # it worked, so there is no need to rest
+        if all(engine.key != turn.engine.key for engine in waiting):
+            self._turn_began.pop(turn.engine.key, None)  # it worked, so there is no need to rest
             return True
-        return now > self._turn_began.get(turn.engine.uid, 0) + placing.TURN_SECONDS
+        return now > self._turn_began.get(turn.engine.key, 0) + placing.TURN_SECONDS
 
     async def _delete(self, engine: Engine) -> None:
         first = engine.pods[0]

@@ -20,6 +20,7 @@ from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.api.status import Status
 from kvpush_operator.manifests.children import build_children
+from kvpush_operator.manifests.engines import template_version_beside
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.planning.budgets import in_pods, must_stay
 from kvpush_operator.planning.engine_sets import EngineSet, Goal, rollout_goals
@@ -97,14 +98,16 @@ class Reconciler:
         current = {each.role: each for each in sets if each.revision == goals[each.role].revision}
         live = {role: found for role, each in current.items() if (found := observed.stateful_set(each))}
         stuck = self._stuck_problems(key, inference, problems, now)
+        sources = {role: found for role in Role if (found := observed.connector_source(inference.spec, role))}
+        versions = {role: template_version_beside(each.template_version) for role, each in sources.items()}
         children = build_children(
             inference,
             self.installation,
             {role: each.replicas for role, each in current.items()},
             must_stay=in_pods(must_stay(inference.spec, sets, stuck), observed),
             cut_off_roles=observed.cut_off_roles,
-            template_versions={role: each.template_version for role, each in live.items()},
-            connector_images={role: observed.connector_image(inference.spec, role) for role in Role},
+            template_versions=versions | {role: each.template_version for role, each in live.items()},
+            connector_images={role: each.connector_image for role, each in sources.items()},
             running_shapes=[(Role(each.role), each.shape) for each in observed.stateful_sets],
             lifts_gates=True,
         )

@@ -9,6 +9,8 @@ OUT_OF_SERVICE_TAINT = "node.kubernetes.io/out-of-service"
 
 class Taint(View, frozen=True):
     key: str
+    effect: str = ""
+    value: str = ""
 
 
 class NodeSpec(View, frozen=True):

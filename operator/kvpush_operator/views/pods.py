@@ -4,7 +4,7 @@ from datetime import datetime
 
 import msgspec
 
-from kvpush_common import labels
+from kvpush_common import labels, node_rules
 from kvpush_connector.contract import ContainerEnded, Topology
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE
 from kvpush_operator.api.rules import ENGINE_CONTAINER
@@ -65,6 +65,7 @@ class SchedulingGate(View, frozen=True):
 
 
 class NodeAffinity(View, frozen=True):
+    required_during_scheduling_ignored_during_execution: dict[str, object] | None = None
     preferred_during_scheduling_ignored_during_execution: tuple[dict[str, object], ...] = ()
 
 
@@ -128,8 +129,10 @@ class Pod(Object, frozen=True):
         counts = (container.resources.limits.get(resource, "") for container in self.spec.containers)
         return sum(int(count) for count in counts if count.isdecimal())
 
-    def selects(self, node: Node) -> bool:
-        return self.spec.node_selector.items() <= node.metadata.labels.items()
+    def may_run_on(self, node: Node) -> bool:
+        """Goes by its selector, node affinity and tolerations, and not by the room that is left there."""
+        spec, manifest = msgspec.to_builtins(self.spec), msgspec.to_builtins(node)
+        return not node.is_unreachable and node_rules.selects(spec, manifest) and node_rules.admits(manifest, spec)
 
     @property
     def waits_for_room(self) -> bool:

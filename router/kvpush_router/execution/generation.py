@@ -217,7 +217,7 @@ class Generation:
             if isinstance(failure, EndpointFailed):
                 self._resumes += 1
                 blame.note_loss(self._state, failure, streamed_seconds)
-                self._scheduler.begin_resume(self._state, lost.pairing_group, blame.failed_with(failure))
+                self._scheduler.begin_resume(self._state, lost.pairing_group, [lost])
             else:
                 self._scheduler.go_on_after_first_token(self._state, lost.pairing_group)
             await self._run_attempts_to_resume(lost)

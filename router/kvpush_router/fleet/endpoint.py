@@ -24,6 +24,7 @@ class Endpoint:
     requests: int = 0  # that this router has open on it
     handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
     siblings: Sequence["Endpoint"] = field(default=(), repr=False)  # the other usable ones of a data-parallel engine
+    kept_even_with: Sequence["Endpoint"] = field(default=(), repr=False)  # those of them that are sent requests
     # The next two are used on prefill endpoints only.
     pair_health: dict["Endpoint", PairHealth] = field(default_factory=dict, repr=False)  # by decode endpoint
     push_address: dict[str, object] | None = None  # how decode reaches it, in the terms of `kv_transfer_params`

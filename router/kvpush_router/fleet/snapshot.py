@@ -1,7 +1,7 @@
 """The fleet as the scheduler sees it: the usable endpoints and their pairs, indexed for quick choices."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from kvpush_common.plan import LATENCY_POLICY, Plan
 from kvpush_connector.contract import Role
@@ -23,12 +23,12 @@ class Snapshot:
         self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
         self.follows_latency = plan is None or plan.policy == LATENCY_POLICY
 
-        _introduce_siblings(endpoints)
         self.pairs_from = build_pairs(endpoints, plan, now)
         self.pairs_to: dict[Endpoint, list[Pair]] = {}  # only those with a weight
         for pair in self.pairs():
             if pair.weight:
                 self.pairs_to.setdefault(pair.decode, []).append(pair)
+        _introduce_siblings(endpoints, self.pairs_to)
         self.prefills = list(self.pairs_from)  # those with a pair
         self._shares = {decode: sum(pair.weight for pair in pairs) for decode, pairs in self.pairs_to.items()}
         self.paired_decodes = HashOrder(self._shares)
@@ -57,12 +57,14 @@ class Snapshot:
         return HashOrder({endpoint: self._shares.get(endpoint, NO_SHARE) for endpoint in candidates})
 
 
-def _introduce_siblings(endpoints: Sequence[Endpoint]) -> None:
+def _introduce_siblings(endpoints: Sequence[Endpoint], paired: Container[Endpoint]) -> None:
     by_engine: dict[str, list[Endpoint]] = {}
     for endpoint in endpoints:
         by_engine.setdefault(endpoint.engine, []).append(endpoint)
     for endpoint in endpoints:
         endpoint.siblings = list(filter(endpoint.is_sibling_of, by_engine[endpoint.engine]))
+        # One that the plan leaves with no pair stays idle, and would make all the others look busy.
+        endpoint.kept_even_with = [each for each in endpoint.siblings if each in paired or endpoint not in paired]
 
 
 class SnapshotCache:

@@ -13,7 +13,6 @@ has been present at too many is not given to another.
 from dataclasses import dataclass
 
 from kvpush_connector.contract import Role
-from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.scheduling.outcome import (
     Answered,
@@ -85,7 +84,7 @@ def _record_endpoint_failure(request: RequestState, pair: Pair | None, failure: 
     note_loss(request, failure)
     may_be_the_link = trouble is Trouble.UNEXPLAINED and pair is not None and endpoint is pair.decode
     if not may_be_the_link:
-        request.avoided += failed_with(failure)
+        request.avoided.append(endpoint)
         request.unexplained_errors += trouble is Trouble.UNEXPLAINED
     if pair is None:
         request.unsplit_failures += 1
@@ -97,19 +96,15 @@ def _record_endpoint_failure(request: RequestState, pair: Pair | None, failure: 
     return [FailedHandoff(pair, reason)] if reason in LOSSES.values() else []
 
 
-def failed_with(failure: EndpointFailed) -> list[Endpoint]:
-    """Returns the endpoints that a request should now avoid.
-
-    Siblings end together, a moment apart. Trying them would fail again, and count one loss against the request twice.
-    """
-    has_ended = failure.trouble in (Trouble.ABSENT, Trouble.LOST, Trouble.CRASHED)
-    return [failure.endpoint, *(failure.endpoint.siblings if has_ended else ())]
-
-
 def note_loss(request: RequestState, failure: EndpointFailed, streamed_seconds: float = 0) -> None:
+    """Siblings end together, a moment apart. So the request now avoids them, and their loss does not count again."""
     if streamed_seconds > HARMLESS_SECONDS:
-        request.suspicion = 0
+        request.suspicion, request.doubted = 0, []
+    if failure.endpoint in request.doubted:
+        return
     request.suspicion += SUSPICION.get(failure.trouble, 0)
+    if failure.trouble in (Trouble.ABSENT, Trouble.LOST, Trouble.CRASHED):
+        request.doubted += failure.endpoint.siblings
 
 
 def is_at_fault(request: RequestState) -> bool:

@@ -46,9 +46,9 @@ def is_ahead_of_siblings(endpoint: Endpoint) -> bool:
     Each of its steps lasts as long as that of its busiest endpoint, so siblings get far less leeway than other
     endpoints do: less than one request above the others' mean, or 10% if that is more.
     """
-    if not endpoint.siblings:
+    if not endpoint.kept_even_with:
         return False
-    mean = mean_requests(endpoint.siblings)
+    mean = mean_requests(endpoint.kept_even_with)
     return endpoint.requests >= mean + max(1, SIBLING_SHARE * mean)
 
 

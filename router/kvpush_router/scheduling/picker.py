@@ -70,7 +70,7 @@ class Picker:
             prefills.insert(0, request.prefilled_on)  # a resume then waits for no prefill, but only for the push
         for prefill in prefills:
             allowed = [pair for pair in snapshot.pairs_from[prefill] if request.may_answer_on(pair.decode)]
-            working = [] if prefill in request.avoided else self._working(allowed, now)
+            working = [] if request.avoids(prefill) else self._working(allowed, now)
             if untried := [pair for pair in working if (prefill, pair.decode) not in tried]:
                 return self._draw(
                     snapshot, [pair for pair in untried if pair.decode not in suspects] or untried, tokens, now

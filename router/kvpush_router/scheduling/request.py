@@ -31,6 +31,7 @@ class RequestState:
     unsplit_reason: Reason | None  # why it should not be split, or why its last handoff failed
     failed_pairs: list[Pair] = field(default_factory=list)
     avoided: list[Endpoint] = field(default_factory=list)
+    doubted: list[Endpoint] = field(default_factory=list)  # the siblings of lost endpoints, which are a last resort
     unsplit_failures: int = 0
     prefilled_on: Endpoint | None = None  # where its prompt is probably still cached
     resumes_in: PairingGroup | None = None  # set once its stream has begun: only the same model can go on with it
@@ -43,7 +44,10 @@ class RequestState:
     def is_retry(self) -> bool:
         return bool(self.failed_pairs or self.avoided or self.resumes_in)
 
+    def avoids(self, endpoint: Endpoint) -> bool:
+        return endpoint in self.avoided or endpoint in self.doubted
+
     def may_answer_on(self, endpoint: Endpoint) -> bool:
         if self.resumes_in and not (endpoint.pairing_group == self.resumes_in and endpoint.keeps_journals):
             return False
-        return endpoint not in self.avoided
+        return not self.avoids(endpoint)

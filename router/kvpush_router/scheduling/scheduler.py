@@ -59,21 +59,12 @@ class Scheduler:
 
     def schedule(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         """Places the request's next attempt, and changes nothing. Raises Busy, Harmful or Unservable if it cannot."""
-        if blame.is_harmful(request):
-            raise Harmful("Several engines were lost while they served this request, so it is not given to another.")
-        if blame.is_at_fault(request):
-            raise Unservable("Two engines failed to serve this request.")
-        if snapshot.is_suspended and not snapshot.endpoints:
-            raise Unservable(SUSPENDED)
-        reason = request.unsplit_reason
-        if reason and not reason.is_fallback:
-            return self._place_unsplit(request, snapshot, reason)
-        if placement := (self._place_retry if request.is_retry else self._place_first)(request, snapshot, now):
-            return placement
-        reason = reason or Reason.NO_PAIR
-        if self._settings.fallback_policy is FallbackPolicy.FAIL:
-            raise Unservable(f"The request could not be split ({reason}), and the fallback policy is Fail.")
-        return self._place_unsplit(request, snapshot, reason)
+        try:
+            return self._place(request, snapshot, now)
+        except Unservable:
+            if not request.doubted:
+                raise
+            return self._place(replace(request, doubted=[]), snapshot, now)  # perhaps only a connection was lost
 
     def reserve(self, request: RequestState, placement: Placement) -> Reservation:
         """Counts the attempt as load on its endpoints, and remembers where its prompt went."""
@@ -126,6 +117,23 @@ class Scheduler:
         if not facts.generates or not facts.can_split:
             return Reason.UNSPLITTABLE
         return Reason.SHORT_PROMPT if facts.tokens < self._settings.min_remote_prefill_tokens else None
+
+    def _place(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
+        if blame.is_harmful(request):
+            raise Harmful("Several engines were lost while they served this request, so it is not given to another.")
+        if blame.is_at_fault(request):
+            raise Unservable("Two engines failed to serve this request.")
+        if snapshot.is_suspended and not snapshot.endpoints:
+            raise Unservable(SUSPENDED)
+        reason = request.unsplit_reason
+        if reason and not reason.is_fallback:
+            return self._place_unsplit(request, snapshot, reason)
+        if placement := (self._place_retry if request.is_retry else self._place_first)(request, snapshot, now):
+            return placement
+        reason = reason or Reason.NO_PAIR
+        if self._settings.fallback_policy is FallbackPolicy.FAIL:
+            raise Unservable(f"The request could not be split ({reason}), and the fallback policy is Fail.")
+        return self._place_unsplit(request, snapshot, reason)
 
     def _place_first(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement | None:
         may_fall_back = self._settings.fallback_policy is FallbackPolicy.LOCAL

@@ -3,9 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from kvpush_common import labels
 from kvpush_operator.engines import engines_of
 from kvpush_operator.planning.placing import next_turn, releases
+from kvpush_operator.views.nodes import NodeSpec, Taint
 from tests.support.wide_pods import LONG_AGO, NOW, nodes, pod
 
 NODES = nodes("a1", "a2", "a3", "a4", "b1")
@@ -48,7 +51,7 @@ def test_of_two_half_placed_engines_one_gets_the_others_node_and_no_third_may_ta
 
 def test_the_engine_that_can_be_completed_wins_and_one_that_had_its_turn_lets_the_other_try():
     assert turn(engine("x", "a1", "a2", pods=4), engine("y", "a3")) == ("y-0", ["x-0"])
-    assert turn(engine("x", "a1"), engine("y", "a2"), resting=["x-0+x-1"]) == ("y-0", ["x-0"])
+    assert turn(engine("x", "a1"), engine("y", "a2"), resting=[("", "x-0")]) == ("y-0", ["x-0"])
 
 
 @pytest.mark.parametrize(
@@ -66,12 +69,29 @@ def test_nothing_is_deleted_in_vain(engines):
     assert turn(*engines) is None
 
 
+def test_an_engine_that_cannot_be_completed_gives_way_to_a_smaller_one_that_has_no_node():
+    assert turn(engine("x", "a1", "a2", "a3", pods=4), engine("y")) == ("y-0", ["x-0"])
+    assert turn(engine("x", "a1"), engine("y", pods=1), engine("z", pods=1)) == ("y-0", ["x-0"])
+
+
+def test_but_not_to_one_whose_peers_hold_it_to_another_zone():
+    in_zone_b = {"annotations": {labels.TOPOLOGY_ANNOTATION: '{"zone": "b"}'}}
+    assert (
+        turn(engine("x", "a1", revision="other"), engine("y", pods=1), engine("p", "b1", pods=1, **in_zone_b)) is None
+    )
+
+
+def test_nor_to_one_that_a_taint_keeps_off_its_node():
+    tainted = {name: replace(node, spec=NodeSpec((Taint("team", "NoSchedule"),))) for name, node in NODES.items()}
+    assert next_turn(engines_of([*engine("x", "a1"), *engine("y", "a2")]), tainted, [], NOW) is None
+
+
 def test_nor_before_stopping_pods_have_had_time_to_free_a_node():
     assert turn(engine("x", "a1"), engine("y", "a2"), now=LONG_AGO) is None
 
 
 @given(st.lists(st.integers(2, 4), min_size=2, max_size=5), st.integers(1, 12), st.randoms(use_true_random=True))
-def test_however_the_scheduler_hands_out_nodes_no_half_placed_engine_is_left_that_the_others_could_complete(
+def test_however_the_scheduler_hands_out_nodes_no_engine_is_left_that_the_half_placed_ones_could_complete(
     sizes, count, chance
 ):
     cluster = nodes(*(f"a{n}" for n in range(count)))
@@ -93,4 +113,4 @@ def test_however_the_scheduler_hands_out_nodes_no_half_placed_engine_is_left_tha
             schedule(held_back=losers)
             schedule()
     half = {name: len(own) for name, own in held.items() if 0 < len(own) < size[name]}
-    assert all(size[name] > sum(half.values()) for name in half)
+    assert all(size[name] > sum(half.values()) for name in held if len(held[name]) < size[name])

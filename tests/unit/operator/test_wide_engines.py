@@ -103,9 +103,9 @@ def test_a_role_that_becomes_wide_after_an_upgrade_gets_a_connector_that_can_run
         return StatefulSet.parse(manifest)
 
     spec, old = read_inference(resource(decode=TWO_NODES)).spec, [running("old", role) for role in Role]
-    assert [Observed(old, []).connector_image(spec, role) for role in Role] == ["old", None]
+    assert [Observed(old, []).connector_source(spec, role) for role in Role] == [old[0], None]
     later = Observed([*old, running("new", "decode", decode=TWO_NODES)], [])
-    assert [later.connector_image(spec, role) for role in Role] == ["old", "new"]
+    assert [later.connector_source(spec, role).connector_image for role in Role] == ["old", "new"]
 
 
 def test_only_a_whole_engine_has_endpoints_and_a_headless_pod_has_none():

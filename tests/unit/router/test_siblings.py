@@ -3,9 +3,13 @@
 import random
 from collections import Counter
 
+from kvpush_common.plan import PlannedPair, plan_of
 from kvpush_connector.contract import Connector, Identity, Role
 from kvpush_router.fleet.discovery import Membership
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling import blame
+from kvpush_router.scheduling.load import is_ahead_of_siblings
 from kvpush_router.scheduling.outcome import EndpointFailed, Trouble
 from kvpush_router.scheduling.prefixes import Prefix
 from kvpush_router.scheduling.request import RequestFacts
@@ -58,6 +62,24 @@ def test_a_request_that_lost_an_endpoint_tries_none_of_its_siblings():
         first = fleet.scheduler.schedule(request, fleet.snapshot, 0)
         fleet.scheduler.report(request, first, EndpointFailed(first.endpoint, Trouble.LOST, ""), 0)
         assert fleet.scheduler.schedule(request, fleet.snapshot, 0).endpoint.engine != first.endpoint.engine
+
+
+def test_unless_it_would_be_refused_and_then_the_engines_loss_counts_once():
+    fleet = MadeUpFleet(engine("d", Role.DECODE, 8))
+    request = fleet.scheduler.begin(RequestFacts(1000))
+    for _ in range(3):
+        placement = fleet.scheduler.schedule(request, fleet.snapshot, 0)
+        fleet.scheduler.report(request, placement, EndpointFailed(placement.endpoint, Trouble.CRASHED, ""), 0)
+    assert len(set(request.avoided)) == 3 and not blame.is_harmful(request)
+
+
+def test_a_sibling_with_no_pair_does_not_make_all_the_others_look_busy():
+    (prefill,), decodes = engine("p", Role.PREFILL, 1), engine("d", Role.DECODE, 8)
+    weights = {(prefill.name, each.name): PlannedPair(float(each is not decodes[0])) for each in decodes}
+    Snapshot([prefill, *decodes], plan_of(weights, version=1, policy="Latency"), True, 0)
+    for each in decodes[1:]:
+        each.requests = 20
+    assert not any(map(is_ahead_of_siblings, decodes))
 
 
 def test_with_no_plan_a_pipeline_still_gets_few_enough_peers():
