@@ -105,7 +105,7 @@ def test_an_outage_that_only_the_routers_see_is_reported(kubectl, eventually, op
     _, say = answering
     say(Contact.SILENT, Contact.SILENT, "No engine is ready.")
     eventually(lambda: Scrape(operator.url).total("kvpush_resource_down", namespace=kubectl.namespace))
-    assert reason(kubectl, "Degraded") == "PodUnreachable"
+    eventually(lambda: reason(kubectl, "Degraded") == "PodUnreachable")  # a node's earlier state is kept for seconds
     assert all(pod.spec.node_name in message(kubectl, "Degraded") for pod in pods(kubectl))
     say(Contact.SERVING, Contact.SERVING)
     eventually(lambda: (reason(kubectl, "Ready"), reason(kubectl, "Degraded")) == ("Serving", "AsExpected"))

@@ -33,7 +33,7 @@ def test_a_resource_becomes_ready_and_says_so(kubectl, eventually):
     heading, row = (line.split() for line in kubectl("get", "di").splitlines())
     assert heading == ["NAME", "READY", "REASON", "DEGRADED", "PREFILL", "DECODE", "MODEL", "ZONE", "AGE"]
     assert row[:-1] == ["qwen", "True", "Serving", "False", "2/2", "1/1", "hf://Qwen/Qwen3-32B", status["zone"]]
-    assert "GPUs for each engine" in kubectl("explain", "di.spec.prefill.parallelism.tensor")
+    assert "GPUs that share each layer" in kubectl("explain", "di.spec.prefill.parallelism.tensor")
 
 
 def test_the_operator_writes_nothing_on_the_resource_but_its_status(kubectl, eventually):

@@ -110,7 +110,7 @@ def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
         added = {"router": {"resumeStreams": True} | before["spec"]["router"], "recovery": recovery}
         for role in ("prefill", "decode"):
             sizes = {"pipeline": 1, "data": 1, "expert": False} | before["spec"][role]["parallelism"]
-            added[role] = before["spec"][role] | {"parallelism": sizes, "hardware": {"gpusPerNode": 8}, "kvOffload": {}}
+            added[role] = before["spec"][role] | {"parallelism": sizes, "hardware": {"gpusPerNode": 8}}
         assert after["spec"] == before["spec"] | added
         assert conditions(after)["Degraded"]["reason"] not in ("InvalidSpec", "ChildRefused", "NameTaken")
         assert after["status"]["pairingKey"] == before["status"]["pairingKey"]
