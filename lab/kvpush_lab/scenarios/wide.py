@@ -37,6 +37,7 @@ TARGETS = {
     "resumed_streams": (">=", 2),
     "verified": ("==", 2),
 }
+IN_THEIR_ZONE = {"zone": "us-west-2a"}  # the small nodes'. Or the first pod might take the others to another
 
 
 def _on_small_nodes(**parallelism: object) -> Manifest:
@@ -153,7 +154,7 @@ def wide(kubectl: Kubectl) -> Verdict:
     stories, gaps = list[Story](), list[float]()
     for name, (model, roles) in DEPLOYMENTS.items():
         console.print(f"The {name} model")
-        with deployed(kubectl, deploy.lab_resource(name, model, **roles)) as url:
+        with deployed(kubectl, deploy.lab_resource(name, model, placement=IN_THEIR_ZONE, **roles)) as url:
             stories.append(Story(kubectl, name, url))
             stories[-1].tell()
         gaps += compare_with_one_rank(model, stories[-1].load.sent)

@@ -132,7 +132,10 @@ def _refused(message: str, role: str) -> Problem:
 
 def _unscheduled(pod: Pod) -> Problem | None:
     for condition in pod.status.conditions:
-        if condition.reason == "SchedulingGated" and not (pod.is_gated and len(pod.spec.scheduling_gates) == 1):
+        # The operator's own gate is no problem, and the condition outlasts it for a moment.
+        if condition.reason == "SchedulingGated" and any(
+            gate.name != labels.GATE for gate in pod.spec.scheduling_gates
+        ):
             advice = "Look at whatever set the gate, such as a quota queue: it starts when that lets it."
             return Problem("SchedulingGated", f"is held by a scheduling gate. {advice}")
         if condition.reason == "Unschedulable":

@@ -138,3 +138,7 @@ GATED = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "S
 )
 def test_the_problem_is_that_of_the_pod_at_fault(pods, reasons):
     assert {each.pod_uid: each.reason for each in find_problems(Observed([], pods))} == reasons
+
+
+def test_a_gate_that_has_just_been_lifted_is_no_problem_either():
+    assert not find_problems(Observed([], [pod("s-0", status=GATED)]))
