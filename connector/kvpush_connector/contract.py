@@ -11,6 +11,8 @@ from typing import Annotated, Any, NewType
 
 import msgspec
 
+from kvpush_connector.load_report import LoadReport
+
 IDENTITY_ROUTE = "/kvpush/identity"
 PROGRESS_ROUTE = "/kvpush/progress/"  # GET, followed by a handoff's id
 RELEASE_ROUTE = "/kvpush/release/"  # POST, followed by a handoff's id
@@ -183,6 +185,7 @@ class Identity(msgspec.Struct, frozen=True):
     pods: int = 1  # that its ranks are in
     group: EngineName | None = None  # its engine's name, if that is a group
     protocol_version: int | None = None  # of KVPush's side channel. Engines give it from version 4
+    load: LoadReport | None = None  # only if it was asked for, and only with KVPush
 
     @property
     def name(self) -> EndpointName:

@@ -7,6 +7,7 @@ import zmq
 import zmq.asyncio
 
 from kvpush_connector.contract import ContainerEnded, Progress
+from kvpush_connector.load_report import LoadReport
 
 COMMAND = b"kvpush-command/1"
 TIMEOUT_SECONDS = 2
@@ -14,6 +15,7 @@ TIMEOUT_SECONDS = 2
 
 class GetStatus(msgspec.Struct, tag=True):
     handoff: str | None = None
+    wants_load: bool = False
 
 
 class Release(msgspec.Struct, tag=True):
@@ -32,6 +34,7 @@ class CoreStatus(msgspec.Struct):
     stuck_seconds: float | None = None  # for how long a rank has been stuck inside NIXL
     progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
     hung_seconds: float | None = None  # for how long its steps have been overdue
+    load: LoadReport | None = None
 
 
 def address(host: str, port: int) -> str:

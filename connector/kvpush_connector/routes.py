@@ -8,6 +8,7 @@ from kvpush_connector.asgi import AsgiApp, Receive, Scope, Send
 from kvpush_connector.contract import ContainerEnded
 from kvpush_connector.control import Release
 from kvpush_connector.journal import FAULT_HEADER, Fault
+from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_connector.metrics import PUSH_METRICS
 from kvpush_connector.serving.engine import CoreSilent, Engine
 
@@ -34,7 +35,9 @@ class EngineRoutes:
             if path == contract.METRICS_ROUTE:
                 return await _send(send, 200, b"text/plain; version=0.0.4", generate_latest(PUSH_METRICS))
             if path.startswith("/kvpush/"):
-                return await _respond(send, 200, await _answer(engine, method, path, receive))
+                return await _respond(
+                    send, 200, await _answer(engine, method, path, scope.get("query_string", b""), receive)
+                )
             if path == "/health" and (problem := await engine.lasting_problem()):
                 raise HttpError(503, problem)
         except CoreSilent as error:
@@ -48,9 +51,9 @@ class EngineRoutes:
         return await self.app(scope, receive, send)
 
 
-async def _answer(engine: Engine, method: str, path: str, receive: Receive) -> object:
+async def _answer(engine: Engine, method: str, path: str, query: bytes, receive: Receive) -> object:
     if (method, path) == ("GET", contract.IDENTITY_ROUTE):
-        return await engine.identity()
+        return await engine.identity(with_load=query == LOAD_QUERY.encode())
     if method == "GET" and path.startswith(contract.PROGRESS_ROUTE):
         return await engine.progress(path.removeprefix(contract.PROGRESS_ROUTE))
     if method == "POST" and path.startswith(contract.RELEASE_ROUTE):

@@ -49,7 +49,7 @@ class KVPushConnector(ConnectorBase):
     def update_state_after_alloc(
         self, request: vllm.VllmRequest, blocks: vllm.AllocatedBlocks, num_external_tokens: int
     ) -> None:
-        self.scheduler.blocks_allocated(Request(request), blocks, num_external_tokens)
+        self.scheduler.room_given(Request(request), blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: vllm.SchedulerOutput) -> ToRanks[StepOrders]:
         return ToRanks(self.scheduler.take_orders(scheduled_tokens(scheduler_output)))

@@ -21,6 +21,7 @@ import msgspec
 from kvpush_connector import contract
 from kvpush_connector.contract import Progress
 from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
+from kvpush_connector.engine.load_meter import LoadMeter
 from kvpush_connector.engine.step_clock import SHORTEST_HANG_SECONDS, StepClock
 from kvpush_connector.engine.steps import SLEEP_SECONDS, StepOrders
 from kvpush_connector.handoff.decode import DecodeSide
@@ -57,6 +58,7 @@ class HandoffScheduler(ABC, Generic[Side]):
         self._mismatched: deque[str] = deque(maxlen=256)  # handoffs, for a router that asks why one failed
         shortest_hang = self.seconds_setting(core, contract.SHORTEST_HANG_SETTING, SHORTEST_HANG_SECONDS)
         self._clock = StepClock(shortest_hang, time.monotonic(), core.most_tokens_of_siblings)
+        self._meter = LoadMeter()
         self._resumed: dict[str, list[int]] = {}  # the tokens that each resumed request's grammar has yet to see
         self._starved_since: float | None = None
         self._channel = SideChannel(self.me.host, self.me.port)
@@ -78,6 +80,15 @@ class HandoffScheduler(ABC, Generic[Side]):
             except ValueError as error:  # the API server checks a router's journal first, so this is not one
                 log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
         self.add_request(request, params)
+        with self._lock:
+            self._meter.request_arrived(
+                request, not params.get("do_remote_decode"), bool(params.get("do_remote_prefill"))
+            )
+
+    def room_given(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
+        self.blocks_allocated(request, blocks, tokens_to_receive)
+        with self._lock:
+            self._meter.room_given(request.id, tokens_to_receive > 0)
 
     def request_is_ready(self, request: Request) -> None:
         """Notes that vLLM is trying to schedule a request, which it does only once its grammar has been compiled."""
@@ -87,8 +98,9 @@ class HandoffScheduler(ABC, Generic[Side]):
     def request_ended(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
         self.prompt_sizes.pop(request.id, None)
         self._resumed.pop(request.id, None)
-        if not self.prompt_sizes:
-            with self.event() as now:
+        with self.event() as now:
+            self._meter.request_ended(request.id)
+            if not self.prompt_sizes:
                 self._clock.work_ended(now)
         return self.finish_request(request, block_ids)
 
@@ -149,6 +161,7 @@ class HandoffScheduler(ABC, Generic[Side]):
             orders, self.orders = self.orders, StepOrders(step=self.orders.step + 1)
             self._unpins, self.step_due = [], False
             self._clock.step_scheduled(sum(scheduled.values()), time.monotonic())
+            self._meter.step_scheduled(scheduled, time.monotonic())
         return orders
 
     def sleep_unless_a_step_is_due(self) -> None:
@@ -162,7 +175,9 @@ class HandoffScheduler(ABC, Generic[Side]):
             self.core.sleep_until_woken(SLEEP_SECONDS)
 
     def take_metric_updates(self) -> list[MetricUpdate]:
+        """vLLM asks once for each step's output, so this also marks that step's end."""
         with self._lock:
+            self._meter.step_ended(time.monotonic())
             return self.metrics.take()
 
     def has_work(self) -> bool:
@@ -190,7 +205,9 @@ class HandoffScheduler(ABC, Generic[Side]):
             handoff = command.handoff if isinstance(command, GetStatus) else None
             progress = self._progress(handoff, now) if handoff else Progress.UNKNOWN
             hung_seconds = self._clock.hung_seconds(now)
-            return CoreStatus(starved_seconds, self._quarantined, self.stuck_seconds(now), progress, hung_seconds)
+            wants_load = isinstance(command, GetStatus) and command.wants_load
+            load = self._meter.report(self.core.used_tokens, now) if wants_load else None
+            return CoreStatus(starved_seconds, self._quarantined, self.stuck_seconds(now), progress, hung_seconds, load)
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:

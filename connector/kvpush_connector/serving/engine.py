@@ -43,7 +43,7 @@ class Engine:
 
     async def lasting_problem(self) -> str | None:
         """Returns a problem that only a restart will cure. vLLM's own /health passes on an engine that cannot work."""
-        problems = await self._problems()
+        problems = _problems(await self.command(GetStatus()))
         return next((problem for problem, seconds in problems.items() if seconds > PROBLEM_GRACE_SECONDS), None)
 
     async def progress(self, handoff: str) -> Progress:
@@ -55,8 +55,9 @@ class Engine:
         is_in_line = self._server.role is Role.PREFILL and self._watcher and self._watcher.is_working()
         return Progress.QUEUED if progress is Progress.WAITING and is_in_line else progress
 
-    async def identity(self) -> Identity:
-        server, problems, span = self._server, await self._problems(), contract.own_span()
+    async def identity(self, with_load: bool = False) -> Identity:
+        status = await self.command(GetStatus(wants_load=with_load))
+        server, problems, span = self._server, _problems(status), contract.own_span()
         host, port = contract.side_channel(server.data_rank)
         return Identity(
             engine_id=server.engine_id,
@@ -81,13 +82,14 @@ class Engine:
             pods=len(span.addresses) if span else 1,
             group=EngineName(os.environ.get(contract.GROUP_NAME_VARIABLE, "")) or None,
             protocol_version=PROTOCOL_VERSION if self._has_our_connector else None,
+            load=status.load,
         )
 
-    async def _problems(self) -> dict[str, float]:
-        """Returns what keeps the engine from working, with how many seconds each problem has lasted."""
-        status = await self.command(GetStatus())
-        durations = {HUNG: status.hung_seconds, STARVED: status.starved_seconds, STUCK: status.stuck_seconds}
-        return {problem: seconds for problem, seconds in durations.items() if seconds is not None}
+
+def _problems(status: CoreStatus) -> dict[str, float]:
+    """Returns what keeps the engine from working, with how many seconds each problem has lasted."""
+    durations = {HUNG: status.hung_seconds, STARVED: status.starved_seconds, STUCK: status.stuck_seconds}
+    return {problem: seconds for problem, seconds in durations.items() if seconds is not None}
 
 
 def _group_problem() -> str | None:

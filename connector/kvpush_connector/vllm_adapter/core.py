@@ -103,10 +103,16 @@ class Core:
     @property
     def spare_tokens(self) -> int:
         """The room that is left in an empty cache beside the longest possible prompt."""
-        whole = (
-            getattr(self._config.cache_config, "kv_cache_size_tokens", None) or self.total_blocks * self.block_tokens
-        )
-        return whole - self.room_for(self._config.model_config.max_model_len) - self.block_tokens  # vLLM keeps a block
+        longest = self.room_for(self._config.model_config.max_model_len)
+        return self._cache_tokens - longest - self.block_tokens  # vLLM keeps a block
+
+    @property
+    def used_tokens(self) -> int:
+        return round(self._cache_tokens * (1 - self._cache.block_pool.get_num_free_blocks() / self.total_blocks))
+
+    @property
+    def _cache_tokens(self) -> int:
+        return getattr(self._config.cache_config, "kv_cache_size_tokens", None) or self.total_blocks * self.block_tokens
 
     def room_for(self, prompt_tokens: int) -> int:
         """The most room that a prompt takes, in tokens: each cache group may need a block more than it fills."""

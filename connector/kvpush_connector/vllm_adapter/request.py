@@ -35,6 +35,10 @@ class Request:
         return self.raw.num_computed_tokens - self.raw.num_in_flight_tokens
 
     @property
+    def output_tokens(self) -> int:
+        return len(self.raw.output_token_ids)
+
+    @property
     def is_running(self) -> bool:
         return str(self.raw.status) == RUNNING
 
