@@ -129,6 +129,13 @@ def router(
         float, Option(min=0, help="The budget for re-measuring pairs; 0 also turns warming off.")
     ] = Settings.probes_per_minute,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
+    ttft_objective_ms: Annotated[
+        int | None,
+        Option(min=1, help="The objective for a first token. With either objective, work moves between roles."),
+    ] = None,
+    tpot_objective_ms: Annotated[
+        int | None, Option(min=1, help="The objective for each further token, on average.")
+    ] = None,
     resume_streams: Annotated[
         bool, Option(help="Go on with a stream on another engine when its own is lost.")
     ] = Settings.resume_streams,
@@ -163,6 +170,8 @@ def router(
         resume_streams=resume_streams,
         body_memory_mib=body_memory_mib,
         client_stall_seconds=client_stall_timeout,
+        ttft_seconds=ttft_objective_ms and ttft_objective_ms / 1e3,
+        tpot_seconds=tpot_objective_ms and tpot_objective_ms / 1e3,
     )
     configure_logging(log_level)
     run_router(settings, prefill or [], decode or [], namespace, instance)

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import PushTime
+from kvpush_connector.load_report import LoadReport
 from kvpush_router.api.drain import Drain
 from kvpush_router.api.monitoring import Monitoring
 from kvpush_router.api.parser import Parser
@@ -37,7 +38,7 @@ class Router:
         self.settings, self.metrics, self.scheduler = settings, Metrics(), Scheduler(settings)
         self.clock, self.budget = ResponsiveClock(), Budget(settings.body_memory_mib * 2**20)
         self.supervisor = Supervisor(lambda task: self.metrics.task_failures.labels(task).inc())
-        self.fleet = Fleet(settings, session, self.clock, self.supervisor, self._on_fleet_change)
+        self.fleet = Fleet(settings, session, self.clock, self.supervisor, self._on_fleet_change, self._on_load)
         client = EndpointClient(session, self.fleet, self.clock, self.budget)
         self._context = Context(settings, client, self.metrics, self.clock, self.supervisor, self._on_push_times)
         self._turns, self.drain, self._push_times = Turns(), Drain(), PushTimes()
@@ -81,6 +82,9 @@ class Router:
         self.metrics.plan_version.set(self.fleet.plan.version if self.fleet.plan else 0)
         self.prober.wake()
         self.scheduler.queue.wake_first()
+
+    def _on_load(self, endpoint: Endpoint, report: LoadReport, asked_at: float) -> None:
+        self.scheduler.learn_load(endpoint, report, asked_at, time.monotonic())
 
     def _on_push_times(self, prefill: Endpoint, pushes: list[PushTime]) -> None:
         now = time.monotonic()

@@ -40,3 +40,9 @@ class Settings:
     resume_seconds: float = 10  # how long a stream waits for an engine that can resume it
     body_memory_mib: int = 192  # for all the bytes that are being read, held and sent
     client_stall_seconds: float = 30  # after which a client that neither reads nor uploads is cut off
+    ttft_seconds: float | None = None  # the objectives: for the first token, and for the mean time of the others
+    tpot_seconds: float | None = None
+
+    @property
+    def has_objectives(self) -> bool:
+        return bool(self.ttft_seconds or self.tpot_seconds)

@@ -1605,6 +1605,21 @@ spec:
                   queueTimeoutSeconds: 120
                   resumeStreams: true
                   logLevel: info
+              objectives:
+                properties:
+                  timeToFirstTokenMilliseconds:
+                    maximum: 3600000
+                    minimum: 1
+                    type: integer
+                    description: The longest that a request should wait for its first token.
+                  timePerOutputTokenMilliseconds:
+                    maximum: 60000
+                    minimum: 1
+                    type: integer
+                    description: The longest that an answer's further tokens should take, on average.
+                type: object
+                description: With either set, routers move work between the roles, and put first the requests that can meet
+                  them.
               rollout:
                 properties:
                   maxSurge:

@@ -246,6 +246,13 @@ class Router(Part):
     """Merged into the router's pods. Its container is named router."""
 
 
+class Objectives(Part):
+    time_to_first_token_milliseconds: Annotated[Int, Field(ge=1, le=3_600_000)] | None = None
+    """The longest that a request should wait for its first token."""
+    time_per_output_token_milliseconds: Annotated[Int, Field(ge=1, le=60_000)] | None = None
+    """The longest that an answer's further tokens should take, on average."""
+
+
 class Rollout(Part):
     max_surge: CountOrPercent = 0
     """Engines above the desired count during a rollout, for each role: a number, or a percentage rounded up."""
@@ -288,6 +295,8 @@ class Spec(Part):
     """How prefill engines are paired with decode engines."""
     router: Router = Router()
     """The OpenAI-compatible front door."""
+    objectives: Objectives = Objectives()
+    """With either set, routers move work between the roles, and put first the requests that can meet them."""
     rollout: Rollout = Rollout()
     """How engines are replaced after an edit."""
     recovery: Recovery = Recovery()

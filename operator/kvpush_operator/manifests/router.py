@@ -93,6 +93,8 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "max-queued-requests": router.max_queued_requests,
         "queue-timeout": router.queue_timeout_seconds,
         "probes-per-minute": inference.spec.pairing.probes_per_minute,
+        "ttft-objective-ms": inference.spec.objectives.time_to_first_token_milliseconds,
+        "tpot-objective-ms": inference.spec.objectives.time_per_output_token_milliseconds,
         "drain-timeout": drain_seconds,
         "log-level": router.log_level,
     }

@@ -30,7 +30,7 @@ from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.outcome import Answered, Begun, EndpointFailed, Failure, HandedOff, Outcome, Trouble
-from kvpush_router.scheduling.placement import Busy, Placement, Split
+from kvpush_router.scheduling.placement import Busy, Late, Placement, Split
 from kvpush_router.scheduling.request import RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
 
@@ -55,7 +55,7 @@ class Generation:
     def __init__(self, context: Context, scheduler: Scheduler, fleet: Fleet, request: Request, lease: Lease) -> None:
         """`lease` holds the request's body."""
         self._context, self._scheduler, self._fleet, self._request = context, scheduler, fleet, request
-        self._state = scheduler.begin(request.facts)
+        self._state = scheduler.begin(request.facts, time.monotonic())
         self._journal = Journal(request, lease, context.settings.resume_streams)
         self._resumes = 0
         self._unfinished: Split | None = None  # the placement of a handoff that is still running
@@ -103,8 +103,12 @@ class Generation:
                 while True:
                     await turn.wait()
                     turn.clear()
-                    with contextlib.suppress(Busy):
+                    try:
                         return self._schedule()
+                    except Late:
+                        self._scheduler.queue.note_late(turn.set)
+                    except Busy:
+                        pass
         except TimeoutError:
             raise NoRoom(most_seconds) from None
         finally:
@@ -137,7 +141,10 @@ class Generation:
         return is_telling and (not isinstance(placement, Split) or blame.is_at_fault(self._state))
 
     async def _run_attempt(self, placement: Placement) -> Outcome:
-        context, request, reservation = self._context, self._request, self._scheduler.reserve(self._state, placement)
+        context, request = self._context, self._request
+        reservation = self._scheduler.reserve(self._state, placement, time.monotonic())
+        if placement.is_late:
+            context.metrics.late.inc()
         if isinstance(placement, Split):
             strategy = STRATEGIES[placement.endpoint.connector]
             self.attempt = strategy(context, request, placement, reservation, self._journal)

@@ -98,7 +98,8 @@ class Handoff(Attempt):
             return Answered(is_error=not response.is_good)
         if self.may_start_early and response.has_ended_at_first_token:
             return Answered(is_error=False)  # it needed no KV, so it does not show that the link works
-        return HandedOff(self.time_transfer(response))
+        counted = (self.legs.prefill_usage() or {}).get("total_tokens")
+        return HandedOff(self.time_transfer(response), counted if isinstance(counted, int) else None)
 
     async def run_legs_together(self) -> Response:
         """Runs a push. Both legs leave at once, unless prefill's address has yet to be learned from its answer."""

@@ -22,6 +22,7 @@ class Endpoint:
     joined_at: float = 0.0
     usable: bool = True
     requests: int = 0  # that this router has open on it
+    late_requests: int = 0  # those of them that were too late to meet the objectives
     handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
     siblings: Sequence["Endpoint"] = field(default=(), repr=False)  # the other usable ones of a data-parallel engine
     kept_even_with: Sequence["Endpoint"] = field(default=(), repr=False)  # those of them that are sent requests

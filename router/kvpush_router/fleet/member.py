@@ -10,6 +10,11 @@ from kvpush_router.fleet.liveness import Liveness
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 0.25
 POLLS_PER_SECOND = 32  # of all the members that no request is waiting on, so a large fleet costs no more than this
+LOAD_POLL_SECONDS, LOAD_POLLS_PER_SECOND = 0.25, 128  # the same, for members whose load reports are used
+
+
+def load_poll_seconds(members: int) -> float:
+    return max(LOAD_POLL_SECONDS, members / LOAD_POLLS_PER_SECOND)
 
 
 @dataclass(eq=False)
@@ -32,9 +37,15 @@ class Member:
         return Contact.SERVING if self.is_headless or (self.endpoint and self.endpoint.usable) else Contact.UNWELL
 
     def is_due(self, members: int, now: float) -> bool:
-        """A member that keeps requests waiting is polled each second. The others share `POLLS_PER_SECOND`."""
+        """A member that keeps requests waiting is polled each second. The others share `POLLS_PER_SECOND`.
+
+        One that reports its load is polled more often.
+        """
         if self.is_polling:
             return False
+        reports_load = self.has_answered and self.endpoint and self.endpoint.identity and self.endpoint.identity.load
+        if reports_load and now - self.polled_at >= self.stagger * load_poll_seconds(members):
+            return True
         pause = POLL_SECONDS if self.has_answered else RETRY_SECONDS
         if self.liveness.waits and (not self.has_answered or now - self.liveness.heard_at >= pause):
             return now - self.polled_at >= pause

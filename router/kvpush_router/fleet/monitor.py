@@ -24,6 +24,7 @@ import msgspec
 from kvpush_common.plan import Plan
 from kvpush_common.router_contract import Contact
 from kvpush_connector.contract import IDENTITY_ROUTE, NO_ENDPOINT_STATUS, Identity, Role
+from kvpush_connector.load_report import LOAD_QUERY, LoadReport
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
@@ -35,7 +36,7 @@ from kvpush_router.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-SWEEP_SECONDS = 0.25
+SWEEP_SECONDS, SWEEP_SECONDS_WITH_LOAD = 0.25, 0.03
 POLL_TIMEOUT_SECONDS = 3
 HUNG_PATIENCE_SECONDS = 30  # for a stream that cannot be resumed, in case the hang is only a very long step
 # The router has run out of files, ports or memory, which says nothing about an engine.
@@ -54,9 +55,12 @@ class Fleet:
         clock: ResponsiveClock,
         supervisor: Supervisor,
         on_change: Callable[[], None],
+        on_load: Callable[[Endpoint, LoadReport, float], None],
     ) -> None:
+        """`on_load` also gets the time at which the report was asked for."""
         self._settings, self._session, self._on_change = settings, session, on_change
-        self._clock, self._supervisor = clock, supervisor
+        self._clock, self._supervisor, self._on_load = clock, supervisor, on_load
+        self._route = f"{IDENTITY_ROUTE}?{LOAD_QUERY}" if settings.has_objectives else IDENTITY_ROUTE
         self._listed: Mapping[str, Role] = {}
         self._members: dict[str, Member] = {}  # by URL
         self._unasked: set[str] | None = None  # none until the members are known
@@ -146,7 +150,7 @@ class Fleet:
                     self._remove_endpoint(member)
                 elif member.is_due(count, now):
                     self._start_poll(member)
-            await asyncio.sleep(SWEEP_SECONDS)
+            await asyncio.sleep(SWEEP_SECONDS_WITH_LOAD if self._settings.has_objectives else SWEEP_SECONDS)
 
     def _endpoints(self) -> Iterator[Endpoint]:
         return (member.endpoint for member in self._members.values() if member.endpoint)
@@ -167,7 +171,7 @@ class Fleet:
             self._supervisor.start("poll", self._poll(member))
 
     async def _poll(self, member: Member) -> None:
-        is_first = member.endpoint is None
+        is_first, asked_at = member.endpoint is None, time.monotonic()
         try:
             identity = await self._fetch_identity(member.url)
         except NoEndpoint:
@@ -179,6 +183,8 @@ class Fleet:
         else:
             if self._members.get(member.url) is member:
                 self._answered_poll(member, identity)
+                if member.endpoint and identity and identity.load:
+                    self._on_load(member.endpoint, identity.load, asked_at)
         finally:
             member.is_polling, member.polled_at = False, self._clock.now()
             member.stagger = random.random() if is_first else 1
@@ -186,7 +192,7 @@ class Fleet:
 
     async def _fetch_identity(self, url: str) -> Identity | None:
         """Returns None for a plain vLLM, which does not have the route."""
-        async with self._clock.timeout(POLL_TIMEOUT_SECONDS), self._session.get(url + IDENTITY_ROUTE) as response:
+        async with self._clock.timeout(POLL_TIMEOUT_SECONDS), self._session.get(url + self._route) as response:
             if response.status == 404:
                 return None
             if response.status == NO_ENDPOINT_STATUS:

@@ -19,6 +19,7 @@ class Snapshot:
         self, endpoints: Sequence[Endpoint], plan: Plan | None, settled: bool, now: float, is_suspended: bool = False
     ) -> None:
         self.endpoints, self.is_suspended = endpoints, is_suspended
+        self._members = frozenset(endpoints)
         self.settled = settled  # false while some address has yet to be asked for its identity
         self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
         self.follows_latency = plan is None or plan.policy == LATENCY_POLICY
@@ -47,6 +48,9 @@ class Snapshot:
         # A new endpoint that the plan leaves out gets pairs when its grace period ends.
         grace_ends = (endpoint.joined_at + PLAN_GRACE_SECONDS for endpoint in endpoints)
         self.expires_at = min((end for end in grace_ends if end > now), default=math.inf)
+
+    def has(self, endpoint: Endpoint) -> bool:
+        return endpoint in self._members
 
     def pairs(self) -> Iterator[Pair]:
         return (pair for pairs in self.pairs_from.values() for pair in pairs)

@@ -4,4 +4,6 @@ Start at `scheduler`, which takes a request and a snapshot of the fleet, and ret
 with `picker`, which weighs their `load` against the `affinity` of the prompt for their caches. A request that finds no
 room waits in the `queue`. Each attempt's `outcome` is reported back to the scheduler, and `blame` decides
 whose fault a failure was.
+
+With objectives, `triage` has the last word. It weighs each `forecast`, which is made from an endpoint's `outlook`.
 """

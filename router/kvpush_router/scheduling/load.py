@@ -55,9 +55,10 @@ def is_ahead_of_siblings(endpoint: Endpoint) -> bool:
 class Load:
     """One request's part in one endpoint's counters. Ending it twice does no harm."""
 
-    def __init__(self, endpoint: Endpoint, handoff_tokens: int) -> None:
-        self._endpoint, self._tokens, self._is_counted = endpoint, handoff_tokens, True
+    def __init__(self, endpoint: Endpoint, handoff_tokens: int, is_late: bool = False) -> None:
+        self._endpoint, self._tokens, self._is_counted, self._is_late = endpoint, handoff_tokens, True, is_late
         endpoint.requests += 1
+        endpoint.late_requests += is_late
         endpoint.handoff_tokens += handoff_tokens
 
     def set_handoff_tokens(self, tokens: int) -> None:
@@ -67,6 +68,7 @@ class Load:
     def end(self) -> None:
         self.set_handoff_tokens(0)
         self._endpoint.requests -= self._is_counted
+        self._endpoint.late_requests -= self._is_counted and self._is_late
         self._is_counted = False
 
 
@@ -75,7 +77,7 @@ class Reservation:
 
     def __init__(self, placement: Placement, tokens: int, on_room: Callable[[], None]) -> None:
         self._tokens, self._on_room = tokens, on_room
-        self._answer = Load(placement.endpoint, 0)
+        self._answer = Load(placement.endpoint, 0, placement.is_late)
         self._prefill: Load | None = None
         if isinstance(placement, Split) and not placement.local_below:
             self.start_handoff(placement.pair.prefill)

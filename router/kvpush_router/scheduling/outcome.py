@@ -12,6 +12,7 @@ class HandedOff:
     """The KV reached decode, which has begun its answer."""
 
     is_timed: bool  # whether prefill or the router has measured the transfer
+    prompt_tokens: int | None = None  # by prefill's count
 
 
 @dataclass(slots=True)

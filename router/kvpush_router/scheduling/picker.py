@@ -30,7 +30,7 @@ class Picker:
             return None
         pairs = [pair for pair in snapshot.pairs_to[decode] if pair.health.works(now, self._probing)]
         if handoff_tokens:
-            shortest_queue = min(prefill.handoff_tokens for prefill in self._sample(snapshot.prefills))
+            shortest_queue = min(prefill.handoff_tokens for prefill in self.sample(snapshot.prefills))
             longest_queue = shortest_queue + affinity.shared_tokens
             pairs = [pair for pair in pairs if has_room(pair.prefill) and pair.prefill.handoff_tokens <= longest_queue]
             pairs = [pair for pair in pairs if pair.health.slow_until <= now]
@@ -41,7 +41,7 @@ class Picker:
 
         Raises Busy if it is worth waiting: some pair works but is full, or is about to be probed.
         """
-        sample = self._sample(snapshot.prefills)
+        sample = self.sample(snapshot.prefills)
         pair = self._pair_from(snapshot, sample, tokens, now)
         if pair or sample is snapshot.prefills:
             return pair
@@ -84,10 +84,10 @@ class Picker:
         """
         if not snapshot.unpaired_decodes or not snapshot.decodes_by_group:
             return None
-        idlest = self._least_loaded(self._sample(snapshot.unpaired_decodes))
+        idlest = self._least_loaded(self.sample(snapshot.unpaired_decodes))
         is_needed = all(
             mean_requests(decodes) >= overload_threshold([idlest]) or not any(map(has_room, decodes))
-            for decodes in map(self._sample, snapshot.decodes_by_group.values())
+            for decodes in map(self.sample, snapshot.decodes_by_group.values())
         )
         return idlest if is_needed and has_room(idlest) else None
 
@@ -95,16 +95,21 @@ class Picker:
         """Returns the conversation's endpoint, or else the least loaded one. Raises Busy if all are full."""
         if preferred := preferred_decode(affinity, candidates, 0):
             return preferred
-        if free := [
-            endpoint for endpoint in self._sample(candidates.endpoints) if not needs_room or has_room(endpoint)
-        ]:
+        if free := [endpoint for endpoint in self.sample(candidates.endpoints) if not needs_room or has_room(endpoint)]:
             return self._least_loaded(free)
         raise Busy
+
+    def quick_pairs(self, pairs: list[Pair], now: float) -> list[Pair]:
+        """Returns those that work, and whose links are not slow unless all are."""
+        working = self._working(pairs, now)
+        return [
+            pair for pair in working if pair.state is not PairState.SLOW and pair.health.slow_until <= now
+        ] or working
 
     def _least_loaded(self, endpoints: Sequence[Endpoint]) -> Endpoint:
         return min(endpoints, key=lambda endpoint: (endpoint.requests, self._chance.random()))
 
-    def _sample(self, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    def sample(self, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         """The best of a few drawn at random is nearly as good as the best of all."""
         return endpoints if len(endpoints) <= SAMPLE else self._chance.choices(endpoints, k=SAMPLE)
 
@@ -118,7 +123,7 @@ class Picker:
         """Returns the groups whose decode endpoints are much busier than those of the quietest group."""
         if len(snapshot.decodes_by_group) < 2:
             return set()
-        groups = {group: self._sample(decodes) for group, decodes in snapshot.decodes_by_group.items()}
+        groups = {group: self.sample(decodes) for group, decodes in snapshot.decodes_by_group.items()}
         threshold = overload_threshold(min(groups.values(), key=mean_requests))
         return {group for group, decodes in groups.items() if mean_requests(decodes) >= threshold}
 

@@ -13,6 +13,8 @@ class Reason(StrEnum):
     UNSPLITTABLE = "unsplittable"
     SHORT_PROMPT = "short_prompt"
     CACHED_PREFIX = "cached_prefix"
+    PREFILL_BUSY = "prefill_busy"
+    DECODE_BUSY = "decode_busy"
     NO_PAIR = "no_pair"
     PREFILL_UNREACHABLE = "prefill_unreachable"
     PREFILL_ERROR = "prefill_error"
@@ -25,7 +27,10 @@ class Reason(StrEnum):
     @property
     def is_fallback(self) -> bool:
         """Whether the request should have been split. Otherwise it ran on one endpoint by choice."""
-        return self not in (Reason.UNSPLITTABLE, Reason.SHORT_PROMPT, Reason.CACHED_PREFIX)
+        return self not in BY_CHOICE
+
+
+BY_CHOICE = {Reason.UNSPLITTABLE, Reason.SHORT_PROMPT, Reason.CACHED_PREFIX, Reason.PREFILL_BUSY, Reason.DECODE_BUSY}
 
 
 @dataclass(slots=True)
@@ -34,6 +39,11 @@ class Unsplit:
 
     endpoint: Endpoint
     reason: Reason
+    is_late: bool = False  # it is not expected to meet the objectives
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        return (self.endpoint,)
 
 
 @dataclass(slots=True)
@@ -43,6 +53,13 @@ class Split:
     pair: Pair
     # If set, decode is asked first, and serves alone when it has fewer tokens than this left to compute.
     local_below: int = 0
+    by_affinity: bool = False  # so prefill probably has the start of the prompt cached
+    is_late: bool = False
+    may_start_early: bool = True  # from prefill's token, before the KV has landed
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        return self.pair.prefill, self.pair.decode
 
     @property
     def endpoint(self) -> Endpoint:
@@ -55,3 +72,7 @@ Placement = Split | Unsplit
 
 class Busy(Exception):
     """There are endpoints for this request, but none can take it now. It should wait in the queue."""
+
+
+class Late(Busy):
+    """The request can no longer meet the objectives, so it should wait behind those that can."""

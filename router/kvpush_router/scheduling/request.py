@@ -29,6 +29,7 @@ class RequestState:
     facts: RequestFacts
     affinity: Affinity
     unsplit_reason: Reason | None  # why it should not be split, or why its last handoff failed
+    arrived_at: float = 0.0
     failed_pairs: list[Pair] = field(default_factory=list)
     avoided: list[Endpoint] = field(default_factory=list)
     doubted: list[Endpoint] = field(default_factory=list)  # the siblings of lost endpoints, which are a last resort

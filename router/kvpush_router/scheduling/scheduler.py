@@ -10,6 +10,8 @@ this list, and takes the first that applies:
 4. After a failed handoff, the request goes to another pair, once.
 5. With no pair left, it falls back to one endpoint, unless the fallback policy is Fail.
 
+With objectives, `triage` may then put a first attempt elsewhere, or make it wait.
+
 A stream that is resumed starts again at the top, as a retry. Only a first attempt needs room on its endpoints. When
 there is none, `schedule` raises Busy, and the caller waits in the queue.
 """
@@ -18,6 +20,7 @@ import random
 from dataclasses import replace
 
 from kvpush_connector.contract import Connector
+from kvpush_connector.load_report import LoadReport
 from kvpush_router.errors import Harmful, Refusal, Unservable
 from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.snapshot import Snapshot
@@ -31,6 +34,7 @@ from kvpush_router.scheduling.placement import Busy, Placement, Reason, Split, U
 from kvpush_router.scheduling.prefixes import PrefixMemory
 from kvpush_router.scheduling.queue import Queue
 from kvpush_router.scheduling.request import RequestFacts, RequestState
+from kvpush_router.scheduling.triage import Triage
 from kvpush_router.settings import FallbackPolicy, Settings
 
 MAX_SPLIT_ATTEMPTS = 2
@@ -43,39 +47,61 @@ class Scheduler:
         self.queue = Queue(settings.max_queued_requests)
         self.probing = bool(settings.probes_per_minute)
         self._settings = settings
-        self._picker = Picker(self.probing, chance or random.Random())
+        self._picker = Picker(self.probing, chance := chance or random.Random())
+        self._triage = Triage(settings, self._picker, chance) if settings.has_objectives else None
         self._memory = PrefixMemory()
 
-    def begin(self, facts: RequestFacts) -> RequestState:
+    def begin(self, facts: RequestFacts, now: float = 0.0) -> RequestState:
         affinity = estimate_affinity(facts.prefix, facts.tokens, self._memory)
-        return RequestState(facts, affinity, self._reason_not_to_split(facts))
+        return RequestState(facts, affinity, self._reason_not_to_split(facts), now)
 
     def must_queue(self, request: RequestState) -> bool:
         """Whether a new request has to wait behind those in the queue, without asking for a placement first.
 
-        One that needs no handoff may overtake, since the others may be waiting only for room for a handoff.
+        One that needs no handoff may overtake, since the others may be waiting only for room for a handoff. With
+        objectives any may, since the others have found no placement that meets them.
         """
-        return bool(self.queue) and request.unsplit_reason is None and not self._seems_cached(request)
+        return (
+            bool(self.queue)
+            and not self._aims_at_objectives
+            and request.unsplit_reason is None
+            and not self._seems_cached(request)
+        )
 
     def schedule(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         """Places the request's next attempt, and changes nothing. Raises Busy, Harmful or Unservable if it cannot."""
         try:
+            if (
+                self._aims_at_objectives
+                and request.facts.generates
+                and not (request.is_retry or request.facts.stored_id)
+            ):
+                return self._place_by_objectives(request, snapshot, now)
             return self._place(request, snapshot, now)
         except Unservable:
             if not request.doubted:
                 raise
             return self._place(replace(request, doubted=[]), snapshot, now)  # perhaps only a connection was lost
 
-    def reserve(self, request: RequestState, placement: Placement) -> Reservation:
+    def reserve(self, request: RequestState, placement: Placement, now: float = 0.0) -> Reservation:
         """Counts the attempt as load on its endpoints, and remembers where its prompt went."""
         self._memory.remember(request.facts.prefix, placement.endpoint.name)
+        if self._triage and request.facts.generates:
+            self._triage.note(request, placement, now)
         return Reservation(placement, request.facts.tokens, self.queue.wake_first)
+
+    def learn_load(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
+        if self._triage:
+            self._triage.outlooks.learn(endpoint, report, asked_at, now)
+            self.queue.wake_first()
 
     def report(self, request: RequestState, placement: Placement, outcome: Outcome, now: float) -> list[FailedHandoff]:
         """Updates the pairs' health and the request's state. Returns the handoffs that are now known to have failed."""
         if isinstance(placement, Split) and isinstance(outcome, HandedOff):
             request.prefilled_on = placement.pair.prefill
             placement.pair.health.record_push(request.facts.tokens, outcome.is_timed, now)
+            if self._triage and outcome.prompt_tokens:
+                self._triage.outlooks.learn_tokens(outcome.prompt_tokens, request.facts.tokens, now)
             if not self.probing:
                 placement.pair.health.clear_failures()
         return blame.record_outcome(request, placement, outcome, now)
@@ -106,7 +132,7 @@ class Scheduler:
     def refusal(self, snapshot: Snapshot, now: float) -> str | None:
         """Says why a new request that is long enough to split would get 503 now. One that would queue is served."""
         try:
-            self.schedule(self.begin(RequestFacts(self._settings.min_remote_prefill_tokens)), snapshot, now)
+            self.schedule(self.begin(RequestFacts(self._settings.min_remote_prefill_tokens), now), snapshot, now)
         except Unservable as refusal:
             return str(refusal)
         except Busy:
@@ -117,6 +143,20 @@ class Scheduler:
         if not facts.generates or not facts.can_split:
             return Reason.UNSPLITTABLE
         return Reason.SHORT_PROMPT if facts.tokens < self._settings.min_remote_prefill_tokens else None
+
+    @property
+    def _aims_at_objectives(self) -> bool:
+        """Engines with a stock connector, or an earlier one of ours, make no load reports."""
+        return self._triage is not None and self._triage.outlooks.has_pace
+
+    def _place_by_objectives(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
+        """A request that the usual rules refuse is refused all the same, so the fallback policy keeps its meaning."""
+        try:
+            usual = self._place(request, snapshot, now)
+        except Busy:
+            usual = None
+        assert self._triage
+        return self._triage.place(request, usual, snapshot, now)
 
     def _place(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         if blame.is_harmful(request):
@@ -140,11 +180,12 @@ class Scheduler:
         if may_fall_back and (unpaired := self._picker.unpaired_decode(snapshot)):
             return Unsplit(unpaired, Reason.NO_PAIR)
         tokens, seems_cached = request.facts.tokens, self._seems_cached(request)
-        pair = self._picker.pair_by_affinity(snapshot, request.affinity, 0 if seems_cached else tokens, now)
-        if pair := pair or self._picker.pair_by_load(snapshot, tokens, now):
+        preferred = self._picker.pair_by_affinity(snapshot, request.affinity, 0 if seems_cached else tokens, now)
+        if pair := preferred or self._picker.pair_by_load(snapshot, tokens, now):
             # Only our own connector can be asked whether it has the prompt.
             can_ask = pair.decode.connector is Connector.KV_PUSH and pair.decode.identity is not None
-            return Split(pair, self._settings.min_remote_prefill_tokens if seems_cached and can_ask else 0)
+            local_below = self._settings.min_remote_prefill_tokens if seems_cached and can_ask else 0
+            return Split(pair, local_below, by_affinity=pair is preferred)
         if not snapshot.settled:
             raise Busy  # an endpoint has just joined, and may complete a pair
         return None

@@ -9,7 +9,7 @@ from kvpush_router.settings import FallbackPolicy
 
 class KVPushHandoff(Handoff):
     async def run_legs(self) -> Response:
-        self.may_start_early = self._can_recover_after_a_token()
+        self.may_start_early = self.placement.may_start_early and self._can_recover_after_a_token()
         if self.placement.local_below:
             return await self._ask_decode_first()
         return await self.run_legs_together()

@@ -1,0 +1,141 @@
+"""What a router expects of each endpoint: its last load report, moved on by the time and by what was sent since.
+
+Reports count every router's requests, so routers need not talk to each other.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from kvpush_connector.load_report import LoadReport, Totals
+from kvpush_router.fleet.endpoint import Endpoint
+
+DELIVERY_SECONDS = 0.03  # from a placement until the endpoint's core has the request
+MEMORY_SECONDS = 5  # of the averages here. They must follow a change of workload
+USUAL_CHUNK_TOKENS = 2048  # for an endpoint that does not say
+MOST_MISCOUNT = 5
+FRESH_REPORTS = 16  # the most endpoints that `lately_reported` has
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What one placement gives one endpoint."""
+
+    prompt_tokens: float  # to compute
+    held_tokens: float
+    streams: int
+    sent_at: float
+
+
+class Ratio:
+    """A quotient of two sums, in which old terms fade. It keeps its value while nothing is added."""
+
+    def __init__(self, value: float, weight: float) -> None:
+        self._above, self._below, self._least, self._added_at = value * weight, weight, weight, -math.inf
+
+    def add(self, above: float, below: float, now: float) -> None:
+        kept = max(math.exp((self._added_at - now) / MEMORY_SECONDS), min(1.0, self._least / self._below))
+        self._above, self._below, self._added_at = kept * self._above + above, kept * self._below + below, now
+
+    @property
+    def value(self) -> float:
+        return self._above / self._below
+
+
+class Outlook:
+    """One endpoint's. Its pace is its own where it has learned that, and else another endpoint's."""
+
+    def __init__(self, chunk_tokens: int, report: LoadReport, now: float) -> None:
+        self.report, self.reported_at, self.chunk_tokens = report, now, chunk_tokens
+        self.step_seconds = self.seconds_per_token = 0.0
+        self._unreported: list[Work] = []
+        self._from_others = Ratio(0, 1)  # the prompt tokens that other routers send it in a second
+        self._add_up()
+
+    def learn(self, report: LoadReport, asked_at: float, now: float) -> None:
+        counted_until = asked_at - report.unread_seconds - DELIVERY_SECONDS
+        own = sum(work.prompt_tokens for work in self._unreported if work.sent_at <= counted_until)
+        everyones = report.totals.prompt_tokens - self.report.totals.prompt_tokens
+        self._from_others.add(everyones - own, now - self.reported_at, now)
+        self.report, self.reported_at = report, now
+        self._unreported = [work for work in self._unreported if work.sent_at > counted_until]
+        self._add_up()
+
+    def add(self, work: Work) -> None:
+        self._unreported.append(work)
+        self._add_up()
+
+    def _add_up(self) -> None:
+        report, sent = self.report, self._unreported
+        self.prompt_tokens = report.prompt_tokens + sum(work.prompt_tokens for work in sent)  # since the report
+        self.held_tokens = report.held_tokens + sum(work.held_tokens for work in sent)
+        self.coming_streams = report.coming_streams + sum(work.streams for work in sent)
+        self.streams = report.streams + self.coming_streams
+
+    def light_step_seconds(self, more_streams: int = 0) -> float:
+        """How long a step with no prompt in it takes."""
+        return self.step_seconds + self.seconds_per_token * (self.streams + more_streams)
+
+    def prompt_seconds(self, tokens: float) -> float:
+        return tokens * (self.seconds_per_token + self.light_step_seconds() / self.chunk_tokens)
+
+    def backlog_seconds(self, now: float) -> float:
+        """How long a new prompt would wait for those ahead of it."""
+        free_at = self.reported_at + self.prompt_seconds(self.report.prompt_tokens)
+        for work in self._unreported:
+            free_at = max(free_at, work.sent_at) + self.prompt_seconds(work.prompt_tokens)
+        from_others = min(1.0, self.prompt_seconds(max(0.0, self._from_others.value))) * (now - self.reported_at)
+        return max(0.0, free_at - now + from_others)
+
+
+class Outlooks:
+    """Those of the whole fleet, with what they show of the workload."""
+
+    def __init__(self) -> None:
+        self.answer_tokens = Ratio(100, 2)  # the mean length of an answer
+        self.tokens_per_step = Ratio(1, 100)
+        self.tokens_per_estimate = Ratio(1, 1000)  # the router has no tokenizer, and learns how far off it is
+        self.lately_reported: deque[Endpoint] = deque(maxlen=FRESH_REPORTS)
+        self._outlooks: WeakKeyDictionary[Endpoint, Outlook] = WeakKeyDictionary()
+        self._step_seconds = self._rank_seconds_per_token = 0.0  # the latest that any endpoint has learned
+
+    @property
+    def has_pace(self) -> bool:
+        """Whether some endpoint has reported how quickly it computes a prompt."""
+        return bool(self._rank_seconds_per_token)
+
+    def of(self, endpoint: Endpoint) -> Outlook | None:
+        """Returns None if the endpoint makes no reports, or no endpoint has computed a prompt yet."""
+        outlook = self._outlooks.get(endpoint)
+        return outlook if outlook and outlook.seconds_per_token else None
+
+    def learn(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
+        assert endpoint.identity
+        layout, ranks = endpoint.identity.layout, endpoint.identity.tensor_parallel_size
+        if outlook := self._outlooks.get(endpoint):
+            self._learn_of_answers(outlook.report.totals, report.totals, now)
+            outlook.learn(report, asked_at, now)
+        else:
+            chunk_tokens = layout.chunk_tokens if layout else USUAL_CHUNK_TOKENS
+            outlook = self._outlooks[endpoint] = Outlook(chunk_tokens, report, now)
+        self._step_seconds = outlook.step_seconds = report.step_seconds or self._step_seconds
+        self._rank_seconds_per_token = (report.seconds_per_token or 0) * ranks or self._rank_seconds_per_token
+        outlook.seconds_per_token = self._rank_seconds_per_token / ranks
+        self.lately_reported.append(endpoint)
+
+    def learn_tokens(self, counted: int, estimated: int, now: float) -> None:
+        """Takes an engine's count of a prompt. One that is far off, as with an image, says nothing about the others."""
+        if estimated / MOST_MISCOUNT <= counted <= estimated * MOST_MISCOUNT:
+            self.tokens_per_estimate.add(counted, estimated, now)
+
+    def add(self, endpoint: Endpoint, work: Work) -> None:
+        if outlook := self._outlooks.get(endpoint):
+            outlook.add(work)
+
+    def _learn_of_answers(self, before: Totals, after: Totals, now: float) -> None:
+        """Tokens made for each answer that ends is the mean length, without waiting for the long ones to end."""
+        tokens, steps = after.answer_tokens - before.answer_tokens, after.answer_steps - before.answer_steps
+        if tokens > 0:
+            self.answer_tokens.add(tokens, after.answers - before.answers, now)
+            self.tokens_per_step.add(tokens, steps, now)

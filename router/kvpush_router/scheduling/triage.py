@@ -1,0 +1,186 @@
+"""Places a request's first attempt so that as many requests as possible meet the objectives.
+
+A placement's *worth* is the chance that the request meets them there, less its harm to others. See `forecast`.
+
+1. The usual placement stands while it is nearly sure to work and has no long wait. So a fleet with room to spare is
+   routed just as without objectives, by cache affinity and the pairing plan.
+2. Otherwise the worthiest one is taken: another pair, or the whole request on an endpoint of either role. Among equals,
+   streams go to the fuller decode endpoint. That keeps others free of streams, and so free to compute prompts.
+3. A request with no placement of any worth is *late*. It waits, and gets only capacity that nobody is using.
+4. One that has waited long is *overdue*. Those get a fixed share of the work whatever it costs, so that none starves.
+
+A prompt goes to the other role's endpoint, or a late one to any, only just after that endpoint's report. Routers poll
+at different moments, so each sees what the last one sent, and they do not all pounce on one idle endpoint.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kvpush_connector.contract import Role
+from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling.forecast import Forecast
+from kvpush_router.scheduling.load import has_room, is_ahead_of_siblings
+from kvpush_router.scheduling.outlook import Outlooks, Work
+from kvpush_router.scheduling.picker import Picker
+from kvpush_router.scheduling.placement import Busy, Late, Placement, Reason, Split, Unsplit
+from kvpush_router.scheduling.request import RequestState
+from kvpush_router.settings import Settings
+
+MARGIN = 0.92  # the share of the first token's objective that a prediction may use
+SHORT_WAIT = 0.2  # of that objective
+SURE, WORTHWHILE, HARMLESS = 0.95, 0.25, 0.1
+HASTE, PACKING = 0.6, 0.05  # what a whole objective's wait, and a full cache, count for beside worth
+FRESH_SECONDS = 0.1
+SPARE_SECONDS = 0.3  # an endpoint with less to compute might run dry before its next report
+OVERDUE_OBJECTIVES, OVERDUE_TIMEOUT_SHARE = 10, 0.25  # a request is overdue after the shorter of these
+OVERDUE_SHARE = 0.5  # of a prompt token, for each one that is placed on time
+MOST_CREDIT_PROMPTS = 4
+PREFILLS_TRIED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    placement: Placement
+    backlog_seconds: float  # where its prompt is computed
+    first_token_seconds: float  # from now
+    chance_of_pace: float
+    harm: float
+    fullness: float  # of the cache that its stream is in
+
+
+class Triage:
+    def __init__(self, settings: Settings, picker: Picker, chance: random.Random) -> None:
+        self.outlooks, self._picker, self._chance = Outlooks(), picker, chance
+        self._tpot_seconds, longest_wait = settings.tpot_seconds, OVERDUE_TIMEOUT_SHARE * settings.queue_seconds
+        self._ttft_seconds = settings.ttft_seconds or longest_wait
+        self._overdue_seconds = min(OVERDUE_OBJECTIVES * self._ttft_seconds, longest_wait)
+        self._credit = 0.0  # the prompt tokens that overdue requests may take
+        self._room_wanted_until = 0.0  # by an overdue request. Until then, no other is placed
+
+    def place(self, request: RequestState, usual: Placement | None, snapshot: Snapshot, now: float) -> Placement:
+        """`usual` is None if the usual endpoints are full. Raises Busy, or Late if the request should wait behind."""
+        forecast, waited = Forecast(self.outlooks, self._tpot_seconds, now), now - request.arrived_at
+        has_its_turn = waited >= self._overdue_seconds and self._credit > 0
+        if now < self._room_wanted_until and not has_its_turn:
+            raise self._wait(waited)
+        if usual and not all(map(self.outlooks.of, usual.endpoints)):
+            return usual
+        time_left = MARGIN * self._ttft_seconds - waited
+
+        def worth(option: Option) -> float:
+            return option.chance_of_pace * (option.first_token_seconds <= time_left) - option.harm
+
+        def rank(option: Option) -> float:
+            haste = HASTE * option.first_token_seconds / self._ttft_seconds
+            return worth(option) - haste + PACKING * option.fullness + 1e-6 * self._chance.random()
+
+        options = [first] if usual and (first := self._option(request, usual, forecast)) else []
+        if options and worth(options[0]) >= SURE and options[0].backlog_seconds <= SHORT_WAIT * self._ttft_seconds:
+            return self._timed(options[0], time_left, forecast)
+        others = (self._option(request, each, forecast) for each in self._alternatives(request, snapshot, forecast))
+        options += filter(None, others)
+        if worthwhile := [each for each in options if worth(each) >= WORTHWHILE]:
+            return self._timed(max(worthwhile, key=rank), time_left, forecast)
+        if placement := self._spare(options, now) or (has_its_turn and (self._least_harmful(options) or usual)):
+            return replace(placement, is_late=True)
+        if has_its_turn:
+            self._room_wanted_until = now + SPARE_SECONDS
+        raise self._wait(waited)
+
+    def note(self, request: RequestState, placement: Placement, now: float) -> None:
+        """Counts an attempt in the outlooks of its endpoints, until their reports include it."""
+        tokens, (computer, computed) = self._tokens(request), self._prompt_work(request, placement)
+        self.outlooks.add(placement.endpoint, Work(computed * (computer is placement.endpoint), tokens, 1, now))
+        if computer is not placement.endpoint:
+            self.outlooks.add(computer, Work(computed, tokens, 0, now))
+        if not placement.is_late:
+            self._credit = min(self._credit + OVERDUE_SHARE * computed, max(self._credit, MOST_CREDIT_PROMPTS * tokens))
+        elif self._credit > 0:
+            self._credit, self._room_wanted_until = self._credit - computed, 0.0
+
+    def _timed(self, option: Option, time_left: float, forecast: Forecast) -> Placement:
+        """Gives up prefill's early token where the time is there, and short answers would pay for it."""
+        placement, outlook = option.placement, self.outlooks.of(option.placement.endpoint)
+        if isinstance(placement, Split) and outlook and forecast.risk_of_starting_early(outlook) > 1 - SURE:
+            has_time = option.first_token_seconds + 2 * outlook.light_step_seconds() <= time_left
+            return replace(placement, may_start_early=not has_time)
+        return placement
+
+    def _spare(self, options: Sequence[Option], now: float) -> Placement | None:
+        def is_spare(option: Option) -> bool:
+            is_free = option.backlog_seconds <= SPARE_SECONDS and option.harm <= HARMLESS and option.chance_of_pace > 0
+            return is_free and self._is_fresh(option.placement.endpoints[0], now)
+
+        spare = list(filter(is_spare, options))
+        return min(spare, key=lambda each: each.first_token_seconds).placement if spare else None
+
+    def _least_harmful(self, options: Sequence[Option]) -> Placement | None:
+        def cost(option: Option) -> float:
+            return option.harm + option.first_token_seconds / self._ttft_seconds
+
+        return min(options, key=cost).placement if options else None
+
+    def _wait(self, waited: float) -> Busy:
+        return Late() if waited >= MARGIN * self._ttft_seconds else Busy()
+
+    def _alternatives(self, request: RequestState, snapshot: Snapshot, forecast: Forecast) -> Iterator[Placement]:
+        now, tokens = forecast.now, self._tokens(request)
+        fresh = [each for each in dict.fromkeys(self.outlooks.lately_reported) if self._is_fresh(each, now)]
+        for endpoint in filter(snapshot.has, fresh):
+            busy = Reason.PREFILL_BUSY if endpoint.role is Role.DECODE else Reason.DECODE_BUSY
+            yield Unsplit(endpoint, request.unsplit_reason or busy)
+        if request.unsplit_reason:
+            yield from (
+                Unsplit(each, request.unsplit_reason) for each in self._picker.sample(snapshot.for_unsplit.endpoints)
+            )
+            return
+        costs = {
+            prefill: forecast.harm(prefill, tokens) + outlook.backlog_seconds(now) / self._ttft_seconds
+            for prefill in (*self._picker.sample(snapshot.prefills), *fresh)
+            if prefill in snapshot.pairs_from and (outlook := self.outlooks.of(prefill)) and has_room(prefill)
+        }
+        for prefill in sorted(costs, key=costs.__getitem__)[:PREFILLS_TRIED]:
+            pairs = self._picker.quick_pairs(snapshot.pairs_from[prefill], now)
+            yield from (Split(pair) for pair in pairs if not is_ahead_of_siblings(pair.decode))
+
+    def _option(self, request: RequestState, placement: Placement, forecast: Forecast) -> Option | None:
+        """Returns None if the endpoint that would answer has no room, or nothing is known of one."""
+        (computer, computed), endpoint, tokens = (
+            self._prompt_work(request, placement),
+            placement.endpoint,
+            self._tokens(request),
+        )
+        computing, answering = self.outlooks.of(computer), self.outlooks.of(endpoint)
+        if not (computing and answering and forecast.has_room(endpoint, answering, tokens)):
+            return None
+        if not has_room(endpoint, request.facts.tokens * (computer is not endpoint)):
+            return None
+        seconds = forecast.first_token_seconds(computing, computed)
+        cache_tokens = endpoint.identity and endpoint.identity.kv_cache_tokens
+        return Option(
+            placement,
+            computing.backlog_seconds(forecast.now),
+            seconds,
+            forecast.chance_of_pace(answering, seconds),
+            forecast.harm(computer, computed),
+            answering.held_tokens / cache_tokens if cache_tokens and computer is not endpoint else 0.0,
+        )
+
+    def _prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
+        """Returns the endpoint that computes the prompt, and the tokens that its cache probably lacks."""
+        affinity, scale, endpoint = request.affinity, self.outlooks.tokens_per_estimate.value, placement.endpoint
+        if isinstance(placement, Split) and not placement.local_below:
+            return placement.pair.prefill, scale * (
+                request.facts.tokens - affinity.shared_tokens * placement.by_affinity
+            )
+        is_cached = isinstance(placement, Split) or affinity.last_decode == endpoint.name
+        return endpoint, scale * (affinity.new_tokens if is_cached else request.facts.tokens)
+
+    def _tokens(self, request: RequestState) -> float:
+        return request.facts.tokens * self.outlooks.tokens_per_estimate.value
+
+    def _is_fresh(self, endpoint: Endpoint, now: float) -> bool:
+        outlook = self.outlooks.of(endpoint)
+        return outlook is not None and now - outlook.reported_at <= FRESH_SECONDS
