@@ -119,11 +119,28 @@ def bench(
     only: Annotated[list[Part] | None, Option(help="Run only this part. Repeatable.")] = None,
     repeats: Annotated[int, Option(min=1, max=20)] = 3,
     output: Annotated[Path, Option(help="A folder for the JSON, the table and the plots.")] = paths.LAB / "bench",
+    trace: Annotated[
+        Path | None, Option(help="Replay only this file: Azure's .csv, or Mooncake's .jsonl. The default is synthetic.")
+    ] = None,
+    skip: Annotated[int, Option(min=0, help="The trace's requests to leave out.")] = 0,
+    requests: Annotated[int, Option(min=2, max=10_000, help="How many of them to replay.")] = 110,
+    rate: Annotated[float, Option(min=0.01, max=100, help="Their mean number in a second.")] = 1.5,
+    engines: Annotated[int, Option(min=2, max=5, help="How many each system has for the trace.")] = 2,
+    ttft_objective_ms: Annotated[int, Option(min=1)] = 2000,
+    tpot_objective_ms: Annotated[int, Option(min=1)] = 40,
 ) -> None:
-    """Compare one engine, pull, stock push and kvpush, on paced engines and the same prompts."""
+    """Compare kvpush with pull, stock push and unsplit engines, on paced engines and the same prompts."""
     from kvpush_lab.bench.run import run_bench
+    from kvpush_lab.bench.trace_bench import bench_trace
+    from kvpush_lab.goodput import Objectives
+    from kvpush_lab.traces import Workload, fitted, some_requests
 
-    run_bench(only or list(Part), repeats, output)
+    parts = only or ([] if trace else list(Part))
+    replayed = fitted(some_requests(trace, Workload.CODE, skip, requests), rate)  # first, in case the file is bad
+    if others := [part for part in parts if part is not Part.TRACE]:
+        run_bench(others, repeats, output)
+    if trace or Part.TRACE in parts:
+        bench_trace(replayed, engines, Objectives(ttft_objective_ms / 1e3, tpot_objective_ms / 1e3), output)
 
 
 scenario = typer.Typer(
@@ -213,6 +230,22 @@ def wide() -> None:
     with lab_cluster(has_small_nodes=True) as kubectl:
         verdict = wide(kubectl)
     verdict.announce()
+
+
+@scenario.command()
+def shifting_load(
+    chat: Annotated[Path | None, Option(help="A trace of chat. The default is synthetic.")] = None,
+    code: Annotated[Path | None, Option(help="A trace of code completion. Likewise.")] = None,
+    skip: Annotated[int, Option(min=0, help="The requests of each trace to leave out.")] = 0,
+    requests: Annotated[int, Option(min=10, max=5000, help="In each of the three phases.")] = 150,
+    rate: Annotated[float | None, Option(min=0.1, max=100, help="The default is found by simulation.")] = None,
+) -> None:
+    """Serve chat, code and chat again on four engines, against each fixed split and unsplit. Needs no cluster."""
+    from kvpush_lab.scenarios.shifting_load import shifting_load
+    from kvpush_lab.traces import Workload, some_requests
+
+    chats = some_requests(chat, Workload.CHAT, skip, 2 * requests)
+    shifting_load(chats, some_requests(code, Workload.CODE, skip, requests), rate).announce()
 
 
 @scenario.command()

@@ -11,3 +11,4 @@ class Part(StrEnum):
     SHORT_STEPS = "short-steps"
     LONG_PROMPT = "long-prompt"
     ROUTER = "router"
+    TRACE = "trace"

@@ -38,6 +38,16 @@ def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> dict[str,
 
 
 def start_vllm_router(stack: Stack, prefill: str, decode: str) -> Server:
+    flags = ["--vllm-pd-disaggregation", "--kv-connector", "nixl", "--prefill", prefill, "--decode", decode]
+    return _start_vllm_router(stack, flags)
+
+
+def start_load_balancer(stack: Stack, engines: Sequence[Server], policy: str) -> Server:
+    """Starts vllm-router in front of engines that each serve whole requests."""
+    return _start_vllm_router(stack, ["--policy", policy, "--worker-urls", *(engine.url for engine in engines)])
+
+
+def _start_vllm_router(stack: Stack, flags: Sequence[str]) -> Server:
     install = [
         find_uv_bin(),
         "pip",
@@ -55,7 +65,7 @@ def start_vllm_router(stack: Stack, prefill: str, decode: str) -> Server:
     build_once(VLLM_ROUTER_FOLDER, f"Install vllm-router {VLLM_ROUTER_VERSION}", VLLM_ROUTER_VERSION, build)
     port = free_port()
     command: list[Word] = [PYTHON, "-m", "vllm_router.launch_router", "--host", "127.0.0.1", "--port", port]
-    command += ["--vllm-pd-disaggregation", "--kv-connector", "nixl", "--prefill", prefill, "--decode", decode]
+    command += flags
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "warning"]
     command += ["--worker-startup-check-interval", 1]
     router = stack.start(f"vllm-router-{port}", port, command, {"PYTHONPATH": str(VLLM_ROUTER_FOLDER)})

@@ -65,11 +65,13 @@ def random_tokens(chance: random.Random, count: int) -> list[int]:
     return chance.choices(range(1000, 40000), k=count)
 
 
-async def stream(session: aiohttp.ClientSession, url: str, exchange: Exchange) -> Exchange:
+async def stream(
+    session: aiohttp.ClientSession, url: str, exchange: Exchange, seconds: float = HUNG_SECONDS
+) -> Exchange:
     body = exchange.api.body(exchange.prompt, exchange.max_tokens, exchange.is_streamed)
     body |= {"cache_salt": exchange.cache_salt, **exchange.fields, **(exchange.flaw or {})}
     try:
-        async with asyncio.timeout(HUNG_SECONDS), session.post(url + exchange.api, json=body) as response:
+        async with asyncio.timeout(seconds), session.post(url + exchange.api, json=body) as response:
             exchange.status = response.status
             exchange.served, exchange.prefill, exchange.engine = (
                 response.headers.get(f"X-KVPush-{name}", "") for name in ("Served", "Prefill", "Engine")

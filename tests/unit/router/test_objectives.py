@@ -1,0 +1,127 @@
+"""Placing requests by the objectives: single choices, whole simulated traces, and the router's own wiring."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from kvpush_connector.contract import Role
+from kvpush_connector.load_report import LoadReport, Stream
+from kvpush_lab.goodput import Objectives, summarise
+from kvpush_lab.serving_model.fleet import System, simulate
+from kvpush_lab.traces import TracedRequest, Workload, fitted, synthetic_trace
+from kvpush_router.errors import Unservable
+from kvpush_router.scheduling.placement import Busy, Late, Reason, Split
+from kvpush_router.scheduling.request import RequestFacts
+from kvpush_router.settings import FallbackPolicy
+from tests.support.fleets import fleet_of
+
+AIMS = {"ttft_seconds": 2, "tpot_seconds": 0.04}
+PACE = {"step_seconds": 0.03, "seconds_per_token": 0.00015}
+IDLE, SWAMPED = LoadReport(**PACE), LoadReport(**PACE, prompt_tokens=50_000)
+NO_SLACK = LoadReport(**PACE, streams=10, some_streams=(Stream(10, 0.4),))
+MUCH_SLACK = LoadReport(**PACE, streams=10, some_streams=(Stream(300, 9.6),))
+CROWDED = LoadReport(**PACE, streams=60, some_streams=(Stream(10, 0.4),))
+
+
+def fleet_with(prefills, decodes, **settings):
+    fleet = fleet_of(len(prefills), len(decodes), **AIMS | settings)
+    for endpoint, report in zip(fleet.endpoints.values(), [*prefills, *decodes], strict=True):
+        fleet.scheduler.learn_load(endpoint, report, 0, 0)
+    return fleet
+
+
+def place(fleet, now=0, arrived_at=None, tokens=2000):
+    request = fleet.scheduler.begin(RequestFacts(tokens), now if arrived_at is None else arrived_at)
+    placement = fleet.scheduler.schedule(request, fleet.snapshot, now)
+    fleet.scheduler.reserve(request, placement, now)
+    return placement
+
+
+def test_with_room_in_both_roles_a_request_is_split():
+    assert isinstance(place(fleet_with([IDLE], [IDLE])), Split)
+
+
+@pytest.mark.parametrize("policy", FallbackPolicy)
+@pytest.mark.parametrize(
+    ("prefills", "decodes", "name", "reason"),
+    [
+        ([SWAMPED], [NO_SLACK, IDLE], "d1", Reason.PREFILL_BUSY),
+        ([SWAMPED], [NO_SLACK, MUCH_SLACK], "d1", Reason.PREFILL_BUSY),
+        ([IDLE], [CROWDED], "p0", Reason.DECODE_BUSY),
+    ],
+)
+def test_the_role_that_has_room_takes_the_whole_request(prefills, decodes, name, reason, policy):
+    placement = place(fleet_with(prefills, decodes, fallback_policy=policy))
+    assert (placement.endpoint.name, placement.reason, placement.is_late) == (name, reason, False)
+    assert not reason.is_fallback
+
+
+def test_the_policy_fail_still_refuses_a_request_that_has_no_pair():
+    with pytest.raises(Unservable):
+        place(fleet_with([], [IDLE], fallback_policy=FallbackPolicy.FAIL))
+
+
+def test_a_request_waits_rather_than_spoil_running_streams_and_is_then_late():
+    fleet = fleet_with([SWAMPED], [NO_SLACK])
+    for waited, waits_as in ((0, Busy), (3, Late)):
+        with pytest.raises(Busy) as raised:
+            place(fleet, arrived_at=-waited)
+        assert raised.type is waits_as
+
+
+def test_an_idle_endpoint_is_borrowed_only_on_a_fresh_report_and_not_twice_on_the_same():
+    fleet = fleet_with([SWAMPED], [IDLE])
+    with pytest.raises(Busy):
+        place(fleet, now=0.2)
+    fleet.scheduler.learn_load(fleet.endpoints["d0"], IDLE, 0.3, 0.3)
+    assert place(fleet, now=0.3, arrived_at=-5, tokens=4000).endpoint.name == "d0"
+    with pytest.raises(Late):
+        place(fleet, now=0.3, arrived_at=-5)
+
+
+def test_engines_that_make_no_reports_are_routed_as_without_objectives():
+    assert isinstance(place(fleet_of(1, 1, **AIMS)), Split)
+
+
+def test_an_objective_that_no_engine_can_meet_stops_no_request():
+    trace, impossible = fitted(synthetic_trace(Workload.CODE, 30), 1), Objectives(0.001, 0.001)
+    fixed, ours = (summarise(simulate(System(1, 1, aims), trace), 1, impossible) for aims in (None, impossible))
+    assert not ours.failed and ours.slowest_ttft_ms < 2 * fixed.slowest_ttft_ms
+
+
+def met(system, trace):
+    return summarise(simulate(system, trace), 1, Objectives()).met
+
+
+@pytest.mark.parametrize(("workload", "prefills", "rate"), [(Workload.CODE, 1, 4), (Workload.CHAT, 3, 5)])
+def test_a_split_that_is_wrong_for_the_load_is_made_good(workload, prefills, rate):
+    trace, fixed = fitted(synthetic_trace(workload, 100), rate), System(prefills, 4 - prefills)
+    assert met(replace(fixed, objectives=Objectives()), trace) > 1.5 * met(fixed, trace)
+
+
+def test_eight_routers_do_nearly_as_well_as_one():
+    trace = fitted(synthetic_trace(Workload.CODE, 150), 5)
+    assert met(System(2, 2, Objectives(), routers=8), trace) > 0.85 * met(System(2, 2, Objectives(), routers=1), trace)
+
+
+def test_under_lasting_overload_many_meet_the_objectives_and_a_long_prompt_does_not_starve():
+    trace = [TracedRequest(n / 10, 3900 if n % 50 == 49 else 1000, 20) for n in range(600)]
+    served = simulate(System(1, 1, Objectives()), trace)
+    summary = summarise(served, 60, Objectives())
+    assert summary.goodput > 2.5 and not summary.failed  # a fixed split meets them for the first few requests alone
+    assert served[49].ttft < 30  # and so well before the load ends
+
+
+async def test_a_late_request_waits_and_is_served_when_a_report_shows_room(rig):
+    await rig.start(identity={"load": SWAMPED}, ttft_seconds=0.5)
+    late = asyncio.create_task(rig.ask(prompt="long " * 4000))
+    await rig.until(lambda: rig.router.scheduler.queue)
+    rig.decode[0].report(load=LoadReport(**PACE, prompt_tokens=1))
+    response = await late
+    assert response.headers["X-KVPush-Served"] == "local; reason=prefill_busy"
+    assert json.loads(response.content_bytes)["text"] == f"{Role.DECODE}-0"
+    assert rig.metric("late_requests_total") == rig.metric("unsplit_requests_total", reason="prefill_busy") == 1
+    await rig.until_idle()
+    assert not any(each.late_requests for each in rig.router.fleet.usable)
