@@ -29,8 +29,20 @@ rules:
   - kvpush.io
   resources:
   - disaggregatedinferences/status
+  - inferenceroles/status
   verbs:
   - patch
+- apiGroups:
+  - kvpush.io
+  resources:
+  - inferenceroles
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
 - apiGroups:
   - apps
   resources:
@@ -164,6 +176,8 @@ rules:
   - kvpush.io
   resources:
   - disaggregatedinferences
+  - inferenceroles
+  - inferenceroles/scale
   verbs:
   - create
   - update
@@ -185,6 +199,8 @@ rules:
   - kvpush.io
   resources:
   - disaggregatedinferences
+  - inferenceroles
+  - inferenceroles/scale
   verbs:
   - get
   - list

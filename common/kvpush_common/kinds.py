@@ -29,6 +29,7 @@ DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudge
 ENDPOINT_SLICE = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
 EVENT = Kind("v1", "Event", "events")
 INFERENCE = Kind("kvpush.io/v1alpha1", "DisaggregatedInference", "disaggregatedinferences")
+INFERENCE_ROLE = Kind("kvpush.io/v1alpha1", "InferenceRole", "inferenceroles")
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 LOCAL_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues")
 NAMESPACE = Kind("v1", "Namespace", "namespaces")

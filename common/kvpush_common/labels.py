@@ -11,8 +11,9 @@ SUSPENDED = (
     "kvpush.io/suspended"  # on the engines' Services. Kubernetes copies it to the EndpointSlices that routers read
 )
 ANSWERING = "kvpush.io/answering"  # on routers' pods. It stands in for readiness while their kubelets are cut off
-SPANS_PODS = "kvpush.io/spans-pods"  # on the pods of an engine that has several, like the next two
+SPANS_PODS = "kvpush.io/spans-pods"  # on the pods of an engine that has several, like the next three
 ENGINE = "kvpush.io/engine"  # the name of the engine's first pod. The operator adds it as it lifts the gate
+FOLLOWS = "kvpush.io/follows"  # added with that, on every pod but the first
 GATE = "kvpush.io/place-together"  # a scheduling gate
 
 IMAGE_ANNOTATION = "kvpush.io/connector-image"  # on a StatefulSet, like the next four
@@ -23,6 +24,7 @@ FAILING_SINCE_ANNOTATION = "kvpush.io/failing-since"  # the time from which a po
 RANKS_ANNOTATION = "kvpush.io/ranks"  # on an engine's pod, like the next
 TOPOLOGY_ANNOTATION = "kvpush.io/topology"
 SHAPE_ANNOTATION = "kvpush.io/shape"  # on the StatefulSet and the pods of a role that `is_wide`
+SPEC_COUNT_ANNOTATION = "kvpush.io/spec-replicas"  # on what others may scale. See the operator's `planning.counts`
 
 ROUTER_ROLE = "router"
 HTTP_PORT_NAME = "http"

@@ -5,20 +5,26 @@ from pathlib import Path
 import yaml
 
 from kvpush_cli.render import PlainDumper
+from kvpush_common.kinds import Manifest
 from kvpush_lab import paths
 from kvpush_lab.api_reference import api_reference
 from kvpush_lab.fetch.conda import BIN, fetch_kubernetes
 from kvpush_lab.processes import run
-from kvpush_operator.api.crd import CRD_NAME, build_crd
+from kvpush_operator.api.crd import build_crd
+from kvpush_operator.api.role_crd import build_role_crd
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 
 
 def files_from_the_model() -> dict[Path, str]:
-    crd = "# Generated from operator/kvpush_operator/api by `make generate`.\n"
-    crd += yaml.dump(build_crd(), Dumper=PlainDumper, sort_keys=False, width=120)
+    def text(crd: Manifest) -> str:
+        dumped = yaml.dump(crd, Dumper=PlainDumper, sort_keys=False, width=120)
+        return f"# Generated from operator/kvpush_operator/api by `make generate`.\n{dumped}"
+
+    crds = build_crd(), build_role_crd()
     return {
-        paths.CHECKOUT / "crds" / f"{CRD_NAME}.yaml": crd,
-        paths.CHART / "files" / "crd.yaml": crd,  # Helm cannot read outside the chart
+        **{paths.CHECKOUT / "crds" / f"{crd['metadata']['name']}.yaml": text(crd) for crd in crds},
+        paths.CHART / "files" / "crd.yaml": text(crds[0]),  # Helm cannot read outside the chart
+        paths.CHART / "files" / "role-crd.yaml": text(crds[1]),
         paths.CHECKOUT / "docs" / "api.md": api_reference(),
     }
 

@@ -1,5 +1,7 @@
 """The router's Prometheus metrics."""
 
+import time
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -53,6 +55,8 @@ class Metrics:
         self._resumed = counter("resumed_streams", "Times that a stream went on, on another engine.", "cause")
         self.stalled_clients = counter("stalled_clients", "Clients cut off for not reading or uploading.", "phase")
         self.task_failures = counter("task_failures", "Exceptions in the router's background tasks.", "task")
+        self._loop_busy = counter("loop_busy_seconds", "CPU time of the event loop. At a rate of 1 it is saturated.")
+        self._loop_seconds = 0.0
         self.body_bytes = gauge("body_bytes", "Bytes of requests and answers that the router holds.")
         self._resume_gap = seconds("resume", "Time from noticing that a stream's engine is lost to its next event.")
         self.engines = gauge("engines", "Engines that can take requests.", "role")
@@ -65,6 +69,11 @@ class Metrics:
             self.unsplit_counter(reason)  # so that a rate exists before the first fault
         for cause in (*RESUME_CAUSES.values(), FAILED_HANDOFF):
             self._resumed.labels(cause)
+
+    def count_loop_time(self) -> None:
+        """Call it on the event loop's thread."""
+        before, self._loop_seconds = self._loop_seconds, time.thread_time()
+        self._loop_busy.inc(self._loop_seconds - before)
 
     def count_resume(self, failure: Failure, seconds: float) -> None:
         cause = FAILED_HANDOFF

@@ -67,6 +67,7 @@ def test_engines_are_placed_on_one_leaf_and_are_counted_drained_scaled_and_rolle
         assert "decode 2/2 of 2 pods each ready" in run(
             KVPUSH, "status", "qwen", "-n", kubectl.namespace, env=kubectl.environment()
         )
+        assert len(pods(kubectl, kubectl.get("inferencerole", "qwen-decode")["status"]["selector"])) == 2
         eventually(lambda: kubectl.get("pdb", "qwen-decode")["status"]["disruptionsAllowed"] == 1)
 
         old, kubelet = engine_uids(kubectl), PretendKubelet(kubectl, starts=lambda pod: False)

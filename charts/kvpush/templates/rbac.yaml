@@ -3,9 +3,12 @@
   resources: [disaggregatedinferences]
   verbs: [list, watch]
 - apiGroups: [kvpush.io]
-  resources: [disaggregatedinferences/status]
+  resources: [disaggregatedinferences/status, inferenceroles/status]
   verbs: [patch]
 # The children. Changing an owner reference needs delete.
+- apiGroups: [kvpush.io]
+  resources: [inferenceroles]
+  verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [apps]
   resources: [statefulsets, deployments]
   verbs: [get, list, watch, create, patch, delete]

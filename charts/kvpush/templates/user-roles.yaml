@@ -11,7 +11,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
 rules:
   - apiGroups: [kvpush.io]
-    resources: [disaggregatedinferences]
+    resources: [disaggregatedinferences, inferenceroles, inferenceroles/scale]
     verbs: {{ toJson $allowed }}
 {{- end }}
 {{- end }}

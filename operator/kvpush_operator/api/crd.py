@@ -1,8 +1,9 @@
 """Builds the CustomResourceDefinition from the typed model."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from kvpush_common.kinds import INFERENCE, Manifest
+from kvpush_common.kinds import INFERENCE, Kind, Manifest
 from kvpush_operator.api import rules
 from kvpush_operator.api.base import Part
 from kvpush_operator.api.spec import Spec
@@ -56,11 +57,21 @@ def build_crd() -> Manifest:
             {"rule": f"self.metadata.name.matches('{rules.NAME_PATTERN}')", "message": rules.NAME_MESSAGE}
         ],
     }
+    return custom_resource_definition(INFERENCE, schema, COLUMNS, short_names=["di"])
+
+
+def custom_resource_definition(
+    kind: Kind,
+    schema: Schema,
+    columns: list[dict[str, object]],
+    short_names: Sequence[str] = (),
+    subresources: Manifest | None = None,
+) -> Manifest:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
-            "name": CRD_NAME,
+            "name": f"{kind.plural}.{GROUP}",
             # Deleting a CRD deletes every resource of its kind.
             "annotations": {
                 "helm.sh/resource-policy": "keep",
@@ -71,18 +82,18 @@ def build_crd() -> Manifest:
             "group": GROUP,
             "scope": "Namespaced",
             "names": {
-                "kind": INFERENCE.name,
-                "plural": INFERENCE.plural,
-                "singular": INFERENCE.name.lower(),
-                "shortNames": ["di"],
+                "kind": kind.name,
+                "plural": kind.plural,
+                "singular": kind.name.lower(),
+                **({"shortNames": list(short_names)} if short_names else {}),
             },
             "versions": [
                 {
                     "name": VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}},
-                    "additionalPrinterColumns": COLUMNS,
+                    "subresources": {"status": {}, **(subresources or {})},
+                    "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": schema},
                 }
             ],
@@ -92,7 +103,7 @@ def build_crd() -> Manifest:
 
 def structural_schema(model: type[Part]) -> Schema:
     schema = model.model_json_schema()
-    return _convert(schema, schema.pop("$defs"))
+    return _convert(schema, schema.pop("$defs", {}))
 
 
 def _convert(node: Schema, definitions: dict[str, Schema]) -> Schema:

@@ -34,6 +34,8 @@ ServedName = Annotated[str, Field(max_length=253, pattern=rf"{_WORD}|^[^-$\x00-\
 Args = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=128)]
 CountOrPercent = Annotated[Int, Field(ge=0)] | Annotated[str, Field(max_length=4, pattern=r"^(100|[1-9]?[0-9])%$")]
 
+MOST_REPLICAS = 256  # in one role
+
 
 class SecretKeyRef(Part):
     name: ObjectName
@@ -132,7 +134,7 @@ class Resources(Part):
 
 
 class RoleSpec(Part):
-    replicas: Annotated[Int, Field(ge=0, le=256)] | None = None
+    replicas: Annotated[Int, Field(ge=0, le=MOST_REPLICAS)] | None = None
     """How many engines. Unset means 1; with 0, the other role serves alone."""
     parallelism: Parallelism = Parallelism()
     """How one engine spreads over GPUs."""

@@ -14,7 +14,7 @@ from kvpush_operator.planning.reach import Reach
 from kvpush_operator.revisions import pairing_key, revision
 from kvpush_operator.views.events import Event
 from kvpush_operator.views.pods import Pod
-from kvpush_operator.views.workloads import Deployment, StatefulSet
+from kvpush_operator.views.workloads import Deployment, InferenceRole, StatefulSet
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Observed:
     warnings: Mapping[str, Event] = field(default_factory=dict)
     identities: Mapping[tuple[Role, str], Identity] = field(default_factory=dict)  # one for each role and revision
     reach: Reach = field(default_factory=Reach)
+    scales: Mapping[str, InferenceRole] = field(default_factory=dict)  # by role
 
     @cached_property
     def engines(self) -> list[Engine]:

@@ -26,7 +26,7 @@ from kvpush_operator.planning.observed import Observed
 from kvpush_operator.views.base import Object
 from kvpush_operator.views.events import Event
 from kvpush_operator.views.pods import Pod
-from kvpush_operator.views.workloads import Deployment, StatefulSet
+from kvpush_operator.views.workloads import Deployment, InferenceRole, StatefulSet
 
 V = TypeVar("V", bound=Object)
 
@@ -40,10 +40,16 @@ CHILD_KINDS = (
     kinds.CONFIG_MAP,
     kinds.DISRUPTION_BUDGET,
     kinds.NETWORK_POLICY,
+    kinds.INFERENCE_ROLE,
 )
 WATCHED_KINDS = (kinds.INFERENCE, kinds.POD, *CHILD_KINDS)
 KEPT_WHOLE = (kinds.INFERENCE, kinds.CONFIG_MAP)
-VIEWS: dict[Kind, type[Object]] = {kinds.POD: Pod, kinds.STATEFUL_SET: StatefulSet, kinds.DEPLOYMENT: Deployment}
+VIEWS: dict[Kind, type[Object]] = {
+    kinds.POD: Pod,
+    kinds.STATEFUL_SET: StatefulSet,
+    kinds.DEPLOYMENT: Deployment,
+    kinds.INFERENCE_ROLE: InferenceRole,
+}
 
 
 class Key(NamedTuple):
@@ -162,7 +168,9 @@ class Cache:
         stateful_sets = [each for each in self._views(key, StatefulSet) if each.is_owned_by(uid)]
         router = next((each for each in self._views(key, Deployment) if each.is_owned_by(uid)), None)
         has_plan = any(each.is_owned_by(uid) for each in self.all(key, kinds.CONFIG_MAP))
-        return Observed(stateful_sets, self.pods(key), router, self.plan(key) if has_plan else None, self._warnings)
+        scales = {each.role: each for each in self._views(key, InferenceRole) if each.is_owned_by(uid)}
+        plan = self.plan(key) if has_plan else None
+        return Observed(stateful_sets, self.pods(key), router, plan, self._warnings, scales=scales)
 
     def _views(self, key: Key, view_type: type[V]) -> list[V]:
         return [entry.view for entry in self._entries.get(key, {}).values() if isinstance(entry.view, view_type)]

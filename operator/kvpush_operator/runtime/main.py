@@ -31,6 +31,7 @@ from kvpush_operator.runtime.placing_loop import PlacingLoop
 from kvpush_operator.runtime.pod_client import pod_session
 from kvpush_operator.runtime.reach_loop import ReachLoop
 from kvpush_operator.runtime.reconcile import Reconciler
+from kvpush_operator.runtime.scales import Scales, has_role_crd
 from kvpush_operator.runtime.work_queue import WorkQueue
 from kvpush_operator.views.pods import Pod
 
@@ -72,10 +73,13 @@ class Operator:
         self._lease = Lease(kube, home, settings.lease_name, settings.identity)
         self._exit_notifier = ExitNotifier(self._cache, session)
         self._scopes: Sequence[str | None] = settings.namespaces or (None,)
+        self._watched = list(WATCHED_KINDS)
 
     async def run(self) -> None:
         settings = self._settings
         await self._kube.list(kinds.INFERENCE, self._scopes[0])  # a missing CRD or right ends it here, with the cause
+        if not await has_role_crd(self._kube, self._scopes[0]):
+            self._watched.remove(kinds.INFERENCE_ROLE)
         log.info("operator started", extra={"image": settings.image, "namespaces": ",".join(settings.namespaces)})
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._lease.release)
@@ -94,7 +98,7 @@ class Operator:
             for task in tasks:
                 task.add_done_callback(lambda _: stop.set())
             try:
-                await watches.watch(self._kube, self._cache, self._on_change, settings.namespaces, stop)
+                await watches.watch(self._kube, self._cache, self._watched, self._on_change, settings.namespaces, stop)
                 for task in tasks:
                     if task.done() and not task.cancelled():
                         task.result()
@@ -130,8 +134,9 @@ class Operator:
         applier = Applier(kube, self._cache)
         identities = Identities(self._session, self._queue.add)
         reach = ReachLoop(kube, self._cache, self._session, self._exit_notifier, self._queue.add)
+        scales = Scales(kube, self._cache, applier) if kinds.INFERENCE_ROLE in self._watched else None
         reconciler = Reconciler(
-            kube, self._cache, applier, self._installation, identities, reach, self._queue.add_after
+            kube, self._cache, applier, self._installation, identities, reach, self._queue.add_after, scales
         )
         async with asyncio.TaskGroup() as group:
             for _ in range(WORKERS):
@@ -151,7 +156,7 @@ class Operator:
         while True:
             try:
                 for scope in self._scopes:
-                    for kind in WATCHED_KINDS:
+                    for kind in self._watched:
                         await self._list(kind, scope)
                 break
             except TRANSIENT_ERRORS as error:

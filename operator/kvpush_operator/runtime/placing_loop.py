@@ -79,7 +79,8 @@ class PlacingLoop:
     async def _release(self, engine: Engine, release: Release) -> None:
         """One pod's failure, as when a policy refuses the patch, must not keep the others gated."""
         pod = release.pod
-        patch = {"metadata": {"uid": pod.uid, "labels": {labels.ENGINE: engine.name}}, "spec": _released_spec(release)}
+        added = {labels.ENGINE: engine.name, **({} if pod.name == engine.name else {labels.FOLLOWS: "true"})}
+        patch = {"metadata": {"uid": pod.uid, "labels": added}, "spec": _released_spec(release)}
         try:
             self._cache.put(kinds.POD, await self._kube.merge_patch(kinds.POD, pod.metadata.namespace, pod.name, patch))
         except TRANSIENT_ERRORS as error:

@@ -23,6 +23,7 @@ from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.engines import template_version_beside
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.planning.budgets import in_pods, must_stay
+from kvpush_operator.planning.counts import with_winning_counts
 from kvpush_operator.planning.engine_sets import EngineSet, Goal, rollout_goals
 from kvpush_operator.planning.giving_way import Hold, hold_for_old_engines, sparing_old_engines
 from kvpush_operator.planning.observed import Observed
@@ -38,6 +39,7 @@ from kvpush_operator.runtime.patcher import Patcher
 from kvpush_operator.runtime.reach_loop import ReachLoop
 from kvpush_operator.runtime.refusals import explain_refusal
 from kvpush_operator.runtime.room import revision_fits
+from kvpush_operator.runtime.scales import Scales, leave_count_to_others
 from kvpush_operator.views.workloads import StatefulSet
 
 OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
@@ -52,6 +54,7 @@ class Reconciler:
     identities: Identities
     reach: ReachLoop
     reconcile_after: Callable[[Key, float], None]
+    scales: Scales | None  # none if the cluster has no InferenceRoles
 
     def __post_init__(self) -> None:
         self._patcher = Patcher(self.kube, self.cache, Nodes(self.kube))
@@ -67,14 +70,18 @@ class Reconciler:
             return
         context = _status_context(resource)
         try:
-            inference = read_inference(resource, is_stored=True)
+            written = read_inference(resource, is_stored=True)
         except InvalidResource as error:
             await self._report(
                 resource, context, invalid_status(context, await self._observe(key, resource), str(error))
             )
             return
+        observed = await self._observe(key, resource)
+        inference = with_winning_counts(written, observed)
         try:
-            await self._apply(key, resource, inference, await self._observe(key, resource), context.now)
+            await self._apply(key, resource, written, inference, observed, context.now)
+            if self.scales:
+                await self.scales.keep(key, written, observed)
         except (NameTaken, KubeError) as error:
             if problem := explain_refusal(error):
                 observed = await self._observe(key, resource)
@@ -89,7 +96,10 @@ class Reconciler:
         observed = replace(self.cache.observe(key, resource["metadata"]["uid"]), reach=reach)
         return replace(observed, identities=await self.identities.read(key, observed))
 
-    async def _apply(self, key: Key, resource: Manifest, inference: Inference, observed: Observed, now: str) -> None:
+    async def _apply(
+        self, key: Key, resource: Manifest, written: Inference, inference: Inference, observed: Observed, now: str
+    ) -> None:
+        """`inference` is the resource as it is `written`, but with the counts that others have set."""
         goals = rollout_goals(inference.spec)
         problems = find_problems(observed)
         hold = hold_for_old_engines(inference.spec, observed, problems, now)
@@ -123,6 +133,8 @@ class Reconciler:
             if current[role].start * each.shape.pods != each.spec.ordinals.start:
                 await self._patcher.resize(each, current[role])
         for child in children:
+            if child["kind"] == kinds.DEPLOYMENT.name:
+                leave_count_to_others(child, written)
             await self.applier.apply(key, child)
         self._counts_set[key] = {each.uid: pods[role] for role, each in live.items()}
         await self._delete_unwanted(key, inference, children)

@@ -12,7 +12,7 @@ import kopf
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
 from kvpush_common.kube import PAGE_SIZE, Kube, KubeError
-from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key
+from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.views.base import Object
 
 WATCH_SECONDS = 60
@@ -41,7 +41,12 @@ def selectors(kind: Kind) -> dict[str, str]:
 
 
 async def watch(
-    kube: Kube, cache: Cache, on_change: Callable[[Key, Manifest], None], namespaces: Sequence[str], stop: asyncio.Event
+    kube: Kube,
+    cache: Cache,
+    watched: Sequence[Kind],
+    on_change: Callable[[Key, Manifest], None],
+    namespaces: Sequence[str],
+    stop: asyncio.Event,
 ) -> None:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs a line for every event
@@ -78,7 +83,7 @@ async def watch(
         is_deleted = event["type"] == "DELETED"
         on_change(cache.remove(param, Object.parse(manifest)) if is_deleted else cache.put(param, manifest), manifest)
 
-    for kind in WATCHED_KINDS:
+    for kind in watched:
         kopf.on.event(kind.api_version, kind.plural, id=kind.plural, param=kind, registry=registry)(on_event)
         if selector := selectors(kind).get("labelSelector"):
             settings.watching.label_selectors[kind.api_version, kind.plural] = selector

@@ -1,4 +1,4 @@
-"""The views of an engine StatefulSet and of the routers' Deployment."""
+"""The views of an engine StatefulSet, of the routers' Deployment, and of an InferenceRole."""
 
 from kvpush_common import labels
 from kvpush_operator.views.base import Condition, Object, View
@@ -48,6 +48,26 @@ class StatefulSet(Object, frozen=True):
         return self.metadata.annotations.get(labels.GAVE_WAY_ANNOTATION)
 
 
+class ScalableSpec(View, frozen=True):
+    replicas: int = 1
+
+
+class Scalable(Object, frozen=True):
+    """An object whose count others may set."""
+
+    spec: ScalableSpec = ScalableSpec()
+
+
+class InferenceRoleStatus(View, frozen=True):
+    replicas: int = 0
+    ready: int = 0
+    selector: str = ""
+
+
+class InferenceRole(Scalable, frozen=True):
+    status: InferenceRoleStatus = InferenceRoleStatus()
+
+
 class DeploymentStatus(View, frozen=True):
     observed_generation: int | None = None
     replicas: int = 0
@@ -56,7 +76,7 @@ class DeploymentStatus(View, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
-class Deployment(Object, frozen=True):
+class Deployment(Scalable, frozen=True):
     status: DeploymentStatus = DeploymentStatus()
 
     def is_rolled_out(self, replicas: int) -> bool:

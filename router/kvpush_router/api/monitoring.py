@@ -79,6 +79,7 @@ class Monitoring:
             self.metrics.engines.labels(role).set(count)
             self.metrics.endpoints.labels(role).set(sum(endpoint.role is role for endpoint in self.fleet.usable))
         self.metrics.pairs.set(sum(pair.health.works(now, probing) for pair in self.fleet.snapshot(now).pairs()))
+        self.metrics.count_loop_time()
         self.metrics.body_bytes.set(self.budget.used)
         self.metrics.queued.set(len(self.scheduler.queue))
         self.metrics.keep_pairs_of(self.fleet.names())

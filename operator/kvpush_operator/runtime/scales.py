@@ -1,0 +1,77 @@
+"""Keeps the objects on which others set counts: the InferenceRoles, and the routers' Deployment. See `planning.counts`.
+
+A count is written only when the spec's has been edited. Any other write could undo what an HPA has just asked for.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from kvpush_common import kinds, labels
+from kvpush_common.kinds import Manifest
+from kvpush_common.kube import Kube, KubeError
+from kvpush_connector.contract import Role
+from kvpush_operator.api.resource import Inference
+from kvpush_operator.manifests import meta
+from kvpush_operator.planning.counts import note_of, winning_count
+from kvpush_operator.planning.observed import Observed
+from kvpush_operator.runtime.applier import Applier
+from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.views.workloads import InferenceRoleStatus
+
+log = logging.getLogger(__name__)
+
+
+async def has_role_crd(kube: Kube, namespace: str | None) -> bool:
+    """Whoever installs the CRDs and the rights apart from the chart may not have these yet. All else still works."""
+    try:
+        await anext(kube.pages(kinds.INFERENCE_ROLE, namespace))
+    except KubeError as error:
+        if error.status not in (403, 404):
+            raise
+        log.warning("roles have no scale subresource until this is mended, and the operator restarted: %s", error)
+        return False
+    return True
+
+
+@dataclass
+class Scales:
+    kube: Kube
+    cache: Cache
+    applier: Applier
+
+    async def keep(self, key: Key, written: Inference, observed: Observed) -> None:
+        """`written` is the resource with its spec's own counts."""
+        for role in Role:
+            try:
+                await self._keep_role(key, written, observed, role)
+            except KubeError as error:
+                if error.status != 404:  # it or its CRD has just been deleted
+                    raise
+
+    async def _keep_role(self, key: Key, written: Inference, observed: Observed, role: Role) -> None:
+        kind, name, live = kinds.INFERENCE_ROLE, meta.child_name(written, role), observed.scales.get(role)
+        spec_count, selector = written.spec.role(role).replicas, meta.selector(written, role)
+        note, spec = note_of(spec_count), {"replicas": winning_count(spec_count, live)}
+        if live is None:
+            manifest = meta.child(kind, written, name, selector, spec=spec)
+            manifest["metadata"]["annotations"] = note
+            await self.applier.apply(key, manifest)
+            return  # its arrival starts another pass
+        if not note.items() <= live.metadata.annotations.items():
+            patch = {"metadata": {"uid": live.uid, "annotations": note}, "spec": spec}
+            self.cache.put(kind, await self.kube.merge_patch(kind, key.namespace, name, patch))
+        sets = [each for each in observed.engine_sets if each.role is role]
+        status = {
+            "replicas": sum(each.replicas for each in sets),
+            "ready": sum(sum(each.ready) for each in sets),
+            "selector": ",".join([*(f"{label}={value}" for label, value in selector.items()), f"!{labels.FOLLOWS}"]),
+        }
+        if InferenceRoleStatus.parse(status) != live.status:
+            self.cache.put(kind, await self.kube.merge_patch(kind, key.namespace, name, {"status": status}, "/status"))
+
+
+def leave_count_to_others(deployment: Manifest, written: Inference) -> None:
+    """Notes the spec's count on the routers' Deployment, and leaves out one that is not the spec's."""
+    deployment["metadata"]["annotations"] = note_of(written.spec.router.replicas)
+    if deployment["spec"]["replicas"] != written.spec.router.replicas:
+        del deployment["spec"]["replicas"]

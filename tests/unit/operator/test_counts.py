@@ -1,0 +1,34 @@
+import pytest
+
+from kvpush_connector.contract import Role
+from kvpush_operator.api.resource import read_inference
+from kvpush_operator.planning.counts import note_of, winning_count, with_winning_counts
+from kvpush_operator.planning.observed import Observed
+from kvpush_operator.revisions import revision
+from kvpush_operator.views.workloads import InferenceRole
+from tests.support.resources import resource
+
+
+def scale(noted, replicas):
+    return InferenceRole.parse({"metadata": {"annotations": note_of(noted)}, "spec": {"replicas": replicas}})
+
+
+@pytest.mark.parametrize(
+    ("before", "scaled_to", "now", "count"),
+    [(2, 5, 2, 5), (2, 5, 3, 3), (None, 5, None, 5), (None, 5, 1, 1), (2, 0, 2, 0), (2, 5, None, 5), (2, 2, None, 1)],
+)
+def test_the_last_to_set_a_count_wins(before, scaled_to, now, count):
+    assert winning_count(now, scale(before, scaled_to)) == count
+
+
+def test_an_object_from_before_the_notes_gets_the_specs_count():
+    assert winning_count(2, InferenceRole.parse({"metadata": {}, "spec": {"replicas": 7}})) == 2
+
+
+def test_a_count_keeps_to_the_limits_changes_no_revision_and_yields_to_suspend():
+    observed = Observed([], [], scales={Role.DECODE: scale(None, 256)})
+    written = read_inference(resource(decode={"parallelism": {"data": 8}}))
+    spec = with_winning_counts(written, observed).spec
+    assert (spec.desired(Role.PREFILL), spec.desired(Role.DECODE), spec.router.replicas) == (1, 64, 2)
+    assert all(revision(spec, role) == revision(written.spec, role) for role in Role)
+    assert not with_winning_counts(read_inference(resource(suspend=True)), observed).spec.desired(Role.DECODE)
