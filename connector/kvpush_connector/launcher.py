@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import os
+import signal
 import socket
 import sys
 from collections.abc import Mapping
@@ -88,6 +89,8 @@ def _supervise(shape: Shape, pod: str, arguments: list[str]) -> int:
 
 
 def main() -> None:
+    # The kernel drops a signal that a container's first process does not handle, so the pod would outstay its drain.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     pod, given = os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname(), sys.argv[1:]
     try:
         shape = Shape.from_json(os.environ.get(contract.SHAPE_VARIABLE, "{}"))

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from itertools import pairwise
 
 import pytest
@@ -43,3 +45,14 @@ def test_only_efa_devices_that_the_container_was_given_are_counted(tmp_path):
 def test_a_pod_with_an_ipv6_address_listens_on_ipv6(address, given, hosts):
     arguments = vllm_arguments(["model", "--kv-transfer-config", "{}", *given], "id", address)
     assert [value for flag, value in pairwise(arguments) if flag == "--host"] == hosts
+
+
+def test_it_handles_sigterm_during_its_checks_since_the_kernel_would_drop_that_for_a_containers_first_process():
+    stopped_in_a_check = """
+import signal, sys
+from kvpush_connector import launcher
+launcher._check = lambda config: (signal.raise_signal(signal.SIGTERM), sys.exit("it went on"))
+launcher.main()
+"""
+    arguments = ["model", "--kv-transfer-config", '{"kv_connector": "KVPushConnector"}']
+    assert subprocess.run([sys.executable, "-c", stopped_in_a_check, *arguments], check=False).returncode == 0
