@@ -162,6 +162,8 @@ def python_names():
     for module in map(importlib.import_module, PUBLIC_MODULES):
         for statement in ast.parse(inspect.getsource(module)).body:
             targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
+            if isinstance(statement, ast.ImportFrom):  # `import X as X` keeps a name that has moved
+                targets = [alias for alias in statement.names if alias.asname == alias.name]
             for own in (getattr(target, "id", getattr(target, "name", "_")) for target in targets):
                 if own.startswith("_"):
                     continue

@@ -69,7 +69,7 @@ class Scheduler:
         )
 
     def schedule(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
-        """Places the request's next attempt, and changes nothing. Raises Busy, Harmful or Unservable if it cannot."""
+        """Places the request's next attempt, and reserves nothing. Raises Busy, Harmful or Unservable if it cannot."""
         try:
             if (
                 self._aims_at_objectives
