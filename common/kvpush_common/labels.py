@@ -3,6 +3,8 @@
 A resource's own labels are never copied to its children.
 """
 
+from collections.abc import Mapping
+
 INSTANCE = "kvpush.io/instance"  # the resource's name
 ROLE = "kvpush.io/role"  # prefill, decode or router
 PAIRING_KEY = "kvpush.io/pairing-key"
@@ -35,6 +37,11 @@ MOST_POD_ENDPOINTS = 8
 def http_ports(endpoints: int) -> dict[str, int]:
     """Returns the port of each of a pod's endpoints, by its name."""
     return {f"{HTTP_PORT_NAME}-{n}" if n else HTTP_PORT_NAME: HTTP_PORT + n for n in range(endpoints)}
+
+
+def as_selector(wanted: Mapping[str, str]) -> str:
+    """Writes labels as the text that selects them, as in `kubectl get -l`."""
+    return ",".join(f"{name}={value}" for name, value in wanted.items())
 
 
 def of_role(instance: str, role: str) -> dict[str, str]:

@@ -33,7 +33,7 @@ class Workload(StrEnum):
 
 
 # The median and the spread of the logarithm, for prompts and for answers, and the gaps' coefficient of variation.
-# They are rounded from the first half hour of Azure's LLM inference traces of 2023 (CC BY 4.0).
+# They are chosen by eye, to give about the mean lengths of Azure's LLM inference traces of 2023 (CC BY 4.0).
 SHAPES = {Workload.CHAT: ((1000, 0.75), (160, 0.85), 1.0), Workload.CODE: ((1500, 1.0), (14, 1.0), 2.0)}
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from kvpush_cli.doctor.findings import Facts, Unreadable
 from kvpush_cli.doctor.needs import Needs
-from kvpush_common import kinds
+from kvpush_common import kinds, labels
 from kvpush_common.kinds import Kind, Manifest
 from kvpush_common.kube import Kube, KubeError
 from kvpush_operator.api.crd import CRD_NAME
@@ -16,7 +16,7 @@ LISTS: dict[Kind, dict[str, str]] = {
     kinds.NODE: {},
     kinds.DAEMON_SET: {},
     kinds.NODE_POOL: {},
-    kinds.DEPLOYMENT: {"labelSelector": ",".join(f"{name}={value}" for name, value in OPERATOR_LABELS.items())},
+    kinds.DEPLOYMENT: {"labelSelector": labels.as_selector(OPERATOR_LABELS)},
     kinds.POD: {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"},
 }
 

@@ -62,4 +62,4 @@ def _start_node(cluster: Path, node: Node) -> Daemon:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), [node for node in (*layout.NODES, *layout.SMALL_NODES) if node.name in sys.argv[2:]])
+    main(Path(sys.argv[1]), [node for node in layout.ALL_NODES if node.name in sys.argv[2:]])

@@ -67,3 +67,4 @@ NODES = (
 )
 # Each is an eighth of a P5en, so that an engine of two ranks spans two. Only a cluster that asks for them has them.
 SMALL_NODES = tuple(Node(4 + n, f"small-a{n}", "a", cpus=24, memory_mib=240 * 1024, gpus=1) for n in range(1, 5))
+ALL_NODES = (*NODES, *SMALL_NODES)

@@ -65,7 +65,7 @@ def private_network(address: str) -> Iterator[None]:
 
 class Cluster:
     def __init__(self, name: str = "cluster", has_small_nodes: bool = False) -> None:
-        self._nodes = [*layout.NODES, *(layout.SMALL_NODES if has_small_nodes else ())]
+        self._nodes = layout.ALL_NODES if has_small_nodes else layout.NODES
         self.folder = paths.RUNS / name
         self.kubectl = Kubectl(self.folder / KUBECONFIG)  # works only inside `network()`
 

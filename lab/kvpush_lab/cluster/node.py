@@ -77,7 +77,7 @@ def _connect(node: Node) -> None:
     run("ip", "address", "add", f"{node.address}/24", "dev", "eth0")
     run("ip", "link", "set", "eth0", "up")
     run("ip", "route", "add", "default", "via", layout.HUB_ADDRESS)
-    for other in (*layout.NODES, *layout.SMALL_NODES):
+    for other in layout.ALL_NODES:
         if other != node:
             run("ip", "route", "add", other.pod_network, "via", other.address)
     for name in ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables"):  # both belong to this network namespace
@@ -146,4 +146,4 @@ def _write(path: Path, text: str) -> Path:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), next(node for node in (*layout.NODES, *layout.SMALL_NODES) if node.name == sys.argv[2]))
+    main(Path(sys.argv[1]), next(node for node in layout.ALL_NODES if node.name == sys.argv[2]))

@@ -213,7 +213,7 @@ def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleSt
         ready=ready,
         updated=sum(sum(each.ready) for each in sets if each.revision == current),
         summary=f"{ready}/{desired}",
-        selector=",".join(f"{name}={value}" for name, value in labels.of_role(inference.name, role).items()),
+        selector=labels.as_selector(labels.of_role(inference.name, role)),
         revision=current,
         pods_per_engine=shape.pods if shape.pods > 1 else None,
         ready_endpoints=sum(engine.shape.data for engine in serving) if has_siblings else None,

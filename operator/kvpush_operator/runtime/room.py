@@ -6,7 +6,7 @@ kvpush's hold, nor the zone of a volume. When it errs, the rollout stops one ste
 
 from collections import Counter, defaultdict
 
-from kvpush_common import fit, kinds
+from kvpush_common import fit, kinds, labels
 from kvpush_common.kube import Kube
 from kvpush_connector.contract import Role
 from kvpush_operator.api.profiles import ZONE_LABEL
@@ -34,7 +34,7 @@ async def revision_fits(
         claim = volume.get("persistentVolumeClaim", {}).get("claimName")
         if claim and not await kube.get(kinds.CLAIM, inference.namespace, claim):
             return False
-    selector = ",".join(f"{name}={value}" for name, value in pod.get("nodeSelector", {}).items())
+    selector = labels.as_selector(pod.get("nodeSelector", {}))
     nodes, _ = await kube.list(kinds.NODE, None, labelSelector=selector)
     held, zones = _held_by_pods_that_stay(cache, inference, observed), _zones_of_peers(inference, observed, role, goal)
     needed, room = inference.spec.role(role).shape.pods, Counter[str]()

@@ -64,7 +64,7 @@ class Scales:
         status = {
             "replicas": sum(each.replicas for each in sets),
             "ready": sum(sum(each.ready) for each in sets),
-            "selector": ",".join([*(f"{label}={value}" for label, value in selector.items()), f"!{labels.FOLLOWS}"]),
+            "selector": f"{labels.as_selector(selector)},!{labels.FOLLOWS}",
         }
         if InferenceRoleStatus.parse(status) != live.status:
             self.cache.put(kind, await self.kube.merge_patch(kind, key.namespace, name, {"status": status}, "/status"))
