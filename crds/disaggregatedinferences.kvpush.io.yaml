@@ -421,7 +421,30 @@ spec:
                     maximum: 256
                     minimum: 0
                     type: integer
-                    description: How many engines. Unset means 1; with 0, the other role serves alone.
+                    description: How many engines. Unset means 1; with 0, the other role serves alone. With autoscaling, only
+                      to begin with.
+                  autoscaling:
+                    properties:
+                      minReplicas:
+                        default: 1
+                        description: The fewest engines while the model is awake. 0 needs autoscaling.idleSecondsToZero, and
+                          then acts as 1.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                      maxReplicas:
+                        description: The most engines.
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                    required:
+                    - maxReplicas
+                    type: object
+                    description: Lets kvpush set the count from the load.
+                    x-kubernetes-validations:
+                    - rule: self.minReplicas <= self.maxReplicas
+                      message: minReplicas cannot be above maxReplicas
+                      fieldPath: .minReplicas
                   parallelism:
                     properties:
                       tensor:
@@ -824,7 +847,30 @@ spec:
                     maximum: 256
                     minimum: 0
                     type: integer
-                    description: How many engines. Unset means 1; with 0, the other role serves alone.
+                    description: How many engines. Unset means 1; with 0, the other role serves alone. With autoscaling, only
+                      to begin with.
+                  autoscaling:
+                    properties:
+                      minReplicas:
+                        default: 1
+                        description: The fewest engines while the model is awake. 0 needs autoscaling.idleSecondsToZero, and
+                          then acts as 1.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                      maxReplicas:
+                        description: The most engines.
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                    required:
+                    - maxReplicas
+                    type: object
+                    description: Lets kvpush set the count from the load.
+                    x-kubernetes-validations:
+                    - rule: self.minReplicas <= self.maxReplicas
+                      message: minReplicas cannot be above maxReplicas
+                      fieldPath: .minReplicas
                   parallelism:
                     properties:
                       tensor:
@@ -1620,6 +1666,22 @@ spec:
                 type: object
                 description: With either set, routers move work between the roles, and put first the requests that can meet
                   them.
+              autoscaling:
+                properties:
+                  maxGPUs:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: The autoscaler keeps both roles' engines within this many GPUs, and moves GPUs to the role
+                      that needs them.
+                  idleSecondsToZero:
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                    description: After this long with no request, every engine stops. The next request starts them, and waits
+                      in the queue.
+                type: object
+                description: A budget that the autoscaled roles share, and scaling to zero.
               rollout:
                 properties:
                   maxSurge:
@@ -1720,6 +1782,31 @@ spec:
                 'cpu']) == (self.decode.hardware.?profile.orValue(self.hardware.profile) in ['gpu', 'cpu'])
               message: 'prefill''s and decode''s hardware.profile have different backends, and KV needs one: set kvTransfer.backend'
               fieldPath: .kvTransfer.backend
+            - rule: '!has(self.prefill.autoscaling) || self.prefill.autoscaling.minReplicas > 0 || (has(self.autoscaling)
+                && has(self.autoscaling.idleSecondsToZero))'
+              message: 'the roles go to zero only together: set autoscaling.idleSecondsToZero, or make this at least 1'
+              fieldPath: .prefill.autoscaling.minReplicas
+            - rule: '!has(self.prefill.autoscaling) || self.kvTransfer.connector == ''KVPush'''
+              message: 'only the KVPush connector reports the load that the autoscaler needs: use that, or an HPA'
+              fieldPath: .prefill.autoscaling
+            - rule: '!has(self.decode.autoscaling) || self.decode.autoscaling.minReplicas > 0 || (has(self.autoscaling) &&
+                has(self.autoscaling.idleSecondsToZero))'
+              message: 'the roles go to zero only together: set autoscaling.idleSecondsToZero, or make this at least 1'
+              fieldPath: .decode.autoscaling.minReplicas
+            - rule: '!has(self.decode.autoscaling) || self.kvTransfer.connector == ''KVPush'''
+              message: 'only the KVPush connector reports the load that the autoscaler needs: use that, or an HPA'
+              fieldPath: .decode.autoscaling
+            - rule: '!(has(self.autoscaling) && has(self.autoscaling.maxGPUs)) || has(self.prefill.autoscaling) || has(self.decode.autoscaling)'
+              message: 'only the autoscaler keeps to this budget: set prefill.autoscaling, decode.autoscaling or both'
+              fieldPath: .autoscaling.maxGPUs
+            - rule: '!(has(self.autoscaling) && has(self.autoscaling.maxGPUs)) || (has(self.prefill.autoscaling) ? (self.prefill.autoscaling.minReplicas
+                > 0 ? self.prefill.autoscaling.minReplicas : 1) : (has(self.prefill.replicas) ? self.prefill.replicas : 1))
+                * self.prefill.parallelism.tensor * self.prefill.parallelism.pipeline * self.prefill.parallelism.data + (has(self.decode.autoscaling)
+                ? (self.decode.autoscaling.minReplicas > 0 ? self.decode.autoscaling.minReplicas : 1) : (has(self.decode.replicas)
+                ? self.decode.replicas : 1)) * self.decode.parallelism.tensor * self.decode.parallelism.pipeline * self.decode.parallelism.data
+                <= self.autoscaling.maxGPUs'
+              message: 'the roles'' fewest engines need more GPUs than this: raise it, or lower their minReplicas or replicas'
+              fieldPath: .autoscaling.maxGPUs
             - rule: '(oldSelf.hasValue() && (has(self.engine.args) ? self.engine.args == oldSelf.value().engine.?args.orValue([])
                 : !has(oldSelf.value().engine.args)) && (has(self.prefill.args) ? self.prefill.args == oldSelf.value().prefill.?args.orValue([])
                 : !has(oldSelf.value().prefill.args)) && (has(self.decode.args) ? self.decode.args == oldSelf.value().decode.?args.orValue([])
@@ -1957,6 +2044,48 @@ spec:
                 - failing
                 type: object
                 description: A summary of the pairing plan.
+              autoscaling:
+                properties:
+                  state:
+                    enum:
+                    - Awake
+                    - Asleep
+                    - Waking
+                    type: string
+                    description: 'With idleSecondsToZero: Awake, Asleep with no engines, or Waking until both roles serve
+                      again.'
+                  prefill:
+                    type: integer
+                    description: The prefill engines that the autoscaler wants while awake. A restarted operator goes on from
+                      here.
+                  decode:
+                    type: integer
+                    description: The same for decode.
+                  message:
+                    type: string
+                    description: Why it last changed something.
+                  limit:
+                    type: string
+                    description: What keeps it from meeting the load or the objectives, if anything does.
+                type: object
+                description: What the autoscaler has decided.
+              movedWork:
+                properties:
+                  toDecodePercent:
+                    description: Requests that decode served whole, because prefill was busy.
+                    type: integer
+                  toPrefillPercent:
+                    description: Requests that prefill served whole, because decode was busy.
+                    type: integer
+                  latePercent:
+                    description: Requests that were placed too late to meet the objectives.
+                    type: integer
+                required:
+                - toDecodePercent
+                - toPrefillPercent
+                - latePercent
+                type: object
+                description: 'With objectives: how the last minute''s requests were placed.'
             type: object
             description: What is running, and what needs attention.
             default:

@@ -9,6 +9,7 @@ INSTANCE = "kvpush.io/instance"  # the resource's name
 ROLE = "kvpush.io/role"  # prefill, decode or router
 PAIRING_KEY = "kvpush.io/pairing-key"
 REVISION = "kvpush.io/revision"
+ASLEEP = "kvpush.io/asleep"  # on the engines' Services, while requests should wait for engines to start
 SUSPENDED = (
     "kvpush.io/suspended"  # on the engines' Services. Kubernetes copies it to the EndpointSlices that routers read
 )

@@ -1,6 +1,7 @@
 """What the operator and the router must agree on: the API key's variable, a router's account, and pairing's series."""
 
 from enum import StrEnum
+from typing import Annotated
 
 import msgspec
 
@@ -24,8 +25,26 @@ class Contact(StrEnum):
     SILENT = "silent"
 
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class Demand(msgspec.Struct, frozen=True):
+    """What clients have asked of one router since it started. Its tokens are its own estimates of prompts."""
+
+    idle_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None  # 0 during a request, and none before the first
+    queued_requests: Count = 0  # now, like the next
+    queued_tokens: Count = 0
+    unplaced_requests: Count = 0  # those that are queued, and all that have left the queue with no engine
+    unplaced_tokens: Count = 0
+    placed_requests: Count = 0  # of which the next three are parts
+    whole_on_decode: Count = 0  # because prefill was busy
+    whole_on_prefill: Count = 0
+    late_requests: Count = 0
+
+
 class Account(msgspec.Struct, frozen=True):
     """What one router says at `ACCOUNT_ROUTE` about its own ability to serve."""
 
     refusal: str | None = None  # why a request that should be split would get 503 now
     endpoints: dict[str, Contact] = {}  # by URL: those that it lists, and has polled
+    demand: Demand | None = None

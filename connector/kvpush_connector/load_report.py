@@ -1,4 +1,7 @@
-"""What an endpoint says about its work and its speed. Routers that have objectives ask for it with its identity."""
+"""What an endpoint says about its work and its speed. It is asked for with its identity.
+
+Routers read it to aim at the objectives, and the operator to size each role.
+"""
 
 from typing import Annotated
 
@@ -39,3 +42,5 @@ class LoadReport(msgspec.Struct, frozen=True):
     some_streams: Annotated[tuple[Stream, ...], msgspec.Meta(max_length=MOST_STREAMS)] = ()  # evenly spread by age
     unread_seconds: Seconds = 0.0  # for how long it has been in a step. Requests sent meanwhile are not counted yet
     totals: Totals = Totals()
+    uncached_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # of the tokens in its latest prompts
+    least_step_seconds: Seconds | None = None  # the quickest that its steps have been, which is with next to no batch

@@ -13,6 +13,9 @@ class Objectives:
     ttft_seconds: float = 2.0
     tpot_seconds: float = 0.04
 
+    def are_met(self, served: "Served") -> bool:
+        return served.ttft <= self.ttft_seconds and served.tpot <= self.tpot_seconds
+
     @property
     def router_flags(self) -> list[str]:
         return [
@@ -44,7 +47,7 @@ class Summary:
 
 def summarise(served: Sequence[Served], seconds: float, objectives: Objectives) -> Summary:
     """`seconds` is the time over which the requests came."""
-    met = sum(each.ttft <= objectives.ttft_seconds and each.tpot <= objectives.tpot_seconds for each in served)
+    met = sum(map(objectives.are_met, served))
     answered = [each for each in served if math.isfinite(each.ttft)] or [Served(0, 0)]
     ttfts = np.percentile([1e3 * each.ttft for each in answered], (50, 90, 100)).round().tolist()
     tpot = round(float(np.median([1e3 * each.tpot for each in answered])), 1)

@@ -35,9 +35,8 @@ def pairing_key(spec: Spec) -> str:
 
 def revision(spec: Spec, role: Role) -> str:
     """Hashes everything that shapes one role's pods. A new value rolls that role."""
-    return _digest(
-        pairing_key(spec), spec.model.explicit(), spec.engine.explicit(), spec.role(role).explicit("replicas")
-    )
+    own = spec.role(role).explicit("replicas", "autoscaling")
+    return _digest(pairing_key(spec), spec.model.explicit(), spec.engine.explicit(), own)
 
 
 def _digest(*parts: object) -> str:

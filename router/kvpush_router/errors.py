@@ -32,6 +32,13 @@ class Unservable(Refusal):
     status = 503
 
 
+class NotAwake(Unservable):
+    """The request has waited for the whole queue timeout, for engines to start."""
+
+    def __init__(self, queue_seconds: float) -> None:
+        super().__init__(f"The model was asleep, and its engines did not start within {queue_seconds:g} s. Try again.")
+
+
 class Harmful(Refusal):
     """Too many engines were lost while they had this request, so it may be the cause."""
 

@@ -92,12 +92,18 @@ class LoadMeter:
             some_streams=tuple(Stream(each.streamed_tokens, max(0.0, now - each.began_at)) for each in some),
             unread_seconds=max(0.0, self._pace.busy_seconds(now)),
             totals=Totals(self._asked_tokens, answer_tokens, self._answer_steps, self._answers),
+            uncached_share=self._uncached_share,
+            least_step_seconds=self._pace.least_step_seconds,
         )
+
+    @property
+    def _uncached_share(self) -> float:
+        return min(1.0, self._computed / self._asked)
 
     def _left_to_compute(self, entry: Entry) -> float:
         if entry.has_room:
             return max(0, entry.request.prompt_tokens - entry.request.finished_tokens)
-        return entry.request.prompt_tokens * min(1.0, self._computed / self._asked)
+        return entry.request.prompt_tokens * self._uncached_share
 
     def _note_hits(self, entry: Entry) -> None:
         if entry.streamed_tokens and not entry.receives:

@@ -1,4 +1,5 @@
-"""A seeded simulation of serving a trace. The routers' scheduler and the engines' load meter are the real ones.
+"""A seeded simulation of serving a trace. The scheduler, the load meter and the autoscaler are the real ones.
 
-`engine` stands in for a paced vLLM, step by step. `fleet` has the routers, and runs a trace by the clock of `events`.
+`engine` stands in for a paced vLLM, step by step, and `router` for a router. A `fleet` of them runs a trace by the
+clock of `events`, and `operator` scales it.
 """

@@ -1,16 +1,18 @@
 """A model of one paced vLLM: chunked prefill, async scheduling, a prefix cache, preemption, and both legs of a push."""
 
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_connector.engine.load_meter import LoadMeter
 from kvpush_connector.load_report import LoadReport
 from kvpush_lab.serving_model.events import Events
+from kvpush_lab.serving_model.jobs import Batch, Job
 from kvpush_lab.traces import BLOCK_TOKENS, MOST_TOKENS, TracedRequest
 
-_ids = itertools.count()
+CACHE_BLOCK_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -20,42 +22,24 @@ class Hardware:
     chunk_tokens: int = 512
     cache_tokens: int = 32_768
     max_requests: int = 128
-    delivery_seconds: float = 0.015  # from the router's choice until the core has the request
+    delivery_seconds: float = 0.025  # from the router's choice until the core has the request
     landing_seconds: float = 0.010  # from prefill's last step until decode has the KV
 
 
-@dataclass(eq=False)
-class Job:
-    """One request on one engine."""
-
-    traced: TracedRequest
-    on_token: Callable[["Job"], None]
-    decode_leg: "Job | None" = None  # set on a prefill leg
-    awaits_kv: bool = False
-    id: str = field(default_factory=lambda: str(next(_ids)))
-    has_room: bool = False
-    on_room: Callable[[], None] | None = None
-    scheduled_tokens: int = 0
-    finished_tokens: int = 0
-    output_tokens: int = 0
-
-    @property
-    def prompt_tokens(self) -> int:
-        return self.traced.prompt_tokens
-
-    @property
-    def last_token(self) -> int:
-        """How many tokens it has computed when it ends."""
-        return self.prompt_tokens + (0 if self.decode_leg else self.traced.answer_tokens - 1)
-
-
 class Engine:
-    def __init__(self, hardware: Hardware, events: Events) -> None:
+    def __init__(self, name: str, role: Role, hardware: Hardware, events: Events) -> None:
+        layout = Layout(CACHE_BLOCK_TOKENS, hardware.chunk_tokens, MOST_TOKENS, "bfloat16")
+        sizes = hardware.cache_tokens, hardware.max_requests
+        self.identity = Identity(f"{name}.1", role, Connector.KV_PUSH, "", 1, 1, "", *sizes, layout=layout)
+        self.jobs = 0  # that have been submitted, and have not yet given their room back
         self._hardware, self._events, self._meter = hardware, events, LoadMeter()
-        self._waiting, self._running = list[Job](), list[Job]()
-        self._held: dict[Job, int] = {}  # the room of each
+        self._waiting, self._computing, self._batch = list[Job](), list[Job](), Batch()
+        self._held: dict[Job, int] = {}  # the room that each got. `_used` also has what the batch has grown by
         self._cached: OrderedDict[int, None] = OrderedDict()  # blocks, the least lately used first
-        self._steps_under_way, self._idle_at, self._used = 0, 0.0, 0
+        self._steps_under_way, self._idle_at = deque[dict[Job, int]](), 0.0
+        self._unread: list[Callable[[], None]] = []
+        self._preempted_at: dict[Job, int] = {}  # the step
+        self._used = CACHE_BLOCK_TOKENS  # vLLM keeps one block empty
 
     def report(self) -> LoadReport:
         return self._meter.report(self._used, self._events.now)
@@ -70,53 +54,70 @@ class Engine:
             self._waiting.append(job)
             self.schedule()
 
+        self.jobs += 1
         self._events.after(self._hardware.delivery_seconds, arrive)
+
+    def between_steps(self, action: Callable[[], None]) -> None:
+        """The core reads its messages only then."""
+        if self._steps_under_way:
+            self._unread.append(action)
+        else:
+            action()
+            self.schedule()
 
     def receive(self, job: Job, has_first_token: bool) -> None:
         """Takes a decode leg's KV. Without prefill's token, it computes the prompt's last one again."""
-        job.awaits_kv, job.output_tokens = False, int(has_first_token)
+        job.awaits_kv, job.own_outputs = False, int(has_first_token)
         job.scheduled_tokens = job.finished_tokens = job.prompt_tokens - (not has_first_token)
         self._remember(job)
-        if job.output_tokens == job.traced.answer_tokens:
-            self._meter.request_ended(job.id)
-            self.free(job)
+        if not has_first_token:
+            self._computing.insert(0, job)
+        elif job.wanted_outputs > 1:
+            self._batch.add(job, job.wanted_outputs - 1)
         else:
-            self._running.append(job)
-            self.schedule()
+            self._end(job)
 
     def free(self, job: Job) -> None:
-        self._used -= self._held.pop(job)
+        """A prefill leg keeps its room until its push has landed."""
+        self._used, self.jobs = self._used - self._held.pop(job), self.jobs - 1
         self.schedule()
 
     def schedule(self) -> None:
         """As with async scheduling, a second step is made up while the first runs."""
-        while self._steps_under_way < 2 and (step := self._next_step()):
+        while len(self._steps_under_way) < 2:
+            self._preempt_if_full()
+            prompts = self._next_prompts() if self._computing or self._waiting else {}
+            if not (step := self._batch.tokens | {job.id: tokens for job, tokens in prompts.items()}):
+                return
             now, hardware = self._events.now, self._hardware
-            self._meter.step_scheduled({job.id: tokens for job, tokens in step.items()}, now)
+            self._meter.step_scheduled(step, now)
+            self._used += len(self._batch.tokens)
+            self._batch.schedule_step()
+            for job in prompts:
+                if job.scheduled_tokens == job.prompt_tokens + job.own_outputs:
+                    self._computing.remove(job)
+                    if steps := job.wanted_outputs - job.own_outputs - 1:
+                        self._batch.add(job, steps)
             seconds = hardware.step_seconds + hardware.seconds_per_token * sum(step.values())
-            self._idle_at, self._steps_under_way = max(now, self._idle_at) + seconds, self._steps_under_way + 1
-            self._events.after(self._idle_at - now, lambda step=step: self._end_step(step))  # type: ignore[misc]
+            self._idle_at = max(now, self._idle_at) + seconds
+            self._steps_under_way.append(prompts)
+            self._events.after(self._idle_at - now, self._end_step)
 
-    def _next_step(self) -> dict[Job, int]:
-        step, budget = dict[Job, int](), self._hardware.chunk_tokens
-        self._preempt_if_full()
+    def _next_prompts(self) -> dict[Job, int]:
+        step, hardware = dict[Job, int](), self._hardware
+        budget = hardware.chunk_tokens - len(self._batch.tokens)
 
         def take(job: Job) -> None:
             nonlocal budget
-            known = job.prompt_tokens + job.output_tokens
-            if tokens := min(budget, max(1, known - job.scheduled_tokens), job.last_token - job.scheduled_tokens):
+            if tokens := min(budget, job.prompt_tokens + job.own_outputs - job.scheduled_tokens):
                 step[job], job.scheduled_tokens, budget = tokens, job.scheduled_tokens + tokens, budget - tokens
-                self._hold(job, max(self._held[job], job.scheduled_tokens))
 
-        for job in self._running:
+        for job in self._computing:
             take(job)
         for job in list(self._waiting):
-            needed = job.prompt_tokens + job.output_tokens
-            if (
-                not budget
-                or self._used + needed > self._hardware.cache_tokens
-                or len(self._running) >= self._hardware.max_requests
-            ):
+            needed = job.prompt_tokens + job.own_outputs + CACHE_BLOCK_TOKENS // 2  # a last block is half empty
+            is_full = len(self._computing) + len(self._batch.jobs) >= hardware.max_requests
+            if not budget or is_full or self._used + needed > hardware.cache_tokens:
                 break
             if not self._is_held_back(job):
                 self._admit(job, needed)
@@ -136,45 +137,54 @@ class Engine:
 
     def _admit(self, job: Job, room: int) -> None:
         self._waiting.remove(job)
-        self._hold(job, room)
+        self._used, self._held[job], job.has_room = self._used + room, room, True
         self._meter.room_given(job.id, job.awaits_kv)
-        job.has_room = True
         if job.on_room:
             self._events.after(0, job.on_room)
             job.on_room = None
         if not job.awaits_kv:
-            job.scheduled_tokens = job.finished_tokens = self.cached_tokens(job.traced)
-            self._running.append(job)
+            job.scheduled_tokens = job.finished_tokens = self._still_cached(job)
+            self._computing.append(job)
 
-    def _hold(self, job: Job, room: int) -> None:
-        self._used += room - self._held.get(job, 0)
-        self._held[job] = room
+    def _still_cached(self, job: Job) -> int:
+        """A preempted stream finds its own blocks again, less those that the others have grown into."""
+        if (step := self._preempted_at.pop(job, None)) is None:
+            return self.cached_tokens(job.traced)
+        taken = (self._batch.scheduled_steps - step) * len(self._batch.tokens) + CACHE_BLOCK_TOKENS // 2
+        return max(0, job.prompt_tokens + job.own_outputs - taken)
 
     def _preempt_if_full(self) -> None:
-        while self._running and self._used + len(self._running) > self._hardware.cache_tokens + len(self._held):
-            job = self._running.pop()
-            self._used -= self._held.pop(job)
-            job.scheduled_tokens = job.finished_tokens = 0
+        """The newest stream starts again. Here that is one whose prompt is not in a step under way."""
+        while self._used + len(self._batch.tokens) > self._hardware.cache_tokens:
+            settled = (each for each in reversed(self._batch.jobs) if each.first_step <= self._batch.ended_steps)
+            if (job := next(settled, None)) is None:
+                return
+            self._used -= self._held.pop(job) + self._batch.remove(job)
             self._waiting.insert(0, job)
+            self._preempted_at[job] = self._batch.scheduled_steps
 
-    def _end_step(self, step: dict[Job, int]) -> None:
-        ended = []
-        for job, tokens in step.items():
-            job.finished_tokens = min(job.finished_tokens + tokens, job.scheduled_tokens)
-            if job.finished_tokens == job.prompt_tokens + job.output_tokens <= job.last_token:
-                job.output_tokens += 1
-                if job.output_tokens == 1:
-                    self._remember(job)
+    def _end_step(self) -> None:
+        for job in self._batch.end_step():
+            self._used -= self._batch.remove(job)
+            job.on_token(job)
+            self._end(job)
+        for job, tokens in self._steps_under_way.popleft().items():
+            job.finished_tokens += tokens
+            if job.finished_tokens == job.prompt_tokens + job.own_outputs:
+                job.own_outputs += 1
+                self._remember(job)
                 job.on_token(job)
-                ended += [job] * (job.finished_tokens == job.last_token)
-        for job in ended:
-            self._running.remove(job)
-            self._meter.request_ended(job.id)
-            if job.decode_leg is None:  # a prefill leg keeps its room until its push has landed
-                self._used -= self._held.pop(job)
-        self._steps_under_way -= 1
+                if job.own_outputs == job.wanted_outputs:
+                    self._end(job)
+        while self._unread:
+            self._unread.pop(0)()
         self._meter.step_ended(self._events.now)
         self.schedule()
+
+    def _end(self, job: Job) -> None:
+        self._meter.request_ended(job.id)
+        if job.decode_leg is None:
+            self._used, self.jobs = self._used - self._held.pop(job), self.jobs - 1
 
     def _remember(self, job: Job) -> None:
         for block in reversed(job.traced.blocks):

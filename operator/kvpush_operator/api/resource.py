@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from kvpush_common.kinds import Manifest
 from kvpush_operator.api import rules
 from kvpush_operator.api.spec import Recovery, Spec
+from kvpush_operator.api.status import Status
 
 
 class InvalidResource(Exception):
@@ -50,6 +51,14 @@ def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
 def read_recovery(stored: Manifest) -> Recovery:
     """Reads that part alone, which the API server has checked. Recovery goes on while the rest of a spec is invalid."""
     return Recovery.model_validate(stored["spec"].get("recovery", {}), extra="ignore")
+
+
+def read_status(stored: Manifest) -> Status:
+    """One that cannot be read counts as empty, since the operator can work it out again."""
+    try:
+        return Status.model_validate(stored.get("status", {}), extra="ignore")
+    except ValidationError:
+        return Status()
 
 
 def _as_stored(value: Any) -> Any:

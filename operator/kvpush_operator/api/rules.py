@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from kvpush_operator.api import reserved
+from kvpush_operator.api.autoscaling import autoscaling_rules
 from kvpush_operator.api.layout_rules import layout_rules
 from kvpush_operator.api.rule import Rule as Rule  # the alias keeps this released name public
 from kvpush_operator.api.spec import Spec
@@ -214,6 +215,7 @@ def _keeps_its_program(path: str, own: str) -> Iterator[Rule]:
 RULES = (
     *_spec_rules(),
     *layout_rules(),
+    *autoscaling_rules(),
     *_both_roles_rules(),
     *_shared_flag_rules(),
     *(rule for part in ("engine", "prefill", "decode") for rule in _engine_rules(part)),

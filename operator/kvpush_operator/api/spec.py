@@ -7,6 +7,8 @@ from pydantic import Field
 
 from kvpush_connector.contract import Connector, Role
 from kvpush_connector.shape import Shape
+from kvpush_operator.api.autoscaling import MOST_REPLICAS as MOST_REPLICAS  # the alias keeps it public
+from kvpush_operator.api.autoscaling import Autoscaling, Objectives, RoleAutoscaling
 from kvpush_operator.api.base import (
     DNS_NAME,
     Bool,
@@ -21,7 +23,7 @@ from kvpush_operator.api.base import (
     to_bytes,
 )
 from kvpush_operator.api.pod_template import PodTemplate
-from kvpush_operator.api.profiles import NODE_GPUS, PROFILES, Backend, Profile, ProfileName
+from kvpush_operator.api.profiles import GPU_RESOURCE, NODE_GPUS, PROFILES, Backend, Profile, ProfileName
 
 # None of these admits "$(", which Kubernetes would expand, or a leading "-", which vLLM would read as a flag.
 _PATH = r"(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?"
@@ -33,8 +35,6 @@ ServedName = Annotated[str, Field(max_length=253, pattern=rf"{_WORD}|^[^-$\x00-\
 
 Args = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=128)]
 CountOrPercent = Annotated[Int, Field(ge=0)] | Annotated[str, Field(max_length=4, pattern=r"^(100|[1-9]?[0-9])%$")]
-
-MOST_REPLICAS = 256  # in one role
 
 
 class SecretKeyRef(Part):
@@ -135,7 +135,9 @@ class Resources(Part):
 
 class RoleSpec(Part):
     replicas: Annotated[Int, Field(ge=0, le=MOST_REPLICAS)] | None = None
-    """How many engines. Unset means 1; with 0, the other role serves alone."""
+    """How many engines. Unset means 1; with 0, the other role serves alone. With autoscaling, only to begin with."""
+    autoscaling: RoleAutoscaling | None = None
+    """Lets kvpush set the count from the load."""
     parallelism: Parallelism = Parallelism()
     """How one engine spreads over GPUs."""
     hardware: RoleHardware = RoleHardware()
@@ -157,6 +159,12 @@ class RoleSpec(Part):
     def shape(self) -> Shape:
         sizes = self.parallelism
         return Shape.on_nodes(sizes.tensor, sizes.pipeline, sizes.data, self.hardware.gpus_per_node)
+
+    @property
+    def gpus(self) -> int:
+        """In each engine: one for each rank, unless its pods ask for another number."""
+        shape = self.shape
+        return shape.pods * (to_bytes(self.resources.limits.get(GPU_RESOURCE, 0)) or shape.pod_ranks)
 
     @property
     def offload_bytes(self) -> int:
@@ -248,13 +256,6 @@ class Router(Part):
     """Merged into the router's pods. Its container is named router."""
 
 
-class Objectives(Part):
-    time_to_first_token_milliseconds: Annotated[Int, Field(ge=1, le=3_600_000)] | None = None
-    """The longest that a request should wait for its first token."""
-    time_per_output_token_milliseconds: Annotated[Int, Field(ge=1, le=60_000)] | None = None
-    """The longest that an answer's further tokens should take, on average."""
-
-
 class Rollout(Part):
     max_surge: CountOrPercent = 0
     """Engines above the desired count during a rollout, for each role: a number, or a percentage rounded up."""
@@ -299,6 +300,8 @@ class Spec(Part):
     """The OpenAI-compatible front door."""
     objectives: Objectives = Objectives()
     """With either set, routers move work between the roles, and put first the requests that can meet them."""
+    autoscaling: Autoscaling = Autoscaling()
+    """A budget that the autoscaled roles share, and scaling to zero."""
     rollout: Rollout = Rollout()
     """How engines are replaced after an edit."""
     recovery: Recovery = Recovery()

@@ -1,5 +1,6 @@
 """The resource's status."""
 
+from enum import StrEnum
 from typing import Literal
 
 from kvpush_operator.api.base import Part
@@ -52,6 +53,34 @@ class PairingStatus(Part):
     """Those whose handoffs fail."""
 
 
+class Wakefulness(StrEnum):
+    AWAKE = "Awake"
+    ASLEEP = "Asleep"
+    WAKING = "Waking"
+
+
+class AutoscalingStatus(Part):
+    state: Wakefulness | None = None
+    """With idleSecondsToZero: Awake, Asleep with no engines, or Waking until both roles serve again."""
+    prefill: int | None = None
+    """The prefill engines that the autoscaler wants while awake. A restarted operator goes on from here."""
+    decode: int | None = None
+    """The same for decode."""
+    message: str | None = None
+    """Why it last changed something."""
+    limit: str | None = None
+    """What keeps it from meeting the load or the objectives, if anything does."""
+
+
+class MovedWorkStatus(Part):
+    to_decode_percent: int
+    """Requests that decode served whole, because prefill was busy."""
+    to_prefill_percent: int
+    """Requests that prefill served whole, because decode was busy."""
+    late_percent: int
+    """Requests that were placed too late to meet the objectives."""
+
+
 class Status(Part):
     observed_generation: int | None = None
     """The generation of the resource that this status describes."""
@@ -71,6 +100,10 @@ class Status(Part):
     """A hash of what prefill and decode must share. Only engines with equal keys are paired."""
     pairing: PairingStatus | None = None
     """A summary of the pairing plan."""
+    autoscaling: AutoscalingStatus | None = None
+    """What the autoscaler has decided."""
+    moved_work: MovedWorkStatus | None = None
+    """With objectives: how the last minute's requests were placed."""
 
     def condition(self, type: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)

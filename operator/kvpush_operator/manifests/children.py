@@ -28,6 +28,7 @@ def build_children(
     connector_images: Mapping[Role, str | None] | None = None,
     running_shapes: Collection[tuple[Role, Shape]] = (),
     lifts_gates: bool = False,
+    is_asleep: bool = False,
 ) -> list[Manifest]:
     """Returns the children, in the order to apply them.
 
@@ -35,6 +36,7 @@ def build_children(
     all but one pod of each of `stuck_roles`, and `must_stay` gives such a number for any budget. The Services of
     `cut_off_roles` list their pods whether they are ready or not. `running_shapes` has those of older revisions,
     which must stay reachable. `lifts_gates` says that an operator will place the pods of each engine together.
+    `is_asleep` tells the routers to hold requests until there are engines.
     """
     spec = inference.spec
     replicas = replicas or {role: spec.desired(role) for role in Role}
@@ -46,11 +48,12 @@ def build_children(
         own = replace(installation, image=(connector_images or {}).get(role) or connector_image or installation.image)
         return engines.build_stateful_set(inference, role, replicas[role], own, versions[role], lifts_gates)
 
+    sets = [stateful_set(role) for role in Role]
+    services = [engines.build_engine_service(inference, r, ports[r], r in cut_off_roles, is_asleep) for r in Role]
     return [
         *([build_network_policy(inference, installation, max(ports.values()))] if spec.network_policy.enabled else []),
         *([build_peers_service(inference)] if any(shape.pods > 1 for _, shape in shapes) else []),
-        *map(stateful_set, Role),
-        *(engines.build_engine_service(inference, role, ports[role], role in cut_off_roles) for role in Role),
+        *([*services, *sets] if is_asleep else [*sets, *services]),  # routers hear of it before the engines stop
         *router.build_router_access(inference),
         router.build_router_service(inference, labels.ROUTER_ROLE in cut_off_roles),
         router.build_router_deployment(inference, installation),

@@ -32,7 +32,9 @@ def template_version_beside(version: int) -> int:
     return TEMPLATE_VERSION if version >= 3 else 2
 
 
-def build_engine_service(inference: Inference, role: Role, pod_endpoints: int, lists_unready: bool) -> Manifest:
+def build_engine_service(
+    inference: Inference, role: Role, pod_endpoints: int, lists_unready: bool, is_asleep: bool
+) -> Manifest:
     selector = meta.selector(inference, role)
     # By name, so that each pod is listed with only the ports that it has.
     ports = [
@@ -44,7 +46,8 @@ def build_engine_service(inference: Inference, role: Role, pod_endpoints: int, l
         "ports": ports,
         "publishNotReadyAddresses": lists_unready or None,
     }
-    own_labels = selector | ({labels.SUSPENDED: "true"} if inference.spec.suspend else {})
+    states = {labels.SUSPENDED: inference.spec.suspend, labels.ASLEEP: is_asleep}
+    own_labels = selector | {label: "true" for label, holds in states.items() if holds}
     return meta.child(
         kinds.SERVICE, inference, meta.child_name(inference, role), own_labels, spec=pods.without_empty(spec)
     )

@@ -56,7 +56,7 @@ def hold_for_old_engines(spec: Spec, observed: Observed, problems: Collection[Pr
 
     def is_stuck(pod: Pod) -> bool:
         """Goes by the pod's own clock, since its problem may have inherited an earlier one."""
-        return seconds_left(spec.recovery.stuck_pod_seconds, pod.unready_since or now, now) <= 0
+        return seconds_left(spec.recovery.stuck_pod_seconds, pod.readiness_changed_at or now, now) <= 0
 
     def may_yet_work(pod: Pod) -> bool:
         """Whether it is starting for the first time, or again within its grace period. Its set is then spared."""

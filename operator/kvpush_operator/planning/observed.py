@@ -8,6 +8,7 @@ from kvpush_common.plan import Plan
 from kvpush_connector.contract import Identity, Role
 from kvpush_connector.pair_rules import why_cannot_pair
 from kvpush_operator.api.spec import Spec
+from kvpush_operator.api.status import AutoscalingStatus, Wakefulness
 from kvpush_operator.engines import Engine, engines_of
 from kvpush_operator.planning.engine_sets import EngineSet, Goal
 from kvpush_operator.planning.reach import Reach
@@ -28,6 +29,12 @@ class Observed:
     identities: Mapping[tuple[Role, str], Identity] = field(default_factory=dict)  # one for each role and revision
     reach: Reach = field(default_factory=Reach)
     scales: Mapping[str, InferenceRole] = field(default_factory=dict)  # by role
+    autoscaling: AutoscalingStatus = field(default_factory=AutoscalingStatus)  # as the resource's status has it
+
+    def wakefulness(self, spec: Spec) -> Wakefulness:
+        """An edit of the spec counts at once, before the autoscaler has seen it."""
+        may_sleep = spec.autoscaling.idle_seconds_to_zero and not spec.suspend
+        return self.autoscaling.state if may_sleep and self.autoscaling.state else Wakefulness.AWAKE
 
     @cached_property
     def engines(self) -> list[Engine]:

@@ -89,7 +89,7 @@ def find_problems(observed: Observed) -> list[Problem]:
             if problem.reason == LaunchRefusal.PODS_CANNOT_MEET and not all(map(_has_waited, siblings[pod.uid])):
                 continue  # it was only waiting for a pod that had a problem of its own
             message = f"Pod {pod.name} {problem.message}"
-            since = inherited.get((pod.role, pod.revision)) or pod.unready_since
+            since = inherited.get((pod.role, pod.revision)) or pod.readiness_changed_at
             problems.append(Problem(problem.reason, message, pod.role, pod.revision, since, pod.uid))
     return problems
 

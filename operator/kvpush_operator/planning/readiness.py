@@ -9,11 +9,12 @@ from kvpush_common import labels
 from kvpush_common.text import plain_text
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
+from kvpush_operator.api.status import Wakefulness
 from kvpush_operator.planning.engine_sets import has_pair
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.planning.problems import Problem
 
-STOPPED_ON_PURPOSE = ("Suspended", "ScaledToZero")
+STOPPED_ON_PURPOSE = ("Suspended", "ScaledToZero", Wakefulness.ASLEEP, Wakefulness.WAKING)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ def readiness(
     wanted = {role for role in Role if spec.desired(role)}
     if spec.suspend:
         return Readiness(False, "Suspended", "Set spec.suspend to false to resume.")
+    wakefulness = observed.wakefulness(spec)
+    if wakefulness is Wakefulness.WAKING:
+        return Readiness(False, wakefulness, f"Requests wait while the engines start. {counts} {look}")
+    if wakefulness is Wakefulness.ASLEEP and spec.router.replicas:
+        if not observed.serving_routers:
+            return Readiness(False, "WaitingForRouter", f"No router is ready. {look}")
+        return Readiness(True, wakefulness, "It has had no request lately, and has no engines. The next starts them.")
     if not wanted or not spec.router.replicas:
         return Readiness(False, "ScaledToZero", "Serving needs a router and at least one engine.")
     serving = [each for each in observed.engine_sets if any(each.ready)]

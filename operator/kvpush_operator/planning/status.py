@@ -76,9 +76,13 @@ def build_status(context: StatusContext, inference: Inference, observed: Observe
     roles = {role: _role_status(inference, observed, role) for role in Role}
     conflict = observed.conflict(*(revision(inference.spec, role) for role in (Role.PREFILL, Role.DECODE)))
     pairing_fault = Problem("IncompatibleEngines", plain_text(conflict)) if conflict else _never_worked(observed.plan)
-    has_served = bool(context.previous.has_served or context.previous.holds("Ready"))
+    was_ready = context.previous.condition("Ready")  # the first release kept no `has_served`
+    has_served = bool(
+        context.previous.has_served
+        or (was_ready and was_ready.status == "True" and was_ready.reason not in STOPPED_ON_PURPOSE)
+    )
     ready = readiness(inference, observed, _counts(roles), has_served, pairing_fault)
-    has_served = ready.holds or (has_served and ready.reason not in STOPPED_ON_PURPOSE)
+    has_served = (ready.holds or has_served) and ready.reason not in STOPPED_ON_PURPOSE
     progressing = _progressing(context, inference, observed, roles)
     needs_an_edit = problem or (pairing_fault if conflict else None)
     # A rollout's last step has no old engine left, and a new one that has yet to serve.

@@ -5,16 +5,14 @@ import time
 from collections.abc import Callable
 
 import aiohttp
-import msgspec
 
 from kvpush_connector.contract import IDENTITY_ROUTE, Identity, Role
 from kvpush_operator.engines import Endpoint
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.runtime.cache import Key
-from kvpush_operator.runtime.pod_client import read_page
+from kvpush_operator.runtime.pod_client import read_json
 
 RETRY_SECONDS = 15
-MOST_BYTES = 2**16
 
 
 class Identities:
@@ -48,8 +46,4 @@ class Identities:
         self._next_try.pop(key, None)
 
     async def _ask(self, endpoint: Endpoint) -> Identity | None:
-        page = await read_page(self._session, f"{endpoint.url}{IDENTITY_ROUTE}", MOST_BYTES)
-        try:
-            return msgspec.json.decode(page or b"", type=Identity)
-        except (msgspec.DecodeError, RecursionError):
-            return None
+        return await read_json(self._session, f"{endpoint.url}{IDENTITY_ROUTE}", Identity)

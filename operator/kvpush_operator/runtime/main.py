@@ -26,6 +26,7 @@ from kvpush_operator.runtime.events import follow_warnings
 from kvpush_operator.runtime.exit_notifier import ExitNotifier
 from kvpush_operator.runtime.identities import Identities
 from kvpush_operator.runtime.lease import Lease
+from kvpush_operator.runtime.load_loop import LoadLoop
 from kvpush_operator.runtime.pairing_loop import PairingLoop
 from kvpush_operator.runtime.placing_loop import PlacingLoop
 from kvpush_operator.runtime.pod_client import pod_session
@@ -143,6 +144,7 @@ class Operator:
                 group.create_task(self._queue.work(reconciler.reconcile))
             group.create_task(reach.run())
             group.create_task(PlacingLoop(kube, self._cache).run())
+            group.create_task(LoadLoop(kube, self._cache, self._session, reach, self._queue.add).run())
             await PairingLoop(kube, self._cache, applier, self._session, reach).run()
 
     async def _keep_resyncing(self) -> NoReturn:

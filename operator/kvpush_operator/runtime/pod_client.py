@@ -2,11 +2,16 @@
 
 import asyncio
 from dataclasses import dataclass
+from typing import TypeVar
 
 import aiohttp
+import msgspec
 
 CONNECT_SECONDS = 1
 TOTAL_SECONDS = 2
+MOST_JSON_BYTES = 2**18
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -46,4 +51,12 @@ async def read_page(
                     return None
             return bytes(body) if response.status == 200 else None
     except (aiohttp.ClientError, TimeoutError):
+        return None
+
+
+async def read_json(session: aiohttp.ClientSession, url: str, form: type[T]) -> T | None:
+    """Returns None if there is no answer of that form."""
+    try:
+        return msgspec.json.decode(await read_page(session, url, MOST_JSON_BYTES) or b"", type=form)
+    except (msgspec.DecodeError, RecursionError):
         return None

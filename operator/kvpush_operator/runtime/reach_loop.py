@@ -4,7 +4,6 @@ This is apart from the reconcile, so that a lost engine is replaced even while a
 """
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,7 +24,7 @@ from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event
 from kvpush_operator.runtime.exit_notifier import ExitNotifier
 from kvpush_operator.runtime.nodes import Nodes
-from kvpush_operator.runtime.pod_client import read_page
+from kvpush_operator.runtime.pod_client import read_json, read_page
 from kvpush_operator.runtime.resource_loops import ResourceLoops
 from kvpush_operator.views.pods import Pod, Toleration
 
@@ -105,10 +104,7 @@ class ReachLoop:
         return reach
 
     async def _account_of(self, router: Pod) -> Account | None:
-        page = await read_page(self._session, f"{router.url}{ACCOUNT_ROUTE}", MOST_BYTES)
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(page or b"", type=Account)
-        return None
+        return await read_json(self._session, f"{router.url}{ACCOUNT_ROUTE}", Account)
 
     async def _try_directly(self, cut_off: list[Pod], accounts: dict[str, Account]) -> set[str]:
         """Where no router can speak for a pod, the operator's own try stands in. Returns the uids that answer."""

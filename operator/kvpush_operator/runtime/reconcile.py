@@ -11,14 +11,12 @@ No decision depends on an earlier pass. The writes that it makes cause the event
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from pydantic import ValidationError
-
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, KubeError
 from kvpush_connector.contract import Role
-from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
-from kvpush_operator.api.status import Status
+from kvpush_operator.api.resource import Inference, InvalidResource, read_inference, read_status
+from kvpush_operator.api.status import AutoscalingStatus, Status, Wakefulness
 from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.engines import template_version_beside
 from kvpush_operator.manifests.installation import Installation
@@ -43,6 +41,7 @@ from kvpush_operator.runtime.scales import Scales, leave_count_to_others
 from kvpush_operator.views.workloads import StatefulSet
 
 OPTIONAL_KINDS = (kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
+LOAD_LOOPS_FIELDS = {"autoscaling", "moved_work"}  # of the status. `load_loop` writes them, and a reconcile must not
 
 
 @dataclass
@@ -68,7 +67,7 @@ class Reconciler:
             self.reach.forget(key)
             self._counts_set.pop(key, None)
             return
-        context = _status_context(resource)
+        context = StatusContext(read_status(resource), resource["metadata"]["generation"], timestamp())
         try:
             written = read_inference(resource, is_stored=True)
         except InvalidResource as error:
@@ -93,7 +92,8 @@ class Reconciler:
 
     async def _observe(self, key: Key, resource: Manifest) -> Observed:
         reach = await self.reach.current(key, resource)
-        observed = replace(self.cache.observe(key, resource["metadata"]["uid"]), reach=reach)
+        autoscaling = read_status(resource).autoscaling or AutoscalingStatus()
+        observed = replace(self.cache.observe(key, resource["metadata"]["uid"]), reach=reach, autoscaling=autoscaling)
         return replace(observed, identities=await self.identities.read(key, observed))
 
     async def _apply(
@@ -120,6 +120,7 @@ class Reconciler:
             connector_images={role: each.connector_image for role, each in sources.items()},
             running_shapes=[(Role(each.role), each.shape) for each in observed.stateful_sets],
             lifts_gates=True,
+            is_asleep=observed.wakefulness(inference.spec) is not Wakefulness.AWAKE,
         )
         if labels.ROUTER_ROLE in observed.cut_off_roles:  # before the Service selects by that mark
             for router in (pod for pod in observed.pods if pod.is_router):
@@ -194,22 +195,18 @@ class Reconciler:
             await self._patcher.resize(live, planned)
 
     async def _report(self, resource: Manifest, context: StatusContext, status: Status) -> None:
-        if status == context.previous:
+        fields, before = (
+            each.model_dump(mode="json", exclude_none=True, exclude=LOAD_LOOPS_FIELDS)
+            for each in (status, context.previous)
+        )
+        if fields == before:
             return
         manifest = {
             "apiVersion": kinds.INFERENCE.api_version,
             "kind": kinds.INFERENCE.name,
             "metadata": {field: resource["metadata"][field] for field in ("name", "namespace", "uid")},
-            "status": status.model_dump(mode="json", exclude_none=True),
+            "status": fields,
         }
         self.cache.put(kinds.INFERENCE, await self.kube.apply(kinds.INFERENCE, manifest, "/status"))
         for condition in changes_to_announce(context.previous, status):
             await post_event(self.kube, resource, condition.reason, condition.message, condition.type == "Degraded")
-
-
-def _status_context(resource: Manifest) -> StatusContext:
-    try:
-        previous = Status.model_validate(resource.get("status", {}), extra="ignore")
-    except ValidationError:
-        previous = Status()
-    return StatusContext(previous, resource["metadata"]["generation"], timestamp())

@@ -1,6 +1,7 @@
 """Keeps the objects on which others set counts: the InferenceRoles, and the routers' Deployment. See `planning.counts`.
 
-A count is written only when the spec's has been edited. Any other write could undo what an HPA has just asked for.
+A count is written only when the spec's has been edited, or the role is autoscaled. Any other write could undo what an
+HPA has just asked for.
 """
 
 import logging
@@ -12,10 +13,11 @@ from kvpush_common.kube import Kube, KubeError
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.manifests import meta
-from kvpush_operator.planning.counts import note_of, winning_count
+from kvpush_operator.planning.counts import awake_counts, note_of, winning_count
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.runtime.applier import Applier
 from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.runtime.events import post_event
 from kvpush_operator.views.workloads import InferenceRoleStatus
 
 log = logging.getLogger(__name__)
@@ -50,14 +52,22 @@ class Scales:
 
     async def _keep_role(self, key: Key, written: Inference, observed: Observed, role: Role) -> None:
         kind, name, live = kinds.INFERENCE_ROLE, meta.child_name(written, role), observed.scales.get(role)
-        spec_count, selector = written.spec.role(role).replicas, meta.selector(written, role)
-        note, spec = note_of(spec_count), {"replicas": winning_count(spec_count, live)}
+        own, selector = written.spec.role(role), meta.selector(written, role)
+        autoscaled_to = awake_counts(written.spec, observed)[role] if own.autoscaling else None
+        note, spec = (
+            note_of(own.replicas, autoscaled_to),
+            {"replicas": autoscaled_to or winning_count(own.replicas, live)},
+        )
         if live is None:
             manifest = meta.child(kind, written, name, selector, spec=spec)
             manifest["metadata"]["annotations"] = note
             await self.applier.apply(key, manifest)
             return  # its arrival starts another pass
-        if not note.items() <= live.metadata.annotations.items():
+        is_noted = note.items() <= live.metadata.annotations.items()
+        if is_noted and spec["replicas"] != live.spec.replicas and (resource := self.cache.resource(key)):
+            message = f"InferenceRole {name} was scaled, and is set back. Change or remove spec.{role}.autoscaling."
+            await post_event(self.kube, resource, "ReplicasReset", message, is_warning=True)
+        if not is_noted or spec["replicas"] != live.spec.replicas:
             patch = {"metadata": {"uid": live.uid, "annotations": note}, "spec": spec}
             self.cache.put(kind, await self.kube.merge_patch(kind, key.namespace, name, patch))
         sets = [each for each in observed.engine_sets if each.role is role]

@@ -103,7 +103,7 @@ class Pod(Object, frozen=True):
         return self.role == labels.ROUTER_ROLE
 
     @property
-    def unready_since(self) -> str:
+    def readiness_changed_at(self) -> str:
         changes = (each.last_transition_time for each in self.status.conditions if each.type == "Ready")
         return next(changes, None) or self.metadata.creation_timestamp
 

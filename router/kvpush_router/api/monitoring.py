@@ -64,7 +64,7 @@ class Monitoring:
         """Tells the operator what this router can serve and reach. A router that is starting has no account yet."""
         if not self.has_started:
             return error_response(503, STARTING)
-        account = Account(self._refusal(), self.fleet.contacts())
+        account = Account(self._refusal(), self.fleet.contacts(), self.scheduler.demand.report(time.monotonic()))
         return web.Response(body=msgspec.json.encode(account), content_type="application/json")
 
     def _refusal(self) -> str | None:

@@ -18,7 +18,7 @@ from typing import Self
 
 from kvpush_common import router_contract
 from kvpush_router.budget import Lease
-from kvpush_router.errors import NoRoom, Refusal, Unservable
+from kvpush_router.errors import NoRoom, NotAwake, Refusal, Unservable
 from kvpush_router.execution.attempt import Attempt, Context, UnsplitAttempt
 from kvpush_router.execution.failures import loss_of, named_failure
 from kvpush_router.execution.journal import Journal
@@ -63,9 +63,14 @@ class Generation:
 
     async def __aenter__(self) -> Self:
         """Raises a Refusal if the request cannot be served."""
+        demand, facts, placement = self._scheduler.demand, self._request.facts, None
+        demand.arrives(facts)
         try:
-            await self._run_attempts(await self._admit())
+            placement = await self._admit()
+            demand.is_placed(facts, placement)
+            await self._run_attempts(placement)
         except BaseException:
+            demand.ends(facts, placement is not None, time.monotonic())
             self._request.forget_body()
             raise
         self.opener = self.attempt
@@ -75,6 +80,7 @@ class Generation:
 
     async def __aexit__(self, *_: object) -> None:
         self.attempt.close()
+        self._scheduler.demand.ends(self._request.facts, True, time.monotonic())
         self._request.forget_body()  # now, and not whenever the garbage collector next runs
 
     async def pass_on(self, write: Callable[[bytes], Awaitable[None]]) -> None:
@@ -110,7 +116,8 @@ class Generation:
                     except Busy:
                         pass
         except TimeoutError:
-            raise NoRoom(most_seconds) from None
+            is_asleep = self._fleet.snapshot(time.monotonic()).is_asleep
+            raise (NotAwake if is_asleep else NoRoom)(most_seconds) from None
         finally:
             self._scheduler.queue.leave(turn.set)
 

@@ -50,8 +50,10 @@ async def follow_cluster(namespace: str, instance: str, fleet: Fleet) -> None:
             log.warning("the pairing plan is unreadable; pairing evenly")
 
     def on_slices(slices: dict[str, Manifest]) -> None:
-        is_suspended = any(kinds.label(each, labels.SUSPENDED) for each in slices.values())
-        fleet.set_members(membership.update(slices.values()), is_suspended)
+        def has(label: str) -> bool:
+            return any(kinds.label(each, label) for each in slices.values())
+
+        fleet.set_members(membership.update(slices.values()), has(labels.SUSPENDED), has(labels.ASLEEP))
 
     membership = Membership()
     engines = f"{labels.INSTANCE}={instance},{labels.ROLE} in ({','.join(Role)})"

@@ -95,9 +95,9 @@ class Fleet:
         members = (self._members[url] for url in self._listed if url not in (self._unasked or ()))
         return {member.url: member.contact for member in members}
 
-    def set_members(self, members: Mapping[str, Role], is_suspended: bool = False) -> None:
+    def set_members(self, members: Mapping[str, Role], is_suspended: bool = False, is_asleep: bool = False) -> None:
         """Takes the role of each member, by its URL."""
-        self._listed, self._snapshots.is_suspended = members, is_suspended
+        self._listed, self._snapshots.is_suspended, self._snapshots.is_asleep = members, is_suspended, is_asleep
         self._unasked = self._unasked or set()
         for url in members.keys() - self._members.keys():
             self._unasked.add(url)

@@ -16,9 +16,16 @@ class Snapshot:
     """Its endpoints, pairs and weights never change. Load and health do: they are read from each endpoint and pair."""
 
     def __init__(
-        self, endpoints: Sequence[Endpoint], plan: Plan | None, settled: bool, now: float, is_suspended: bool = False
+        self,
+        endpoints: Sequence[Endpoint],
+        plan: Plan | None,
+        settled: bool,
+        now: float,
+        is_suspended: bool = False,
+        is_asleep: bool = False,
     ) -> None:
         self.endpoints, self.is_suspended = endpoints, is_suspended
+        self.is_asleep = is_asleep  # or waking: the operator stopped the engines for want of requests
         self._members = frozenset(endpoints)
         self.settled = settled  # false while some address has yet to be asked for its identity
         self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
@@ -77,7 +84,7 @@ class SnapshotCache:
     def __init__(self) -> None:
         self.endpoints: Sequence[Endpoint] = ()
         self.plan: Plan | None = None
-        self._settled = self.is_suspended = False
+        self._settled = self.is_suspended = self.is_asleep = False
         self._snapshot: Snapshot | None = None
 
     def set_endpoints(self, endpoints: Sequence[Endpoint], settled: bool = True) -> None:
@@ -88,5 +95,5 @@ class SnapshotCache:
 
     def at(self, now: float) -> Snapshot:
         if self._snapshot is None or now >= self._snapshot.expires_at:
-            self._snapshot = Snapshot(self.endpoints, self.plan, self._settled, now, self.is_suspended)
+            self._snapshot = Snapshot(self.endpoints, self.plan, self._settled, now, self.is_suspended, self.is_asleep)
         return self._snapshot

@@ -6,4 +6,5 @@ room waits in the `queue`. Each attempt's `outcome` is reported back to the sche
 whose fault a failure was.
 
 With objectives, `triage` has the last word. It weighs each `forecast`, which is made from an endpoint's `outlook`.
+`demand` decides nothing here: it keeps the counts from which the operator sizes the fleet.
 """

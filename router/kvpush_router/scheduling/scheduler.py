@@ -13,7 +13,7 @@ this list, and takes the first that applies:
 With objectives, `triage` may then put a first attempt elsewhere, or make it wait.
 
 A stream that is resumed starts again at the top, as a retry. Only a first attempt needs room on its endpoints. When
-there is none, `schedule` raises Busy, and the caller waits in the queue.
+there is none, `schedule` raises Busy, and the caller waits in the queue. So it does while the fleet is asleep.
 """
 
 import random
@@ -27,6 +27,7 @@ from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.affinity import estimate_affinity
 from kvpush_router.scheduling.blame import FailedHandoff
+from kvpush_router.scheduling.demand import DemandMeter
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.outcome import HandedOff, Outcome
 from kvpush_router.scheduling.picker import Picker
@@ -44,7 +45,7 @@ SUSPENDED = "This model is suspended, and has no engines until its spec.suspend 
 
 class Scheduler:
     def __init__(self, settings: Settings, chance: random.Random | None = None) -> None:
-        self.queue = Queue(settings.max_queued_requests)
+        self.queue, self.demand = Queue(settings.max_queued_requests), DemandMeter()
         self.probing = bool(settings.probes_per_minute)
         self._settings = settings
         self._picker = Picker(self.probing, chance := chance or random.Random())
@@ -79,6 +80,8 @@ class Scheduler:
                 return self._place_by_objectives(request, snapshot, now)
             return self._place(request, snapshot, now)
         except Unservable:
+            if snapshot.is_asleep and not request.is_retry:
+                raise Busy from None  # the operator sees that a request waits, and starts the engines
             if not request.doubted:
                 raise
             return self._place(replace(request, doubted=[]), snapshot, now)  # perhaps only a connection was lost

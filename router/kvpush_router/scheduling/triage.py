@@ -67,6 +67,8 @@ class Triage:
             raise self._wait(waited)
         if usual and not all(map(self.outlooks.of, usual.endpoints)):
             return usual
+        # Wherever a request with no pair is put, the reason stays that, so that the fault still shows.
+        reason = usual.reason if isinstance(usual, Unsplit) else request.unsplit_reason
         time_left = MARGIN * self._ttft_seconds - waited
 
         def worth(option: Option) -> float:
@@ -79,8 +81,8 @@ class Triage:
         options = [first] if usual and (first := self._option(request, usual, forecast)) else []
         if options and worth(options[0]) >= SURE and options[0].backlog_seconds <= SHORT_WAIT * self._ttft_seconds:
             return self._timed(options[0], time_left, forecast)
-        others = (self._option(request, each, forecast) for each in self._alternatives(request, snapshot, forecast))
-        options += filter(None, others)
+        others = self._alternatives(request, reason, snapshot, forecast)
+        options += filter(None, (self._option(request, each, forecast) for each in others))
         if worthwhile := [each for each in options if worth(each) >= WORTHWHILE]:
             return self._timed(max(worthwhile, key=rank), time_left, forecast)
         if placement := self._spare(options, now) or (has_its_turn and (self._least_harmful(options) or usual)):
@@ -125,16 +127,17 @@ class Triage:
     def _wait(self, waited: float) -> Busy:
         return Late() if waited >= MARGIN * self._ttft_seconds else Busy()
 
-    def _alternatives(self, request: RequestState, snapshot: Snapshot, forecast: Forecast) -> Iterator[Placement]:
+    def _alternatives(
+        self, request: RequestState, reason: Reason | None, snapshot: Snapshot, forecast: Forecast
+    ) -> Iterator[Placement]:
+        """`reason` says why the request would not be split anyway."""
         now, tokens = forecast.now, self._tokens(request)
         fresh = [each for each in dict.fromkeys(self.outlooks.lately_reported) if self._is_fresh(each, now)]
         for endpoint in filter(snapshot.has, fresh):
             busy = Reason.PREFILL_BUSY if endpoint.role is Role.DECODE else Reason.DECODE_BUSY
-            yield Unsplit(endpoint, request.unsplit_reason or busy)
-        if request.unsplit_reason:
-            yield from (
-                Unsplit(each, request.unsplit_reason) for each in self._picker.sample(snapshot.for_unsplit.endpoints)
-            )
+            yield Unsplit(endpoint, reason or busy)
+        if reason:
+            yield from (Unsplit(each, reason) for each in self._picker.sample(snapshot.for_unsplit.endpoints))
             return
         costs = {
             prefill: forecast.harm(prefill, tokens) + outlook.backlog_seconds(now) / self._ttft_seconds
