@@ -121,11 +121,15 @@ def _judge(exchange: Exchange) -> End:
 
 @contextmanager
 def background_load(
-    url: str, next_request: Callable[[], Exchange], clients: int = 0, per_second: float = 0
+    url: str,
+    next_request: Callable[[], Exchange],
+    clients: int = 0,
+    per_second: float = 0,
+    seconds: float = HUNG_SECONDS,
 ) -> Iterator[list[Exchange]]:
     """Sends load from `clients` that each wait for their answer, or at a steady rate.
 
-    Yields a list that grows as requests end.
+    Yields a list that grows as requests end. One that takes more than `seconds` counts as hung.
     """
     ended: list[Exchange] = []
     stop, deadline = threading.Event(), time.monotonic() + LONGEST_LOAD_SECONDS
@@ -134,7 +138,7 @@ def background_load(
         return not stop.is_set() and time.monotonic() < deadline
 
     async def ask(session: aiohttp.ClientSession) -> None:
-        ended.append(await stream(session, url, next_request()))
+        ended.append(await stream(session, url, next_request(), seconds))
 
     async def client(session: aiohttp.ClientSession) -> None:
         while is_running():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpush_connector.contract import Role
+from kvpush_lab.flaps import Change
 from kvpush_lab.goodput import Objectives, Served
 from kvpush_lab.serving_model.fleet import Fleet, System
 from kvpush_lab.serving_model.operator import Operator
@@ -51,7 +51,7 @@ class Scaled:
     met: float
     failed: int
     mean_engines: float
-    changes: list[tuple[float, Role, int, int]]  # when, and from and to which count
+    changes: list[Change]
 
 
 def autoscaled_spec(objectives: Objectives, most_engines: int, **more: object) -> Spec:

@@ -35,15 +35,19 @@ class Fleet:
         self.routers = [Router(system.objectives, self._hardware, self.events, each) for each in seeds]
         self.engines, self._numbers = {role: list[Engine]() for role in Role}, itertools.count()
         for role in [Role.PREFILL] * system.prefills + [Role.DECODE] * system.decodes:
-            self.add(role)
+            self._start(role)
+        self._tell_routers()
 
     def add(self, role: Role) -> None:
+        self._start(role)
+        self._tell_routers()
+
+    def _start(self, role: Role) -> None:
         engine = Engine(f"{role}-{next(self._numbers)}", role, self._hardware, self.events)
         # As the routers' probes do, from which engines first learn their pace.
         for n, probe in enumerate(PROBES if role is Role.PREFILL else PROBES[:1]):
             self.events.after(n / 2, partial(engine.submit, Job(probe, lambda _: None)))
         self.engines[role].append(engine)
-        self._tell_routers()
 
     def drain(self, role: Role) -> Engine:
         engine = self.engines[role].pop()

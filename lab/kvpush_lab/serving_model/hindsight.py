@@ -18,9 +18,9 @@ from kvpush_lab.serving_model.engine import Hardware
 from kvpush_lab.serving_model.fleet import System, simulate
 from kvpush_lab.traces import TracedRequest
 
-LOADS = (0.4, 0.6, 0.75, 0.85, 0.95, 1.05, 1.25)  # as shares of `full_rate`
-LOAD_FOR_SPLIT = 0.95  # at which the best split is chosen
-WARM_SECONDS, LEAST_SECONDS, LEAST_REQUESTS = 15, 40, 2000  # of one run. Its warm-up does not count
+LOADS = (0.4, 0.55, 0.7, 0.8, 0.9, 1.0, 1.2)  # as shares of `full_rate`
+LOAD_FOR_SPLIT = 0.8  # at which the best split is chosen
+WARM_SECONDS, LEAST_SECONDS, LEAST_REQUESTS = 15, 30, 1500  # of one run. Its warm-up does not count
 
 
 def engines_for_one_a_second(lengths: Sequence[TracedRequest]) -> tuple[float, float]:
@@ -78,7 +78,7 @@ def measure_table(lengths: Sequence[TracedRequest], sizes: Sequence[int], object
         splits = {min(engines - 1, max(1, even + change)) for change in (-step, 0, step)}
         prefills, shares = max(sorted(splits), key=lambda each: met(engines, each, LOAD_FOR_SPLIT)), list[float]()
         for load in reversed(LOADS):  # a lighter load does no worse, so it is not run once nearly all are on time
-            shares.insert(0, shares[0] if shares and shares[0] > 0.998 else met(engines, prefills, load))
+            shares.insert(0, shares[0] if shares and shares[0] > 0.995 else met(engines, prefills, load))
         return shares
 
     return Table(sizes, np.array([row(engines) for engines in sizes]), full_rate(lengths, 1))

@@ -5,6 +5,7 @@ from functools import partial
 import msgspec
 
 from kvpush_connector.contract import Role
+from kvpush_lab.flaps import Change
 from kvpush_lab.serving_model.engine import Engine
 from kvpush_lab.serving_model.fleet import Fleet
 from kvpush_operator.api.spec import Spec
@@ -16,7 +17,7 @@ from kvpush_operator.autoscaling.samples import Readings
 class Operator:
     def __init__(self, spec: Spec, fleet: Fleet, start_seconds: float) -> None:
         self.engine_seconds = 0.0  # from each engine's creation until it has drained
-        self.changes: list[tuple[float, Role, int, int]] = []  # when, and from and to which count
+        self.changes: list[Change] = []
         self.status = AutoscalingStatus()
         self._spec, self._fleet, self._start_seconds = spec, fleet, start_seconds
         self._starting, self._draining = {role: list[object]() for role in Role}, list[Engine]()
@@ -47,7 +48,7 @@ class Operator:
         self.status = self._autoscaler.decide(self._spec, self.status, engines, readings, now).status
         for role in Role:
             if (wanted := getattr(self.status, role) or counts[role]) != counts[role]:
-                self.changes.append((now, role, counts[role], wanted))
+                self.changes.append(Change(now, role, counts[role], wanted))
                 self._scale(role, wanted)
         self.engine_seconds += PERIOD_SECONDS * sum(map(self.existing, Role))
         fleet.events.after(PERIOD_SECONDS, self._round)

@@ -14,6 +14,7 @@ USUAL_WAIT_SECONDS = 2  # that a prompt may queue for, if there is no objective 
 UNREACHABLE = 1.1  # an objective for each token is out of reach below this many empty steps
 FULLEST_STEP = 0.9  # of the time that the objective allows beyond an empty step
 FULLEST_CACHE = 0.9
+MOST_COMING = 0.25  # of decode's requests. If more wait for their KV, prefill is short of engines, and not decode
 TELLING_BATCH = 8  # a smaller one says too little about what each stream adds to a step
 
 
@@ -57,6 +58,7 @@ def _of_decode(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Cap
         return None
     empty, for_a_stream = (fmean(each) for each in zip(*steps, strict=True))
     held, streams = sum(each.decode_held_tokens for each in samples), sum(each.decode_streams for each in samples)
+    streams = max(streams, (1 - MOST_COMING) * (streams + sum(each.decode_coming_streams for each in samples)))
     held_by_a_stream = max(1.0, held / streams) if streams else 1.0
     batch = fmean(
         min(each.max_requests or 1, FULLEST_CACHE * (each.kv_cache_tokens or math.inf) / held_by_a_stream)

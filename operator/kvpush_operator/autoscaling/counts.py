@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from kvpush_connector.contract import Role
 
-SHRINK_MARGIN = 0.03
+SHRINK_MARGIN = 0.05
 WORTH_A_MOVE = 0.9  # the giver must end up with at most this share of the taker's present overload
 
 

@@ -14,6 +14,7 @@ from kvpush_operator.autoscaling.capacity import Capacity
 from kvpush_operator.autoscaling.samples import Sample
 
 BURST_QUANTILE = 0.9
+BUSIEST = 0.87  # however steady the load. Beyond it, no router spreads requests evenly enough
 LATEST_SECONDS = 30  # the need is never below the mean load of these
 MOST_UNSERVED = 3  # times what is served. Clients that retry make an overload look larger than it is
 TREND_PARTS = 4
@@ -37,7 +38,7 @@ def need_of(role: Role, samples: Sequence[Sample], capacity: Capacity, start_sec
     latest = fmean(load for at, load in zip(times, loads, strict=True) if now - at < LATEST_SECONDS)
     rise = max(0.0, slope) * start_seconds
     catch_up = _backlog(role, samples) / max(SHORTEST_CATCH_UP_SECONDS, start_seconds)
-    load = max(0.0, with_bursts, latest) + rise + catch_up
+    load = max(0.0, usual / BUSIEST, with_bursts, latest) + rise + catch_up
     unit = "uncached prompt tokens" if role is Role.PREFILL else "answer steps"
     rising = f", and is rising by {rise:,.0f} in the {start_seconds:.0f} s of a start" if rise >= 1 else ""
     reason = (

@@ -38,6 +38,7 @@ class Sample:
     waiting_tokens: float = 0.0  # uncached, in the routers' queues and on the engines
     waiting_requests: float = 0.0
     decode_streams: float = 0.0
+    decode_coming_streams: float = 0.0  # they hold room while prefill computes their prompts
     decode_held_tokens: float = 0.0
 
 
@@ -88,5 +89,6 @@ def _add_backlog(sample: Sample, role: Role, load: LoadReport, weight: float) ->
     sample.waiting_tokens += weight * load.prompt_tokens
     sample.waiting_requests += weight * load.coming_streams
     if role is Role.DECODE:
-        sample.decode_streams += weight * (load.streams + load.coming_streams)
+        sample.decode_streams += weight * load.streams
+        sample.decode_coming_streams += weight * load.coming_streams
         sample.decode_held_tokens += weight * load.held_tokens

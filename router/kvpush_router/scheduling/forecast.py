@@ -7,9 +7,13 @@ prompt's *harm* is the number of streams that it is expected to make miss.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.scheduling.load import SAMPLE
 from kvpush_router.scheduling.outlook import Outlook, Outlooks
 
 UNREACHABLE = 1.1  # an objective below this many empty steps is raised to that, or every stream would count as lost
@@ -17,6 +21,8 @@ FULLEST_STEP = 0.95  # of the objective. Beyond it an endpoint takes no more str
 FULLEST_CACHE = 0.97
 GROWTH = 0.25  # the share of a mean answer that is kept free for each stream
 LEAST_GAIN = 0.02  # of the objective
+BUSIEST_PREFILL = 0.7  # the share of its time that an endpoint can give to prompts before they queue
+SPOILING_SHARE = 0.8  # of its time for prompts, at which none of its streams keeps pace
 MOST_COMING, MOST_SIBLINGS = 8, 3  # that are looked at
 
 
@@ -25,6 +31,8 @@ class Forecast:
     outlooks: Outlooks
     tpot_seconds: float | None
     now: float
+    prefills: Sequence[Endpoint]
+    _harms: dict[tuple[Endpoint, float], float] = field(default_factory=dict)
 
     def first_token_seconds(self, outlook: Outlook, tokens: float) -> float:
         """With async scheduling a new request waits out the step under way, and its last chunk takes a whole step."""
@@ -32,9 +40,11 @@ class Forecast:
 
     def harm(self, endpoint: Endpoint, tokens: float) -> float:
         """Siblings step together, so a prompt delays their streams too."""
-        some = endpoint.siblings[:MOST_SIBLINGS]
-        to_siblings = sum(self._harm_on(sibling, tokens) for sibling in some)
-        return self._harm_on(endpoint, tokens) + (to_siblings and to_siblings * len(endpoint.siblings) / len(some))
+        if (endpoint, tokens) not in self._harms:
+            some = endpoint.siblings[:MOST_SIBLINGS]
+            to_siblings = sum(self._harm_on(each, tokens) * len(endpoint.siblings) / len(some) for each in some)
+            self._harms[endpoint, tokens] = self._harm_on(endpoint, tokens) + to_siblings
+        return self._harms[endpoint, tokens]
 
     def chance_of_pace(self, outlook: Outlook, begins_in: float) -> float:
         """The chance that a stream which begins then keeps to the objective, given the prompts that are still ahead."""
@@ -44,6 +54,18 @@ class Forecast:
             return 0.0
         tokens_left = max(0.0, outlook.backlog_seconds(self.now) - begins_in) / outlook.prompt_seconds(1)
         return self._lasts_for(tokens_left * outlook.seconds_per_token / self._gain(outlook))
+
+    def chance_of_being_spared(self, endpoint: Endpoint, outlook: Outlook) -> float:
+        """The chance that a stream on a prefill endpoint is not spoiled by the prompts that have yet to come.
+
+        That depends on whether the other prefill endpoints can take them all.
+        """
+        if self.tpot_seconds is None or endpoint.role is not Role.PREFILL or not self.prefills:
+            return 1.0
+        busy, free = self._prefills_busy_and_free
+        free = max(0.0, free - (not outlook.streams))
+        left_over = max(0.0, busy - BUSIEST_PREFILL * free) / max(1.0, len(self.prefills) - free)
+        return max(0.0, 1 - left_over / SPOILING_SHARE)
 
     def risk_of_starting_early(self, outlook: Outlook) -> float:
         """The chance that a stream misses because prefill's token came a step early, which lengthens its first gap."""
@@ -57,6 +79,14 @@ class Forecast:
         needed = outlook.held_tokens + tokens + GROWTH * self.outlooks.answer_tokens.value * (outlook.streams + 1)
         fits_cache = needed <= FULLEST_CACHE * (identity.kv_cache_tokens or math.inf)
         return fits_cache and outlook.streams < (identity.max_requests or math.inf)
+
+    @cached_property
+    def _prefills_busy_and_free(self) -> tuple[float, float]:
+        """How many prefill endpoints the latest prompts would keep busy, and how many have no stream."""
+        some = list(filter(None, map(self.outlooks.of, self.prefills[:: -(-len(self.prefills) // SAMPLE)])))
+        busy = sum(outlook.prompt_seconds(outlook.prompt_rate.value) for outlook in some)
+        scale = len(self.prefills) / max(1, len(some))
+        return scale * busy, scale * sum(not outlook.streams for outlook in some)
 
     def _harm_on(self, endpoint: Endpoint, tokens: float) -> float:
         outlook = self.outlooks.of(endpoint)

@@ -51,6 +51,7 @@ class Outlook:
         self.step_seconds = self.seconds_per_token = 0.0
         self._unreported: list[Work] = []
         self._from_others = Ratio(0, 1)  # the prompt tokens that other routers send it in a second
+        self.prompt_rate = Ratio(0, 1)  # those that all routers do
         self._add_up()
 
     def learn(self, report: LoadReport, asked_at: float, now: float) -> None:
@@ -58,6 +59,7 @@ class Outlook:
         own = sum(work.prompt_tokens for work in self._unreported if work.sent_at <= counted_until)
         everyones = report.totals.prompt_tokens - self.report.totals.prompt_tokens
         self._from_others.add(everyones - own, now - self.reported_at, now)
+        self.prompt_rate.add(everyones * report.uncached_share, now - self.reported_at, now)
         self.report, self.reported_at = report, now
         self._unreported = [work for work in self._unreported if work.sent_at > counted_until]
         self._add_up()

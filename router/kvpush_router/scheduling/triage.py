@@ -32,12 +32,13 @@ MARGIN = 0.92  # the share of the first token's objective that a prediction may 
 SHORT_WAIT = 0.2  # of that objective
 SURE, WORTHWHILE, HARMLESS = 0.95, 0.25, 0.1
 HASTE, PACKING = 0.6, 0.05  # what a whole objective's wait, and a full cache, count for beside worth
+EARLY_RISK = 0.01  # of a miss, above which an answer does not start from prefill's token
 FRESH_SECONDS = 0.1
 SPARE_SECONDS = 0.3  # an endpoint with less to compute might run dry before its next report
 OVERDUE_OBJECTIVES, OVERDUE_TIMEOUT_SHARE = 10, 0.25  # a request is overdue after the shorter of these
 OVERDUE_SHARE = 0.5  # of a prompt token, for each one that is placed on time
 MOST_CREDIT_PROMPTS = 4
-PREFILLS_TRIED = 3
+PREFILLS_TRIED, PAIRS_TRIED = 3, 6  # the second is for each of the first
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ class Triage:
 
     def place(self, request: RequestState, usual: Placement | None, snapshot: Snapshot, now: float) -> Placement:
         """`usual` is None if the usual endpoints are full. Raises Busy, or Late if the request should wait behind."""
-        forecast, waited = Forecast(self.outlooks, self._tpot_seconds, now), now - request.arrived_at
+        forecast, waited = Forecast(self.outlooks, self._tpot_seconds, now, snapshot.prefills), now - request.arrived_at
         has_its_turn = waited >= self._overdue_seconds and self._credit > 0
         if now < self._room_wanted_until and not has_its_turn:
             raise self._wait(waited)
@@ -105,7 +106,7 @@ class Triage:
     def _timed(self, option: Option, time_left: float, forecast: Forecast) -> Placement:
         """Gives up prefill's early token where the time is there, and short answers would pay for it."""
         placement, outlook = option.placement, self.outlooks.of(option.placement.endpoint)
-        if isinstance(placement, Split) and outlook and forecast.risk_of_starting_early(outlook) > 1 - SURE:
+        if isinstance(placement, Split) and outlook and forecast.risk_of_starting_early(outlook) > EARLY_RISK:
             has_time = option.first_token_seconds + 2 * outlook.light_step_seconds() <= time_left
             return replace(placement, may_start_early=not has_time)
         return placement
@@ -146,6 +147,7 @@ class Triage:
         }
         for prefill in sorted(costs, key=costs.__getitem__)[:PREFILLS_TRIED]:
             pairs = self._picker.quick_pairs(snapshot.pairs_from[prefill], now)
+            pairs = self._chance.sample(pairs, PAIRS_TRIED) if len(pairs) > PAIRS_TRIED else pairs
             yield from (Split(pair) for pair in pairs if not is_ahead_of_siblings(pair.decode))
 
     def _option(self, request: RequestState, placement: Placement, forecast: Forecast) -> Option | None:
@@ -166,7 +168,7 @@ class Triage:
             placement,
             computing.backlog_seconds(forecast.now),
             seconds,
-            forecast.chance_of_pace(answering, seconds),
+            forecast.chance_of_pace(answering, seconds) * forecast.chance_of_being_spared(endpoint, answering),
             forecast.harm(computer, computed),
             answering.held_tokens / cache_tokens if cache_tokens and computer is not endpoint else 0.0,
         )

@@ -1,0 +1,188 @@
+"""The `kvpush-lab scenario` commands. Each imports its story only when it runs, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from kvpush_connector.contract import Connector
+
+Chat = Annotated[Path | None, Option(help="A trace of chat. The default is synthetic.")]
+Code = Annotated[Path | None, Option(help="A trace of code completion. Likewise.")]
+Skip = Annotated[int, Option(min=0, help="The requests of each trace to leave out.")]
+
+scenario = typer.Typer(
+    no_args_is_help=True, help="Run one story. Its last line is JSON; it exits 1 if a promise broke."
+)
+
+
+@scenario.command()
+def chaos(connector: Connector = Connector.KV_PUSH) -> None:
+    """Kill, hang, drain and cut off the engines of a 2P2D deployment, singly and in pairs, under checked load."""
+    from kvpush_lab.scenarios.chaos import chaos
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = chaos(kubectl, connector)
+    verdict.announce()
+
+
+@scenario.command()
+def slow_link(
+    repeats: Annotated[int, Option(min=1, max=20, help="How many times. Each figure is the worst of them.")] = 1,
+    busy: Annotated[bool, Option("--busy", help="Keep half of the CPU busy with other work.")] = False,
+    plot: Annotated[Path | None, Option(help="Write each request's time to this image.")] = None,
+    samples: Annotated[Path | None, Option(help="Write the pushes of each second to this CSV file.")] = None,
+) -> None:
+    """Slow one pair of a 2P2D deployment under steady load, then heal it, then cut it."""
+    from kvpush_lab.scenarios.slow_link import slow_link
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = slow_link(kubectl, repeats, busy, plot, samples)
+    verdict.announce()
+
+
+@scenario.command()
+def bad_peer() -> None:
+    """Time pushes to one decode engine while the other is frozen, cut off or killed; then fail 50 writes."""
+    from kvpush_lab.scenarios.bad_peer import bad_peer
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = bad_peer(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def long_prompt() -> None:
+    """Send 32k tokens over a link that needs 30 s, and a prompt whose prefill steps take 10 s each."""
+    from kvpush_lab.scenarios.long_prompt import long_prompt
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = long_prompt(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def rollout() -> None:
+    """Upgrade a deployment from the first release, then edit, scale, drain and move it, under checked load."""
+    from kvpush_lab.releases import RELEASES
+    from kvpush_lab.scenarios.rollout import rollout
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster(RELEASES[0]) as kubectl:
+        verdict = rollout(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def node_loss() -> None:
+    """Unplug the node of a whole deployment, then one during a stuck rollout, then cut off only the kubelets."""
+    from kvpush_lab.scenarios.node_loss import node_loss
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = node_loss(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def wide() -> None:
+    """Serve data-parallel, tensor-parallel and pipelined engines that span nodes, then kill pods and roll them."""
+    from kvpush_lab.scenarios.stage import lab_cluster
+    from kvpush_lab.scenarios.wide import wide
+
+    with lab_cluster(has_small_nodes=True) as kubectl:
+        verdict = wide(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def shifting_load(
+    chat: Chat = None,
+    code: Code = None,
+    skip: Skip = 0,
+    requests: Annotated[int, Option(min=10, max=5000, help="In each of the three phases.")] = 150,
+    rate: Annotated[float | None, Option(min=0.1, max=100, help="The default is found by simulation.")] = None,
+) -> None:
+    """Serve chat, code and chat again on four engines, against each fixed split and unsplit. Needs no cluster."""
+    from kvpush_lab.scenarios.shifting_load import shifting_load
+    from kvpush_lab.traces import Workload, some_requests
+
+    chats = some_requests(chat, Workload.CHAT, skip, 2 * requests)
+    shifting_load(chats, some_requests(code, Workload.CODE, skip, requests), rate).announce()
+
+
+@scenario.command()
+def autoscale() -> None:
+    """Let the autoscaler take real pods up, down, to zero and back under checked load, then hand a role to an HPA."""
+    from kvpush_lab.scenarios.autoscale import autoscale
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = autoscale(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def day(
+    engines: Annotated[int, Option(min=16, max=256, help="About how many the day's peak needs.")] = 16,
+    hours: Annotated[float, Option(min=0.5, max=24, help="The day's length. A short one is harder to follow.")] = 2,
+    chat: Chat = None,
+    code: Code = None,
+    skip: Skip = 0,
+    seed: int = 1,
+) -> None:
+    """Simulate the router's scheduler and the autoscaler over a day-shaped load. Needs no cluster."""
+    from kvpush_lab.scenarios.day import day
+    from kvpush_lab.traces import Workload, fitted, some_requests
+
+    parts = some_requests(chat, Workload.CHAT, skip, 2000), some_requests(code, Workload.CODE, skip, 1000)
+    day([request for part in parts for request in fitted(part, 1)], engines, hours, seed).announce()
+
+
+@scenario.command()
+def gitops() -> None:
+    """Let Argo CD install the chart and a model from Git, then roll, revert, suspend and prune the model."""
+    from kvpush_lab.scenarios.gitops import gitops
+
+    gitops().announce()
+
+
+@scenario.command()
+def fleet(
+    with_controllers: Annotated[bool, Option(help="Also run Kubernetes' controllers, which make the pods.")] = False,
+) -> None:
+    """Give the operator 50 resources, then 500, on a real API server. Needs no root."""
+    from kvpush_lab.scenarios.fleet import fleet
+
+    fleet(with_controllers).announce()
+
+
+@scenario.command()
+def flood() -> None:
+    """Flood a router that has 1 GiB with costly bodies and stalled clients. Uses mock engines, and needs root."""
+    from kvpush_lab.scenarios.flood import flood
+
+    flood().announce()
+
+
+@scenario.command()
+def large_fleet() -> None:
+    """Compare a router's cost at 256 by 256 mock engines with its cost at 2 by 2. Needs no cluster."""
+    from kvpush_lab.scenarios.large_fleet import large_fleet
+
+    large_fleet().announce()
+
+
+@scenario.command()
+def pairing_at_scale(
+    seeds: Annotated[int, Option(min=1, max=100, help="How many fleets of each size. Each figure is the worst.")] = 20,
+) -> None:
+    """Simulate the estimator, the planner and the router's scheduler at up to 256 by 256 engines. Needs no cluster."""
+    from kvpush_lab.scenarios.pairing_at_scale import pairing_at_scale
+
+    pairing_at_scale(seeds).announce()
