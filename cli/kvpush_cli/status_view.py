@@ -63,6 +63,7 @@ def draw(summary: Summary, width: int) -> RenderableType:
     parts: list[RenderableType] = [
         Text(f"{summary['namespace']}/{summary['name']}  {summary['model']}  {status.get('zone', '')}", "bold"),
         Text("; ".join(engines) or "The operator has not reported on it yet."),
+        *map(Text, _following_the_load(status)),
         "",
         facts,
         "",
@@ -80,6 +81,15 @@ def _counts(role: Role, status: Summary) -> str:
     pods = f" of {status['podsPerEngine']} pods each" if "podsPerEngine" in status else ""
     endpoints = f", {status['readyEndpoints']} endpoints" if "readyEndpoints" in status else ""
     return f"{role} {status['summary']}{pods} ready, {status['updated']} up to date{endpoints}"
+
+
+def _following_the_load(status: Summary) -> list[str]:
+    scaling, moved = status.get("autoscaling", {}), status.get("movedWork")
+    sentence = (
+        "In the last minute, {toDecodePercent}% of requests ran whole on decode, {toPrefillPercent}% ran whole on"
+        " prefill, and {latePercent}% were late."
+    )
+    return list(filter(None, [scaling.get("message"), scaling.get("limit"), moved and sentence.format(**moved)]))
 
 
 def _matrix(summary: Summary, prefills: list[str], decodes: list[str]) -> Table:

@@ -1,7 +1,12 @@
-"""Counts that others set, with `kubectl scale` and the real HPA controller."""
+"""Counts that are not the spec's: from `kubectl scale`, the real HPA controller, and the built-in autoscaler."""
 
+import msgspec
+
+from kvpush_common import labels
+from kvpush_common.router_contract import ACCOUNT_ROUTE, Account, Demand
 from kvpush_lab import deploy, paths
-from tests.support.cluster_state import engine_uids, reason, settle
+from kvpush_lab.pretend_pods import pod_address, pretend_pods
+from tests.support.cluster_state import engine_uids, events, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
 from tests.support.resources import resource
 
@@ -52,6 +57,47 @@ def test_hpas_scale_a_role_and_the_routers_and_nothing_sets_them_back(kubectl, e
     assert counts() == ("2/2", 3)
     kubectl.patch("di", "qwen", {"spec": {"router": {"replicas": 1}}})
     eventually(lambda: counts() == ("2/2", 1), PretendKubelet(kubectl))
+
+
+def test_an_autoscaled_count_outlasts_a_restart_a_rollout_and_kubectl_scale(kubectl, eventually, operator):
+    role = {"autoscaling": {"maxReplicas": 4}}
+    kubectl.apply(resource(decode=role))
+    settle(kubectl, eventually)
+    operator.daemon.kill()
+    kubectl.patch("di", "qwen", {"status": {"autoscaling": {"decode": 3}}}, "--subresource=status")
+    operator.start()
+    kubectl.apply(resource(decode=role | {"args": ["--max-num-seqs=9"]}))
+    settle(kubectl, eventually)
+    assert summary(kubectl) == "3/3"
+    kubectl("scale", "inferencerole/qwen-decode", "--replicas=1")
+    eventually(lambda: events(kubectl, "ReplicasReset"))
+    eventually(lambda: kubectl.get("inferencerole", "qwen-decode")["spec"]["replicas"] == 3)
+    assert summary(kubectl) == "3/3"
+    kubectl.apply(resource(decode={"replicas": 2, "args": ["--max-num-seqs=9"]}))
+    eventually(lambda: summary(kubectl) == "2/2", PretendKubelet(kubectl))
+
+
+def test_an_idle_model_frees_its_gpus_stays_ready_and_is_woken_by_a_request(kubectl, eventually):
+    kubectl.apply(resource(router={"replicas": 1}, autoscaling={"idleSecondsToZero": 1}))
+    settle(kubectl, eventually)
+    address, kubelet = pod_address(500), PretendKubelet(kubectl)
+    with pretend_pods([address]) as server:
+
+        def say(idle_seconds):
+            server.pages[address, ACCOUNT_ROUTE] = msgspec.json.encode(Account(demand=Demand(idle_seconds)))
+
+        say(None)
+        router = kubectl.items("pods", f"{labels.ROLE}={labels.ROUTER_ROLE}")[0]
+        kubelet.report(router["metadata"]["name"], {"podIP": address})
+        kubectl.patch("di", "qwen", {"status": {"autoscaling": {"state": "Asleep"}}}, "--subresource=status")
+        eventually(lambda: not engine_uids(kubectl) and reason(kubectl, "Progressing") == "UpToDate", kubelet)
+        conditions = deploy.current_conditions(kubectl, "qwen")
+        assert (conditions["Ready"]["status"], conditions["Ready"]["reason"]) == ("True", "Asleep")
+        assert kubectl.items("endpointslices", labels.ASLEEP)
+        say(0)
+        eventually(lambda: reason(kubectl, "Ready") == "Waking" and len(engine_uids(kubectl)) == 2)
+    assert reason(kubectl, "Degraded") == "AsExpected" and not events(kubectl, "NotServing")
+    assert kubectl.get("di", "qwen")["metadata"]["generation"] == 1
 
 
 def test_all_else_works_without_the_roles_crd(admin, kubectl, eventually, operator):

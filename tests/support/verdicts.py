@@ -11,6 +11,10 @@ def tensor(size):
     return {"parallelism": {"tensor": size}}
 
 
+def autoscaled(fewest, most):
+    return {"autoscaling": {"minReplicas": fewest, "maxReplicas": most}}
+
+
 def sizes(**parallelism):
     return {"parallelism": parallelism}
 
@@ -48,6 +52,12 @@ REFUSED = [
     *((resource(model={"servedNames": [name]}), "spec.model.servedNames[0]") for name in ("-x", "a$(B)", "a\nb", " a")),
     *((manifest, "spec.engine.args") for manifest in IN_ONE_ROLE_ALONE),
     (RUST_FRONTEND, "spec.engine.env[0].name"),
+    (resource(decode=autoscaled(3, 2)), "spec.decode.autoscaling.minReplicas"),
+    (resource(prefill=autoscaled(0, 2)), "spec.prefill.autoscaling.minReplicas"),
+    (resource(decode={"autoscaling": {"minReplicas": 2}}), "spec.decode.autoscaling.maxReplicas"),
+    (resource(decode=autoscaled(1, 2), kvTransfer={"connector": "NixlPull"}), "spec.decode.autoscaling"),
+    (resource(autoscaling={"maxGPUs": 8}), "spec.autoscaling.maxGPUs"),
+    (resource(decode=autoscaled(2, 4) | tensor(4), autoscaling={"maxGPUs": 8}), "spec.autoscaling.maxGPUs"),
     *((resource(name), "name") for name in ("qwen3.5", "7b", "a" * 64)),
     *((resource(prefill=tensor(size)), "spec.prefill.parallelism.tensor") for size in (9, 20, 128)),
     (resource(prefill=sizes(tensor=3, pipeline=3)), "spec.prefill.parallelism.tensor"),
@@ -102,6 +112,9 @@ REFUSED = [
 ]
 
 ACCEPTED = [
+    resource(decode=autoscaled(2, 4) | tensor(4), autoscaling={"maxGPUs": 9}),
+    resource(prefill=autoscaled(0, 2), autoscaling={"idleSecondsToZero": 600}),
+    resource(autoscaling={"idleSecondsToZero": 600}, kvTransfer={"connector": "NixlPull"}),
     resource("a" * 63),
     resource(prefill=sizes(tensor=4, pipeline=3) | {"hardware": {"gpusPerNode": 4}}, decode={"args": [RAY, "ray"]}),
     resource(prefill=sizes(tensor=8, pipeline=2), decode=tensor(16)),

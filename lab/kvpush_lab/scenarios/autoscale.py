@@ -1,5 +1,6 @@
 """Real pods follow the load up and down, go to zero and wake, and then obey an HPA. The operator restarts midway."""
 
+import itertools
 import random
 import threading
 import time
@@ -25,6 +26,7 @@ NAME, IDLE_SECONDS, MOST_GPUS = "autoscale", 20, 3
 # Requests a second, and the words and answer tokens of each. The first needs two prefill engines, and the second two
 # decode engines, so the budget makes one role give way to the other.
 PROMPTS, ANSWERS, LIGHT = (2.0, 2300, 8), (1.8, 1000, 440), (0.5, 400, 16)
+CHECKED_EVERY = 5  # answers, since the long ones take a while to make again
 EXPECTED = {Role.PREFILL: [1, 2, 1, 0, 1, 2], Role.DECODE: [1, 2, 1, 0, 1]}
 PROMISES = (
     "failed_requests",
@@ -145,10 +147,10 @@ def autoscale(kubectl: Kubectl) -> Verdict:
     figures = story.figures | {
         "requests": len(story.exchanges),
         "failed_requests": count_failures(story.exchanges),
-        "wrong_answers": count_wrong_answers(story.exchanges[::20]),
+        "wrong_answers": count_wrong_answers(story.exchanges[::CHECKED_EVERY], MODEL),
         "counts": {role: counts.of(role) for role in Role},
-        # Each change that the story did not call for is one.
-        "flaps": sum(abs(len(counts.of(role)) - len(EXPECTED[role])) for role in Role),
+        # Each count that the story did not call for is one.
+        "flaps": sum(a != b for role in Role for a, b in itertools.zip_longest(counts.of(role), EXPECTED[role])),
         "gpus_over_budget": max(0, counts.most_pods - MOST_GPUS),
     }
     return Verdict(figures, dict.fromkeys(PROMISES, ("==", 0)))

@@ -15,13 +15,13 @@ from kvpush_lab.scenarios.load import End, Exchange, stream
 from kvpush_lab.stack import process_stack
 
 
-def count_wrong_answers(exchanges: Sequence[Exchange]) -> int:
+def count_wrong_answers(exchanges: Sequence[Exchange], model: Model = Model.PACED) -> int:
     """Counts the answers that differ from the unsplit ones. A stream that broke off is checked as far as it got."""
     answered = [exchange for exchange in exchanges if exchange.first_token or exchange.end is End.REFUSED]
     unpaced = json.dumps({"pace_base_ms": 0, "pace_token_ms": 0})
     with step(f"Check {len(answered)} answers against an unsplit engine"), process_stack() as stack:
         flags = ["--no-enable-prefix-caching", f"--hf-overrides={unpaced}"]
-        engine = stack.start_engine(Role.DECODE, Model.PACED, Connector.NIXL_PULL, flags)
+        engine = stack.start_engine(Role.DECODE, model, Connector.NIXL_PULL, flags)
         stack.wait_for_engines()
         return sum(asyncio.run(_differences(engine.url, answered)))
 

@@ -5,6 +5,7 @@ are measured and not assumed. So a small or bursty fleet keeps a larger share sp
 """
 
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -17,6 +18,7 @@ BURST_QUANTILE = 0.9
 BUSIEST = 0.87  # however steady the load. Beyond it, no router spreads requests evenly enough
 LATEST_SECONDS = 30  # the need is never below the mean load of these
 MOST_UNSERVED = 3  # times what is served. Clients that retry make an overload look larger than it is
+QUEUEING = 0.2  # of what is served
 TREND_PARTS = 4
 SHORTEST_CATCH_UP_SECONDS = 120
 
@@ -54,13 +56,17 @@ def _prompt_loads(samples: Sequence[Sample]) -> list[float]:
 
 def _answer_loads(samples: Sequence[Sample]) -> list[float]:
     """The answers of requests that wait are not known yet, so they are taken to be like those that are served."""
-    loads, first, begun, not_begun = [], 0, 0.0, 0.0
+    loads, recent = [], deque[Sample]()
     for sample in samples:
-        begun, not_begun = begun + sample.begun, not_begun + sample.not_begun
-        while sample.at - samples[first].at >= LATEST_SECONDS:
-            begun, not_begun, first = begun - samples[first].begun, not_begun - samples[first].not_begun, first + 1
-        unserved = min(MOST_UNSERVED, not_begun / begun) if begun > 1e-6 else MOST_UNSERVED * (not_begun > 1e-6)
-        loads.append(sample.answer_steps * max(0.0, 1 + unserved))
+        recent.append(sample)
+        while sample.at - recent[0].at >= LATEST_SECONDS:
+            recent.popleft()
+        begun, not_begun = sum(each.begun for each in recent), sum(each.not_begun for each in recent)
+        unserved = max(-1, min(MOST_UNSERVED, not_begun / begun)) if begun > 0 else MOST_UNSERVED * (not_begun > 0)
+        served = sum(each.answer_steps for each in recent) / len(recent)
+        # While a queue grows or drains, the ups and downs of what is served are not those of the load.
+        burst = (sample.answer_steps - served) * max(0.0, 1 - abs(unserved) / QUEUEING)
+        loads.append(served * (1 + unserved) + burst)
     return loads
 
 

@@ -17,7 +17,7 @@ import aiohttp
 
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
-from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
+from kvpush_common.kube import TRANSIENT_ERRORS, Kube, KubeError, connect
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.runtime import monitoring, watches
 from kvpush_operator.runtime.applier import Applier
@@ -159,13 +159,20 @@ class Operator:
             try:
                 for scope in self._scopes:
                     for kind in self._watched:
-                        await self._list(kind, scope)
+                        await self._list_if_there(kind, scope)
                 break
             except TRANSIENT_ERRORS as error:
                 log.warning("resync failed", extra={"error": repr(error)})
                 await asyncio.sleep(RETRY_SECONDS)
         for key in self._cache.resources():
             self._queue.add(key)
+
+    async def _list_if_there(self, kind: kinds.Kind, scope: str | None) -> None:
+        try:
+            await self._list(kind, scope)
+        except KubeError as error:
+            if (kind, error.status) != (kinds.INFERENCE_ROLE, 404):  # that CRD may be deleted at any time
+                raise
 
     async def _list(self, kind: kinds.Kind, scope: str | None) -> None:
         """Takes a page at a time. All the pods of a large cluster at once would double the operator's memory."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kvpush_connector.contract import Role
-from kvpush_connector.load_report import LoadReport, Stream
+from kvpush_connector.load_report import LoadReport, Stream, Totals
 from kvpush_lab.goodput import Objectives, summarise
 from kvpush_lab.serving_model.fleet import System, simulate
 from kvpush_lab.traces import TracedRequest, Workload, fitted, synthetic_trace
@@ -63,6 +63,20 @@ def test_the_policy_fail_still_refuses_a_request_that_has_no_pair():
         place(fleet_with([], [IDLE], fallback_policy=FallbackPolicy.FAIL))
 
 
+def test_a_request_with_no_pair_is_a_fallback_wherever_it_is_put():
+    placement = place(fleet_with([], [SWAMPED, IDLE, SWAMPED, SWAMPED]), tokens=20_000)
+    assert (placement.endpoint.name, placement.reason) == ("d1", Reason.NO_PAIR)
+
+
+def test_no_stream_starts_on_the_only_prefill_endpoint_while_prompts_keep_coming():
+    fleet = fleet_with([IDLE], [CROWDED])
+    for second in range(1, 6):
+        report = LoadReport(**PACE, totals=Totals(prompt_tokens=6000 * second))
+        fleet.scheduler.learn_load(fleet.endpoints["p0"], report, second, second)
+    with pytest.raises(Busy):
+        place(fleet, now=5)
+
+
 def test_a_request_waits_rather_than_spoil_running_streams_and_is_then_late():
     fleet = fleet_with([SWAMPED], [NO_SLACK])
     for waited, waits_as in ((0, Busy), (3, Late)):
@@ -91,8 +105,8 @@ def test_an_objective_that_no_engine_can_meet_stops_no_request():
     assert not ours.failed and ours.slowest_ttft_ms < 2 * fixed.slowest_ttft_ms
 
 
-def met(system, trace):
-    return summarise(simulate(system, trace), 1, Objectives()).met
+def met(system, trace, seed=1):
+    return summarise(simulate(system, trace, seed=seed), 1, Objectives()).met
 
 
 @pytest.mark.parametrize(("workload", "prefills", "rate"), [(Workload.CODE, 1, 4), (Workload.CHAT, 3, 5)])
@@ -103,7 +117,10 @@ def test_a_split_that_is_wrong_for_the_load_is_made_good(workload, prefills, rat
 
 def test_eight_routers_do_nearly_as_well_as_one():
     trace = fitted(synthetic_trace(Workload.CODE, 150), 5)
-    assert met(System(2, 2, Objectives(), routers=8), trace) > 0.85 * met(System(2, 2, Objectives(), routers=1), trace)
+    eight, one = (
+        sum(met(System(2, 2, Objectives(), routers), trace, seed) for seed in (1, 2, 3)) for routers in (8, 1)
+    )
+    assert eight > 0.85 * one
 
 
 def test_under_lasting_overload_many_meet_the_objectives_and_a_long_prompt_does_not_starve():
