@@ -33,13 +33,16 @@ class Demand(msgspec.Struct, frozen=True):
 
     idle_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None  # 0 during a request, and none before the first
     queued_requests: Count = 0  # now, like the next
-    queued_tokens: Count = 0
+    queued_tokens: Count = 0  # of the prompts that are for prefill
     unplaced_requests: Count = 0  # those that are queued, and all that have left the queue with no engine
     unplaced_tokens: Count = 0
     placed_requests: Count = 0  # of which the next three are parts
     whole_on_decode: Count = 0  # because prefill was busy
     whole_on_prefill: Count = 0
     late_requests: Count = 0
+    # Of the prompts that decode was given: its own, which were not worth splitting, and those that were for prefill.
+    decodes_own_tokens: Count = 0
+    moved_tokens: Count = 0
 
 
 class Account(msgspec.Struct, frozen=True):

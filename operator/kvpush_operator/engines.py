@@ -65,6 +65,11 @@ class Engine:
         return self.pods[0].revision
 
     @property
+    def gpus(self) -> int:
+        """One for each rank, unless its pods ask for another number."""
+        return self.shape.pods * (self.pods[0].gpus or self.shape.pod_ranks)
+
+    @property
     def is_whole(self) -> bool:
         """Whether all of its pods exist."""
         return len(self.pods) == self.shape.pods

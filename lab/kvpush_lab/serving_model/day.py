@@ -54,14 +54,14 @@ class Scaled:
     changes: list[Change]
 
 
-def autoscaled_spec(objectives: Objectives, most_engines: int, **more: object) -> Spec:
+def autoscaled_spec(objectives: Objectives, most_engines: int) -> Spec:
     role = {"autoscaling": {"maxReplicas": most_engines}}
     aims = {
         "timeToFirstTokenMilliseconds": round(1e3 * objectives.ttft_seconds),
         "timePerOutputTokenMilliseconds": round(1e3 * objectives.tpot_seconds),
     }
     required = {"model": {"uri": "pvc://models/paced"}, "engine": {"image": "vllm"}}
-    return Spec.model_validate(required | {"prefill": role, "decode": role, "objectives": aims} | more)
+    return Spec.model_validate(required | {"prefill": role, "decode": role, "objectives": aims})
 
 
 def serve_autoscaled(spec: Spec, first: System, trace: Iterator[TracedRequest], start_seconds: float) -> Scaled:

@@ -21,11 +21,8 @@ class Operator:
         self.status = AutoscalingStatus()
         self._spec, self._fleet, self._start_seconds = spec, fleet, start_seconds
         self._starting, self._draining = {role: list[object]() for role in Role}, list[Engine]()
-        self.restart()
+        self._autoscaler = Autoscaler(fleet.events.now)
         fleet.events.after(0, self._round)
-
-    def restart(self) -> None:
-        self._autoscaler = Autoscaler(self._fleet.events.now)
 
     def count(self, role: Role) -> int:
         return len(self._fleet.engines[role]) + len(self._starting[role])

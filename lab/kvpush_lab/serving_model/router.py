@@ -14,6 +14,7 @@ from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.member import load_poll_seconds
 from kvpush_router.fleet.snapshot import SnapshotCache
+from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.placement import Busy, Late, Placement, Reason, Split, Unsplit
 from kvpush_router.scheduling.prefixes import CHUNK_BYTES, NO_PREFIX, Prefix
 from kvpush_router.scheduling.request import RequestFacts, RequestState
@@ -52,11 +53,11 @@ class Router:
         """Admits a request as `Generation` does."""
         events, queue, is_waiting = self._events, self.scheduler.queue, False
         request = self.scheduler.begin(RequestFacts(traced.prompt_tokens, _prefix(traced)), events.now)
-        self.scheduler.demand.arrives(request.facts)
+        demand = MeteredDemand(self.scheduler.demand, request, self._snapshots.at(events.now))
 
-        def give_up() -> None:
-            self.scheduler.demand.ends(request.facts, False, events.now)
-            on_end(Served())
+        def end(served: Served) -> None:
+            demand.end(events.now)
+            on_end(served)
 
         def wake() -> None:
             events.after(0, ask_again)
@@ -67,16 +68,13 @@ class Router:
 
         def ask() -> bool:
             try:
-                self._run(
-                    traced,
-                    request,
-                    self.scheduler.schedule(request, self._snapshots.at(events.now), events.now),
-                    on_end,
-                )
+                placement = self.scheduler.schedule(request, self._snapshots.at(events.now), events.now)
             except Busy as busy:
                 if is_waiting and isinstance(busy, Late):
                     queue.note_late(wake)
                 return False
+            demand.note_placed(placement)
+            self._run(traced, request, placement, end)
             return True
 
         def leave() -> None:
@@ -87,13 +85,13 @@ class Router:
         def time_out() -> None:
             if is_waiting:
                 leave()
-                give_up()
+                end(Served())
 
         if self.scheduler.must_queue(request) or not ask():
             try:
                 queue.join(wake, 0)
             except Overloaded:
-                give_up()
+                end(Served())
                 return
             is_waiting = True
             events.after(self._settings.queue_seconds, time_out)
@@ -103,7 +101,6 @@ class Router:
     ) -> None:
         events, answering, first_at = self._events, self._engines[placement.endpoint], 0.0
         reservation = self.scheduler.reserve(request, placement, events.now)
-        self.scheduler.demand.is_placed(request.facts, placement)
         if isinstance(placement, Split) and placement.local_below:
             if traced.prompt_tokens - answering.cached_tokens(traced) < placement.local_below:
                 placement = Unsplit(placement.endpoint, Reason.CACHED_PREFIX)
@@ -116,7 +113,6 @@ class Router:
             first_at = first_at or events.now
             if job.output_tokens == traced.answer_tokens:
                 reservation.release()
-                self.scheduler.demand.ends(request.facts, True, events.now)
                 tpot = (events.now - first_at) / max(1, traced.answer_tokens - 1)
                 on_end(Served(first_at - request.arrived_at, tpot, how))
 

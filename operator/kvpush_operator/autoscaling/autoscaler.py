@@ -18,8 +18,10 @@ PERIOD_SECONDS = 5
 # Every span of time follows the time that an engine takes to start, since that is what a mistake costs.
 SHORTEST_START_SECONDS = 45
 MEMORY_STARTS = 2  # of samples
+LIMIT_STARTS = 2  # for which a limit is still named after it has last held a role back
 HOLD_STARTS = 0.5  # for which a need must have stayed low before its role shrinks
 SETTLE_STARTS = 3  # for which a role that has grown does not shrink, and nor does one under a new leader
+LONGEST_GAP_SECONDS = 60  # in the samples, after which the wait to shrink begins again
 LIMITED = "ScalingLimited"
 NO_REPORTS = "The counts are held, because the engines report no load. If they are old, change engine.restartToken."
 
@@ -29,8 +31,9 @@ class Engines:
     """What the resource has now."""
 
     counts: Mapping[Role, int]  # that it is to have while awake
-    existing: Mapping[Role, int]  # whatever their state or revision
+    held_gpus: Mapping[Role, int]  # by its pods, whatever their state or revision
     start_seconds: float  # from a pod's creation until it serves
+    is_rolling: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Autoscaler:
     def __init__(self, now: float) -> None:
         self._sampler, self._sleep, self._samples = Sampler(), Sleep(now), deque[Sample]()
         self._needs = {role: deque[tuple[float, float]]() for role in Role}
+        self._none_served_at, self._limited_at = now, dict[str, float]()
         self._grown_at, self._counts = dict.fromkeys(Role, now), dict[Role, int]()
 
     def decide(
@@ -54,6 +58,7 @@ class Autoscaler:
         counts, limit = dict(engines.counts), None
         if state is Wakefulness.ASLEEP:
             self._samples.clear()
+            self._limited_at.clear()
             counts = {role: count_limits(spec.role(role))[0] for role in Role}
         elif any(spec.role(role).autoscaling for role in Role):
             counts, reasons, limit = self._size(spec, engines, readings, now)
@@ -74,9 +79,11 @@ class Autoscaler:
         if not (idle_seconds := spec.autoscaling.idle_seconds_to_zero):
             self._sleep = Sleep(now)
             return None, []
-        is_serving = all(readings.endpoints.get(role) for role in Role if engines.counts[role])
+        serving = [bool(readings.endpoints.get(role)) for role in Role if engines.counts[role]]
+        self._none_served_at = self._none_served_at if any(serving) else now
+        is_up = all(serving) or now - self._none_served_at > 2 * engines.start_seconds  # one role may never start
         was = before.state or Wakefulness.AWAKE
-        state = self._sleep.next_state(was, readings.routers.values(), is_serving, idle_seconds, now)
+        state = self._sleep.next_state(was, readings.routers.values(), is_up, engines.is_rolling, idle_seconds, now)
         messages = {
             Wakefulness.ASLEEP: f"Stopping every engine, because there has been no request for {idle_seconds} s.",
             Wakefulness.WAKING: "Starting the engines, because a request has come.",
@@ -89,7 +96,7 @@ class Autoscaler:
     ) -> tuple[dict[Role, int], dict[Role, str], str | None]:
         """Returns the counts, the reason for each, and what limits them."""
         start_seconds = max(SHORTEST_START_SECONDS, engines.start_seconds)
-        if sample := self._sampler.sample(readings, now):
+        if sample := self._sampler.sample(readings, bool(spec.prefill.autoscaling), now):
             self._samples.append(sample)
         while self._samples and now - self._samples[0].at > MEMORY_STARTS * start_seconds:
             self._samples.popleft()
@@ -99,7 +106,9 @@ class Autoscaler:
             if capacity := capacity_of(role, spec, readings, samples):
                 needs[role] = need_of(role, samples, capacity, start_seconds)
                 limits += filter(None, [capacity.limit])
-            elif not any(each.placed or each.answer_steps or each.waiting_requests for each in samples):
+            elif not any(
+                each.placed or each.not_begun or each.answer_steps or each.waiting_requests for each in samples
+            ):
                 needs[role] = Need(0, "there are no requests")
         claims = {role: self._claim(role, spec, engines, needs.get(role), start_seconds, now) for role in Role}
         counts = next_counts(claims, spec.autoscaling.max_gpus)
@@ -107,16 +116,18 @@ class Autoscaler:
         for role, claim in claims.items():
             if counts[role] < min(claim.count, claim.wanted):
                 reasons[role] = "the other role needs the GPUs more, within autoscaling.maxGPUs"
-            # By the highest need of late, so that the limit does not come and go with each burst.
-            if max((need for _, need in self._needs[role]), default=0) > counts[role] >= claim.most:
+            if claim.need > claim.most:
                 limits.append(f"The load needs more {role} engines than {role}.autoscaling.maxReplicas.")
-            elif counts[role] < claim.wanted:
+            elif counts[role] < claim.wanted and not any(
+                claims[r].held_gpus > counts[r] * claims[r].gpus for r in Role
+            ):
                 limits.append(f"The load needs more {role} engines than autoscaling.maxGPUs has room for.")
-        if any(
-            each and not each.load for role in Role if not readings.reports(role) for each in readings.endpoints[role]
-        ):
+        if any(each and not each.load for r in Role if not readings.reports(r) for each in readings.endpoints[r]):
             limits.append(NO_REPORTS)
-        return counts, reasons, " ".join(limits) or None
+        # A limit outlasts its cause for a while, so that it does not come and go with each burst.
+        noted = self._limited_at | dict.fromkeys(limits, now)
+        self._limited_at = {limit: at for limit, at in noted.items() if now - at < LIMIT_STARTS * start_seconds}
+        return counts, reasons, " ".join(self._limited_at) or None
 
     def _claim(
         self, role: Role, spec: Spec, engines: Engines, need: Need | None, start_seconds: float, now: float
@@ -125,13 +136,14 @@ class Autoscaler:
         if count > self._counts.get(role, count):
             self._grown_at[role] = now
         self._counts[role] = count
-        if need is None:
+        if (need and need.is_only_a_floor) or (lately and now - lately[-1][0] > LONGEST_GAP_SECONDS):
             lately.clear()
-            return Claim(count, count, count, own.gpus, engines.existing[role])
+        if need is None:
+            return Claim(count, count, count, own.gpus, engines.held_gpus[role])
         lately.append((now, need.engines))
         has_watched = now - lately[0][0] >= HOLD_STARTS * start_seconds
         while len(lately) > 1 and now - lately[1][0] >= HOLD_STARTS * start_seconds:
             lately.popleft()
         may_shrink = has_watched and now - self._grown_at[role] >= SETTLE_STARTS * start_seconds
         highest = max(engines for _, engines in lately) if may_shrink else None
-        return Claim(count, *count_limits(own), own.gpus, engines.existing[role], need.engines, highest)
+        return Claim(count, *count_limits(own), own.gpus, engines.held_gpus[role], need.engines, highest)

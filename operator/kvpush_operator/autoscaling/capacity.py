@@ -22,7 +22,7 @@ TELLING_BATCH = 8  # a smaller one says too little about what each stream adds t
 class Capacity:
     """One engine's, when it is fully used."""
 
-    per_second: float  # prompt tokens for prefill, and answer steps for decode
+    per_second: float  # tokens to compute
     wait_seconds: float = 0.0  # for which a burst may queue
     limit: str | None = None  # says which objective no count can meet
 
@@ -34,8 +34,7 @@ def capacity_of(role: Role, spec: Spec, readings: Readings, samples: Sequence[Sa
 
 def _of_prefill(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Capacity | None:
     def seconds_per_token(identity: Identity, load: LoadReport) -> float:
-        chunk = identity.layout.chunk_tokens if identity.layout else math.inf
-        return (load.seconds_per_token or 0) + (load.step_seconds or 0) / max(1, chunk)
+        return (load.seconds_per_token or 0) + (load.step_seconds or 0) / _chunk_tokens(identity)
 
     # With no prefill engine that serves, decode computes the prompts, and its pace is the best guess.
     reports = readings.reports(Role.PREFILL) or readings.reports(Role.DECODE)
@@ -53,27 +52,49 @@ def _of_prefill(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Ca
 
 
 def _of_decode(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Capacity | None:
+    """Finds the most tokens that one step may have, in the present mix of streams and decode's own prompts."""
     reports = readings.reports(Role.DECODE) or readings.reports(Role.PREFILL)
-    if not (steps := [_step_times(load) for _, load in reports if load.step_seconds]):
+    if not (times := [_step_times(load) for _, load in reports if load.step_seconds is not None]):
         return None
-    empty, for_a_stream = (fmean(each) for each in zip(*steps, strict=True))
-    held, streams = sum(each.decode_held_tokens for each in samples), sum(each.decode_streams for each in samples)
-    streams = max(streams, (1 - MOST_COMING) * (streams + sum(each.decode_coming_streams for each in samples)))
-    held_by_a_stream = max(1.0, held / streams) if streams else 1.0
+    empty, for_a_stream = (fmean(each) for each in zip(*times, strict=True))
+    steps, tokens = sum(each.answer_steps for each in samples), sum(each.decode_tokens for each in samples)
+    of_streams = max(1e-6, steps / tokens) if tokens > 0 else 1.0
+    for_a_token = of_streams * for_a_stream + (1 - of_streams) * _decodes_seconds_per_token(spec, readings)
+    held = _held_by_a_stream(samples)
     batch = fmean(
-        min(each.max_requests or 1, FULLEST_CACHE * (each.kv_cache_tokens or math.inf) / held_by_a_stream)
-        for each, _ in reports
+        min(each.max_requests or 1, FULLEST_CACHE * (each.kv_cache_tokens or math.inf) / held) for each, _ in reports
     )
-    limit = None
+    in_a_step, limit = min(batch / of_streams, *(_chunk_tokens(each) for each, _ in reports)), None
     if objective := spec.objectives.time_per_output_token_milliseconds:
-        tokens_per_step = sum(each.answer_tokens for each in samples) / max(1, sum(e.answer_steps for e in samples))
-        allowed = objective / 1e3 * max(1.0, tokens_per_step)
+        allowed = objective / 1e3 * max(1.0, sum(each.answer_tokens for each in samples) / max(1, steps))
         if allowed < UNREACHABLE * empty:
             limit = f"No count can meet {objective} ms for each token: an idle engine's step is nearly that, or more."
-        elif for_a_stream:
-            batch = min(batch, FULLEST_STEP * (allowed - empty) / for_a_stream)
-    batch = max(1.0, batch)
-    return Capacity(spec.decode.parallelism.data * batch / (empty + batch * for_a_stream), limit=limit)
+        elif for_a_token and steps:
+            in_a_step = min(in_a_step, FULLEST_STEP * (allowed - empty) / for_a_token)
+    in_a_step = max(1.0, in_a_step)
+    seconds = empty + in_a_step * for_a_token
+    return Capacity(spec.decode.parallelism.data * in_a_step / seconds, limit=limit) if seconds else None
+
+
+def _held_by_a_stream(samples: Sequence[Sample]) -> float:
+    """The room in the cache for each running stream, which includes its share of the room that waits for KV."""
+    held, streams = sum(each.decode_held_tokens for each in samples), sum(each.decode_streams for each in samples)
+    streams = max(streams, (1 - MOST_COMING) * (streams + sum(each.decode_coming_streams for each in samples)))
+    return max(1.0, held / streams) if streams else 1.0
+
+
+def _decodes_seconds_per_token(spec: Spec, readings: Readings) -> float:
+    """One that has computed only short prompts has not learned this. Prefill's then stands in, rank for rank."""
+    for role in (Role.DECODE, Role.PREFILL):
+        known = [(each, load.seconds_per_token) for each, load in readings.reports(role) if load.seconds_per_token]
+        if known:
+            ranks = spec.decode.parallelism.tensor
+            return fmean(seconds * each.tensor_parallel_size / ranks for each, seconds in known)
+    return 0.0
+
+
+def _chunk_tokens(identity: Identity) -> float:
+    return max(1, identity.layout.chunk_tokens) if identity.layout else math.inf
 
 
 def _step_times(load: LoadReport) -> tuple[float, float]:

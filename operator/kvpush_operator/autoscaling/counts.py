@@ -24,7 +24,7 @@ class Claim:
     fewest: int
     most: int
     gpus: int  # in each engine
-    existing: int = 0  # engines that hold GPUs, or are waiting for them. Some may be draining, or a rollout's surge
+    held_gpus: int = 0  # by its pods, of any revision. Some may be draining, or still waiting for a node
     need: float = 0.0
     highest_need: float | None = None  # of late. None while it may not shrink
 
@@ -43,10 +43,9 @@ def next_counts(claims: Mapping[Role, Claim], budget: int | None) -> dict[Role, 
         pass
     counts = {role: min(count, goals[role]) for role, count in counts.items()}
     for role in sorted(claims, key=lambda role: -_overload(claims[role].need, counts[role])):
-        others = sum(
-            max(counts[other], claims[other].existing) * claims[other].gpus for other in claims if other != role
-        )
-        counts[role] = max(counts[role], min(goals[role], (budget - others) // claims[role].gpus))
+        taken = sum(max(counts[r], claim.count) * claim.gpus for r, claim in claims.items())
+        taken += sum(max(0, claim.held_gpus - claim.count * claim.gpus) for claim in claims.values())
+        counts[role] = max(counts[role], min(goals[role], counts[role] + (budget - taken) // claims[role].gpus))
     return counts
 
 

@@ -27,6 +27,7 @@ SHORTEST_CATCH_UP_SECONDS = 120
 class Need:
     engines: float
     reason: str  # for people
+    is_only_a_floor: bool = False  # requests come and none is served, so the length of their answers is unknown
 
 
 def need_of(role: Role, samples: Sequence[Sample], capacity: Capacity, start_seconds: float) -> Need:
@@ -41,13 +42,17 @@ def need_of(role: Role, samples: Sequence[Sample], capacity: Capacity, start_sec
     rise = max(0.0, slope) * start_seconds
     catch_up = _backlog(role, samples) / max(SHORTEST_CATCH_UP_SECONDS, start_seconds)
     load = max(0.0, usual / BUSIEST, with_bursts, latest) + rise + catch_up
-    unit = "uncached prompt tokens" if role is Role.PREFILL else "answer steps"
+    unit = "uncached prompt tokens" if role is Role.PREFILL else "tokens"
     rising = f", and is rising by {rise:,.0f} in the {start_seconds:.0f} s of a start" if rise >= 1 else ""
     reason = (
         f"the load is {max(0, latest):,.0f} {unit} a second, or {max(0, latest, with_bursts):,.0f} in bursts{rising}."
         f" {samples[-1].waiting_requests:.0f} requests wait, and one engine can do {capacity.per_second:,.0f}"
     )
-    return Need(load / capacity.per_second, reason)
+    recent = [each for each in samples if now - each.at < LATEST_SECONDS]
+    is_stalled = sum(each.begun for each in recent) <= 0 and (
+        sum(e.not_begun for e in recent) > 0 or samples[-1].waiting_requests > 0
+    )
+    return Need(load / capacity.per_second, reason, role is Role.DECODE and is_stalled)
 
 
 def _prompt_loads(samples: Sequence[Sample]) -> list[float]:
@@ -63,9 +68,9 @@ def _answer_loads(samples: Sequence[Sample]) -> list[float]:
             recent.popleft()
         begun, not_begun = sum(each.begun for each in recent), sum(each.not_begun for each in recent)
         unserved = max(-1, min(MOST_UNSERVED, not_begun / begun)) if begun > 0 else MOST_UNSERVED * (not_begun > 0)
-        served = sum(each.answer_steps for each in recent) / len(recent)
+        served = sum(each.decode_tokens for each in recent) / len(recent)
         # While a queue grows or drains, the ups and downs of what is served are not those of the load.
-        burst = (sample.answer_steps - served) * max(0.0, 1 - abs(unserved) / QUEUEING)
+        burst = (sample.decode_tokens - served) * max(0.0, 1 - abs(unserved) / QUEUEING)
         loads.append(served * (1 + unserved) + burst)
     return loads
 
@@ -74,7 +79,7 @@ def _backlog(role: Role, samples: Sequence[Sample]) -> float:
     if role is Role.PREFILL:
         return samples[-1].waiting_tokens
     begun = sum(each.begun for each in samples)
-    return samples[-1].waiting_requests * sum(each.answer_steps for each in samples) / begun if begun > 0 else 0.0
+    return samples[-1].waiting_requests * sum(each.decode_tokens for each in samples) / begun if begun > 0 else 0.0
 
 
 def _steady_slope(times: Sequence[float], loads: Sequence[float]) -> float:

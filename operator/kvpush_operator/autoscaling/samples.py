@@ -1,7 +1,7 @@
 """Turns the counters of routers and engines into one sample of the load for each round.
 
 Only those that answered in this round count, so a dead engine leaves nothing behind. Work counts wherever it ran, so
-a prompt that decode computed is still a need for prefill.
+a prompt that was moved to decode is still a need for prefill. One that is never split is decode's own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,10 +26,11 @@ class Readings:
 
 @dataclass
 class Sample:
-    """The first six are for each second since the last round. The rest are as they are now."""
+    """The first seven are for each second since the last round. The rest are as they are now."""
 
     at: float
     prompt_tokens: float = 0.0  # uncached ones that were asked for, even if they then waited or were refused
+    own_prompt_tokens: float = 0.0  # that decode computed, and that more prefill engines would not take from it
     answer_steps: float = 0.0  # one for each stream in each step
     answer_tokens: float = 0.0
     begun: float = 0.0  # answers
@@ -41,6 +42,11 @@ class Sample:
     decode_coming_streams: float = 0.0  # they hold room while prefill computes their prompts
     decode_held_tokens: float = 0.0
 
+    @property
+    def decode_tokens(self) -> float:
+        """All that decode's steps have to compute."""
+        return self.answer_steps + self.own_prompt_tokens
+
 
 class Sampler:
     def __init__(self) -> None:
@@ -48,7 +54,7 @@ class Sampler:
         self._endpoints: dict[str, LoadReport] = {}  # by engine id, which a restart changes
         self._read_at = 0.0
 
-    def sample(self, readings: Readings, now: float) -> Sample | None:
+    def sample(self, readings: Readings, prefill_may_grow: bool, now: float) -> Sample | None:
         """Returns None if this round and the last do not show the load, as when the engines make no reports."""
         reports = {role: readings.reports(role) for role in Role}
         routers, endpoints, seconds = self._routers, self._endpoints, now - self._read_at
@@ -59,26 +65,42 @@ class Sampler:
         if is_blind or seconds <= 0 or not endpoints.keys() & self._endpoints.keys():
             return None
         sample = Sample(now)
+        flows = dict.fromkeys(Role, 0.0)  # of uncached prompt tokens
         for role in Role:
             for identity, load in reports[role]:
                 weight = len(readings.endpoints[role]) / len(reports[role])  # it stands in for the silent ones too
-                _add_flow(sample, endpoints.get(identity.engine_id, load), load, weight / seconds)
+                before = endpoints.get(identity.engine_id, load)
+                asked = load.totals.prompt_tokens - before.totals.prompt_tokens
+                flows[role] += weight * load.uncached_share * asked / seconds
+                _add_answers(sample, before, load, weight / seconds)
                 _add_backlog(sample, role, load, weight)
         # Decode's own share is no guide while prefill serves, since it computes mostly prompts that it has cached.
         uncached = fmean(load.uncached_share for _, load in reports[Role.PREFILL] or reports[Role.DECODE])
+        own, moved, newly_waiting_on_engines = 0, 0, sample.not_begun
         for uid, demand in self._routers.items():
-            before = routers.get(uid, demand)
-            sample.prompt_tokens += uncached * (demand.unplaced_tokens - before.unplaced_tokens) / seconds
-            sample.not_begun += (demand.unplaced_requests - before.unplaced_requests) / seconds
-            sample.placed += (demand.placed_requests - before.placed_requests) / seconds
-            sample.waiting_tokens += uncached * demand.queued_tokens
-            sample.waiting_requests += demand.queued_requests
+            earlier = routers.get(uid, demand)
+            earlier = demand if demand.placed_requests < earlier.placed_requests else earlier  # it has restarted
+            _add_demand(sample, earlier, demand, uncached, seconds)
+            own += demand.decodes_own_tokens - earlier.decodes_own_tokens
+            moved += demand.moved_tokens - earlier.moved_tokens
+        # Engines do not count an answer of one token as a stream.
+        sample.begun = max(sample.begun, sample.placed - newly_waiting_on_engines)
+        moved_share = moved / (own + moved) if prefill_may_grow and moved > 0 and own >= 0 else 0.0
+        sample.prompt_tokens += flows[Role.PREFILL] + moved_share * flows[Role.DECODE]
+        sample.own_prompt_tokens = (1 - moved_share) * flows[Role.DECODE]
         return sample
 
 
-def _add_flow(sample: Sample, before: LoadReport, load: LoadReport, weight: float) -> None:
+def _add_demand(sample: Sample, before: Demand, demand: Demand, uncached: float, seconds: float) -> None:
+    sample.prompt_tokens += uncached * (demand.unplaced_tokens - before.unplaced_tokens) / seconds
+    sample.not_begun += (demand.unplaced_requests - before.unplaced_requests) / seconds
+    sample.placed += (demand.placed_requests - before.placed_requests) / seconds
+    sample.waiting_tokens += uncached * demand.queued_tokens
+    sample.waiting_requests += demand.queued_requests
+
+
+def _add_answers(sample: Sample, before: LoadReport, load: LoadReport, weight: float) -> None:
     old, new = before.totals, load.totals
-    sample.prompt_tokens += weight * load.uncached_share * (new.prompt_tokens - old.prompt_tokens)
     sample.answer_steps += weight * (new.answer_steps - old.answer_steps)
     sample.answer_tokens += weight * (new.answer_tokens - old.answer_tokens)
     sample.begun += weight * (new.answers - old.answers + load.streams - before.streams)
@@ -86,7 +108,7 @@ def _add_flow(sample: Sample, before: LoadReport, load: LoadReport, weight: floa
 
 
 def _add_backlog(sample: Sample, role: Role, load: LoadReport, weight: float) -> None:
-    sample.waiting_tokens += weight * load.prompt_tokens
+    sample.waiting_tokens += weight * load.prompt_tokens * (role is Role.PREFILL)
     sample.waiting_requests += weight * load.coming_streams
     if role is Role.DECODE:
         sample.decode_streams += weight * load.streams

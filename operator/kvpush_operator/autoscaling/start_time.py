@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from datetime import datetime
 from statistics import median_low
 
-from kvpush_operator.autoscaling.sleep import LONGEST_START_SECONDS
 from kvpush_operator.views.pods import Pod
 
-USUAL_START_SECONDS = 240
+USUAL_START_SECONDS, LONGEST_START_SECONDS = 240, 1800
 
 
 def start_seconds(pods: Iterable[Pod]) -> float | None:

@@ -18,9 +18,11 @@ from kvpush_operator.api.status import Wakefulness
 from kvpush_operator.planning.observed import Observed
 from kvpush_operator.views.workloads import Scalable
 
+AUTOSCALED_TO = "autoscaled to "  # starts the note of such a role
+
 
 def note_of(spec_count: int | None, autoscaled_to: int | None = None) -> dict[str, str]:
-    noted = f"autoscaled to {autoscaled_to}" if autoscaled_to else "" if spec_count is None else str(spec_count)
+    noted = f"{AUTOSCALED_TO}{autoscaled_to}" if autoscaled_to else "" if spec_count is None else str(spec_count)
     return {labels.SPEC_COUNT_ANNOTATION: noted}
 
 
@@ -47,14 +49,22 @@ def awake_counts(spec: Spec, observed: Observed) -> dict[Role, int]:
     counts: dict[Role, int] = {}
     for role in Role:
         own, (fewest, most) = spec.role(role), count_limits(spec.role(role))
-        decided = getattr(observed.autoscaling, role) if own.autoscaling else None
-        counts[role] = min(most, max(fewest, decided or winning_count(own.replicas, observed.scales.get(role))))
+        live = observed.scales.get(role)
+        decided = (getattr(observed.autoscaling, role) or _noted_as_autoscaled(live)) if own.autoscaling else None
+        counts[role] = min(most, max(fewest, decided or winning_count(own.replicas, live)))
     while (budget := spec.autoscaling.max_gpus) and sum(counts[r] * spec.role(r).gpus for r in Role) > budget:
         can_shrink = [r for r in Role if spec.role(r).autoscaling and counts[r] > count_limits(spec.role(r))[0]]
         if not can_shrink:
             break
         counts[max(can_shrink, key=counts.__getitem__)] -= 1
     return counts
+
+
+def _noted_as_autoscaled(live: Scalable | None) -> int | None:
+    """The note can have a count before the status does."""
+    noted = live.metadata.annotations.get(labels.SPEC_COUNT_ANNOTATION, "") if live else ""
+    count = noted.removeprefix(AUTOSCALED_TO)
+    return int(count) if count != noted and count.isdecimal() else None
 
 
 def with_winning_counts(inference: Inference, observed: Observed) -> Inference:

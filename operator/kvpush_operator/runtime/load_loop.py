@@ -29,6 +29,7 @@ from kvpush_operator.autoscaling.start_time import USUAL_START_SECONDS, start_se
 from kvpush_operator.engines import Endpoint
 from kvpush_operator.planning.counts import awake_counts
 from kvpush_operator.planning.observed import Observed
+from kvpush_operator.revisions import revision
 from kvpush_operator.runtime.cache import Cache, Key
 from kvpush_operator.runtime.events import post_event
 from kvpush_operator.runtime.pod_client import read_json
@@ -112,8 +113,9 @@ class ResourceLoad:
 
     async def _autoscale(self, resource: Manifest, spec: Spec, observed: Observed, readings: Readings) -> None:
         self._start_seconds = start_seconds(observed.pods) or self._start_seconds
-        existing = {role: sum(each.engines for each in observed.engine_sets if each.role is role) for role in Role}
-        engines = Engines(awake_counts(spec, observed), existing, self._start_seconds)
+        held = {role: sum(each.gpus for each in observed.engines if each.role is role) for role in Role}
+        is_rolling = any(each.revision != revision(spec, each.role) for each in observed.engines)
+        engines = Engines(awake_counts(spec, observed), held, self._start_seconds, is_rolling)
         decision = self._autoscaler.decide(spec, observed.autoscaling, engines, readings, time.monotonic())
         await self._write(resource, "autoscaling", decision.status)
         for reason, message in decision.events:

@@ -29,6 +29,7 @@ from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.scheduling import blame
+from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.outcome import Answered, Begun, EndpointFailed, Failure, HandedOff, Outcome, Trouble
 from kvpush_router.scheduling.placement import Busy, Late, Placement, Split
 from kvpush_router.scheduling.request import RequestState
@@ -63,14 +64,13 @@ class Generation:
 
     async def __aenter__(self) -> Self:
         """Raises a Refusal if the request cannot be served."""
-        demand, facts, placement = self._scheduler.demand, self._request.facts, None
-        demand.arrives(facts)
+        self._demand = MeteredDemand(self._scheduler.demand, self._state, self._fleet.snapshot(time.monotonic()))
         try:
             placement = await self._admit()
-            demand.is_placed(facts, placement)
+            self._demand.note_placed(placement)
             await self._run_attempts(placement)
         except BaseException:
-            demand.ends(facts, placement is not None, time.monotonic())
+            self._demand.end(time.monotonic())
             self._request.forget_body()
             raise
         self.opener = self.attempt
@@ -80,7 +80,7 @@ class Generation:
 
     async def __aexit__(self, *_: object) -> None:
         self.attempt.close()
-        self._scheduler.demand.ends(self._request.facts, True, time.monotonic())
+        self._demand.end(time.monotonic())
         self._request.forget_body()  # now, and not whenever the garbage collector next runs
 
     async def pass_on(self, write: Callable[[bytes], Awaitable[None]]) -> None:

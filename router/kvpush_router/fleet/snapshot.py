@@ -1,6 +1,7 @@
 """The fleet as the scheduler sees it: the usable endpoints and their pairs, indexed for quick choices."""
 
 import math
+import sys
 from collections.abc import Container, Iterator, Sequence
 
 from kvpush_common.plan import LATENCY_POLICY, Plan
@@ -27,6 +28,8 @@ class Snapshot:
         self.endpoints, self.is_suspended = endpoints, is_suspended
         self.is_asleep = is_asleep  # or waking: the operator stopped the engines for want of requests
         self._members = frozenset(endpoints)
+        layouts = (each.identity.layout for each in endpoints if each.identity and each.identity.layout)
+        self.most_tokens = max((layout.max_tokens for layout in layouts), default=sys.maxsize)  # of one request
         self.settled = settled  # false while some address has yet to be asked for its identity
         self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
         self.follows_latency = plan is None or plan.policy == LATENCY_POLICY

@@ -3,39 +3,53 @@
 from collections import Counter
 
 from kvpush_common.router_contract import Demand
-from kvpush_router.scheduling.placement import Placement, Reason, Unsplit
-from kvpush_router.scheduling.request import RequestFacts
+from kvpush_connector.contract import Role
+from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling.placement import Placement, Reason, Split, Unsplit
+from kvpush_router.scheduling.request import RequestState
 
 
 class DemandMeter:
-    """Each request is told of once as it `arrives`, once as it `is_placed` if it ever is, and once as it `ends`."""
-
     def __init__(self) -> None:
-        self._counts, self._open = Counter[str](), 0
-        self._last_ended_at: float | None = None
-
-    def arrives(self, facts: RequestFacts) -> None:
-        self._open += 1
-        self._add(facts, 1, "queued", "unplaced")
-
-    def is_placed(self, facts: RequestFacts, placement: Placement) -> None:
-        self._add(facts, -1, "queued", "unplaced")
-        reason = placement.reason if isinstance(placement, Unsplit) else None
-        self._counts["placed_requests"] += facts.generates
-        self._counts["whole_on_decode"] += reason is Reason.PREFILL_BUSY
-        self._counts["whole_on_prefill"] += reason is Reason.DECODE_BUSY
-        self._counts["late_requests"] += placement.is_late
-
-    def ends(self, facts: RequestFacts, was_placed: bool, now: float) -> None:
-        self._open, self._last_ended_at = self._open - 1, now
-        if not was_placed:
-            self._add(facts, -1, "queued")
+        self.counts, self.open_requests = Counter[str](), 0  # the first by the fields of `Demand`
+        self.last_ended_at: float | None = None
 
     def report(self, now: float) -> Demand:
-        idle_seconds = None if self._last_ended_at is None else now - self._last_ended_at
-        return Demand(0.0 if self._open else idle_seconds, **self._counts)
+        idle_seconds = None if self.last_ended_at is None else now - self.last_ended_at
+        return Demand(0.0 if self.open_requests else idle_seconds, **self.counts)
 
-    def _add(self, facts: RequestFacts, sign: int, *kinds: str) -> None:
-        for kind in kinds if facts.generates else ():
-            self._counts[f"{kind}_requests"] += sign
-            self._counts[f"{kind}_tokens"] += sign * facts.tokens
+
+class MeteredDemand:
+    """One request's part in the counts. Whoever makes one must end it."""
+
+    def __init__(self, meter: DemandMeter, request: RequestState, snapshot: Snapshot) -> None:
+        self._meter, self._request, self._is_placed = meter, request, False
+        self._tokens = min(request.facts.tokens, snapshot.most_tokens)  # no engine would compute more
+        self._is_for_prefill = request.unsplit_reason is None
+        meter.open_requests += 1
+        self._add(1, "queued", "unplaced")
+
+    def note_placed(self, placement: Placement) -> None:
+        self._is_placed, counts = True, self._meter.counts
+        if not self._request.facts.generates:
+            return
+        self._add(-1, "queued", "unplaced")
+        reason = placement.reason if isinstance(placement, Unsplit) else None
+        counts["placed_requests"] += 1
+        counts["whole_on_decode"] += reason is Reason.PREFILL_BUSY
+        counts["whole_on_prefill"] += reason is Reason.DECODE_BUSY
+        counts["late_requests"] += placement.is_late
+        if isinstance(placement, Split):
+            counts["decodes_own_tokens"] += min(placement.local_below, self._request.affinity.new_tokens)
+        elif placement.endpoint.role is Role.DECODE:
+            counts["moved_tokens" if self._is_for_prefill else "decodes_own_tokens"] += self._tokens
+
+    def end(self, now: float) -> None:
+        self._meter.open_requests, self._meter.last_ended_at = self._meter.open_requests - 1, now
+        if not self._is_placed:
+            self._add(-1, "queued")
+
+    def _add(self, sign: int, *kinds: str) -> None:
+        for kind in kinds if self._request.facts.generates else ():
+            self._meter.counts[f"{kind}_requests"] += sign
+            self._meter.counts[f"{kind}_tokens"] += sign * self._tokens * self._is_for_prefill

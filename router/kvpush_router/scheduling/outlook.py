@@ -98,6 +98,7 @@ class Outlooks:
         self.answer_tokens = Ratio(100, 2)  # the mean length of an answer
         self.tokens_per_step = Ratio(1, 100)
         self.tokens_per_estimate = Ratio(1, 1000)  # the router has no tokenizer, and learns how far off it is
+        self.most_tokens = math.inf  # of one request. An engine refuses a longer prompt at no cost
         self.lately_reported: deque[Endpoint] = deque(maxlen=FRESH_REPORTS)
         self._outlooks: WeakKeyDictionary[Endpoint, Outlook] = WeakKeyDictionary()
         self._step_seconds = self._rank_seconds_per_token = 0.0  # the latest that any endpoint has learned
@@ -121,7 +122,10 @@ class Outlooks:
         else:
             chunk_tokens = layout.chunk_tokens if layout else USUAL_CHUNK_TOKENS
             outlook = self._outlooks[endpoint] = Outlook(chunk_tokens, report, now)
-        self._step_seconds = outlook.step_seconds = report.step_seconds or self._step_seconds
+        self.most_tokens = layout.max_tokens if layout else math.inf
+        self._step_seconds = outlook.step_seconds = (
+            self._step_seconds if report.step_seconds is None else report.step_seconds
+        )
         self._rank_seconds_per_token = (report.seconds_per_token or 0) * ranks or self._rank_seconds_per_token
         outlook.seconds_per_token = self._rank_seconds_per_token / ranks
         self.lately_reported.append(endpoint)

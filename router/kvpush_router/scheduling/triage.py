@@ -175,16 +175,15 @@ class Triage:
 
     def _prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
         """Returns the endpoint that computes the prompt, and the tokens that its cache probably lacks."""
-        affinity, scale, endpoint = request.affinity, self.outlooks.tokens_per_estimate.value, placement.endpoint
+        affinity, endpoint = request.affinity, placement.endpoint
         if isinstance(placement, Split) and not placement.local_below:
-            return placement.pair.prefill, scale * (
-                request.facts.tokens - affinity.shared_tokens * placement.by_affinity
-            )
+            return placement.pair.prefill, self._tokens(request, affinity.shared_tokens * placement.by_affinity)
         is_cached = isinstance(placement, Split) or affinity.last_decode == endpoint.name
-        return endpoint, scale * (affinity.new_tokens if is_cached else request.facts.tokens)
+        return endpoint, self._tokens(request, (request.facts.tokens - affinity.new_tokens) * is_cached)
 
-    def _tokens(self, request: RequestState) -> float:
-        return request.facts.tokens * self.outlooks.tokens_per_estimate.value
+    def _tokens(self, request: RequestState, less_cached: int = 0) -> float:
+        tokens = (request.facts.tokens - less_cached) * self.outlooks.tokens_per_estimate.value
+        return min(tokens, self.outlooks.most_tokens)
 
     def _is_fresh(self, endpoint: Endpoint, now: float) -> bool:
         outlook = self.outlooks.of(endpoint)

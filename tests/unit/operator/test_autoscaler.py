@@ -18,7 +18,7 @@ from kvpush_operator.api.status import AutoscalingStatus, Wakefulness
 from kvpush_operator.autoscaling.autoscaler import PERIOD_SECONDS, Autoscaler, Engines
 from kvpush_operator.autoscaling.counts import Claim, next_counts
 from kvpush_operator.autoscaling.moved_work import MovedWork
-from kvpush_operator.autoscaling.samples import Readings
+from kvpush_operator.autoscaling.samples import Readings, Sampler
 from kvpush_operator.autoscaling.start_time import start_seconds
 from kvpush_operator.views.pods import Pod
 from tests.support.resources import resource
@@ -44,6 +44,7 @@ class World:
         self.now, self.status, self.events, self.changes = 0, AutoscalingStatus(), [], []
         self.counts, self.ready_at = {P: prefills, D: decodes}, {P: [0] * prefills, D: [0] * decodes}
         self.has_room, self.makes_reports, self.router_answers = True, True, True
+        self.is_rolling, self.silent_every = False, 0
         self._totals, self._unplaced, self._placed, self._asked_at = {}, [0, 0], 0, None
         self.restart()
 
@@ -54,7 +55,8 @@ class World:
         for _ in range(seconds // PERIOD_SECONDS):
             self.now += PERIOD_SECONDS
             readings = self._serve(load(self.now) if callable(load) else load)
-            engines = Engines(dict(self.counts), dict(self.counts), START)
+            held = {role: self.counts[role] * self.spec.role(role).gpus for role in Role}
+            engines = Engines(dict(self.counts), held, START, self.is_rolling)
             decision = self._autoscaler.decide(self.spec, self.status, engines, readings, self.now)
             self.status, self.events = decision.status, self.events + decision.events
             for role in Role:
@@ -88,6 +90,8 @@ class World:
             ]
             for role in Role
         }
+        if self.silent_every and self.now % self.silent_every == 0:
+            endpoints[P] = [None] * len(endpoints[P])
         return Readings({"router": demand if self.router_answers else None}, endpoints)
 
     def _report(self, role, number, work):
@@ -155,6 +159,38 @@ def test_an_engine_that_has_died_leaves_no_load_behind():
     assert world.run(900, Load(0.5, 0.5)) == (1, 1)
 
 
+def test_an_outage_of_prefill_does_not_shrink_decode():
+    world = World(3, 8)
+    world.run(900, Load(2.5, 6.8))
+    world.ready_at[P] = [world.now + 600] * 3
+    world.run(1200, Load(2.5, 6.8))
+    assert not [change for change in world.changes if change.after < change.before]
+
+
+def test_a_missed_report_now_and_then_does_not_keep_a_role_from_shrinking():
+    world = World(1, 8)
+    world.silent_every = 100
+    assert world.run(1200, Load(0.5, 0.5)) == (1, 1)
+
+
+def test_a_routers_restart_is_no_fall_in_the_load():
+    sampler, report = Sampler(), Identity("p.1", P, Connector.KV_PUSH, "", 1, 1, load=LoadReport())
+    sampler.sample(Readings({"a": Demand(0, 0, 0, 900, 10**6, 5000)}, {P: [report]}), True, 0)
+    sample = sampler.sample(Readings({"a": Demand(0, placed_requests=3)}, {P: [report]}), True, 5)
+    assert (sample.prompt_tokens, sample.not_begun, sample.placed) == (0, 0, 0)
+
+
+def test_a_load_at_the_edge_of_the_budget_is_reported_once():
+    world, chance = World(2, 2, autoscaling={"maxGPUs": 4}), random.Random(1)
+    world.run(3600, lambda _: Load(1.72 * chance.uniform(0.8, 1.2), 1.5))
+    assert 1 <= [reason for reason, _ in world.events].count("ScalingLimited") <= 2
+
+
+def test_larger_engines_of_an_old_revision_count_against_the_budget():
+    claims = {P: Claim(1, 1, 20, 1, held_gpus=1, need=9), D: Claim(2, 1, 20, 1, held_gpus=8, need=2)}
+    assert next_counts(claims, 10) == {P: 2, D: 2}
+
+
 def test_a_new_leader_keeps_the_counts_until_it_has_watched_for_a_while():
     world = World()
     world.run(900, Load(5, 2.5))
@@ -187,7 +223,8 @@ def test_no_counts_overdraw_the_budget_or_leave_the_limits_and_a_steady_need_com
         for _ in range(8):
             before = counts
             claims = {
-                role: Claim(counts[role], 1, 7, gpus[role], counts[role], needs[role], needs[role]) for role in Role
+                role: Claim(counts[role], 1, 7, gpus[role], counts[role] * gpus[role], needs[role], needs[role])
+                for role in Role
             }
             seen.append(counts := next_counts(claims, budget))
             assert sum(max(counts[role], before[role]) * gpus[role] for role in Role) <= budget  # the old ones drain
@@ -208,6 +245,22 @@ def test_an_idle_model_sleeps_and_a_request_that_gave_up_still_gets_it_started()
     world.run(START - 5, nothing)
     assert world.status.state is Wakefulness.WAKING
     world.run(50, nothing)
+    assert world.status.state is Wakefulness.AWAKE
+
+
+@pytest.mark.parametrize("trouble", ["cannot start", "is rolling"])
+def test_sleep_hides_no_trouble(trouble):
+    world = World(autoscaling={"idleSecondsToZero": 60})
+    world.is_rolling = trouble == "is rolling"
+    world.ready_at = world.ready_at if world.is_rolling else {role: [float("inf")] for role in Role}
+    world.run(7200, Load(0, 0, 0))
+    assert world.status.state is Wakefulness.AWAKE
+
+
+def test_waking_ends_even_if_one_role_cannot_start():
+    world = World(autoscaling={"idleSecondsToZero": 60})
+    world.status, world.ready_at[P] = AutoscalingStatus(state="Waking"), [float("inf")]
+    world.run(3 * START, Load(0.1, 0.1))
     assert world.status.state is Wakefulness.AWAKE
 
 
@@ -240,3 +293,9 @@ def test_with_the_real_scheduler_and_load_meter_a_fleet_that_is_too_small_grows_
     scaled = serve_autoscaled(autoscaled_spec(Objectives(), 8), System(1, 1, Objectives()), trace, 45)
     assert [change.role for change in scaled.changes[:1]] == [P] and 2 <= scaled.changes[-1].after <= 3
     assert scaled.met > 0.8 and not scaled.failed
+
+
+def test_prompts_that_are_too_short_to_split_are_decodes_load():
+    trace = arrivals([25] * 60, [TracedRequest(0, 240, 20)], seed=1)
+    spec = read_inference(resource(prefill=AUTOSCALED, decode=AUTOSCALED)).spec
+    assert {change.role for change in serve_autoscaled(spec, System(1, 1), trace, 45).changes} == {D}

@@ -48,6 +48,8 @@ def test_an_autoscaled_role_starts_from_its_count_and_then_has_the_autoscalers_w
     assert counts_of({"prefill": 9, "decode": 4}, {Role.DECODE: scale(3, 5)}, decode=role) == (1, 4)
     assert [counts_of({"decode": count}, decode=role)[1] for count in (1, 9)] == [2, 6]
     assert counts_of({"decode": 6}, {Role.PREFILL: scale(None, 3)}, decode=role, autoscaling={"maxGPUs": 7}) == (3, 4)
+    noted = InferenceRole.parse({"metadata": {"annotations": note_of(3, autoscaled_to=5)}, "spec": {"replicas": 5}})
+    assert counts_of({}, {Role.DECODE: noted}, decode=role) == (1, 5)
     with_it, without = (read_inference(resource(decode=each)).spec for each in (role, {}))
     assert revision(with_it, Role.DECODE) == revision(without, Role.DECODE)
 

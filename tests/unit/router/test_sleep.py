@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvpush_common.router_contract import ACCOUNT_ROUTE
-from kvpush_connector.contract import Role
+from kvpush_connector.contract import Layout, Role
 from kvpush_router.settings import FallbackPolicy
 
 
@@ -35,3 +35,9 @@ async def test_one_that_waits_too_long_is_told_why_and_still_counts_as_demand(ri
     response = await rig.ask()
     assert response.status == 503 and b"was asleep" in response.content_bytes
     assert {"queued_requests": 0, "unplaced_requests": 1}.items() <= (await account(rig))["demand"].items()
+
+
+async def test_a_prompt_counts_for_no_more_than_an_engine_would_take(rig):
+    await rig.start(0, 1, identity={"layout": Layout(64, 512, 4096, "bfloat16")})
+    await rig.ask(prompt="long " * 100_000)
+    assert (await account(rig))["demand"]["moved_tokens"] == 4096
