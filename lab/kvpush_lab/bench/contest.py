@@ -16,7 +16,7 @@ from kvpush_lab.goodput import Objectives, Summary, summarise
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import End, Exchange
 from kvpush_lab.serving_model.engine import Hardware
-from kvpush_lab.serving_model.fleet import System, simulate
+from kvpush_lab.serving_model.fleet import System, expected_share
 from kvpush_lab.stack import Server, Stack, process_stack
 from kvpush_lab.traces import Trace
 
@@ -36,11 +36,11 @@ ENGINE_FLAGS = [
 class Run:
     name: str
     real: Summary
-    simulated: Summary | None  # none for a policy of vllm-router, which the simulation does not have
+    simulated_met: float | None  # none for a policy of vllm-router, which the simulation does not have
     exchanges: list[Exchange]
 
     def figures(self) -> dict[str, object]:
-        return asdict(self.real) | {"simulated_met": self.simulated and self.simulated.met}
+        return asdict(self.real) | {"simulated_met": self.simulated_met}
 
 
 class Contest:
@@ -53,7 +53,7 @@ class Contest:
         engines, flags = self._engines(system), system.objectives.router_flags if system.objectives else []
         routers = [self._stack.start_router(*flags, engines=engines) for _ in range(system.routers)]
         name = f"{system.prefills}P{system.decodes}D, {'with objectives' if system.objectives else 'fixed'}"
-        return self._run(name, trace, routers, summarise(simulate(system, trace), trace[-1].at, self.objectives))
+        return self._run(name, trace, routers, expected_share(system, trace, self.objectives))
 
     def unsplit(self, policy: str, trace: Trace) -> Run:
         balancer = start_load_balancer(self._stack, self._engines(self.ours), policy)
@@ -67,7 +67,7 @@ class Contest:
         started = self._stack.engines
         return [*started[Role.PREFILL][: system.prefills], *started[Role.DECODE][: system.decodes]]
 
-    def _run(self, name: str, trace: Trace, routers: list[Server], simulated: Summary | None) -> Run:
+    def _run(self, name: str, trace: Trace, routers: list[Server], simulated: float | None) -> Run:
         with step(f"Replay {len(trace)} requests against {name}"):
             exchanges = replay(trace, [router.url for router in routers])
         for router in routers:

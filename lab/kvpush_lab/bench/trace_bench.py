@@ -17,7 +17,7 @@ def bench_trace(trace: Trace, engines: int, objectives: Objectives, output: Path
         runs += [it.unsplit(policy, trace) for policy in POLICIES]
     table = Table("System", "Met", "Simulated", "Goodput /s", "TTFT ms: median, p90", "TPOT ms", "Failed")
     for run in runs:
-        real, simulated = run.real, f"{run.simulated.met:.0%}" if run.simulated else ""
+        real, simulated = run.real, "" if run.simulated_met is None else f"{run.simulated_met:.0%}"
         ttfts = f"{real.median_ttft_ms:,.0f}, {real.p90_ttft_ms:,.0f}"
         table.add_row(
             run.name,

@@ -2,10 +2,10 @@
 
 from kvpush_lab.bench.contest import POLICIES, Run, best, contest, count_differences, fixed_splits
 from kvpush_lab.errors import LabError
-from kvpush_lab.goodput import Objectives, summarise
+from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.stage import Verdict
-from kvpush_lab.serving_model.fleet import simulate
+from kvpush_lab.serving_model.fleet import expected_share
 from kvpush_lab.traces import Trace, fitted, in_turn
 
 ENGINES, OBJECTIVES = 4, Objectives()
@@ -30,7 +30,7 @@ def choose_rate(chat: Trace, code: Trace) -> float:
     low, high = 0.5, 12.0
     for _ in range(7):
         trace = in_turn(*_phases(chat, code, rate := (low + high) / 2))
-        met = max(summarise(simulate(each, trace), 0, OBJECTIVES).met for each in fixed_splits(ENGINES))
+        met = max(expected_share(each, trace, OBJECTIVES) for each in fixed_splits(ENGINES))
         low, high = (rate, high) if met > FIXED_SPLIT_MEETS else (low, rate)
     return round((low + high) / 2, 1)
 
@@ -56,7 +56,7 @@ def shifting_load(chat: Trace, code: Trace, per_second: float | None) -> Verdict
     def ratio(name: str, *rivals: dict[str, Run]) -> float:
         return round(ours[name].real.met / max(1e-3, *(each[name].real.met for each in rivals)), 3)
 
-    errors = [abs(run.simulated.met / max(1e-3, run.real.met) - 1) for run in split_runs if run.simulated]
+    errors = [abs((run.simulated_met or 0) / max(1e-3, run.real.met) - 1) for run in split_runs]
     figures: dict[str, object] = {
         "requests_per_second": per_second,
         "met": ours["shifting"].real.met,

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 
 from kvpush_connector.contract import Role
 from kvpush_lab.goodput import Objectives, Served
@@ -15,6 +16,7 @@ from kvpush_lab.serving_model.router import Router
 from kvpush_lab.traces import Trace, TracedRequest
 
 WARM_UP_SECONDS = 2
+SEEDS = range(1, 6)
 PROBES = (TracedRequest(0, 8, 1), TracedRequest(0, 512, 1))
 
 
@@ -79,6 +81,11 @@ class Fleet:
     def _tell_routers(self) -> None:
         for router in self.routers:
             router.set_engines([engine for role in Role for engine in self.engines[role]])
+
+
+def expected_share(system: System, trace: Trace, objectives: Objectives) -> float:
+    """The mean share of requests that meet the objectives. Near its limit, a fleet's result varies much by chance."""
+    return round(fmean(objectives.are_met(each) for seed in SEEDS for each in simulate(system, trace, seed=seed)), 3)
 
 
 def simulate(system: System, trace: Trace, hardware: Hardware | None = None, seed: int = 1) -> list[Served]:

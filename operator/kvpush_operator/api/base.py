@@ -31,12 +31,13 @@ class OpenPart(Part):
 
 DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 DNS_NAME = rf"{DNS_LABEL}(\.{DNS_LABEL})*"
+QUANTITY = r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$"
 
 Int = Annotated[int, Field(strict=True)]
 Bool = Annotated[bool, Field(strict=True)]
 ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{DNS_NAME}$")]
 LabelValue = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$")]
-Quantity = Int | Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$")]
+Quantity = Int | Annotated[str, Field(max_length=32, pattern=QUANTITY)]
 Strings = Annotated[dict[str, str], Field(max_length=128)]
 FreeForm = dict[str, Any]
 

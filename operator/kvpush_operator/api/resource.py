@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from kvpush_common.kinds import Manifest
 from kvpush_operator.api import rules
+from kvpush_operator.api.base import QUANTITY
 from kvpush_operator.api.spec import Recovery, Spec
 from kvpush_operator.api.status import Status
 
@@ -41,7 +42,8 @@ def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
     try:
         spec = Spec.model_validate(_as_stored(manifest.get("spec")), by_name=False)
     except ValidationError as error:
-        raise InvalidResource(problems + [_describe(details) for details in error.errors()]) from None
+        errors = (each for each in error.errors() if not _is_text_tried_as_a_number(each))
+        raise InvalidResource(problems + list(map(_describe, errors))) from None
     if problems := problems + list(rules.violations(spec, is_stored)):
         raise InvalidResource(problems)
     assert isinstance(metadata, dict) and isinstance(name, str)
@@ -70,6 +72,11 @@ def _as_stored(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _is_text_tried_as_a_number(error: ErrorDetails) -> bool:
+    """A field that takes either has an error for each, and only the one about text helps."""
+    return isinstance(error["input"], str) and error["loc"][-1:] in (("int",), ("constrained-int",))
+
+
 def _describe(error: ErrorDetails) -> tuple[str, str]:
     branches = ("int", "str", "constrained-int", "constrained-str")  # pydantic names the members of a union
     path = "".join(
@@ -88,4 +95,6 @@ def _describe(error: ErrorDetails) -> tuple[str, str]:
         )
     if error["type"] == "string_pattern_mismatch" and path == ".model.uri":
         return f"spec{path}", "must be hf://org/name, s3://bucket/path or pvc://claim/path"
+    if error["type"] == "string_pattern_mismatch" and error.get("ctx", {}).get("pattern") == QUANTITY:
+        return f"spec{path}", "must be a Kubernetes quantity, such as 64Gi"
     return f"spec{path}", plain.get(error["type"], error["msg"].replace("Input should", "must"))

@@ -35,3 +35,9 @@ def test_every_variable_that_tells_an_engine_who_it_is_is_reserved():
 @pytest.mark.parametrize("odd", [{"ports": [1]}, {"ports": [{"containerPort": []}]}, {"securityContext": "none"}])
 def test_a_misshapen_template_is_left_for_the_api_server_or_the_gate_to_refuse(odd):
     assert children(resource(engine={"podTemplate": {"spec": {"containers": [{"name": "vllm", **odd}]}}}))
+
+
+def test_a_malformed_quantity_gets_one_plain_error():
+    with pytest.raises(InvalidResource) as raised:
+        read_inference(resource(prefill={"kvOffload": {"cpu": "64GB"}}))
+    assert raised.value.problems == ["spec.prefill.kvOffload.cpu: must be a Kubernetes quantity, such as 64Gi"]
