@@ -186,6 +186,7 @@ class Identity(msgspec.Struct, frozen=True):
     group: EngineName | None = None  # its engine's name, if that is a group
     protocol_version: int | None = None  # of KVPush's side channel. Engines give it from version 4
     load: LoadReport | None = None  # only if it was asked for, and only with KVPush
+    can_stand_in: bool = False  # a decode endpoint that also takes prefill's legs, and pushes their KV
 
     @property
     def name(self) -> EndpointName:

@@ -106,7 +106,7 @@ class Router:
                 placement = Unsplit(placement.endpoint, Reason.CACHED_PREFIX)
             else:
                 reservation.start_handoff(placement.pair.prefill)
-        how = "split" if isinstance(placement, Split) else f"local; reason={placement.reason}"
+        how = placement.description
 
         def on_token(job: Job) -> None:
             nonlocal first_at

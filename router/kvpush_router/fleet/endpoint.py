@@ -26,7 +26,7 @@ class Endpoint:
     handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
     siblings: Sequence["Endpoint"] = field(default=(), repr=False)  # the other usable ones of a data-parallel engine
     kept_even_with: Sequence["Endpoint"] = field(default=(), repr=False)  # those of them that are sent requests
-    # The next two are used on prefill endpoints only.
+    # The next two are used only on endpoints that push.
     pair_health: dict["Endpoint", PairHealth] = field(default_factory=dict, repr=False)  # by decode endpoint
     push_address: dict[str, object] | None = None  # how decode reaches it, in the terms of `kv_transfer_params`
 
@@ -71,6 +71,10 @@ class Endpoint:
             and (ours == theirs or ours is None or theirs is None)
             and not self.conflict_with(decode)
         )
+
+    def can_stand_in_for(self, decode: "Endpoint") -> bool:
+        """Whether this decode endpoint can do prefill's job for that one, which is in its pairing group and zone."""
+        return self.identity is not None and self.identity.can_stand_in and not self.conflict_with(decode)
 
     def conflict_with(self, decode: "Endpoint") -> str | None:
         """Why this prefill endpoint's KV would not fit that decode endpoint's cache, or None if it would."""

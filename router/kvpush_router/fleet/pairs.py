@@ -27,6 +27,11 @@ class Pair:
     seconds_per_token: float
     state: PairState
 
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether a decode endpoint does prefill's part. See `stand_ins`."""
+        return self.prefill.role is Role.DECODE
+
 
 def build_pairs(endpoints: Sequence[Endpoint], plan: Plan | None, now: float) -> dict[Endpoint, list[Pair]]:
     """Returns the pairs of each prefill endpoint that has any."""

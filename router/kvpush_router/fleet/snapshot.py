@@ -3,12 +3,14 @@
 import math
 import sys
 from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
 
 from kvpush_common.plan import LATENCY_POLICY, Plan
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.hash_order import HashOrder
 from kvpush_router.fleet.pairs import PLAN_GRACE_SECONDS, Pair, build_pairs
+from kvpush_router.fleet.stand_ins import build_stand_in_pairs
 
 NO_SHARE = 1e-9  # the weight of an endpoint that the plan sends nothing to
 
@@ -27,7 +29,7 @@ class Snapshot:
     ) -> None:
         self.endpoints, self.is_suspended = endpoints, is_suspended
         self.is_asleep = is_asleep  # or waking: the operator stopped the engines for want of requests
-        self._members = frozenset(endpoints)
+        self._members, self._built_at = frozenset(endpoints), now
         layouts = (each.identity.layout for each in endpoints if each.identity and each.identity.layout)
         self.most_tokens = max((layout.max_tokens for layout in layouts), default=sys.maxsize)  # of one request
         self.settled = settled  # false while some address has yet to be asked for its identity
@@ -64,6 +66,11 @@ class Snapshot:
 
     def pairs(self) -> Iterator[Pair]:
         return (pair for pairs in self.pairs_from.values() for pair in pairs)
+
+    @cached_property
+    def stand_ins(self) -> dict[Endpoint, list[Pair]]:
+        """The pairs of each decode endpoint that can do prefill's job. Only a router with objectives uses them."""
+        return build_stand_in_pairs(self.endpoints, self._built_at)
 
     def order_for_unsplit(self, allowed: Sequence[Endpoint]) -> HashOrder:
         """Orders the decode endpoints among these. If there are none, it orders the prefill endpoints."""

@@ -4,8 +4,9 @@ A placement's *worth* is the chance that the request meets them there, less its 
 
 1. The usual placement stands while it is nearly sure to work and has no long wait. So a fleet with room to spare is
    routed just as without objectives, by cache affinity and the pairing plan.
-2. Otherwise the worthiest one is taken: another pair, or the whole request on an endpoint of either role. Among equals,
-   streams go to the fuller decode endpoint. That keeps others free of streams, and so free to compute prompts.
+2. Otherwise the worthiest one is taken: another pair, a pair in which a decode endpoint stands in for prefill, or the
+   whole request on an endpoint of either role. Among equals, streams go to the fuller decode endpoint, and while
+   prefill is swamped they keep off the stand-ins. That leaves some free of streams, and so free to compute prompts.
 3. A request with no placement of any worth is *late*. It waits, and gets only capacity that nobody is using.
 4. One that has waited long is *overdue*. Those get a fixed share of the work whatever it costs, so that none starves.
 
@@ -32,6 +33,8 @@ MARGIN = 0.92  # the share of the first token's objective that a prediction may 
 SHORT_WAIT = 0.2  # of that objective
 SURE, WORTHWHILE, HARMLESS = 0.95, 0.25, 0.1
 HASTE, PACKING = 0.6, 0.05  # what a whole objective's wait, and a full cache, count for beside worth
+IN_THE_WAY = 0.3  # likewise, for a stream on a stand-in
+SWAMPED_SECONDS = 30  # after every prefill endpoint last had a long wait. It spans the pauses between bursts
 EARLY_RISK = 0.01  # of a miss, above which an answer does not start from prefill's token
 FRESH_SECONDS = 0.1
 SPARE_SECONDS = 0.3  # an endpoint with less to compute might run dry before its next report
@@ -49,6 +52,7 @@ class Option:
     chance_of_pace: float
     harm: float
     fullness: float  # of the cache that its stream is in
+    is_in_the_way: bool  # its stream is on a stand-in that is wanted for prompts
 
 
 class Triage:
@@ -57,6 +61,7 @@ class Triage:
         self._tpot_seconds, longest_wait = settings.tpot_seconds, OVERDUE_TIMEOUT_SHARE * settings.queue_seconds
         self._ttft_seconds = settings.ttft_seconds or longest_wait
         self._overdue_seconds = min(OVERDUE_OBJECTIVES * self._ttft_seconds, longest_wait)
+        self._swamped_until = 0.0
         self._credit = 0.0  # the prompt tokens that overdue requests may take
         self._room_wanted_until = 0.0  # by an overdue request. Until then, no other is placed
 
@@ -77,13 +82,15 @@ class Triage:
 
         def rank(option: Option) -> float:
             haste = HASTE * option.first_token_seconds / self._ttft_seconds
-            return worth(option) - haste + PACKING * option.fullness + 1e-6 * self._chance.random()
+            packing = PACKING * option.fullness - IN_THE_WAY * option.is_in_the_way
+            return worth(option) - haste + packing + 1e-6 * self._chance.random()
 
-        options = [first] if usual and (first := self._option(request, usual, forecast)) else []
-        if options and worth(options[0]) >= SURE and options[0].backlog_seconds <= SHORT_WAIT * self._ttft_seconds:
-            return self._timed(options[0], time_left, forecast)
+        first = self._option(request, usual, snapshot, forecast) if usual else None
+        if first and worth(first) >= SURE and not (self._waits_long(first) or first.is_in_the_way):
+            return self._timed(first, time_left, forecast)
         others = self._alternatives(request, reason, snapshot, forecast)
-        options += filter(None, (self._option(request, each, forecast) for each in others))
+        options = list(filter(None, [first, *(self._option(request, each, snapshot, forecast) for each in others)]))
+        self._note_if_swamped(options, now)
         if worthwhile := [each for each in options if worth(each) >= WORTHWHILE]:
             return self._timed(max(worthwhile, key=rank), time_left, forecast)
         if placement := self._spare(options, now) or (has_its_turn and (self._least_harmful(options) or usual)):
@@ -103,6 +110,14 @@ class Triage:
         elif self._credit > 0:
             self._credit, self._room_wanted_until = self._credit - computed, 0.0
 
+    def _waits_long(self, option: Option) -> bool:
+        return option.backlog_seconds > SHORT_WAIT * self._ttft_seconds
+
+    def _note_if_swamped(self, options: Sequence[Option], now: float) -> None:
+        on_prefill = [each for each in options if each.placement.endpoints[0].role is Role.PREFILL]
+        if any(isinstance(each.placement, Split) for each in on_prefill) and all(map(self._waits_long, on_prefill)):
+            self._swamped_until = now + SWAMPED_SECONDS
+
     def _timed(self, option: Option, time_left: float, forecast: Forecast) -> Placement:
         """Gives up prefill's early token where the time is there, and short answers would pay for it."""
         placement, outlook = option.placement, self.outlooks.of(option.placement.endpoint)
@@ -117,7 +132,7 @@ class Triage:
             return is_free and self._is_fresh(option.placement.endpoints[0], now)
 
         spare = list(filter(is_spare, options))
-        return min(spare, key=lambda each: each.first_token_seconds).placement if spare else None
+        return min(spare, key=lambda each: (each.is_in_the_way, each.first_token_seconds)).placement if spare else None
 
     def _least_harmful(self, options: Sequence[Option]) -> Placement | None:
         def cost(option: Option) -> float:
@@ -145,22 +160,25 @@ class Triage:
             for prefill in (*self._picker.sample(snapshot.prefills), *fresh)
             if prefill in snapshot.pairs_from and (outlook := self.outlooks.of(prefill)) and has_room(prefill)
         }
-        for prefill in sorted(costs, key=costs.__getitem__)[:PREFILLS_TRIED]:
-            pairs = self._picker.quick_pairs(snapshot.pairs_from[prefill], now)
+        rows = [snapshot.pairs_from[prefill] for prefill in sorted(costs, key=costs.__getitem__)[:PREFILLS_TRIED]]
+        for row in rows + [snapshot.stand_ins[each] for each in fresh if each in snapshot.stand_ins][-PREFILLS_TRIED:]:
+            pairs = self._picker.quick_pairs(row, now)
             pairs = self._chance.sample(pairs, PAIRS_TRIED) if len(pairs) > PAIRS_TRIED else pairs
             yield from (Split(pair) for pair in pairs if not is_ahead_of_siblings(pair.decode))
 
-    def _option(self, request: RequestState, placement: Placement, forecast: Forecast) -> Option | None:
-        """Returns None if the endpoint that would answer has no room, or nothing is known of one."""
-        (computer, computed), endpoint, tokens = (
-            self._prompt_work(request, placement),
-            placement.endpoint,
-            self._tokens(request),
-        )
+    def _option(
+        self, request: RequestState, placement: Placement, snapshot: Snapshot, forecast: Forecast
+    ) -> Option | None:
+        """Returns None if an endpoint that has streams or would answer has no room, or nothing is known of one."""
+        computer, computed = self._prompt_work(request, placement)
+        endpoint, tokens = placement.endpoint, self._tokens(request)
         computing, answering = self.outlooks.of(computer), self.outlooks.of(endpoint)
         if not (computing and answering and forecast.has_room(endpoint, answering, tokens)):
             return None
         if not has_room(endpoint, request.facts.tokens * (computer is not endpoint)):
+            return None
+        is_stand_in = computer is not endpoint and computer.role is Role.DECODE
+        if is_stand_in and not (has_room(computer) and forecast.has_room(computer, computing, tokens)):
             return None
         seconds = forecast.first_token_seconds(computing, computed)
         cache_tokens = endpoint.identity and endpoint.identity.kv_cache_tokens
@@ -171,6 +189,7 @@ class Triage:
             forecast.chance_of_pace(answering, seconds) * forecast.chance_of_being_spared(endpoint, answering),
             forecast.harm(computer, computed),
             answering.held_tokens / cache_tokens if cache_tokens and computer is not endpoint else 0.0,
+            forecast.now < self._swamped_until and endpoint in snapshot.stand_ins,
         )
 
     def _prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
