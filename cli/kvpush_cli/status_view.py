@@ -86,8 +86,8 @@ def _counts(role: Role, status: Summary) -> str:
 def _following_the_load(status: Summary) -> list[str]:
     scaling, moved = status.get("autoscaling", {}), status.get("movedWork")
     sentence = (
-        "In the last minute, {toDecodePercent}% of requests ran whole on decode, {toPrefillPercent}% ran whole on"
-        " prefill, and {latePercent}% were late."
+        "In the last minute, decode stood in for prefill on {standInPercent}% of requests, {toDecodePercent}% ran whole"
+        " on decode, {toPrefillPercent}% ran whole on prefill, and {latePercent}% were late."
     )
     return list(filter(None, [scaling.get("message"), scaling.get("limit"), moved and sentence.format(**moved)]))
 

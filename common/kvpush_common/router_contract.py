@@ -36,9 +36,10 @@ class Demand(msgspec.Struct, frozen=True):
     queued_tokens: Count = 0  # of the prompts that are for prefill
     unplaced_requests: Count = 0  # those that are queued, and all that have left the queue with no engine
     unplaced_tokens: Count = 0
-    placed_requests: Count = 0  # of which the next three are parts
+    placed_requests: Count = 0  # of which the next four are parts
     whole_on_decode: Count = 0  # because prefill was busy
     whole_on_prefill: Count = 0
+    on_stand_ins: Count = 0  # split, with a decode endpoint in prefill's place
     late_requests: Count = 0
     # Of the prompts that decode was given: its own, which were not worth splitting, and those that were for prefill.
     decodes_own_tokens: Count = 0

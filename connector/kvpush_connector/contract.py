@@ -220,6 +220,14 @@ def own_span() -> Span | None:
     return msgspec.json.decode(os.environ.get(SPAN_VARIABLE, "null"), type=Span | None)
 
 
+def can_stand_in(role: Role) -> bool:
+    """Whether this KVPush endpoint is a decode endpoint that also takes prefill's legs.
+
+    One that spans pods does not: prefill would then need proof from each of its pods before it counted as gone.
+    """
+    return role is Role.DECODE and own_span() is None
+
+
 def side_channel(data_rank: int = 0) -> tuple[str, int]:
     """The host and port of an endpoint's side channel, from vLLM's variables. As in vLLM, each rank adds its number."""
     host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")

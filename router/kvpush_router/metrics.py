@@ -50,6 +50,7 @@ class Metrics:
         self.plan_version = gauge("plan_version", "The pairing plan in use; 0 for none.")
         self.fallbacks = counter("fallbacks", "Requests served on one engine for want of a working pair.", "reason")
         self.unsplit = counter("unsplit_requests", "Requests served on one engine by choice.", "reason")
+        self.stand_ins = counter("stand_in_requests", "Requests whose prefill leg went to a decode engine.")
         self.late = counter("late_requests", "Requests placed where they were not expected to meet the objectives.")
         self.broken_streams = counter("broken_streams", "Streams that ended with the router's error event.")
         self._resumed = counter("resumed_streams", "Times that a stream went on, on another engine.", "cause")

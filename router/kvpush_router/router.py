@@ -44,7 +44,7 @@ class Router:
         self._turns, self.drain, self._push_times = Turns(), Drain(), PushTimes()
         self._parser = Parser(self._turns)
         # A queued request may be waiting for a probe's result, or for its own patience with that probe to run out.
-        self.prober = Prober(self.fleet, settings.probes_per_minute, self._send_probe, self.scheduler.queue.wake_first)
+        self.prober = Prober(self.fleet, settings, self._send_probe, self.scheduler.queue.wake_first)
 
     def start(self) -> None:
         """Starts the background tasks."""

@@ -1,4 +1,4 @@
-"""Two routers with objectives, in front of one paced engine of each role. Streamed chats come in bursts."""
+"""Two routers with objectives, in front of paced engines. Streamed chats come in bursts. The last tests kill some."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,9 +12,12 @@ from kvpush_lab.bench.replay import replay
 from kvpush_lab.goodput import Objectives
 from kvpush_lab.processes import wait_until
 from kvpush_lab.scenarios.load import End
+from kvpush_lab.stack import ENGINE_START_SECONDS
 from kvpush_lab.traces import TracedRequest
+from tests.support.asking import early_tokens, kv_use, pushes, quarantined
 
 BURST = [TracedRequest(n / 20, 2500, 12) for n in range(10)]  # over five seconds' work for one engine
+STOOD_IN = "split; reason=prefill_busy"
 
 
 def load(engine):
@@ -27,11 +30,24 @@ def work(engine):
 
 @pytest.fixture(scope="module")
 def fleet(stack):
-    prefill, decode = (stack.start_engine(role, MODEL, flags=ENGINE_FLAGS) for role in Role)
+    roles = Role.PREFILL, Role.DECODE, Role.DECODE
+    prefill, decode, stand_in = (stack.start_engine(role, MODEL, flags=ENGINE_FLAGS) for role in roles)
     stack.wait_for_engines()
-    urls = [stack.start_router(*Objectives().router_flags).url for _ in range(2)]
+    urls = [stack.start_router(*Objectives().router_flags, engines=[prefill, decode]).url for _ in range(2)]
     expected = [each.answer.text for each in replay(BURST, [prefill.url, decode.url])]
-    return SimpleNamespace(prefill=prefill, decode=decode, urls=urls, expected=expected)
+    return SimpleNamespace(prefill=prefill, decode=decode, stand_in=stand_in, urls=urls, expected=expected)
+
+
+@pytest.fixture(scope="module")
+def with_stand_in(stack, fleet):
+    """The URLs of two routers that know both decode engines."""
+
+    def is_warm(url):
+        return client.Scrape(url).total("kvpush_router_probes_total", prefill=fleet.stand_in.name, outcome="ok") == 2
+
+    urls = [stack.start_router(*Objectives().router_flags).url for _ in range(2)]
+    wait_until(lambda: all(map(is_warm, urls)), "the stand-in's pair to be probed")
+    return urls
 
 
 def test_engines_report_what_they_have_done_and_only_when_asked(fleet):
@@ -51,6 +67,29 @@ def test_decode_takes_whole_requests_while_prefill_is_swamped(fleet):
     assert {"split", "local; reason=prefill_busy"} <= {each.served for each in exchanges}
     assert [each.answer.text for each in exchanges] == fleet.expected
     wait_until(lambda: work(fleet.prefill) == work(fleet.decode) == [0, 0, 0], "the reports to be empty", 5)
+
+
+def test_a_decode_engine_does_prefills_job_while_prefill_is_swamped(fleet, with_stand_in):
+    before, exchanges = pushes(fleet.stand_in.url), replay(BURST, with_stand_in)
+    stood_in = [each.served for each in exchanges].count(STOOD_IN)
+    counted = sum(client.Scrape(url).total("kvpush_router_stand_in_requests_total") for url in with_stand_in)
+    assert 0 < stood_in == counted == pushes(fleet.stand_in.url) - before
+    assert [each.answer.text for each in exchanges] == fleet.expected
+    engines = fleet.prefill, fleet.decode, fleet.stand_in
+    wait_until(lambda: not any(kv_use(each.url) for each in engines), "the caches to empty", 5)
+
+
+def test_no_request_or_block_is_lost_when_a_stand_in_dies_in_the_middle_of_a_push(fleet, with_stand_in):
+    with ThreadPoolExecutor(1) as pool:
+        before, replaying = early_tokens(fleet.stand_in.url), pool.submit(replay, BURST, with_stand_in)
+        wait_until(lambda: early_tokens(fleet.stand_in.url) > before, "the stand-in to push a chunk", 10, interval=0.02)
+        fleet.stand_in.daemon.kill()
+    assert [(each.end, each.answer.text) for each in replaying.result()] == [
+        (End.COMPLETE, text) for text in fleet.expected
+    ]
+    assert quarantined(fleet.decode.url)  # nothing has proved yet that its writes are over
+    fleet.stand_in.start()
+    wait_until(lambda: not kv_use(fleet.decode.url), "its successor to end the quarantine", ENGINE_START_SECONDS)
 
 
 def test_no_request_is_lost_when_the_engine_that_helps_out_dies(fleet):

@@ -2077,12 +2077,16 @@ spec:
                   toPrefillPercent:
                     description: Requests that prefill served whole, because decode was busy.
                     type: integer
+                  standInPercent:
+                    description: Requests for which one decode engine did prefill's job, and pushed the KV to another.
+                    type: integer
                   latePercent:
                     description: Requests that were placed too late to meet the objectives.
                     type: integer
                 required:
                 - toDecodePercent
                 - toPrefillPercent
+                - standInPercent
                 - latePercent
                 type: object
                 description: 'With objectives: how the last minute''s requests were placed.'

@@ -3,4 +3,6 @@
 The state machines run in the engine core, beside vLLM's scheduler (`scheduler`, `prefill_scheduler`,
 `decode_scheduler`). Each rank has a worker (`prefill_worker`, `decode_worker`). Decode's orders and reports travel with
 vLLM's steps (`steps`), because vLLM must hear of each receive that way. Prefill's writes do not wait for a step.
+
+A decode endpoint has prefill's parts too, so that it can *stand in* when a router sends it a prefill leg.
 """

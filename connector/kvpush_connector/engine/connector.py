@@ -1,10 +1,11 @@
 """The class that vLLM loads by `kv_connector_module_path`. It only passes the hooks of vLLM's connector API on."""
 
-from kvpush_connector.contract import Role
+from kvpush_connector.contract import Role, can_stand_in
 from kvpush_connector.engine.decode_scheduler import DecodeScheduler
 from kvpush_connector.engine.decode_worker import DecodeWorker
 from kvpush_connector.engine.prefill_scheduler import PrefillScheduler
 from kvpush_connector.engine.prefill_worker import PrefillWorker
+from kvpush_connector.engine.scheduler import HandoffScheduler
 from kvpush_connector.engine.steps import StepOrders, StepReport
 from kvpush_connector.vllm_adapter import protocols as vllm
 from kvpush_connector.vllm_adapter.hooks import ConnectorBase, FromRanks, ToRanks, read_step_output, scheduled_tokens
@@ -15,16 +16,26 @@ Finished = tuple[bool, dict[str, object] | None]
 
 
 class KVPushConnector(ConnectorBase):
-    scheduler: PrefillScheduler | DecodeScheduler
-    worker: PrefillWorker | DecodeWorker
+    scheduler: HandoffScheduler
+    prefill_legs: PrefillScheduler | None = None
+    decode_legs: DecodeScheduler | None = None
+    prefill_worker: PrefillWorker | None = None
+    decode_worker: DecodeWorker | None = None
 
     def __init__(self, vllm_config: vllm.VllmConfig, role: object, kv_cache_config: vllm.KVCacheConfig) -> None:
+        """vLLM keeps a stand-in in the role of a consumer, which alone makes it safe to write into."""
         super().__init__(vllm_config, role, kv_cache_config)
-        is_prefill = self.own_role is Role.PREFILL
+        receives = self.own_role is Role.DECODE
+        pushes = not receives or can_stand_in(self.own_role)
         if self.core:
-            self.scheduler = PrefillScheduler(self.core) if is_prefill else DecodeScheduler(self.core)
+            self.scheduler = HandoffScheduler(self.core, pushes)
+            self.decode_legs = DecodeScheduler(self.scheduler) if receives else None
+            self.prefill_legs = PrefillScheduler(self.scheduler) if pushes else None
+            self.scheduler.parts += filter(None, (self.decode_legs, self.prefill_legs))
         if self.rank:
-            self.worker = PrefillWorker(self.rank) if is_prefill else DecodeWorker(self.rank)
+            self.prefill_worker = PrefillWorker(self.rank) if pushes else None
+            writers = self.prefill_worker.connections if self.prefill_worker else None
+            self.decode_worker = DecodeWorker(self.rank, writers) if receives else None
 
     # In the engine core.
 
@@ -55,8 +66,8 @@ class KVPushConnector(ConnectorBase):
         return ToRanks(self.scheduler.take_orders(scheduled_tokens(scheduler_output)))
 
     def update_connector_output(self, connector_output: vllm.ConnectorOutput) -> None:
-        if isinstance(self.scheduler, DecodeScheduler):
-            self.scheduler.step_ended(*read_step_output(connector_output, StepReport))
+        if self.decode_legs:
+            self.decode_legs.step_ended(*read_step_output(connector_output, StepReport))
 
     def request_finished(self, request: vllm.VllmRequest, block_ids: list[int]) -> Finished:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -68,24 +79,27 @@ class KVPushConnector(ConnectorBase):
         return self.scheduler.has_work()
 
     def has_pending_block_frees(self) -> bool:
-        return isinstance(self.scheduler, PrefillScheduler) and self.scheduler.is_writing()
+        return self.prefill_legs is not None and self.prefill_legs.is_writing()
 
     # On each rank.
 
     def bind_connector_metadata(self, connector_metadata: ToRanks[StepOrders]) -> None:
-        """Passes the step's orders to the worker. It is the first hook, before the forward pass is launched."""
+        """Passes the step's orders to the workers. It is the first hook, before the forward pass is launched."""
         super().bind_connector_metadata(connector_metadata)
-        self.worker.begin_step(connector_metadata.orders)
+        for worker in (self.prefill_worker, self.decode_worker):
+            if worker:
+                worker.begin_step(connector_metadata.orders)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         """Does nothing, because `bind_connector_metadata` has started the receives already."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> vllm.TransferResults:
         """Reports ended receives. vLLM calls it after each forward pass, and from 0.35 also between steps."""
-        return self.worker.transfer_results()
+        assert self.rank
+        return self.decode_worker.transfer_results() if self.decode_worker else self.rank.report_receives(set(), set())
 
     def build_connector_worker_meta(self) -> FromRanks[StepReport] | None:
-        report = self.worker.take_report() if isinstance(self.worker, DecodeWorker) else None
+        report = self.decode_worker.take_report() if self.decode_worker else None
         return FromRanks(report) if report else None
 
     # In both.

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import msgspec
 
 from kvpush_connector.contract import Progress
+from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
 from kvpush_connector.engine.steps import StepOrders, StepReport
 from kvpush_connector.handoff.decode import DecodeSide
@@ -19,7 +20,6 @@ from kvpush_connector.handoff.effects import Effect, Fail, Reconnect, StartAnswe
 from kvpush_connector.handoff.messages import Outcome, Peer
 from kvpush_connector.handoff.requests import DecodeParams, handoff_id
 from kvpush_connector.journal import RESUMED_TOKENS_PARAMETER
-from kvpush_connector.vllm_adapter.core import Core
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
 
@@ -44,105 +44,107 @@ class Leg:
     armed_ranks: int = 0
 
 
-class DecodeScheduler(HandoffScheduler[DecodeSide]):
-    def __init__(self, core: Core) -> None:
-        super().__init__(DecodeSide(self.seconds_setting(core, "push_registration_timeout", 480)), core)
+class DecodeScheduler(LegScheduler):
+    marker = "do_remote_prefill"
+    side: DecodeSide
+
+    def __init__(self, shared: HandoffScheduler) -> None:
+        self._shared, self._core = shared, shared.core
+        self.side = DecodeSide(shared.seconds_setting("push_registration_timeout", 480))
+        self._only_waits = False  # every request of the endpoint does, for its KV
         self._legs: dict[str, Leg] = {}  # by request id
         self._request_ids: dict[str, str] = {}  # by handoff
         self._step_times: deque[float] = deque([time.monotonic()], maxlen=STEPS_UNDER_WAY)
 
     def add_request(self, request: Request, params: dict[str, object]) -> None:
-        if not params.get("do_remote_prefill"):
-            return
-        self.core.prepare_to_receive(request)
-        with self.event() as now:
+        self._core.prepare_to_receive(request)
+        with self._shared.event() as now:
             try:
                 checked = msgspec.convert(params, DecodeParams)
                 handoff = handoff_id(checked, request.id)
-                if request.is_stand_in:  # which may well follow the request that it stands for
+                if request.is_placeholder:  # which may well follow the request whose place it takes
                     self.side.request_rejected(handoff, checked.prefill)
                     return
                 if handoff in self._request_ids or handoff in self.side.receives:
                     raise ValueError("its handoff id is in use")
             except ValueError as error:
                 log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
-                self.metrics.record_outcome(Outcome.REFUSED)
+                self._shared.metrics.record_outcome(Outcome.REFUSED)
                 self._legs[request.id] = Leg(has_failed=True)
                 return
             self._legs[request.id] = Leg(handoff, checked.prefill, checked.local_below, is_in_handoff=True)
             self._request_ids[handoff] = request.id
             if checked.first_token and RESUMED_TOKENS_PARAMETER not in params:
                 self._legs[request.id].awaits_first_token = request
-            prompt, defer_seconds = self.core.describe_prompt(request), DEFER_SECONDS if checked.local_below else 0
+            prompt, defer_seconds = self._core.describe_prompt(request), DEFER_SECONDS if checked.local_below else 0
             self.side.request_arrived(handoff, checked.prefill, prompt, request.id, now, defer_seconds)
 
     def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
         leg = self._legs.get(request.id)
         if leg is None or leg.progress is not Progress.QUEUED:  # after a preemption, it recomputes
             return 0
-        tokens = self.core.tokens_to_receive(request, cached_tokens)
+        tokens = self._core.tokens_to_receive(request, cached_tokens)
         return 0 if tokens < leg.local_below else tokens
 
     def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         leg = self._legs.get(request.id)
         if leg is None or leg.progress is not Progress.QUEUED:
             return
-        self.core.receive_only_once(request)
-        with self.event() as now:
+        self._core.receive_only_once(request)
+        with self._shared.event() as now:
             if not tokens_to_receive:
                 leg.progress = Progress.GENERATING
                 self._leave_handoff(leg, now)
             elif leg.has_failed or leg.handoff is None or leg.prefill is None:
                 leg.progress = Progress.UNKNOWN
-                self.orders.refuse.append(request.id)
+                self._shared.orders.refuse.append(request.id)
             else:
                 leg.progress = Progress.WAITING
-                pinned = self.core.pin(self.core.blocks_to_receive(blocks))
-                if leg.awaits_first_token and not self.core.make_room_for_first_token(request):
+                pinned = self._core.pin(self._core.blocks_to_receive(blocks))
+                if leg.awaits_first_token and not self._core.make_room_for_first_token(request):
                     leg.awaits_first_token = None
                 self.side.allocated(leg.handoff, pinned)
-                self.orders.receive[request.id] = leg.prefill, pinned
+                self._shared.orders.receive[request.id] = leg.prefill, pinned
 
     def finish_request(self, request: Request, block_ids: BlockIds) -> None:
         if request.id in self._legs:
-            with self.event() as now:
+            with self._shared.event() as now:
                 leg = self._legs.pop(request.id)
                 self._request_ids.pop(leg.handoff or "", None)
                 if leg.progress is Progress.WAITING:
-                    self.orders.fail.append(request.id)
+                    self._shared.orders.fail.append(request.id)
                 self._leave_handoff(leg, now)
 
-    def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
-        legs = self._legs.values()
-        only_waits = 0 < len(legs) == len(self.prompt_sizes) and all(
-            leg.progress is Progress.WAITING and leg.armed_ranks == self.me.ranks and leg.is_in_handoff for leg in legs
+    def before_step(self) -> None:
+        legs, ranks = self._legs.values(), self._shared.me.ranks
+        self._only_waits = 0 < len(legs) == len(self._shared.prompt_sizes) and all(
+            leg.progress is Progress.WAITING and leg.armed_ranks == ranks and leg.is_in_handoff for leg in legs
         )
-        if only_waits:
-            self.sleep_unless_a_step_is_due()
-        orders = super().take_orders(scheduled)
+        if self._only_waits:
+            self._shared.sleep_unless_a_step_is_due()
+
+    def step_ordered(self, orders: StepOrders, scheduled: Mapping[str, int]) -> None:
         self._step_times.append(time.monotonic())
-        is_idle = only_waits and orders.is_empty and not self.core.is_in_lockstep
-        with self.event():
-            orders.may_linger = is_idle and self.side.awaits_notification()
-        return orders
+        if self._only_waits and orders.is_empty and not self._core.is_in_lockstep:
+            with self._shared.event():
+                orders.may_linger = self.side.awaits_notification()
 
     def needs_a_step(self) -> bool:
-        return super().needs_a_step() or self.side.awaits_notification()
+        return self.side.awaits_notification()
 
-    def on_tick(self) -> None:
-        with self.event() as now:
-            self.side.notifications_read(self._step_times[0], now)  # that step has surely ended
-        super().on_tick()
+    def tick(self, now: float) -> None:
+        self.side.notifications_read(self._step_times[0], now)  # that step has surely ended
+        self.side.tick(now)
 
     def step_ended(self, report: StepReport | None, received: set[str]) -> None:
         if not (report or received):
             return
-        with self.event() as now:
+        with self._shared.event() as now:
             for handoff, _ in self._in_handoff(report.unreachable if report else ()):
                 self.side.give_up(handoff, Outcome.UNREACHABLE, now, fail=True)
             for handoff, leg in self._in_handoff(report.armed if report else ()):
                 leg.armed_ranks += 1
-                if leg.armed_ranks == self.me.ranks:
+                if leg.armed_ranks == self._shared.me.ranks:
                     self.side.armed(handoff)
             for handoff, leg in self._in_handoff(received):
                 leg.is_in_handoff = False  # it was never told to fail, so every rank has seen the write land
@@ -154,25 +156,27 @@ class DecodeScheduler(HandoffScheduler[DecodeSide]):
 
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Reconnect):
-            self.orders.reconnect.append(effect.peer.engine_id)
+            self._shared.orders.reconnect.append(effect.peer.engine_id)
         elif isinstance(effect, StartAnswer):
             leg = self._legs[self._request_ids[effect.handoff]]
             request, leg.awaits_first_token = leg.awaits_first_token, None
-            if request and self.core.first_tokens.fits(request, effect.token):
-                leg.on_landing = self.core.first_tokens.send(request, effect.token)
-                self.metrics.record_first_token()
+            if request and self._core.first_tokens.fits(request, effect.token):
+                leg.on_landing = self._core.first_tokens.send(request, effect.token)
+                self._shared.metrics.record_first_token()
         elif isinstance(effect, Fail):
             request_id = self._request_ids[effect.handoff]
             leg = self._legs[request_id]
             leg.is_in_handoff, leg.has_failed = False, True
             if leg.progress is Progress.WAITING:
-                self.orders.fail.append(request_id)
+                self._shared.orders.fail.append(request_id)
 
     def forget_peer(self, engine_id: str) -> None:
-        self.orders.gone.append(engine_id)
+        self._shared.orders.gone.append(engine_id)
 
-    def release(self, handoff: str, now: float) -> None:
+    def release(self, handoff: str, now: float) -> bool:
+        is_ours = handoff in self._request_ids or handoff in self.side.receives
         self.side.give_up(handoff, Outcome.CANCELLED, now, fail=True)
+        return is_ours
 
     def progress(self, handoff: str, now: float) -> Progress:
         if handoff not in self._request_ids:

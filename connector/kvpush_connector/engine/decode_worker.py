@@ -1,4 +1,4 @@
-"""One decode rank: it gets ready for writes, and counts their notifications. The model's thread owns the NIXL agent."""
+"""One decode rank: it gets ready for writes, and counts their notifications. It runs within the model's steps."""
 
 import logging
 import time
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vllm.kvpush")
 
+AGENT_WAIT_SECONDS = 0.002  # for a stand-in's writer. After that it is left to the next step, so that streams go on
+
 
 @dataclass
 class Incoming:
@@ -25,8 +27,8 @@ class Incoming:
 
 
 class DecodeWorker:
-    def __init__(self, rank: "Rank") -> None:
-        self._rank, self._connections = rank, Connections(rank, to_write=False)
+    def __init__(self, rank: "Rank", writers_connections: Connections | None) -> None:
+        self._rank, self._connections = rank, Connections(rank, to_write=False, beside=writers_connections)
         self._incoming: dict[str, Incoming] = {}  # by request id, until it is reported
         self._unarmed: dict[Peer, list[str]] = {}  # the requests that wait for a handshake
         self._failed: set[str] = set()
@@ -49,12 +51,10 @@ class DecodeWorker:
         self._failed.update(request_id for request_id in orders.fail if self._incoming.pop(request_id, None))
 
     def transfer_results(self) -> TransferResults:
-        self._disconnect()
-        self._arm()
-        landed = self._read_notifications()
+        landed = self._poll()
         while self._incoming and not landed and not self._report.armed and time.monotonic() < self._linger_until:
             time.sleep(POLL_SECONDS)
-            landed = self._read_notifications()
+            landed = self._poll()
         failed, self._failed = self._failed, set()
         return self._rank.report_receives(landed, failed)
 
@@ -63,6 +63,17 @@ class DecodeWorker:
             return None
         report, self._report = self._report, StepReport()
         return report
+
+    def _poll(self) -> set[str]:
+        """Does all the work that needs the NIXL agent. Returns the requests whose last blocks have landed."""
+        if not self._rank.agent_lock.acquire(timeout=AGENT_WAIT_SECONDS):
+            return set()
+        try:
+            self._disconnect()
+            self._arm()
+            return self._read_notifications()
+        finally:
+            self._rank.agent_lock.release()
 
     def _disconnect(self) -> None:
         """Closes the connections that are to be closed, once no write uses them. The next request shakes hands anew."""
@@ -87,7 +98,6 @@ class DecodeWorker:
                     self._report.armed.append(request_id)
 
     def _read_notifications(self) -> set[str]:
-        """Returns the requests whose last blocks have landed."""
         landed: set[str] = set()
         try:
             notifications = self._rank.read_notifications()

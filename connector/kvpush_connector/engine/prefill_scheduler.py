@@ -9,6 +9,7 @@ import msgspec
 
 from kvpush_connector.contract import CHUNKED_PUSH_SETTING, PUSHES_PARAMETER, Progress, RankIndex, own_span
 from kvpush_connector.engine.admission import Admission
+from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.push_times import PushTimes
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
 from kvpush_connector.engine.steps import StepOrders
@@ -27,7 +28,6 @@ from kvpush_connector.transport.rank_channel import (
     Stop,
     WriteResult,
 )
-from kvpush_connector.vllm_adapter.core import Core
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
 
@@ -57,41 +57,43 @@ class Sent:
     writes: list[WriteResult] = field(default_factory=list)  # each for all ranks together
 
 
-class PrefillScheduler(HandoffScheduler[PrefillSide]):
-    def __init__(self, core: Core) -> None:
-        super().__init__(PrefillSide(self.seconds_setting(core, "kv_lease_duration", 30)), core)
+class PrefillScheduler(LegScheduler):
+    marker = "do_remote_decode"
+    side: PrefillSide
+
+    def __init__(self, shared: HandoffScheduler) -> None:
+        self._shared, self._core = shared, shared.core
+        self.side = PrefillSide(shared.seconds_setting("kv_lease_duration", 30))
         self._early_block_tokens: list[int | None] = []  # for each cache group that is pushed while prefill runs
         self._legs: dict[str, Leg] = {}  # by request id
         self._unwanted: dict[str, str] = {}  # likewise, the handoffs that were cancelled before their request came
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
         self._push_times = PushTimes()
-        self._ranks = CoreEnd(Addresses(core.engine_id, core.ranks * core.stages, own_span()))
+        self._ranks = CoreEnd(Addresses(shared.me.engine_id, shared.me.ranks * shared.me.stages, own_span()))
         self._heard_at: dict[RankIndex, float] = {}
         threading.Thread(target=self._hear_ranks, name="kvpush-ranks", daemon=True).start()
 
     def cache_bound(self) -> None:
-        self._admission = Admission(self.core.spare_tokens, self.side.awaits_room)
-        if self.core.settings.get(CHUNKED_PUSH_SETTING, True):
-            self._early_block_tokens = self.core.final_block_tokens()
+        self._admission = Admission(self._core.spare_tokens, self.side.awaits_room)
+        if self._core.settings.get(CHUNKED_PUSH_SETTING, True):
+            self._early_block_tokens = self._core.final_block_tokens()
         when = "when prefill has ended"
         if any(self._early_block_tokens):
             when = "while prefill runs" + ("" if all(self._early_block_tokens) else ", for the full-attention layers")
         log.info("kvpush: KV is pushed %s", when)
 
     def add_request(self, request: Request, params: dict[str, object]) -> None:
-        if not params.get("do_remote_decode"):
-            return
         try:
             checked = msgspec.convert(params, PrefillParams)
             handoff = handoff_id(checked, request.id)
         except msgspec.ValidationError as error:
             log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
             return
-        prompt = self.core.describe_prompt(request)
-        self.core.prepare_to_send(request)
+        prompt = self._core.describe_prompt(request)
+        self._core.prepare_to_send(request)
         blocks = [tokens and -(-request.prompt_tokens // tokens) for tokens in self._early_block_tokens]
-        with self.event() as now:
+        with self._shared.event() as now:
             if self.side.request_arrived(handoff, prompt, blocks, now):
                 leg = Leg(request, handoff, checked.decode_has_leg, prompt.tokens)
                 self._legs[request.id], self._sent[handoff] = leg, Sent()
@@ -102,27 +104,27 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         leg = self._legs.get(request.id)
         if leg is None or not leg.may_wait_for_decode:
             return False
-        with self.event():
-            leg.is_held_back = not self._admission.may_start(leg.handoff, self.core.room_for(request.prompt_tokens))
+        with self._shared.event():
+            leg.is_held_back = not self._admission.may_start(leg.handoff, self._core.room_for(request.prompt_tokens))
         return leg.is_held_back
 
     def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         if leg := self._legs.get(request.id):
-            with self.event():
+            with self._shared.event():
                 leg.is_admitted, leg.cached_tokens = True, None
-                self._admission.started(leg.handoff, self.core.room_for(request.prompt_tokens))
+                self._admission.started(leg.handoff, self._core.room_for(request.prompt_tokens))
 
-    def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
+    def before_step(self) -> None:
         if any(self._early_block_tokens) and (admitted := [leg for leg in self._legs.values() if leg.is_admitted]):
-            with self.event() as now:
+            with self._shared.event() as now:
                 for leg in admitted:
                     self._push_finished_blocks(leg, now)
-        if not self.prompt_sizes and self.is_writing():
-            self.sleep_unless_a_step_is_due()
-        orders = super().take_orders(scheduled)
+        if not self._shared.prompt_sizes and self.is_writing():
+            self._shared.sleep_unless_a_step_is_due()
+
+    def step_ordered(self, orders: StepOrders, scheduled: Mapping[str, int]) -> None:
         for request_id in scheduled.keys() & self._legs.keys():
             self._legs[request_id].last_step = orders.step
-        return orders
 
     def _push_finished_blocks(self, leg: Leg, now: float) -> None:
         """Writes the blocks of steps whose output the scheduler has. On a GPU, a later step may still be running."""
@@ -134,10 +136,10 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             return
         finished = [request.finished_tokens // tokens if tokens else 0 for tokens in self._early_block_tokens]
         if any(wanted := self.side.chunk_wanted(leg.handoff, finished)):
-            groups = zip(self.core.blocks_of(request), wanted, strict=True)
-            chunk = self.core.pin([blocks[places.start : places.stop] for blocks, places in groups])
+            groups = zip(self._core.blocks_of(request), wanted, strict=True)
+            chunk = self._core.pin([blocks[places.start : places.stop] for blocks, places in groups])
             self.side.chunk_computed(leg.handoff, chunk, now)
-            self.metrics.record_early_tokens(max(map(len, chunk)) * self.core.block_tokens)
+            self._shared.metrics.record_early_tokens(max(map(len, chunk)) * self._core.block_tokens)
 
     def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
         leg = self._legs.pop(request.id, None)
@@ -146,14 +148,16 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
                 self._response_params(request, self._unwanted.pop(request.id)) if request.id in self._unwanted else None
             )
         # Decode's blocks are the prompt's last ones, so any beyond the prompt would put every one in the wrong place.
+        # Only a prefill endpoint has vLLM drop the output of a request that was preempted in its last step. On a
+        # stand-in that request ends with no blocks and no computed tokens, so this is false for it too.
         has_kv = request.ended_with_just_its_prompt
         has_whole_prompt = has_kv and request.prompt_tokens == leg.prompt_tokens
-        first_token = self.core.first_tokens.sampled_for(request) if has_whole_prompt else None
-        with self.event() as now:
+        first_token = self._core.first_tokens.sampled_for(request) if has_whole_prompt else None
+        with self._shared.event() as now:
             pushes = self._push_times.report(now)
             if sent := self._sent.get(leg.handoff):
                 sent.last_step = leg.last_step
-            blocks = self.core.pin(self.core.blocks_to_send(block_ids)) if has_kv else None
+            blocks = self._core.pin(self._core.blocks_to_send(block_ids)) if has_kv else None
             if not self.side.request_finished(leg.handoff, blocks, now, first_token):
                 return None  # which tells the router that the handoff has failed
         return self._response_params(request, leg.handoff) | {PUSHES_PARAMETER: msgspec.to_builtins(pushes)}
@@ -163,11 +167,11 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             "do_remote_prefill": True,
             "handoff_id": handoff,
             "remote_request_id": request.id,
-            "remote_engine_id": self.me.engine_id,
-            "remote_host": self.me.host,
-            "remote_port": self.me.port,
-            "tp_size": self.me.ranks,
-            "pp_size": self.me.stages,
+            "remote_engine_id": self._shared.me.engine_id,
+            "remote_host": self._shared.me.host,
+            "remote_port": self._shared.me.port,
+            "tp_size": self._shared.me.ranks,
+            "pp_size": self._shared.me.stages,
             "transfer_mode": "push",
         }
 
@@ -176,9 +180,9 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
             sent = self._sent[effect.handoff]
             sent.peer = effect.to.engine_id
             self._ranks.send(Post(effect, sent.last_step))
-            tokens = max(map(len, effect.target), default=0) * self.core.block_tokens
+            tokens = max(map(len, effect.target), default=0) * self._core.block_tokens
             self._push_times.write_began(effect.number, sent.peer, tokens, time.monotonic())
-            self.step_due = True  # the ranks learn from the next step that the last one has ended
+            self._shared.step_due = True  # the ranks learn from the next step that the last one has ended
         elif isinstance(effect, StopWriting):
             self._ranks.send(Stop(effect.handoff))
         elif isinstance(effect, Send) and isinstance(effect.message, Offer):
@@ -195,15 +199,17 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
 
         Its blocks will soon be free, so vLLM should wait, not preempt.
         """
-        with self.event() as now:
+        with self._shared.event() as now:
             return any(push.is_writing(now) and not push.computing for push in self.side.pushes.values())
 
-    def release(self, handoff: str, now: float) -> None:
+    def release(self, handoff: str, now: float) -> bool:
+        """Takes any handoff, since a release may overtake its request."""
         self.side.release(handoff, now)
+        return True
 
     def progress(self, handoff: str, now: float) -> Progress:
         leg = next((leg for leg in list(self._legs.values()) if leg.handoff == handoff), None)
-        if leg is None or not self.is_stepping(now):
+        if leg is None or not self._shared.is_stepping(now):
             return Progress.UNKNOWN
         if leg.is_held_back and self.side.awaits_room(handoff):
             return Progress.HELD_BACK
@@ -217,7 +223,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
         while True:
             report = self._ranks.receive()
             try:
-                with self.event(wake=True) as now:
+                with self._shared.event(wake=True) as now:
                     if isinstance(report, Heartbeat):
                         self._heard_at[report.rank] = now
                         self.side.writes_advanced(report.advanced, now)
@@ -229,7 +235,7 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
     def _write_ended(self, result: WriteResult, now: float) -> None:
         results = self._results.setdefault(result.number, [])
         results.append(result)
-        if len(results) == self.me.ranks * self.me.stages:
+        if len(results) == self._shared.me.ranks * self._shared.me.stages:
             whole = WriteResult.of_all_ranks(self._results.pop(result.number))
             self._sent[whole.handoff].writes.append(whole)
             self._push_times.write_ended(whole.number, whole.failure is None, now)
@@ -237,13 +243,13 @@ class PrefillScheduler(HandoffScheduler[PrefillSide]):
 
     def _record(self, sent: Sent, outcome: Outcome) -> None:
         if outcome is Outcome.EXPIRED:
-            self.metrics.record_expired_lease()
+            self._shared.metrics.record_expired_lease()
         # Only the time spent writing counts: the gaps between chunks are prefill's, not the link's.
         seconds, size = sum(write.seconds for write in sent.writes), sum(write.size for write in sent.writes)
         failed, is_first = any(w.failure for w in sent.writes), any(w.is_first for w in sent.writes)
         if sent.peer and (size or failed) and outcome is not Outcome.PEER_GONE:
             blocks = max(map(sum, zip(*(write.blocks for write in sent.writes), strict=True)), default=0)
-            tokens = blocks * self.core.block_tokens
+            tokens = blocks * self._core.block_tokens
             push = PushRecord(sent.peer, not failed, seconds, size, tokens, is_first)
-            self.metrics.record_push(push)
+            self._shared.metrics.record_push(push)
             self._push_times.push_ended(push, time.monotonic())

@@ -1,4 +1,4 @@
-"""One prefill rank. Its writer runs in a thread beside the model's, and owns the NIXL agent."""
+"""One rank that pushes. Its writer runs in a thread beside the model's, and has the NIXL agent for each round."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ from kvpush_connector.engine.steps import POLL_SECONDS, StepOrders
 from kvpush_connector.handoff.prefill import STALLED_SECONDS
 from kvpush_connector.transport.rank_channel import Addresses, Heartbeat, RankEnd
 from kvpush_connector.transport.writer import SEND_QUEUE_ENTRIES, Writer
-from kvpush_connector.vllm_adapter.protocols import GpuEvent, TransferResults
+from kvpush_connector.vllm_adapter.protocols import GpuEvent
 
 if TYPE_CHECKING:
     from kvpush_connector.vllm_adapter.rank import Rank
@@ -33,6 +33,7 @@ class PrefillWorker:
         if entries < FEWEST_QUEUE_ENTRIES:
             raise ValueError(f"{SEND_QUEUE_SETTING} is {entries}, and must be at least {FEWEST_QUEUE_ENTRIES}")
         self._rank, self._writer = rank, Writer(rank, self._is_computed, entries)
+        self.connections = self._writer.connections
         self._marks: deque[tuple[int, GpuEvent]] = deque(maxlen=REMEMBERED_STEPS)  # where each step began
         rank.run_in_background(self._run_writer)
 
@@ -40,10 +41,6 @@ class PrefillWorker:
 
     def begin_step(self, orders: StepOrders) -> None:
         self._marks.append((orders.step, self._rank.mark_gpu_work()))
-
-    def transfer_results(self) -> TransferResults:
-        """Returns no results, since prefill has none for vLLM."""
-        return self._rank.report_receives(set(), set())
 
     # In the writer's thread.
 
@@ -62,8 +59,9 @@ class PrefillWorker:
                         time.sleep(patience)  # ZeroMQ cannot wait for so short a time
                     for order in core.receive(patience):
                         writer.take_order(order, time.monotonic())
-                    now = time.monotonic()
-                    for result in writer.advance(now):
+                    with self._rank.agent_lock:
+                        results = writer.advance(now := time.monotonic())
+                    for result in results:
                         self._rank.stats.record_write(result)
                         core.send(result)
                     if now >= next_heartbeat:

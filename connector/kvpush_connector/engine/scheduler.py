@@ -1,34 +1,31 @@
-"""The part of the engine core that both roles share. It runs a state machine, and carries out its effects.
+"""The part of the engine core that both kinds of leg share. It runs their state machines, and carries out the effects.
 
-Several threads meet here, under one lock: vLLM's, through the connector's hooks; the side channel's; and on prefill,
-the one that hears the ranks. Messages go out at once from any of them. Whatever touches vLLM's own state waits for the
-next step, for which an idle engine is woken.
+Several threads meet here, under one lock: vLLM's, through the connector's hooks; the side channel's; and for prefill's
+legs, the one that hears the ranks. Messages go out at once from any of them. Whatever touches vLLM's own state waits
+for the next step, for which an idle engine is woken.
 """
 
 import logging
 import os
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Generic, TypeVar
 
 import msgspec
 
 from kvpush_connector import contract
 from kvpush_connector.contract import Progress
 from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
+from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.load_meter import LoadMeter
 from kvpush_connector.engine.step_clock import SHORTEST_HANG_SECONDS, StepClock
 from kvpush_connector.engine.steps import SLEEP_SECONDS, StepOrders
-from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin
 from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Blocks, Container, Envelope, Outcome, Peer
 from kvpush_connector.handoff.peers import Peers
-from kvpush_connector.handoff.prefill import PrefillSide
 from kvpush_connector.journal import RESUMED_TOKENS_PARAMETER
 from kvpush_connector.metrics import MetricUpdate, MetricUpdates
 from kvpush_connector.side_channel import SideChannel
@@ -40,23 +37,23 @@ log = logging.getLogger("vllm.kvpush")  # below vLLM's logger, to share its hand
 
 SHORT_STEP_SECONDS = 1  # a step that takes longer counts as a long one
 
-Side = TypeVar("Side", PrefillSide, DecodeSide)
 
-
-class HandoffScheduler(ABC, Generic[Side]):
-    def __init__(self, side: Side, core: Core) -> None:
-        self.side: Side = side
+class HandoffScheduler:
+    def __init__(self, core: Core, pushes: bool) -> None:
+        self.parts: list[
+            LegScheduler
+        ] = []  # the connector adds them. A request or a release goes to the first that takes it
         self.core, self.orders, self.metrics = core, StepOrders(step=1), MetricUpdates()
         self.prompt_sizes: dict[str, int] = {}  # of every live request, split or not
         self.me = Peer(core.engine_id, *contract.side_channel(core.data_rank), core.ranks, core.stages)
         self.step_due = False
-        writing_pods = span.pod_uids[1:] if (span := contract.own_span()) and isinstance(side, PrefillSide) else ()
+        writing_pods = span.pod_uids[1:] if (span := contract.own_span()) and pushes else ()
         self._container = Container(os.environ.get(contract.POD_UID_VARIABLE, ""), time.time(), writing_pods)
         self._peers, self._lock = Peers(self.me), threading.Lock()
         self._unpins: list[Blocks] = []
         self._quarantined = 0
         self._mismatched: deque[str] = deque(maxlen=256)  # handoffs, for a router that asks why one failed
-        shortest_hang = self.seconds_setting(core, contract.SHORTEST_HANG_SETTING, SHORTEST_HANG_SECONDS)
+        shortest_hang = self.seconds_setting(contract.SHORTEST_HANG_SETTING, SHORTEST_HANG_SECONDS)
         self._clock = StepClock(shortest_hang, time.monotonic(), core.most_tokens_of_siblings)
         self._meter = LoadMeter()
         self._resumed: dict[str, list[int]] = {}  # the tokens that each resumed request's grammar has yet to see
@@ -64,12 +61,12 @@ class HandoffScheduler(ABC, Generic[Side]):
         self._channel = SideChannel(self.me.host, self.me.port)
         core.serve_side_channel(partial(self._channel.serve, self))
 
-    @staticmethod
-    def seconds_setting(core: Core, name: str, default: float) -> float:
-        return msgspec.convert(core.settings.get(name, default), float, strict=False)
+    def seconds_setting(self, name: str, default: float) -> float:
+        return msgspec.convert(self.core.settings.get(name, default), float, strict=False)
 
     def cache_bound(self) -> None:
-        return
+        for part in self.parts:
+            part.cache_bound()
 
     def request_arrived(self, request: Request) -> None:
         params = request.take_transfer_params()
@@ -79,14 +76,16 @@ class HandoffScheduler(ABC, Generic[Side]):
                 self._resumed[request.id] = self.core.resume(request, params[RESUMED_TOKENS_PARAMETER])
             except ValueError as error:  # the API server checks a router's journal first, so this is not one
                 log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
-        self.add_request(request, params)
+        if part := next((each for each in self.parts if params.get(each.marker)), None):
+            part.add_request(request, params)
         with self._lock:
             self._meter.request_arrived(
                 request, not params.get("do_remote_decode"), bool(params.get("do_remote_prefill"))
             )
 
     def room_given(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
-        self.blocks_allocated(request, blocks, tokens_to_receive)
+        for part in self.parts:
+            part.blocks_allocated(request, blocks, tokens_to_receive)
         with self._lock:
             self._meter.room_given(request.id, tokens_to_receive > 0)
 
@@ -102,59 +101,37 @@ class HandoffScheduler(ABC, Generic[Side]):
             self._meter.request_ended(request.id)
             if not self.prompt_sizes:
                 self._clock.work_ended(now)
-        return self.finish_request(request, block_ids)
-
-    @abstractmethod
-    def add_request(self, request: Request, params: dict[str, object]) -> None: ...
+        answers = [part.finish_request(request, block_ids) for part in self.parts]
+        return next(filter(None, answers), None)
 
     def must_wait(self, request: Request) -> bool:
-        return False
+        return any(part.must_wait(request) for part in self.parts)
 
     def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
-        return 0
-
-    @abstractmethod
-    def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None: ...
-
-    @abstractmethod
-    def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
-        """Returns the transfer parameters for the response."""
-
-    @abstractmethod
-    def carry_out(self, effect: Effect) -> None:
-        """Carries out the effects that only one role has."""
-
-    @abstractmethod
-    def forget_peer(self, engine_id: str) -> None:
-        """Tells the ranks that a peer is gone."""
-
-    @abstractmethod
-    def release(self, handoff: str, now: float) -> None: ...
-
-    @abstractmethod
-    def progress(self, handoff: str, now: float) -> Progress: ...
-
-    def stuck_seconds(self, now: float) -> float | None:
-        return None
+        return sum(part.tokens_to_receive(request, cached_tokens) for part in self.parts)
 
     def is_stepping(self, now: float) -> bool:
         return self._clock.hung_seconds(now) is None
 
     @contextmanager
     def event(self, wake: bool = False) -> Iterator[float]:
-        """Locks the state machine for one event, and then carries out its effects. Yields the time."""
+        """Locks the state machines for one event, and then carries out their effects. Yields the time."""
         with self._lock:
             try:
                 yield time.monotonic()
             finally:
-                effects, self.side.effects = self.side.effects, []
-                for effect in effects:
-                    self._carry_out(effect)
+                for part in self.parts:
+                    effects, part.side.effects = part.side.effects, []
+                    for effect in effects:
+                        self._carry_out(effect)
+                        part.carry_out(effect)
             if wake and self.needs_a_step():
                 self.core.wake()
 
     def take_orders(self, scheduled: Mapping[str, int]) -> StepOrders:
         """Frees the unpinned blocks and returns the ranks' orders, as a step with these requests is scheduled."""
+        for part in self.parts:
+            part.before_step()
         with self._lock:
             for blocks in self._unpins:
                 self.core.unpin(blocks)
@@ -162,6 +139,8 @@ class HandoffScheduler(ABC, Generic[Side]):
             self._unpins, self.step_due = [], False
             self._clock.step_scheduled(sum(scheduled.values()), time.monotonic())
             self._meter.step_scheduled(scheduled, time.monotonic())
+        for part in self.parts:
+            part.step_ordered(orders, scheduled)
         return orders
 
     def sleep_unless_a_step_is_due(self) -> None:
@@ -182,22 +161,23 @@ class HandoffScheduler(ABC, Generic[Side]):
 
     def has_work(self) -> bool:
         with self._lock:
-            return self.needs_a_step() or self.side.is_busy(time.monotonic())
+            return self.needs_a_step() or any(part.side.is_busy(time.monotonic()) for part in self.parts)
 
     def on_envelope(self, envelope: Envelope) -> None:
         with self.event(wake=True) as now:
             delivery = self._peers.open(envelope)
-            self.side.effects += delivery.replies
+            for reply in delivery.replies:
+                self._carry_out(reply)
             if delivery.gone:
                 self._peer_gone(delivery.gone, "another process has its address", now)
-            if delivery.is_ours:
-                self.side.receive(envelope.sender, envelope.message, now)
+            for part in self.parts if delivery.is_ours else ():
+                part.side.receive(envelope.sender, envelope.message, now)  # each side has its own kinds of message
 
     def on_command(self, command: Command) -> CoreStatus:
         with self.event(wake=True) as now:
             self._note_if_idle(now)
             if isinstance(command, Release):
-                self.release(command.handoff, now)
+                any(part.release(command.handoff, now) for part in self.parts)
             elif not isinstance(command, GetStatus):
                 for peer in self._peers.ended_with(command.pod_uid, command.finished_at):
                     self._peer_gone(peer, "Kubernetes reports that its container ended", now)
@@ -207,13 +187,15 @@ class HandoffScheduler(ABC, Generic[Side]):
             hung_seconds = self._clock.hung_seconds(now)
             wants_load = isinstance(command, GetStatus) and command.wants_load
             load = self._meter.report(self.core.used_tokens, now) if wants_load else None
-            return CoreStatus(starved_seconds, self._quarantined, self.stuck_seconds(now), progress, hung_seconds, load)
+            stuck_seconds = next(filter(None, (part.stuck_seconds(now) for part in self.parts)), None)
+            return CoreStatus(starved_seconds, self._quarantined, stuck_seconds, progress, hung_seconds, load)
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:
             self._note_if_idle(now)
-            self.side.tick(now)
-            quarantined = self.side.quarantined_blocks(now)
+            for part in self.parts:
+                part.tick(now)
+            quarantined = sum(part.side.quarantined_blocks(now) for part in self.parts)
             if quarantined != self._quarantined:
                 self._quarantined = quarantined
                 self.metrics.record_quarantined(quarantined)
@@ -235,7 +217,8 @@ class HandoffScheduler(ABC, Generic[Side]):
         """
         if handoff in self._mismatched:
             return Progress.MISMATCHED
-        progress = self.progress(handoff, now)
+        reported = (part.progress(handoff, now) for part in self.parts)
+        progress = next((each for each in reported if each is not Progress.UNKNOWN), Progress.UNKNOWN)
         is_in_long_step = self._clock.waited_seconds(now) > SHORT_STEP_SECONDS and self.is_stepping(now)
         return Progress.QUEUED if progress is Progress.UNKNOWN and is_in_long_step else progress
 
@@ -249,8 +232,9 @@ class HandoffScheduler(ABC, Generic[Side]):
 
     def _peer_gone(self, peer: Peer, proof: str, now: float) -> None:
         log.info("kvpush: engine %r is gone: %s", peer.engine_id, proof)
-        self.side.peer_gone(peer, now)
-        self.forget_peer(peer.engine_id)
+        for part in self.parts:
+            part.side.peer_gone(peer, now)
+            part.forget_peer(peer.engine_id)
         self.metrics.record_gone(peer.engine_id)
 
     def _carry_out(self, effect: Effect) -> None:
@@ -265,7 +249,7 @@ class HandoffScheduler(ABC, Generic[Side]):
                 self._mismatched.append(effect.handoff)
             if effect.outcome not in (Outcome.WRITTEN, Outcome.CANCELLED, Outcome.ABORTED):
                 log.warning("kvpush: handoff %r failed: %s", effect.handoff, effect.outcome)
-        self.carry_out(effect)
 
     def needs_a_step(self) -> bool:
-        return bool(self._unpins or self.metrics.items) or self.step_due or not self.orders.is_empty
+        is_due = bool(self._unpins or self.metrics.items) or self.step_due or not self.orders.is_empty
+        return is_due or any(part.needs_a_step() for part in self.parts)

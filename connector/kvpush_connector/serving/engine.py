@@ -83,6 +83,7 @@ class Engine:
             group=EngineName(os.environ.get(contract.GROUP_NAME_VARIABLE, "")) or None,
             protocol_version=PROTOCOL_VERSION if self._has_our_connector else None,
             load=status.load,
+            can_stand_in=self._has_our_connector and contract.can_stand_in(server.role),
         )
 
 

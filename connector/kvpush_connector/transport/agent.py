@@ -39,7 +39,7 @@ class Agent(Protocol):
     keeps_connections: bool  # a connection outlives a failed write, and each one takes a peer slot for good
     peer_slots_used: int
 
-    def fetch_metadata(self, peer: Peer) -> Callable[[], None]:
+    def fetch_metadata(self, peer: Peer, to_write: bool) -> Callable[[], None]:
         """Fetches a peer's NIXL metadata, and returns a function that the agent's owner calls to add the peer.
 
         It blocks, so call it from another thread than the owner's.

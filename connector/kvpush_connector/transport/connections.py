@@ -51,9 +51,13 @@ class Connection:
 
 
 class Connections:
-    def __init__(self, agent: Agent, to_write: bool) -> None:
-        """With `to_write`, a connection also waits for the peer's handshake. The first post would block without it."""
-        self._agent, self._needs_answers = agent, to_write and agent.keeps_connections
+    def __init__(self, agent: Agent, to_write: bool, beside: "Connections | None" = None) -> None:
+        """With `to_write`, a connection also waits for the peer's handshake. The first post would block without it.
+
+        `beside` has the connections of a writer that uses the same agent.
+        """
+        self._agent, self._to_write, self._beside = agent, to_write, beside
+        self._needs_answers = to_write and agent.keeps_connections
         self._connections: dict[str, Connection] = {}  # by engine id
         self._reconnects: dict[str, tuple[int, float]] = {}  # likewise: how many there were, and when the last was
 
@@ -61,7 +65,9 @@ class Connections:
         """Takes the handshake one step further, and says whether it is complete. After an error it starts afresh."""
         name = peer.engine_id
         if name not in self._connections:
-            self._connections[name] = Connection(in_new_thread(lambda: self._agent.fetch_metadata(peer)))
+            self._connections[name] = Connection(
+                in_new_thread(lambda: self._agent.fetch_metadata(peer, self._to_write))
+            )
         connection = self._connections[name]
         if not connection.is_added:
             if not connection.metadata.done() or self._is_looking_up(now):
@@ -107,4 +113,6 @@ class Connections:
         return True
 
     def _is_looking_up(self, now: float) -> bool:
+        if self._beside and self._beside._is_looking_up(now):
+            return True
         return any(each.is_waiting and now < each.asked_at + LOOKUP_SECONDS for each in self._connections.values())

@@ -20,7 +20,7 @@ class Writer:
     ) -> None:
         """`is_computed` says whether all the GPU's work for a step has ended."""
         self._agent, self._is_computed, self._queue_entries = agent, is_computed, queue_entries
-        self._connections = Connections(agent, to_write=True)
+        self.connections = Connections(agent, to_write=True)
         self._links: dict[str, Link] = {}  # by engine id
         self._connect_until: dict[Link, float] = {}  # those that shake hands ahead of their writes
         self.moved_at = -math.inf  # when it last got an order, posted a slice or saw one end
@@ -66,7 +66,7 @@ class Writer:
         name = link.peer.engine_id
         # UCX's connection stays broken after a failure, and a new one costs nothing.
         if link.is_gone or (link.has_failed and not self._agent.keeps_connections):
-            if link.in_flight or not self._connections.disconnect(name, now):
+            if link.in_flight or not self.connections.disconnect(name, now):
                 return False
             link.reset()
             if link.is_gone:
@@ -74,13 +74,13 @@ class Writer:
                 del self._links[name]
                 return False
         try:
-            if self._connections.connect(link.peer, now):
+            if self.connections.connect(link.peer, now):
                 self._connect_until.pop(link, None)
                 return True
         except HandshakeFailed:
             self._connect_until.pop(link, None)
             link.fail_unposted(Outcome.WRITE_FAILED, ordered_by=now)
-        if self._connections.is_unanswered(name):
+        if self.connections.is_unanswered(name):
             link.fail_unposted(Outcome.UNREACHABLE, ordered_by=now - ANSWER_SECONDS)
         return False
 

@@ -74,7 +74,7 @@ class ConnectorBase(NixlPushConnector):
         if role == base.KVConnectorRole.WORKER:
             # The parent would build a stock worker first, and with it a second NIXL agent.
             NixlBaseConnector.__init__(self, vllm_config, role, kv_cache_config)
-            self.rank = Rank(vllm_config, kv_cache_config, writes=self.own_role is Role.PREFILL)
+            self.rank = Rank(vllm_config, kv_cache_config)
             self.connector_worker = self.rank.toolbox
         else:
             super().__init__(vllm_config, role, kv_cache_config)

@@ -65,9 +65,10 @@ class ToolboxWorker(NixlPushConnectorWorker):
 class Rank:
     """One GPU's worker. It implements the transport's `Agent`, and is all that our workers use of vLLM."""
 
-    def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, writes: bool) -> None:
+    def __init__(self, config: VllmConfig, cache_config: KVCacheConfig) -> None:
         transfer = config.kv_transfer_config
-        self.engine_id, self.settings, self._writes = transfer.engine_id, transfer.kv_connector_extra_config, writes
+        self.engine_id, self.settings = transfer.engine_id, transfer.kv_connector_extra_config
+        self.agent_lock = threading.Lock()  # whoever holds it owns the agent. Only on a stand-in do two threads ask
         self.keeps_connections = self.settings.get("backends") == ["LIBFABRIC"]
         self.peer_slots_used = 0
         require(NixlPushConnectorWorker, protocols.StockWorkerMethods)
@@ -101,18 +102,18 @@ class Rank:
 
     # Peers.
 
-    def fetch_metadata(self, peer: Peer) -> Callable[[], None]:
+    def fetch_metadata(self, peer: Peer, to_write: bool) -> Callable[[], None]:
         where = peer.host, peer.port, peer.ranks, peer.engine_id
         try:
-            fetched, _ = self._stock._nixl_handshake(
-                *where, remote_pp_size=peer.stages, notif_agents_only=not self._writes
-            )
+            fetched, _ = self._stock._nixl_handshake(*where, remote_pp_size=peer.stages, notif_agents_only=not to_write)
         except Exception:
             self.stats.record_failed_handshake()
             raise
         adders = cast(dict[tuple[int, int], Callable[[], str]], fetched)
 
         def add_peer() -> None:
+            if peer.engine_id in self._stock._remote_agents:
+                raise ValueError("KV goes only one way between two endpoints, and these are connected the other way")
             self._stock._remote_agents[peer.engine_id] = {rank: add() for rank, add in adders.items()}
             self.peer_slots_used += len(adders)
             self.stats.record_peer_slots(self.peer_slots_used)
@@ -191,8 +192,8 @@ class Rank:
 
 
 def _without_locks(make_agent: Callable[[str, object], object]) -> Callable[[str, object], object]:
-    """One thread owns the agent, so NIXL's own lock guards nothing. But LIBFABRIC holds that lock while it waits, for
-    up to a minute, for a peer's handshake, and no other peer could be added meanwhile."""
+    """One thread at a time owns the agent, so NIXL's own lock guards nothing. But LIBFABRIC holds that lock while it
+    waits, for up to a minute, for a peer's handshake, and no other peer could be added meanwhile."""
 
     def make(name: str, config: protocols.AgentConfig) -> object:
         require(config, protocols.AgentConfig)

@@ -47,7 +47,7 @@ class Request:
         return str(self.raw.status) in COMPLETE and self.raw.num_computed_tokens == self.raw.num_prompt_tokens
 
     @property
-    def is_stand_in(self) -> bool:
+    def is_placeholder(self) -> bool:
         """Whether this is a placeholder.
 
         vLLM sends one, with a made-up prompt, for a request that it rejected or whose client left early.

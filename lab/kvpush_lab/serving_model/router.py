@@ -106,7 +106,7 @@ class Router:
                 placement = Unsplit(placement.endpoint, Reason.CACHED_PREFIX)
             else:
                 reservation.start_handoff(placement.pair.prefill)
-        how = placement.description
+        how = _served(placement)
 
         def on_token(job: Job) -> None:
             nonlocal first_at
@@ -140,6 +140,12 @@ class Router:
             push(leg)
 
         prefill.submit(Job(traced, on_prefilled, decode_leg=answer))
+
+
+def _served(placement: Placement) -> str:
+    if isinstance(placement, Unsplit):
+        return f"local; reason={placement.reason}"
+    return f"split; reason={Reason.PREFILL_BUSY}" if placement.pair.has_stand_in else "split"
 
 
 def _endpoint(engine: Engine) -> Endpoint:

@@ -77,6 +77,8 @@ class MovedWorkStatus(Part):
     """Requests that decode served whole, because prefill was busy."""
     to_prefill_percent: int
     """Requests that prefill served whole, because decode was busy."""
+    stand_in_percent: int
+    """Requests for which one decode engine did prefill's job, and pushed the KV to another."""
     late_percent: int
     """Requests that were placed too late to meet the objectives."""
 

@@ -10,6 +10,7 @@ PERIOD_SECONDS = 60  # so that a busy resource's status is not written all the t
 PARTS = {
     "to_decode_percent": "whole_on_decode",
     "to_prefill_percent": "whole_on_prefill",
+    "stand_in_percent": "on_stand_ins",
     "late_percent": "late_requests",
 }
 

@@ -7,6 +7,7 @@ the address has gone too.
 
 import asyncio
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -26,11 +27,11 @@ END_OF_TIME = 2.0**40  # covers every container that the pod has run, whatever i
 
 @dataclass
 class Notice:
-    """One exit, and the engines of the other role that have been told of it."""
+    """One exit, and the engines that have been told of it."""
 
     ended: ContainerEnded
     key: Key
-    for_role: Role
+    for_roles: Collection[Role]
     expires_at: float
     told: set[str] = field(default_factory=set)  # engine uids
 
@@ -52,8 +53,10 @@ class ExitNotifier:
 
     def _add(self, key: Key, pod: Pod, ended: ContainerEnded) -> None:
         if ended not in self._notices:
-            for_role = Role.DECODE if pod.role == Role.PREFILL else Role.PREFILL
-            self._notices[ended] = Notice(ended, key, for_role, time.monotonic() + GIVE_UP_SECONDS)
+            for_roles = (
+                [Role.DECODE] if pod.role == Role.PREFILL else list(Role)
+            )  # decode may have stood in for prefill
+            self._notices[ended] = Notice(ended, key, for_roles, time.monotonic() + GIVE_UP_SECONDS)
             self._woken.set()
 
     async def run(self) -> NoReturn:
@@ -67,7 +70,7 @@ class ExitNotifier:
 
     def _untold(self, notice: Notice) -> list[Engine]:
         engines = engines_of(self._cache.pods(notice.key))
-        return [e for e in engines if e.role is notice.for_role and e.has_started and e.uid not in notice.told]
+        return [e for e in engines if e.role in notice.for_roles and e.has_started and e.uid not in notice.told]
 
     async def _tell(self, engine: Engine, notice: Notice) -> bool:
         """Returns whether every endpoint of the engine has taken the notice."""

@@ -153,6 +153,8 @@ class Generation:
         if placement.is_late:
             context.metrics.late.inc()
         if isinstance(placement, Split):
+            if placement.pair.has_stand_in:
+                context.metrics.stand_ins.inc()
             strategy = STRATEGIES[placement.endpoint.connector]
             self.attempt = strategy(context, request, placement, reservation, self._journal)
         else:

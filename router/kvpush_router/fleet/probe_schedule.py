@@ -3,8 +3,11 @@
 A probe is two synthetic handoffs, one tiny and one large. It warms a new pair before any user needs it, finds out when
 a failed pair works again, and keeps the operator's measurements fresh where users' requests do not. New pairs are
 probed at once. All other probes share a budget, and the most urgent go first.
+
+A stand-in's probe delays its streams. So its pair is probed only when it is new, and seldom while it fails.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from enum import IntEnum
@@ -19,6 +22,7 @@ PROBE_TOKENS = (8, 512)
 SUSPECT_SECONDS = 6  # not more often, since a probe takes a prefill step from users
 IDLE_SECONDS = 60
 BUSY_PREFILL_DELAY_SECONDS = 5
+FAILED_STAND_IN_SECONDS = 5  # more than its backoff, for each failure in a row, up to `IDLE_SECONDS`
 BURST = 4
 
 
@@ -34,6 +38,12 @@ class Urgency(IntEnum):
 def next_probe(pair: Pair) -> tuple[Urgency, float]:
     """Returns how urgent the pair's next probe is, and the time from which it is due."""
     health = pair.health
+    if pair.has_stand_in and health.failures:
+        return Urgency.ROUTINE, health.backoff_until + min(
+            IDLE_SECONDS, FAILED_STAND_IN_SECONDS * (health.failures - 1)
+        )
+    if pair.has_stand_in:
+        return (Urgency.ROUTINE, math.inf) if health.is_warm else (Urgency.NEW, 0.0)  # after the other new ones
     if health.failures:
         return Urgency.FAILED, health.backoff_until
     if not health.is_warm:

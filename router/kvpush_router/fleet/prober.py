@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
@@ -12,6 +13,7 @@ from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.probe_schedule import ProbeSchedule
 from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.settings import Settings
 
 MOST_AT_ONCE = 16
 TICK_SECONDS = 0.5
@@ -22,13 +24,14 @@ class Prober:
     def __init__(
         self,
         fleet: Fleet,
-        probes_per_minute: float,
+        settings: Settings,
         send_probe: Callable[[Pair], Awaitable[bool]],
         on_tick: Callable[[], None],
     ) -> None:
         """`send_probe` returns whether the probe passed. `on_tick` is called after each probe, and twice a second."""
         self._fleet, self._send_probe, self._on_tick = fleet, send_probe, on_tick
-        self._schedule = ProbeSchedule(probes_per_minute, time.monotonic())
+        self._schedule = ProbeSchedule(settings.probes_per_minute, time.monotonic())
+        self._uses_stand_ins = settings.has_objectives
         self._running: set[tuple[Endpoint, Endpoint]] = set()
         self._woken = asyncio.Event()
         self._reviewed: Snapshot | None = None
@@ -63,7 +66,8 @@ class Prober:
     def _review_if_due(self, now: float) -> None:
         snapshot = self._fleet.snapshot(now)
         if snapshot is not self._reviewed or now >= self._review_at:
-            idle = [pair for pair in snapshot.pairs() if (pair.prefill, pair.decode) not in self._running]
+            pairs = itertools.chain(snapshot.pairs(), *(snapshot.stand_ins.values() if self._uses_stand_ins else ()))
+            idle = [pair for pair in pairs if (pair.prefill, pair.decode) not in self._running]
             self._schedule.review(idle, now)
             self._reviewed, self._review_at = snapshot, now + len(idle) / PAIRS_REVIEWED_PER_SECOND
 

@@ -39,7 +39,10 @@ class MeteredDemand:
         counts["whole_on_decode"] += reason is Reason.PREFILL_BUSY
         counts["whole_on_prefill"] += reason is Reason.DECODE_BUSY
         counts["late_requests"] += placement.is_late
-        if isinstance(placement, Split):
+        if isinstance(placement, Split) and placement.pair.has_stand_in:
+            counts["on_stand_ins"] += 1
+            counts["moved_tokens"] += self._tokens
+        elif isinstance(placement, Split):
             counts["decodes_own_tokens"] += min(placement.local_below, self._request.affinity.new_tokens)
         elif placement.endpoint.role is Role.DECODE:
             counts["moved_tokens" if self._is_for_prefill else "decodes_own_tokens"] += self._tokens

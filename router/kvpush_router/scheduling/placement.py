@@ -45,10 +45,6 @@ class Unsplit:
     def endpoints(self) -> tuple[Endpoint, ...]:
         return (self.endpoint,)
 
-    @property
-    def description(self) -> str:
-        return f"local; reason={self.reason}"
-
 
 @dataclass(slots=True)
 class Split:
@@ -69,10 +65,6 @@ class Split:
     def endpoint(self) -> Endpoint:
         """The endpoint that answers."""
         return self.pair.decode
-
-    @property
-    def description(self) -> str:
-        return f"split; reason={Reason.PREFILL_BUSY}" if self.pair.has_stand_in else "split"
 
 
 Placement = Split | Unsplit

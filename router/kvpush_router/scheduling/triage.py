@@ -6,7 +6,7 @@ A placement's *worth* is the chance that the request meets them there, less its 
    routed just as without objectives, by cache affinity and the pairing plan.
 2. Otherwise the worthiest one is taken: another pair, a pair in which a decode endpoint stands in for prefill, or the
    whole request on an endpoint of either role. Among equals, streams go to the fuller decode endpoint, and while
-   prefill is swamped they keep off the stand-ins. That leaves some free of streams, and so free to compute prompts.
+   prefill is swamped they keep off it and its stand-ins. Those are then free of streams, and so to compute prompts.
 3. A request with no placement of any worth is *late*. It waits, and gets only capacity that nobody is using.
 4. One that has waited long is *overdue*. Those get a fixed share of the work whatever it costs, so that none starves.
 
@@ -33,7 +33,7 @@ MARGIN = 0.92  # the share of the first token's objective that a prediction may 
 SHORT_WAIT = 0.2  # of that objective
 SURE, WORTHWHILE, HARMLESS = 0.95, 0.25, 0.1
 HASTE, PACKING = 0.6, 0.05  # what a whole objective's wait, and a full cache, count for beside worth
-IN_THE_WAY = 0.3  # likewise, for a stream on a stand-in
+IN_THE_WAY = 0.3  # likewise, for a stream that is in the way
 SWAMPED_SECONDS = 30  # after every prefill endpoint last had a long wait. It spans the pauses between bursts
 EARLY_RISK = 0.01  # of a miss, above which an answer does not start from prefill's token
 FRESH_SECONDS = 0.1
@@ -52,7 +52,7 @@ class Option:
     chance_of_pace: float
     harm: float
     fullness: float  # of the cache that its stream is in
-    is_in_the_way: bool  # its stream is on a stand-in that is wanted for prompts
+    is_in_the_way: bool  # prefill is swamped, and its stream is on an endpoint that could compute others' prompts
 
 
 class Triage:
@@ -189,7 +189,7 @@ class Triage:
             forecast.chance_of_pace(answering, seconds) * forecast.chance_of_being_spared(endpoint, answering),
             forecast.harm(computer, computed),
             answering.held_tokens / cache_tokens if cache_tokens and computer is not endpoint else 0.0,
-            forecast.now < self._swamped_until and endpoint in snapshot.stand_ins,
+            forecast.now < self._swamped_until and (endpoint.role is Role.PREFILL or endpoint in snapshot.stand_ins),
         )
 
     def _prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:

@@ -45,7 +45,7 @@ class Rank:
         self.posted, self.removed, self.results = [], [], {}
         self.silent_at, self.thaw = {}, threading.Event()  # by peer, the part of its handshake that hangs
 
-    def fetch_metadata(self, peer):
+    def fetch_metadata(self, peer, to_write):
         if self.silent_at.get(peer.engine_id) == "metadata":
             self.thaw.wait()
 

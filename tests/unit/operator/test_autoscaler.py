@@ -276,7 +276,9 @@ def test_moved_work_is_summed_over_routers_once_a_minute_and_survives_a_restart_
     assert (
         moved.update({"a": Demand(placed_requests=50, whole_on_decode=50), "b": Demand(placed_requests=900)}, 5) is None
     )
-    figures = moved.update({"a": Demand(placed_requests=250, whole_on_decode=100, late_requests=10), "b": Demand()}, 60)
+    later = Demand(placed_requests=250, whole_on_decode=100, on_stand_ins=20, late_requests=10)
+    figures = moved.update({"a": later, "b": Demand()}, 60)
+    assert figures.stand_in_percent == 10
     assert (figures.to_decode_percent, figures.to_prefill_percent, figures.late_percent) == (25, 0, 5)
 
 

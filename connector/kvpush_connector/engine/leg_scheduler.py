@@ -1,0 +1,74 @@
+"""What the scheduler asks of the part that runs one kind of leg: prefill's, or decode's. A stand-in has both parts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
+
+from kvpush_connector.contract import Progress
+from kvpush_connector.engine.steps import StepOrders
+from kvpush_connector.handoff.decode import DecodeSide
+from kvpush_connector.handoff.effects import Effect
+from kvpush_connector.handoff.prefill import PrefillSide
+from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
+from kvpush_connector.vllm_adapter.request import Request
+
+
+class LegScheduler(ABC):
+    """Its methods are called for every request of the endpoint, and it ignores those that are not its legs."""
+
+    marker: ClassVar[str]  # the transfer parameter that makes a request its leg
+    side: PrefillSide | DecodeSide
+
+    # vLLM's thread calls these, without the scheduler's lock.
+
+    def cache_bound(self) -> None:
+        return
+
+    @abstractmethod
+    def add_request(self, request: Request, params: dict[str, object]) -> None: ...
+
+    def must_wait(self, request: Request) -> bool:
+        return False
+
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
+        return 0
+
+    @abstractmethod
+    def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None: ...
+
+    @abstractmethod
+    def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
+        """Returns the transfer parameters for the response."""
+
+    @abstractmethod
+    def before_step(self) -> None:
+        """Runs just before a step's orders are taken, and may sleep if there is nothing to compute."""
+
+    @abstractmethod
+    def step_ordered(self, orders: StepOrders, scheduled: Mapping[str, int]) -> None: ...
+
+    # Any thread calls these, with the lock.
+
+    @abstractmethod
+    def carry_out(self, effect: Effect) -> None:
+        """Carries out the effects that only this kind of leg has."""
+
+    @abstractmethod
+    def forget_peer(self, engine_id: str) -> None:
+        """Tells the ranks that a peer is gone."""
+
+    @abstractmethod
+    def release(self, handoff: str, now: float) -> bool:
+        """Calls a handoff off, and returns whether it was this part's."""
+
+    @abstractmethod
+    def progress(self, handoff: str, now: float) -> Progress: ...
+
+    def tick(self, now: float) -> None:
+        self.side.tick(now)
+
+    def needs_a_step(self) -> bool:
+        return False
+
+    def stuck_seconds(self, now: float) -> float | None:
+        return None
