@@ -70,7 +70,7 @@ class Connections:
             )
         connection = self._connections[name]
         if not connection.is_added:
-            if not connection.metadata.done() or self._is_looking_up(now):
+            if not connection.metadata.done() or self.is_looking_up(now):
                 return False
             try:
                 connection.metadata.result()()
@@ -93,7 +93,7 @@ class Connections:
         """Removes a peer, with which no transfer may be running. Returns false if it must be tried again later."""
         if (connection := self._connections.get(engine_id)) is None:
             return True
-        if connection.is_waiting or self._is_looking_up(now):
+        if connection.is_waiting or self.is_looking_up(now):
             return False
         del self._connections[engine_id]
         if connection.is_added:
@@ -112,7 +112,7 @@ class Connections:
         self._reconnects[engine_id] = count + 1, now
         return True
 
-    def _is_looking_up(self, now: float) -> bool:
-        if self._beside and self._beside._is_looking_up(now):
+    def is_looking_up(self, now: float) -> bool:
+        if self._beside and self._beside.is_looking_up(now):
             return True
         return any(each.is_waiting and now < each.asked_at + LOOKUP_SECONDS for each in self._connections.values())
