@@ -11,15 +11,17 @@ A placement's *worth* is the chance that the request meets them there, less its 
 4. One that has waited long is *overdue*. Those get a fixed share of the work whatever it costs, so that none starves.
 
 A prompt goes to the other role's endpoint, or a late one to any, only just after that endpoint's report. Routers poll
-at different moments, so each sees what the last one sent, and they do not all pounce on one idle endpoint.
+at different moments, so each sees what the last one sent, and they do not all pounce on one idle endpoint. The
+exception is a stand-in that has been cleared of streams: no stream can be harmed there, so it counts as prefill.
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.forecast import Forecast
 from kvpush_router.scheduling.load import has_room, is_ahead_of_siblings
@@ -33,7 +35,7 @@ MARGIN = 0.92  # the share of the first token's objective that a prediction may 
 SHORT_WAIT = 0.2  # of that objective
 SURE, WORTHWHILE, HARMLESS = 0.95, 0.25, 0.1
 HASTE, PACKING = 0.6, 0.05  # what a whole objective's wait, and a full cache, count for beside worth
-IN_THE_WAY = 0.3  # likewise, for a stream that is in the way
+IN_THE_WAY = 0.6  # likewise, for a stream that is in the way
 SWAMPED_SECONDS = 30  # after every prefill endpoint last had a long wait. It spans the pauses between bursts
 EARLY_RISK = 0.01  # of a miss, above which an answer does not start from prefill's token
 FRESH_SECONDS = 0.1
@@ -155,14 +157,26 @@ class Triage:
         if reason:
             yield from (Unsplit(each, reason) for each in self._picker.sample(snapshot.for_unsplit.endpoints))
             return
+        stand_ins = list(fresh)
+        if now < self._swamped_until:
+            some = self._picker.sample(list(snapshot.stand_ins))
+            stand_ins += [each for each in some if (outlook := self.outlooks.of(each)) and not outlook.streams]
+        yield from self._splits(
+            [*self._picker.sample(snapshot.prefills), *fresh], snapshot.pairs_from, tokens, forecast
+        )
+        yield from self._splits(stand_ins, snapshot.stand_ins, tokens, forecast)
+
+    def _splits(
+        self, sources: Sequence[Endpoint], rows: Mapping[Endpoint, list[Pair]], tokens: float, forecast: Forecast
+    ) -> Iterator[Split]:
+        """Yields some pairs of the sources on which the prompt would cost the least."""
         costs = {
-            prefill: forecast.harm(prefill, tokens) + outlook.backlog_seconds(now) / self._ttft_seconds
-            for prefill in (*self._picker.sample(snapshot.prefills), *fresh)
-            if prefill in snapshot.pairs_from and (outlook := self.outlooks.of(prefill)) and has_room(prefill)
+            source: forecast.harm(source, tokens) + outlook.backlog_seconds(forecast.now) / self._ttft_seconds
+            for source in sources
+            if source in rows and (outlook := self.outlooks.of(source)) and has_room(source)
         }
-        rows = [snapshot.pairs_from[prefill] for prefill in sorted(costs, key=costs.__getitem__)[:PREFILLS_TRIED]]
-        for row in rows + [snapshot.stand_ins[each] for each in fresh if each in snapshot.stand_ins][-PREFILLS_TRIED:]:
-            pairs = self._picker.quick_pairs(row, now)
+        for source in sorted(costs, key=costs.__getitem__)[:PREFILLS_TRIED]:
+            pairs = self._picker.quick_pairs(rows[source], forecast.now)
             pairs = self._chance.sample(pairs, PAIRS_TRIED) if len(pairs) > PAIRS_TRIED else pairs
             yield from (Split(pair) for pair in pairs if not is_ahead_of_siblings(pair.decode))
 
@@ -178,7 +192,7 @@ class Triage:
         if not has_room(endpoint, request.facts.tokens * (computer is not endpoint)):
             return None
         is_stand_in = computer is not endpoint and computer.role is Role.DECODE
-        if is_stand_in and not (has_room(computer) and forecast.has_room(computer, computing, tokens)):
+        if is_stand_in and not forecast.has_room(computer, computing, tokens):
             return None
         seconds = forecast.first_token_seconds(computing, computed)
         cache_tokens = endpoint.identity and endpoint.identity.kv_cache_tokens
