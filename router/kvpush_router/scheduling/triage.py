@@ -2,11 +2,12 @@
 
 A placement's *worth* is the chance that the request meets them there, less its harm to others. See `forecast`.
 
-1. The usual placement stands while it is nearly sure to work and has no long wait. So a fleet with room to spare is
-   routed just as without objectives, by cache affinity and the pairing plan.
-2. Otherwise the worthiest one is taken: another pair, a pair in which a decode endpoint stands in for prefill, or the
-   whole request on an endpoint of either role. Among equals, streams go to the fuller decode endpoint, and while
-   prefill is swamped they keep off it and its stand-ins. Those are then free of streams, and so to compute prompts.
+1. The first one that is nearly sure to work, and has no long wait, is taken. The usual placement comes first, so a
+   fleet with room to spare is routed just as without objectives, by cache affinity and the pairing plan. Then come
+   other pairs, pairs in which a decode endpoint stands in for prefill, and the whole request on an endpoint of either
+   role.
+2. If none is sure, the worthiest is taken. Among equals, streams go to the fuller decode endpoint. While prefill is
+   swamped they also keep off it and its stand-ins, which leaves those free to compute prompts.
 3. A request with no placement of any worth is *late*. It waits, and gets only capacity that nobody is using.
 4. One that has waited long is *overdue*. Those get a fixed share of the work whatever it costs, so that none starves.
 
@@ -75,8 +76,6 @@ class Triage:
             raise self._wait(waited)
         if usual and not all(map(self.outlooks.of, usual.endpoints)):
             return usual
-        # Wherever a request with no pair is put, the reason stays that, so that the fault still shows.
-        reason = usual.reason if isinstance(usual, Unsplit) else request.unsplit_reason
         time_left = MARGIN * self._ttft_seconds - waited
 
         def worth(option: Option) -> float:
@@ -87,12 +86,18 @@ class Triage:
             packing = PACKING * option.fullness - IN_THE_WAY * option.is_in_the_way
             return worth(option) - haste + packing + 1e-6 * self._chance.random()
 
-        first = self._option(request, usual, snapshot, forecast) if usual else None
-        if first and worth(first) >= SURE and not (self._waits_long(first) or first.is_in_the_way):
-            return self._timed(first, time_left, forecast)
-        others = self._alternatives(request, reason, snapshot, forecast)
-        options = list(filter(None, [first, *(self._option(request, each, snapshot, forecast) for each in others)]))
+        def is_sure(option: Option) -> bool:
+            return worth(option) >= SURE and not (self._waits_long(option) or option.is_in_the_way)
+
+        options: list[Option] = []
+        for candidate in self._candidates(request, usual, snapshot, forecast):
+            if option := self._option(request, candidate, snapshot, forecast):
+                options.append(option)
+                if is_sure(option):
+                    break
         self._note_if_swamped(options, now)
+        if options and is_sure(options[-1]):
+            return self._timed(options[-1], time_left, forecast)
         if worthwhile := [each for each in options if worth(each) >= WORTHWHILE]:
             return self._timed(max(worthwhile, key=rank), time_left, forecast)
         if placement := self._spare(options, now) or (has_its_turn and (self._least_harmful(options) or usual)):
@@ -145,26 +150,31 @@ class Triage:
     def _wait(self, waited: float) -> Busy:
         return Late() if waited >= MARGIN * self._ttft_seconds else Busy()
 
-    def _alternatives(
-        self, request: RequestState, reason: Reason | None, snapshot: Snapshot, forecast: Forecast
+    def _candidates(
+        self, request: RequestState, usual: Placement | None, snapshot: Snapshot, forecast: Forecast
     ) -> Iterator[Placement]:
-        """`reason` says why the request would not be split anyway."""
+        """Yields placements, from the usual one to those that depart the most from it."""
         now, tokens = forecast.now, self._tokens(request)
+        if usual:
+            yield usual
+        if isinstance(usual, Split) and usual.by_affinity and request.affinity.shared_tokens:
+            same_cache = self._splits([usual.pair.prefill], snapshot.pairs_from, tokens, forecast)
+            yield from (replace(each, by_affinity=True) for each in same_cache)
+        # Wherever a request with no pair is put, the reason stays that, so that the fault still shows.
+        reason = usual.reason if isinstance(usual, Unsplit) else request.unsplit_reason
         fresh = [each for each in dict.fromkeys(self.outlooks.lately_reported) if self._is_fresh(each, now)]
+        if reason:
+            yield from (Unsplit(each, reason) for each in self._picker.sample(snapshot.for_unsplit.endpoints))
+        else:
+            prefills, stand_ins = [*self._picker.sample(snapshot.prefills), *fresh], list(fresh)
+            yield from self._splits(prefills, snapshot.pairs_from, tokens, forecast)
+            if now < self._swamped_until:
+                some = self._picker.sample(list(snapshot.stand_ins))
+                stand_ins += [each for each in some if (outlook := self.outlooks.of(each)) and not outlook.streams]
+            yield from self._splits(stand_ins, snapshot.stand_ins, tokens, forecast)
         for endpoint in filter(snapshot.has, fresh):
             busy = Reason.PREFILL_BUSY if endpoint.role is Role.DECODE else Reason.DECODE_BUSY
             yield Unsplit(endpoint, reason or busy)
-        if reason:
-            yield from (Unsplit(each, reason) for each in self._picker.sample(snapshot.for_unsplit.endpoints))
-            return
-        stand_ins = list(fresh)
-        if now < self._swamped_until:
-            some = self._picker.sample(list(snapshot.stand_ins))
-            stand_ins += [each for each in some if (outlook := self.outlooks.of(each)) and not outlook.streams]
-        yield from self._splits(
-            [*self._picker.sample(snapshot.prefills), *fresh], snapshot.pairs_from, tokens, forecast
-        )
-        yield from self._splits(stand_ins, snapshot.stand_ins, tokens, forecast)
 
     def _splits(
         self, sources: Sequence[Endpoint], rows: Mapping[Endpoint, list[Pair]], tokens: float, forecast: Forecast
@@ -195,6 +205,8 @@ class Triage:
         if is_stand_in and not forecast.has_room(computer, computing, tokens):
             return None
         seconds = forecast.first_token_seconds(computing, computed)
+        could_compute = endpoint.role is Role.PREFILL or endpoint in snapshot.stand_ins
+        is_cached = isinstance(placement, Split) and placement.local_below > 0  # elsewhere it would be more work
         cache_tokens = endpoint.identity and endpoint.identity.kv_cache_tokens
         return Option(
             placement,
@@ -203,7 +215,7 @@ class Triage:
             forecast.chance_of_pace(answering, seconds) * forecast.chance_of_being_spared(endpoint, answering),
             forecast.harm(computer, computed),
             answering.held_tokens / cache_tokens if cache_tokens and computer is not endpoint else 0.0,
-            forecast.now < self._swamped_until and (endpoint.role is Role.PREFILL or endpoint in snapshot.stand_ins),
+            forecast.now < self._swamped_until and could_compute and not is_cached,
         )
 
     def _prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
