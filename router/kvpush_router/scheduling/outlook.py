@@ -5,6 +5,7 @@ Reports count every router's requests, so routers need not talk to each other.
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -112,6 +113,15 @@ class Outlooks:
         """Returns None if the endpoint makes no reports, or no endpoint has computed a prompt yet."""
         outlook = self._outlooks.get(endpoint)
         return outlook if outlook and outlook.seconds_per_token else None
+
+    def fullness(self, endpoints: Sequence[Endpoint]) -> float:
+        """About what share of their caches is held by streams that have begun."""
+        held = room = 0.0
+        for endpoint in endpoints:
+            if (outlook := self.of(endpoint)) and endpoint.identity and endpoint.identity.kv_cache_tokens:
+                held += outlook.held_tokens * outlook.report.streams / max(1, outlook.streams)
+                room += endpoint.identity.kv_cache_tokens
+        return held / room if room else 0.0
 
     def learn(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
         assert endpoint.identity

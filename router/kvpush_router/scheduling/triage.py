@@ -38,6 +38,7 @@ SURE, WORTHWHILE, HARMLESS = 0.95, 0.25, 0.1
 HASTE, PACKING = 0.6, 0.05  # what a whole objective's wait, and a full cache, count for beside worth
 IN_THE_WAY = 0.6  # likewise, for a stream that is in the way
 SWAMPED_SECONDS = 30  # after every prefill endpoint last had a long wait. It spans the pauses between bursts
+PACKABLE = 0.3  # of decode's caches. If streams hold more, half of the engines cannot take them all
 EARLY_RISK = 0.01  # of a miss, above which an answer does not start from prefill's token
 FRESH_SECONDS = 0.1
 SPARE_SECONDS = 0.3  # an endpoint with less to compute might run dry before its next report
@@ -95,7 +96,7 @@ class Triage:
                 options.append(option)
                 if is_sure(option):
                     break
-        self._note_if_swamped(options, now)
+        self._note_if_swamped(options, snapshot, now)
         if options and is_sure(options[-1]):
             return self._timed(options[-1], time_left, forecast)
         if worthwhile := [each for each in options if worth(each) >= WORTHWHILE]:
@@ -120,10 +121,11 @@ class Triage:
     def _waits_long(self, option: Option) -> bool:
         return option.backlog_seconds > SHORT_WAIT * self._ttft_seconds
 
-    def _note_if_swamped(self, options: Sequence[Option], now: float) -> None:
+    def _note_if_swamped(self, options: Sequence[Option], snapshot: Snapshot, now: float) -> None:
         on_prefill = [each for each in options if each.placement.endpoints[0].role is Role.PREFILL]
         if any(isinstance(each.placement, Split) for each in on_prefill) and all(map(self._waits_long, on_prefill)):
-            self._swamped_until = now + SWAMPED_SECONDS
+            has_room_to_pack = self.outlooks.fullness(self._picker.sample(snapshot.for_unsplit.endpoints)) < PACKABLE
+            self._swamped_until = now + SWAMPED_SECONDS * has_room_to_pack
 
     def _timed(self, option: Option, time_left: float, forecast: Forecast) -> Placement:
         """Gives up prefill's early token where the time is there, and short answers would pay for it."""
@@ -157,9 +159,6 @@ class Triage:
         now, tokens = forecast.now, self._tokens(request)
         if usual:
             yield usual
-        if isinstance(usual, Split) and usual.by_affinity and request.affinity.shared_tokens:
-            same_cache = self._splits([usual.pair.prefill], snapshot.pairs_from, tokens, forecast)
-            yield from (replace(each, by_affinity=True) for each in same_cache)
         # Wherever a request with no pair is put, the reason stays that, so that the fault still shows.
         reason = usual.reason if isinstance(usual, Unsplit) else request.unsplit_reason
         fresh = [each for each in dict.fromkeys(self.outlooks.lately_reported) if self._is_fresh(each, now)]
@@ -206,7 +205,7 @@ class Triage:
             return None
         seconds = forecast.first_token_seconds(computing, computed)
         could_compute = endpoint.role is Role.PREFILL or endpoint in snapshot.stand_ins
-        is_cached = isinstance(placement, Split) and placement.local_below > 0  # elsewhere it would be more work
+        is_cached = computed < tokens / 2  # so it would be more work elsewhere
         cache_tokens = endpoint.identity and endpoint.identity.kv_cache_tokens
         return Option(
             placement,

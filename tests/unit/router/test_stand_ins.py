@@ -92,6 +92,14 @@ def test_streams_keep_off_it_through_a_pause_between_bursts_and_then_come_back()
     assert "d1" in answering(SWAMPED_SECONDS + 1)
 
 
+def test_streams_are_not_kept_off_it_while_decode_needs_its_cache():
+    half_full = LoadReport(**PACE, streams=4, held_tokens=16_000)
+    fleet = fleet_with(SWAMPED, half_full, half_full)
+    place(fleet)
+    report(fleet, IDLE, half_full, half_full, now=1)
+    assert "d1" in {place(fleet, 1, tokens=300).endpoint.name for _ in range(4)}
+
+
 def test_its_prompts_count_as_a_need_for_prefill():
     fleet = fleet_with(IDLE, IDLE, IDLE)
     demand = MeteredDemand(fleet.scheduler.demand, fleet.scheduler.begin(RequestFacts(700)), fleet.snapshot)
