@@ -1,5 +1,6 @@
 """What `kvpush status` shows, as plain data and as a drawing."""
 
+from collections import defaultdict
 from typing import Any
 
 from rich import box
@@ -89,7 +90,11 @@ def _following_the_load(status: Summary) -> list[str]:
         "In the last minute, decode stood in for prefill on {standInPercent}% of requests, {toDecodePercent}% ran whole"
         " on decode, {toPrefillPercent}% ran whole on prefill, and {latePercent}% were late."
     )
-    return list(filter(None, [scaling.get("message"), scaling.get("limit"), moved and sentence.format(**moved)]))
+    return list(
+        filter(
+            None, [scaling.get("message"), scaling.get("limit"), moved and sentence.format_map(defaultdict(int, moved))]
+        )
+    )
 
 
 def _matrix(summary: Summary, prefills: list[str], decodes: list[str]) -> Table:

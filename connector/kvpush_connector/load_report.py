@@ -44,3 +44,4 @@ class LoadReport(msgspec.Struct, frozen=True):
     totals: Totals = Totals()
     uncached_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0  # of the tokens in its latest prompts
     least_step_seconds: Seconds | None = None  # the quickest that its steps have been, which is with next to no batch
+    prefill_leg_tokens: Count = 0  # the part of `held_tokens` that is for prompts whose answers run elsewhere

@@ -2078,6 +2078,7 @@ spec:
                     description: Requests that prefill served whole, because decode was busy.
                     type: integer
                   standInPercent:
+                    default: 0
                     description: Requests for which one decode engine did prefill's job, and pushed the KV to another.
                     type: integer
                   latePercent:
@@ -2086,7 +2087,6 @@ spec:
                 required:
                 - toDecodePercent
                 - toPrefillPercent
-                - standInPercent
                 - latePercent
                 type: object
                 description: 'With objectives: how the last minute''s requests were placed.'

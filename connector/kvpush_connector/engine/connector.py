@@ -79,7 +79,8 @@ class KVPushConnector(ConnectorBase):
         return self.scheduler.has_work()
 
     def has_pending_block_frees(self) -> bool:
-        return self.prefill_legs is not None and self.prefill_legs.is_writing()
+        """While this is true, vLLM holds up a stream that needs a block. On a stand-in, it should preempt instead."""
+        return not self.decode_legs and self.prefill_legs is not None and self.prefill_legs.is_writing()
 
     # On each rank.
 

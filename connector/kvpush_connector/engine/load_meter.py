@@ -94,6 +94,7 @@ class LoadMeter:
             totals=Totals(self._asked_tokens, answer_tokens, self._answer_steps, self._answers),
             uncached_share=self._uncached_share,
             least_step_seconds=self._pace.least_step_seconds,
+            prefill_leg_tokens=sum(each.request.prompt_tokens for each in starting if not each.answers),
         )
 
     @property

@@ -40,9 +40,7 @@ SHORT_STEP_SECONDS = 1  # a step that takes longer counts as a long one
 
 class HandoffScheduler:
     def __init__(self, core: Core, pushes: bool) -> None:
-        self.parts: list[
-            LegScheduler
-        ] = []  # the connector adds them. A request or a release goes to the first that takes it
+        self.parts: list[LegScheduler] = []  # the connector adds them, with that of the endpoint's own role first
         self.core, self.orders, self.metrics = core, StepOrders(step=1), MetricUpdates()
         self.prompt_sizes: dict[str, int] = {}  # of every live request, split or not
         self.me = Peer(core.engine_id, *contract.side_channel(core.data_rank), core.ranks, core.stages)
@@ -199,7 +197,7 @@ class HandoffScheduler:
             if quarantined != self._quarantined:
                 self._quarantined = quarantined
                 self.metrics.record_quarantined(quarantined)
-            if not self._is_starved_by_quarantine():
+            if not self._is_starved_by_quarantine(now):
                 self._starved_since = None
             elif self._starved_since is None:
                 self._starved_since = now
@@ -222,13 +220,17 @@ class HandoffScheduler:
         is_in_long_step = self._clock.waited_seconds(now) > SHORT_STEP_SECONDS and self.is_stepping(now)
         return Progress.QUEUED if progress is Progress.UNKNOWN and is_in_long_step else progress
 
-    def _is_starved_by_quarantine(self) -> bool:
-        """Whether half of the cache is quarantined, or some prompt does not fit in the rest."""
+    def _is_starved_by_quarantine(self, now: float) -> bool:
+        """Whether the endpoint's own role has half of the cache in quarantine, or some prompt does not fit in the rest.
+
+        A stand-in's stalled pushes are not worth its streams, so they count only when they keep a prompt out.
+        """
         if not self._quarantined:
             return False
         usable = self.core.total_blocks - self._quarantined
         largest_prompt = max(list(self.prompt_sizes.values()), default=0)
-        return usable <= self._quarantined or largest_prompt >= (usable - 1) * self.core.block_tokens
+        is_half = 2 * self.parts[0].side.quarantined_blocks(now) >= self.core.total_blocks
+        return is_half or largest_prompt >= (usable - 1) * self.core.block_tokens
 
     def _peer_gone(self, peer: Peer, proof: str, now: float) -> None:
         log.info("kvpush: engine %r is gone: %s", peer.engine_id, proof)

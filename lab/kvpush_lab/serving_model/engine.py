@@ -27,11 +27,11 @@ class Hardware:
 
 
 class Engine:
-    def __init__(self, name: str, role: Role, hardware: Hardware, events: Events) -> None:
+    def __init__(self, engine_id: str, role: Role, hardware: Hardware, events: Events) -> None:
         layout = Layout(CACHE_BLOCK_TOKENS, hardware.chunk_tokens, MOST_TOKENS, "bfloat16")
         sizes = hardware.cache_tokens, hardware.max_requests
         self.identity = Identity(
-            f"{name}.1", role, Connector.KV_PUSH, "", 1, 1, "", *sizes, layout=layout, can_stand_in=role is Role.DECODE
+            engine_id, role, Connector.KV_PUSH, "", 1, 1, "", *sizes, layout=layout, can_stand_in=role is Role.DECODE
         )
         self.jobs = 0  # that have been submitted, and have not yet given their room back
         self._hardware, self._events, self._meter = hardware, events, LoadMeter()

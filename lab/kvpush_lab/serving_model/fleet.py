@@ -45,7 +45,7 @@ class Fleet:
         self._tell_routers()
 
     def _start(self, role: Role) -> None:
-        engine = Engine(f"{role}-{next(self._numbers)}", role, self._hardware, self.events)
+        engine = Engine(f"{role}-{len(self.engines[role])}.{next(self._numbers)}", role, self._hardware, self.events)
         # As the routers' probes do, from which engines first learn their pace.
         for n, probe in enumerate(PROBES if role is Role.PREFILL else PROBES[:1]):
             self.events.after(n / 2, partial(engine.submit, Job(probe, lambda _: None)))

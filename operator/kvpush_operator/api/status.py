@@ -77,7 +77,7 @@ class MovedWorkStatus(Part):
     """Requests that decode served whole, because prefill was busy."""
     to_prefill_percent: int
     """Requests that prefill served whole, because decode was busy."""
-    stand_in_percent: int
+    stand_in_percent: int = 0
     """Requests for which one decode engine did prefill's job, and pushed the KV to another."""
     late_percent: int
     """Requests that were placed too late to meet the objectives."""

@@ -113,4 +113,4 @@ def _add_backlog(sample: Sample, role: Role, load: LoadReport, weight: float) ->
     if role is Role.DECODE:
         sample.decode_streams += weight * load.streams
         sample.decode_coming_streams += weight * load.coming_streams
-        sample.decode_held_tokens += weight * load.held_tokens
+        sample.decode_held_tokens += weight * max(0, load.held_tokens - load.prefill_leg_tokens)

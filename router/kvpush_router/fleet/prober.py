@@ -66,7 +66,7 @@ class Prober:
     def _review_if_due(self, now: float) -> None:
         snapshot = self._fleet.snapshot(now)
         if snapshot is not self._reviewed or now >= self._review_at:
-            pairs = itertools.chain(snapshot.pairs(), *(snapshot.stand_ins.values() if self._uses_stand_ins else ()))
+            pairs = itertools.chain(snapshot.pairs(), snapshot.stand_in_pairs() if self._uses_stand_ins else ())
             idle = [pair for pair in pairs if (pair.prefill, pair.decode) not in self._running]
             self._schedule.review(idle, now)
             self._reviewed, self._review_at = snapshot, now + len(idle) / PAIRS_REVIEWED_PER_SECOND

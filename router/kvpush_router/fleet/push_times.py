@@ -34,7 +34,8 @@ class PushTimes:
     def learn(self, snapshot: Snapshot, prefill: Endpoint, pushes: Sequence[PushTime], now: float) -> list[Pair]:
         """Returns the pairs that the router now steps aside from, and did not before."""
         self._forget_pairs_that_left(snapshot)
-        pairs, slow = {pair.decode.name: pair for pair in snapshot.pairs_from.get(prefill, ())}, []
+        row = snapshot.pairs_from.get(prefill) or snapshot.stand_ins.get(prefill, [])
+        pairs, slow = {pair.decode.name: pair for pair in row}, []
         for push in pushes if snapshot.follows_latency else ():
             pair = pairs.get(push.peer)
             if pair and (not push.number or push.number > pair.health.push_number):
@@ -46,7 +47,10 @@ class PushTimes:
     def _forget_pairs_that_left(self, snapshot: Snapshot) -> None:
         """In a small fleet no newer push would displace theirs, and the pairs that remain would be held to them."""
         if snapshot is not self._snapshot:
-            self._snapshot, present = snapshot, {pair.health for pair in snapshot.pairs()}
+            self._snapshot, present = (
+                snapshot,
+                {pair.health for pair in (*snapshot.pairs(), *snapshot.stand_in_pairs())},
+            )
             kept = {key: {h: rate for h, rate in each.items() if h in present} for key, each in self._rates.items()}
             self._rates = defaultdict(dict, {key: rates for key, rates in kept.items() if rates})
 

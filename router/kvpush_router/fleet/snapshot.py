@@ -72,6 +72,9 @@ class Snapshot:
         """The pairs of each decode endpoint that can do prefill's job. Only a router with objectives uses them."""
         return build_stand_in_pairs(self.endpoints, self._built_at)
 
+    def stand_in_pairs(self) -> Iterator[Pair]:
+        return (pair for pairs in self.stand_ins.values() for pair in pairs)
+
     def order_for_unsplit(self, allowed: Sequence[Endpoint]) -> HashOrder:
         """Orders the decode endpoints among these. If there are none, it orders the prefill endpoints."""
         candidates = [endpoint for endpoint in allowed if endpoint.role is Role.DECODE] or allowed

@@ -4,6 +4,7 @@ import random
 from collections.abc import Collection, Sequence
 
 from kvpush_common.plan import PairState
+from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.hash_order import HashOrder
 from kvpush_router.fleet.pairs import Pair
@@ -99,9 +100,12 @@ class Picker:
             return self._least_loaded(free)
         raise Busy
 
-    def quick_pairs(self, pairs: list[Pair], now: float) -> list[Pair]:
-        """Returns those that work, and whose links are not slow unless all are."""
-        working = self._working(pairs, now)
+    def quick_pairs(self, snapshot: Snapshot, source: Endpoint, now: float) -> list[Pair]:
+        """Returns its pairs that work, and whose links are not slow. If all of a prefill endpoint's are, those."""
+        if source.role is Role.DECODE:
+            working = self._working(snapshot.stand_ins.get(source, []), now)
+            return [pair for pair in working if pair.health.slow_until <= now]
+        working = self._working(snapshot.pairs_from.get(source, []), now)
         return [
             pair for pair in working if pair.state is not PairState.SLOW and pair.health.slow_until <= now
         ] or working

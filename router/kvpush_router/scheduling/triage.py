@@ -17,12 +17,11 @@ exception is a stand-in that has been cleared of streams: no stream can be harme
 """
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint
-from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.forecast import Forecast
 from kvpush_router.scheduling.load import has_room, is_ahead_of_siblings
@@ -165,27 +164,28 @@ class Triage:
         if reason:
             yield from (Unsplit(each, reason) for each in self._picker.sample(snapshot.for_unsplit.endpoints))
         else:
-            prefills, stand_ins = [*self._picker.sample(snapshot.prefills), *fresh], list(fresh)
-            yield from self._splits(prefills, snapshot.pairs_from, tokens, forecast)
+            prefills = [*self._picker.sample(snapshot.prefills), *filter(snapshot.pairs_from.__contains__, fresh)]
+            yield from self._splits(prefills, snapshot, tokens, forecast)
+            stand_ins = [each for each in fresh if each in snapshot.stand_ins]
             if now < self._swamped_until:
                 some = self._picker.sample(list(snapshot.stand_ins))
                 stand_ins += [each for each in some if (outlook := self.outlooks.of(each)) and not outlook.streams]
-            yield from self._splits(stand_ins, snapshot.stand_ins, tokens, forecast)
+            yield from self._splits(stand_ins, snapshot, tokens, forecast)
         for endpoint in filter(snapshot.has, fresh):
             busy = Reason.PREFILL_BUSY if endpoint.role is Role.DECODE else Reason.DECODE_BUSY
             yield Unsplit(endpoint, reason or busy)
 
     def _splits(
-        self, sources: Sequence[Endpoint], rows: Mapping[Endpoint, list[Pair]], tokens: float, forecast: Forecast
+        self, sources: Sequence[Endpoint], snapshot: Snapshot, tokens: float, forecast: Forecast
     ) -> Iterator[Split]:
         """Yields some pairs of the sources on which the prompt would cost the least."""
         costs = {
             source: forecast.harm(source, tokens) + outlook.backlog_seconds(forecast.now) / self._ttft_seconds
             for source in sources
-            if source in rows and (outlook := self.outlooks.of(source)) and has_room(source)
+            if (outlook := self.outlooks.of(source)) and has_room(source)
         }
         for source in sorted(costs, key=costs.__getitem__)[:PREFILLS_TRIED]:
-            pairs = self._picker.quick_pairs(rows[source], forecast.now)
+            pairs = self._picker.quick_pairs(snapshot, source, forecast.now)
             pairs = self._chance.sample(pairs, PAIRS_TRIED) if len(pairs) > PAIRS_TRIED else pairs
             yield from (Split(pair) for pair in pairs if not is_ahead_of_siblings(pair.decode))
 
@@ -204,7 +204,6 @@ class Triage:
         if is_stand_in and not forecast.has_room(computer, computing, tokens):
             return None
         seconds = forecast.first_token_seconds(computing, computed)
-        could_compute = endpoint.role is Role.PREFILL or endpoint in snapshot.stand_ins
         is_cached = computed < tokens / 2  # so it would be more work elsewhere
         cache_tokens = endpoint.identity and endpoint.identity.kv_cache_tokens
         return Option(
@@ -214,8 +213,11 @@ class Triage:
             forecast.chance_of_pace(answering, seconds) * forecast.chance_of_being_spared(endpoint, answering),
             forecast.harm(computer, computed),
             answering.held_tokens / cache_tokens if cache_tokens and computer is not endpoint else 0.0,
-            forecast.now < self._swamped_until and could_compute and not is_cached,
+            not is_cached and self._is_wanted_for_prompts(endpoint, snapshot, forecast.now),
         )
+
+    def _is_wanted_for_prompts(self, endpoint: Endpoint, snapshot: Snapshot, now: float) -> bool:
+        return now < self._swamped_until and bool(self._picker.quick_pairs(snapshot, endpoint, now))
 
     def _prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
         """Returns the endpoint that computes the prompt, and the tokens that its cache probably lacks."""

@@ -45,6 +45,14 @@ def compute(meter, request, tokens, now=0):
     meter.step_ended(now)
 
 
+def test_a_stand_in_tells_others_prompts_from_those_that_it_will_answer():
+    meter = LoadMeter()
+    arrive(meter, "leg", 700, answers=False)
+    arrive(meter, "own", 300, receives=True)
+    report = meter.report(0, 0)
+    assert (report.held_tokens, report.prefill_leg_tokens, report.coming_streams) == (1000, 700, 1)
+
+
 def test_each_kind_of_request_counts_for_what_it_needs():
     meter = LoadMeter()
     leg, _, _ = (

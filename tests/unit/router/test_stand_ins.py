@@ -3,10 +3,13 @@
 import math
 import random
 
-from kvpush_connector.contract import Connector, Identity, Role, Topology
+import pytest
+
+from kvpush_connector.contract import Connector, Identity, PushTime, Role, Topology
 from kvpush_connector.load_report import LoadReport
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.probe_schedule import IDLE_SECONDS, Urgency, next_probe
+from kvpush_router.fleet.push_times import PushTimes
 from kvpush_router.fleet.stand_ins import RECEIVERS, build_stand_in_pairs
 from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.placement import Split
@@ -55,6 +58,16 @@ def test_scaling_up_changes_no_pair():
     assert set(links(everyone[:9])) < set(links(everyone))
 
 
+def test_an_engine_that_drops_out_changes_only_its_own_pairs():
+    everyone = [decode(f"d{n}") for n in range(14)]
+    assert links(everyone[1:]) == [link for link in links(everyone) if "d0" not in link]
+
+
+def test_engines_of_two_pods_and_engines_with_no_ordinals_take_turns_too():
+    assert links([decode(f"d-{n}") for n in (0, 2, 4)]) == [("d-2", "d-0")]
+    assert links([decode(name) for name in "abc"]) == [("b", "a")]
+
+
 def test_a_stand_in_stays_within_its_revision_and_zone_and_an_earlier_release_only_receives():
     assert not links([decode("d0", key="old"), decode("d1", key="new")])
     assert not links([decode("d0", zone="a"), decode("d1", zone="b")])
@@ -90,6 +103,21 @@ def test_streams_keep_off_it_through_a_pause_between_bursts_and_then_come_back()
     place(fleet)
     assert answering(1) == {"d0"}
     assert "d1" in answering(SWAMPED_SECONDS + 1)
+
+
+@pytest.mark.parametrize("trouble", ["failed", "slow"])
+def test_with_a_bad_link_it_gets_no_prompt_to_push_and_is_not_kept_clear(trouble):
+    fleet = fleet_with(SWAMPED, IDLE, IDLE)
+    prefill, _, stand_in = fleet.endpoints.values()
+    if trouble == "failed":
+        fleet.snapshot.stand_ins[stand_in][0].health.backoff_until = 9
+    else:
+        times = PushTimes()
+        times.learn(fleet.snapshot, prefill, [PushTime("d0", 2000, 0.01, 1)], 0)
+        times.learn(fleet.snapshot, stand_in, [PushTime("d0", 2000, 1.0, 1)], 0)
+    assert len(names(place(fleet))) == 1
+    report(fleet, IDLE, IDLE, IDLE, now=1)
+    assert "d1" in {place(fleet, 1, tokens=300).endpoint.name for _ in range(4)}
 
 
 def test_streams_are_not_kept_off_it_while_decode_needs_its_cache():
