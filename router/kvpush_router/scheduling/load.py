@@ -11,10 +11,11 @@ SIBLING_SHARE = 0.1
 SAMPLE = 16  # the most endpoints that a choice looks at, so that its cost does not grow with the fleet
 
 
-def has_room(endpoint: Endpoint, handoff_tokens: int = 0) -> bool:
+def has_room(endpoint: Endpoint, handoff_tokens: int = 0, tokens_per_estimate: float = 1.0) -> bool:
     """Whether the endpoint can take one more request, which will receive that many tokens of KV.
 
     A request that waits for KV holds its blocks and cannot be preempted, so such requests may fill only half the cache.
+    The counts are the router's estimates. With objectives it learns how far off they are.
     """
     if not endpoint.identity or not endpoint.requests:
         return True
@@ -22,7 +23,7 @@ def has_room(endpoint: Endpoint, handoff_tokens: int = 0) -> bool:
     if max_requests and endpoint.requests >= max_requests:
         return False
     if cache_tokens and handoff_tokens and endpoint.handoff_tokens:
-        return endpoint.handoff_tokens + handoff_tokens <= cache_tokens / 2
+        return tokens_per_estimate * (endpoint.handoff_tokens + handoff_tokens) <= cache_tokens / 2
     return True
 
 

@@ -198,7 +198,8 @@ class Triage:
         computing, answering = self.outlooks.of(computer), self.outlooks.of(endpoint)
         if not (computing and answering and forecast.has_room(endpoint, answering, tokens)):
             return None
-        if not has_room(endpoint, request.facts.tokens * (computer is not endpoint)):
+        pushed_tokens = request.facts.tokens * (computer is not endpoint)
+        if not has_room(endpoint, pushed_tokens, self.outlooks.tokens_per_estimate.value):
             return None
         is_stand_in = computer is not endpoint and computer.role is Role.DECODE
         if is_stand_in and not forecast.has_room(computer, computing, tokens):

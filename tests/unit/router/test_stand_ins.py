@@ -12,6 +12,7 @@ from kvpush_router.fleet.probe_schedule import IDLE_SECONDS, Urgency, next_probe
 from kvpush_router.fleet.push_times import PushTimes
 from kvpush_router.fleet.stand_ins import RECEIVERS, build_stand_in_pairs
 from kvpush_router.scheduling.demand import MeteredDemand
+from kvpush_router.scheduling.outcome import HandedOff
 from kvpush_router.scheduling.placement import Split
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.scheduling.triage import SWAMPED_SECONDS
@@ -126,6 +127,15 @@ def test_streams_are_not_kept_off_it_while_decode_needs_its_cache():
     place(fleet)
     report(fleet, IDLE, half_full, half_full, now=1)
     assert "d1" in {place(fleet, 1, tokens=300).endpoint.name for _ in range(4)}
+
+
+def test_a_receiver_does_not_seem_full_because_the_router_overestimates_prompts():
+    fleet = fleet_with(SWAMPED, IDLE, IDLE)
+    handed_off = HandedOff(is_timed=True, prompt_tokens=50_000)
+    request = fleet.scheduler.begin(RequestFacts(100_000))
+    fleet.scheduler.report(request, Split(next(fleet.snapshot.pairs())), handed_off, 0)
+    fleet.endpoints["d0"].handoff_tokens = 16_000  # which would be half of its cache
+    assert names(place(fleet)) == ["d1", "d0"]
 
 
 def test_its_prompts_count_as_a_need_for_prefill():
