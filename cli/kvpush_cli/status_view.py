@@ -90,11 +90,8 @@ def _following_the_load(status: Summary) -> list[str]:
         "In the last minute, decode stood in for prefill on {standInPercent}% of requests, {toDecodePercent}% ran whole"
         " on decode, {toPrefillPercent}% ran whole on prefill, and {latePercent}% were late."
     )
-    return list(
-        filter(
-            None, [scaling.get("message"), scaling.get("limit"), moved and sentence.format_map(defaultdict(int, moved))]
-        )
-    )
+    shares = moved and sentence.format_map(defaultdict(int, moved))
+    return list(filter(None, [scaling.get("message"), scaling.get("limit"), shares]))
 
 
 def _matrix(summary: Summary, prefills: list[str], decodes: list[str]) -> Table:

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 import zmq
 
-from kvpush_connector.contract import Role
+from kvpush_connector.contract import RELEASE_ROUTE, Role
 from kvpush_lab import client
 from kvpush_lab.engines import Model
 from kvpush_lab.legs import leg_bodies, open_request
@@ -258,6 +258,10 @@ def test_bad_transfer_parameters_fail_that_request_only(pair, change):
 def test_parameters_for_the_other_role_or_of_the_wrong_type_harm_nothing(pair):
     prefill_leg, decode_leg = legs(pair, fresh_prompt(100))
     assert status_of(pair.decode.url, prefill_leg) == status_of(pair.prefill.url, decode_leg) == 200
+    # Decode has taken its leg as a stand-in, so it holds the KV until it is released, as prefill would.
+    wait_until(lambda: kv_use(pair.decode.url), "decode to hold the KV", 2)
+    client.request_json(pair.decode.url + RELEASE_ROUTE + prefill_leg["kv_transfer_params"]["handoff_id"], {})
+    assert_empty(pair, seconds=LEASE / 2)
     for engine in (pair.prefill, pair.decode):
         for hidden in ("text", [1], 0):
             status_of(engine.url, {"prompt": "Hi", "max_tokens": 1, "vllm_xargs": {"kv_transfer_params": hidden}})
