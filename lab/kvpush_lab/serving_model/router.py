@@ -15,7 +15,7 @@ from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.member import load_poll_seconds
 from kvpush_router.fleet.snapshot import SnapshotCache
 from kvpush_router.scheduling.demand import MeteredDemand
-from kvpush_router.scheduling.placement import Busy, Late, Placement, Reason, Split, Unsplit
+from kvpush_router.scheduling.placement import Busy, Late, Placement, Reason, Split, Unsplit, served_as
 from kvpush_router.scheduling.prefixes import CHUNK_BYTES, NO_PREFIX, Prefix
 from kvpush_router.scheduling.request import RequestFacts, RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
@@ -106,7 +106,7 @@ class Router:
                 placement = Unsplit(placement.endpoint, Reason.CACHED_PREFIX)
             else:
                 reservation.start_handoff(placement.pair.prefill)
-        how = _served(placement)
+        how = served_as(placement.reason if isinstance(placement, Unsplit) else None, placement.endpoints[0])
 
         def on_token(job: Job) -> None:
             nonlocal first_at
@@ -140,12 +140,6 @@ class Router:
             push(leg)
 
         prefill.submit(Job(traced, on_prefilled, decode_leg=answer))
-
-
-def _served(placement: Placement) -> str:
-    if isinstance(placement, Unsplit):
-        return f"local; reason={placement.reason}"
-    return f"split; reason={Reason.PREFILL_BUSY}" if placement.pair.has_stand_in else "split"
 
 
 def _endpoint(engine: Engine) -> Endpoint:

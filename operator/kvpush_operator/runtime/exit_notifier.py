@@ -53,9 +53,8 @@ class ExitNotifier:
 
     def _add(self, key: Key, pod: Pod, ended: ContainerEnded) -> None:
         if ended not in self._notices:
-            for_roles = (
-                [Role.DECODE] if pod.role == Role.PREFILL else list(Role)
-            )  # decode may have stood in for prefill
+            # A decode engine may have stood in for prefill, so its end matters to both roles.
+            for_roles = [Role.DECODE] if pod.role == Role.PREFILL else list(Role)
             self._notices[ended] = Notice(ended, key, for_roles, time.monotonic() + GIVE_UP_SECONDS)
             self._woken.set()
 

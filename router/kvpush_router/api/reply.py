@@ -10,7 +10,6 @@ from typing import cast
 from aiohttp import web
 from aiohttp.http import StreamWriter
 
-from kvpush_connector.contract import Role
 from kvpush_router.api.codecs.base import Codec
 from kvpush_router.api.errors import error_json, error_response
 from kvpush_router.api.usage import answer_with_usage, events_with_usage
@@ -18,7 +17,7 @@ from kvpush_router.budget import Budget, Lease
 from kvpush_router.execution.attempt import Attempt, Context
 from kvpush_router.execution.generation import Generation
 from kvpush_router.execution.sse import Event
-from kvpush_router.scheduling.placement import Reason
+from kvpush_router.scheduling.placement import served_as
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +38,9 @@ class _HeadersWithFirstWrite(web.StreamResponse):
 
 def served_headers(attempt: Attempt) -> dict[str, str]:
     """Returns the headers that tell a client how its request was served."""
-    if reason := attempt.unsplit_reason:
-        how = {"X-KVPush-Served": f"{'fallback' if reason.is_fallback else 'local'}; reason={reason}"}
-    else:
-        assert attempt.prefill
-        served = f"split; reason={Reason.PREFILL_BUSY}" if attempt.prefill.role is Role.DECODE else "split"
-        how = {"X-KVPush-Served": served, "X-KVPush-Prefill": attempt.prefill.engine}
+    how = {"X-KVPush-Served": served_as(attempt.unsplit_reason, attempt.prefill)}
+    if attempt.prefill and not attempt.unsplit_reason:
+        how["X-KVPush-Prefill"] = attempt.prefill.engine
     endpoint = attempt.endpoint
     if str(endpoint.name) != endpoint.engine:
         how["X-KVPush-Endpoint"] = endpoint.name

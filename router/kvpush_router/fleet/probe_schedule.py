@@ -39,9 +39,8 @@ def next_probe(pair: Pair) -> tuple[Urgency, float]:
     """Returns how urgent the pair's next probe is, and the time from which it is due."""
     health = pair.health
     if pair.has_stand_in and health.failures:
-        return Urgency.ROUTINE, health.backoff_until + min(
-            IDLE_SECONDS, FAILED_STAND_IN_SECONDS * (health.failures - 1)
-        )
+        pause = min(IDLE_SECONDS, FAILED_STAND_IN_SECONDS * (health.failures - 1))
+        return Urgency.ROUTINE, health.backoff_until + pause
     if pair.has_stand_in:
         return (Urgency.ROUTINE, math.inf) if health.is_warm else (Urgency.NEW, 0.0)  # after the other new ones
     if health.failures:

@@ -47,10 +47,8 @@ class PushTimes:
     def _forget_pairs_that_left(self, snapshot: Snapshot) -> None:
         """In a small fleet no newer push would displace theirs, and the pairs that remain would be held to them."""
         if snapshot is not self._snapshot:
-            self._snapshot, present = (
-                snapshot,
-                {pair.health for pair in (*snapshot.pairs(), *snapshot.stand_in_pairs())},
-            )
+            self._snapshot = snapshot
+            present = {pair.health for pair in (*snapshot.pairs(), *snapshot.stand_in_pairs())}
             kept = {key: {h: rate for h, rate in each.items() if h in present} for key, each in self._rates.items()}
             self._rates = defaultdict(dict, {key: rates for key, rates in kept.items() if rates})
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
 
@@ -68,6 +69,14 @@ class Split:
 
 
 Placement = Split | Unsplit
+
+
+def served_as(unsplit_reason: Reason | None, prefill: Endpoint | None) -> str:
+    """The value of X-KVPush-Served. `prefill` is the endpoint that pushed the KV, if the request was split."""
+    if unsplit_reason:
+        return f"{'fallback' if unsplit_reason.is_fallback else 'local'}; reason={unsplit_reason}"
+    assert prefill
+    return f"split; reason={Reason.PREFILL_BUSY}" if prefill.role is Role.DECODE else "split"
 
 
 class Busy(Exception):
