@@ -159,6 +159,18 @@ class Layout(msgspec.Struct, frozen=True):
     shared_settings: tuple[tuple[str, str], ...] = ()  # flags and their values, on which a pair must agree
 
 
+class HttpOptions(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Those of vLLM's flags that only the server in front of the clients can honour. Routers do so in its place."""
+
+    allowed_origins: tuple[str, ...] = ()
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+    keep_alive_seconds: float = 0
+    traces_endpoint: str | None = None
+    traces_protocol: str = "grpc"
+
+
 class Identity(msgspec.Struct, frozen=True):
     """What one endpoint says about itself at `IDENTITY_ROUTE`."""
 
@@ -187,6 +199,7 @@ class Identity(msgspec.Struct, frozen=True):
     protocol_version: int | None = None  # of KVPush's side channel. Engines give it from version 4
     load: LoadReport | None = None  # only if it was asked for, and only with KVPush
     can_stand_in: bool = False  # a decode endpoint that also takes prefill's legs, and pushes their KV
+    http: HttpOptions | None = None
 
     @property
     def name(self) -> EndpointName:

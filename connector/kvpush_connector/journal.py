@@ -10,6 +10,7 @@ headers by that time, so it carries *marks*: SSE comments that the router remove
 A step is one output of the engine, with the events that it caused. After OPEN, the router passes events on only when
 a mark other than FAULT follows them, and keeps each STEP. So the client has seen exactly the steps in the *journal*,
 wherever the stream is cut. The last output has no STEP, which means that a finished answer is never continued.
+Any stream may have a RECEIPT before its last events. See `receipt`.
 
 To resume, the router sends the request again, with the journal in `kv_transfer_params`. The new engine replays those
 steps through its detokenizer and parsers, drops their events, and generates on as if it had preempted the request.
@@ -31,7 +32,7 @@ RESUMED_TOKENS_PARAMETER = "resumed_tokens"  # their tokens alone, from the API 
 
 # JSON escapes every line break, so no text of a model or a user can hold these bytes.
 MARK_START, MARK_END = b"\n:kvpush ", b"\n\n"
-OPEN, STEP, KEEP_ALIVE, END, FAULT = b"O", b"S", b"K", b"E", b"F"
+OPEN, STEP, KEEP_ALIVE, END, FAULT, RECEIPT = b"O", b"S", b"K", b"E", b"F", b"R"
 
 TokenId = Annotated[int, Meta(ge=0)]
 Logprob = tuple[TokenId, float, int | None, str | None]  # a token, its logprob, its rank and its text

@@ -12,7 +12,7 @@ from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_connector.metrics import PUSH_METRICS
 from kvpush_connector.serving.engine import CoreSilent, Engine
 
-GENERATING_ROUTES = ("/completions", "/v1/responses", "/v1/messages")
+GENERATING_ROUTES = ("/completions", "/v1/responses", "/v1/messages", "/invocations", "/completions/batch")
 
 
 class HttpError(Exception):

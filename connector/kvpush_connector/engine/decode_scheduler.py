@@ -20,6 +20,7 @@ from kvpush_connector.handoff.effects import Effect, Fail, Reconnect, StartAnswe
 from kvpush_connector.handoff.messages import Outcome, Peer
 from kvpush_connector.handoff.requests import DecodeParams, handoff_id
 from kvpush_connector.journal import RESUMED_TOKENS_PARAMETER
+from kvpush_connector.receipt import KV_WAIT_PARAMETER, KvWait
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
 
@@ -42,6 +43,15 @@ class Leg:
     is_in_handoff: bool = False  # the state machine knows it
     has_failed: bool = False  # it is to end as soon as vLLM lets it
     armed_ranks: int = 0
+    arrived_at: float | None = None  # set if the API server has asked for a `KvWait`
+    room_at: float | None = None
+    landed_at: float | None = None
+
+    def kv_wait(self) -> dict[str, object] | None:
+        if self.arrived_at is None or self.room_at is None or self.landed_at is None:
+            return None
+        kv_wait = KvWait(self.room_at - self.arrived_at, self.landed_at - self.arrived_at)
+        return {KV_WAIT_PARAMETER: msgspec.to_builtins(kv_wait)}
 
 
 class DecodeScheduler(LegScheduler):
@@ -73,6 +83,7 @@ class DecodeScheduler(LegScheduler):
                 self._legs[request.id] = Leg(has_failed=True)
                 return
             self._legs[request.id] = Leg(handoff, checked.prefill, checked.local_below, is_in_handoff=True)
+            self._legs[request.id].arrived_at = now if params.get(KV_WAIT_PARAMETER) else None
             self._request_ids[handoff] = request.id
             if checked.first_token and RESUMED_TOKENS_PARAMETER not in params:
                 self._legs[request.id].awaits_first_token = request
@@ -99,21 +110,23 @@ class DecodeScheduler(LegScheduler):
                 leg.progress = Progress.UNKNOWN
                 self._shared.orders.refuse.append(request.id)
             else:
-                leg.progress = Progress.WAITING
+                leg.progress, leg.room_at = Progress.WAITING, now
                 pinned = self._core.pin(self._core.blocks_to_receive(blocks))
                 if leg.awaits_first_token and not self._core.make_room_for_first_token(request):
                     leg.awaits_first_token = None
                 self.side.allocated(leg.handoff, pinned)
                 self._shared.orders.receive[request.id] = leg.prefill, pinned
 
-    def finish_request(self, request: Request, block_ids: BlockIds) -> None:
-        if request.id in self._legs:
-            with self._shared.event() as now:
-                leg = self._legs.pop(request.id)
-                self._request_ids.pop(leg.handoff or "", None)
-                if leg.progress is Progress.WAITING:
-                    self._shared.orders.fail.append(request.id)
-                self._leave_handoff(leg, now)
+    def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
+        if request.id not in self._legs:
+            return None
+        with self._shared.event() as now:
+            leg = self._legs.pop(request.id)
+            self._request_ids.pop(leg.handoff or "", None)
+            if leg.progress is Progress.WAITING:
+                self._shared.orders.fail.append(request.id)
+            self._leave_handoff(leg, now)
+        return leg.kv_wait()
 
     def before_step(self) -> None:
         legs, ranks = self._legs.values(), self._shared.me.ranks
@@ -149,6 +162,7 @@ class DecodeScheduler(LegScheduler):
             for handoff, leg in self._in_handoff(received):
                 leg.is_in_handoff = False  # it was never told to fail, so every rank has seen the write land
                 self.side.landed(handoff)
+                leg.landed_at = now
                 if leg.on_landing:
                     leg.on_landing()
             for request_id in self._legs.keys() & received:

@@ -28,7 +28,7 @@ class Engine:
     def __init__(self, app: App) -> None:
         self._server = server = Server(app)
         self._has_our_connector = server.connector is Connector.KV_PUSH
-        self._watcher = Watcher(app, server.connector) if is_qualified() else None
+        self._watcher = Watcher(app, server.connector, server.logs_requests) if is_qualified() else None
 
     @property
     def is_draining(self) -> bool:
@@ -84,6 +84,7 @@ class Engine:
             protocol_version=PROTOCOL_VERSION if self._has_our_connector else None,
             load=status.load,
             can_stand_in=self._has_our_connector and contract.can_stand_in(server.role),
+            http=server.http_options,
         )
 
 

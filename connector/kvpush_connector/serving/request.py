@@ -13,6 +13,7 @@ import msgspec
 from kvpush_connector import journal
 from kvpush_connector.asgi import Message, Send
 from kvpush_connector.journal import Fault, Opening, Step, mark
+from kvpush_connector.receipt import RECEIPT_HEADER, KvWait, Receipt, Steps
 from kvpush_connector.serving.recorder import Recorder, ReplayDiffers
 from kvpush_connector.vllm_adapter.frontend import Frontend, Output, Submission, is_refusal
 from kvpush_connector.vllm_adapter.server_protocols import Outputs
@@ -34,7 +35,13 @@ class WatchedRequest:
         self._replay: list[tuple[Step, Output]] = []
         self._fault: Fault | None = None
         self._is_streaming = self._is_open = self._awaits_kv = self._has_finished = False
-        self._tokens = self._early_tokens = 0
+        self._tokens = self._early_tokens = self._prompt_tokens = self._resumed_tokens = 0
+        self._steps: Steps | None = None
+        self._kv_wait: KvWait | None = None
+
+    @property
+    def receipt(self) -> Receipt:
+        return Receipt(self._prompt_tokens, self._resumed_tokens + self._tokens, self._steps, self._kv_wait)
 
     # Between vLLM's handler and its engine.
 
@@ -52,6 +59,8 @@ class WatchedRequest:
             except ValueError as error:
                 await self._decline_to_resume(error)
                 raise
+        if submission.awaits_kv and self._frontend.has_our_connector:
+            submission.ask_for_kv_wait()
 
     async def follow(self, outputs: Outputs) -> Outputs:
         """Passes the engine's outputs on to the handler, after those of the journal."""
@@ -61,6 +70,9 @@ class WatchedRequest:
                     output = Output(raw)
                     self._tokens += len(output.tokens)
                     self._has_finished = output.is_last
+                    if output.is_last:
+                        self._prompt_tokens += output.prompt_tokens
+                        self._steps, self._kv_wait = self._steps or output.steps, output.take_kv_wait()
                     if fault := self._fault_in(output):
                         await self._report(fault)
                     if not self._recorder:
@@ -107,6 +119,8 @@ class WatchedRequest:
             headers.append((journal.FAULT_HEADER.encode(), self._fault.encode()))
         if self._has_finished and 0 < self._tokens <= self._early_tokens:
             headers.append((journal.EARLY_END_HEADER.encode(), b"1"))
+        if self._has_finished and not self._is_streaming:
+            headers.append((RECEIPT_HEADER.encode(), msgspec.json.encode(self.receipt)))
         return message | {"headers": headers}
 
     async def _end_stream(self, body: bytes) -> None:
@@ -115,6 +129,8 @@ class WatchedRequest:
         if self._recorder:
             self._recorder.hold(body)
             body = self._recorder.take_held() + mark(journal.END)
+        if self._has_finished:
+            body = mark(journal.RECEIPT, msgspec.json.encode(self.receipt)) + body
         self._is_streaming = False
         await self._send({"type": "http.response.body", "body": body})
 
@@ -154,7 +170,8 @@ class WatchedRequest:
             raise ValueError("it is not a stream that this engine keeps a journal of")
         if self._opening.digest != self._digest:
             raise ValueError("this engine has built another prompt, or runs another model")
-        submission.resume_after([token for step in steps for token in step.tokens])
+        submission.resume_after(tokens := [token for step in steps for token in step.tokens])
+        self._resumed_tokens = len(tokens)
         for number, step in enumerate(steps, 1):
             self._replay.append((step, submission.replay(step)))
             if number % STEPS_BETWEEN_PAUSES == 0:

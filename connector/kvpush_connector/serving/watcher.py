@@ -9,6 +9,7 @@ from kvpush_connector import journal
 from kvpush_connector.asgi import Receive, Scope, Send
 from kvpush_connector.contract import Connector
 from kvpush_connector.journal import Watch
+from kvpush_connector.receipt import CLIENT_ID_HEADER
 from kvpush_connector.serving.request import WatchedRequest, log
 from kvpush_connector.vllm_adapter.frontend import Frontend, Submission
 from kvpush_connector.vllm_adapter.server_protocols import App, Outputs
@@ -20,10 +21,10 @@ _current: ContextVar[WatchedRequest | None] = ContextVar("kvpush_request", defau
 
 
 class Watcher:
-    def __init__(self, app: App, connector: Connector) -> None:
+    def __init__(self, app: App, connector: Connector, logs_requests: bool) -> None:
         """Call it on the server's event loop."""
-        self.frontend = Frontend(app)
         self._keeps_journals = connector is Connector.KV_PUSH  # a stock connector cannot give its core the tokens
+        self.frontend, self._logs_requests = Frontend(app, connector is Connector.KV_PUSH), logs_requests
         self._requests: dict[WatchedRequest, bytes] = {}  # each with the id that the router gave it
         self._loop, self._active_at = asyncio.get_running_loop(), time.monotonic()
         self._handle = self.frontend.hook(self._serve, self._follow, self._submit, self._on_drain)
@@ -47,6 +48,9 @@ class Watcher:
         if not self._requests:
             self._active_at = time.monotonic()
         self._requests[request], token = headers.get(b"x-request-id", b""), _current.set(request)
+        if self._logs_requests and (client_id := headers.get(CLIENT_ID_HEADER.lower().encode())):
+            ids = (each.decode("latin-1") for each in (client_id, self._requests[request]))
+            log.info("kvpush: the client's request %r is %r here", *ids)
         try:
             await self._handle(scope, receive, request.send)
         except Exception:

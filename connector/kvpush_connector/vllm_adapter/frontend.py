@@ -4,9 +4,12 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+import msgspec
+
 from kvpush_connector import contract, journal
 from kvpush_connector.asgi import AsgiApp
 from kvpush_connector.journal import Fault, Logprob, Opening, Step
+from kvpush_connector.receipt import KV_WAIT_PARAMETER, KvWait, Steps
 from kvpush_connector.vllm_adapter import server_protocols as protocols
 from kvpush_connector.vllm_adapter.checks import require
 from kvpush_connector.vllm_adapter.first_token import is_portable
@@ -43,6 +46,28 @@ class Output:
     @property
     def cache_figures(self) -> tuple[int | None, int | None]:
         return self.raw.num_cached_tokens, self.raw.num_cache_creation_tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.raw.prompt_token_ids or ())
+
+    @property
+    def steps(self) -> Steps | None:
+        times = self.raw.metrics
+        if not (times and times.queued_ts and times.scheduled_ts):
+            return None
+        return Steps(
+            max(0.0, times.scheduled_ts - times.queued_ts), max(0.0, times.first_token_ts - times.scheduled_ts)
+        )
+
+    def take_kv_wait(self) -> KvWait | None:
+        """Removes it, or vLLM would put it in the client's answer."""
+        transfer = self.raw.kv_transfer_params
+        if not transfer or KV_WAIT_PARAMETER not in transfer:
+            return None
+        kv_wait = msgspec.convert(transfer.pop(KV_WAIT_PARAMETER), KvWait)
+        self.raw.kv_transfer_params = transfer or None
+        return kv_wait
 
     def set_cache_figures(self, opening: Opening) -> None:
         self.raw.num_cached_tokens = opening.cached_tokens
@@ -98,8 +123,14 @@ class Submission:
         room = self._model.max_model_len - len(self._raw.prompt_token_ids or ())
         most_tokens = min(room, self._sampling.max_tokens or room)
         journal.check_resumed_tokens(tokens, self._model.get_vocab_size(), most_tokens)
-        transfer = self._transfer | {journal.RESUMED_TOKENS_PARAMETER: tokens}
-        self._sampling.extra_args = {**(self._sampling.extra_args or {}), "kv_transfer_params": transfer}
+        self._tell_core(journal.RESUMED_TOKENS_PARAMETER, tokens)
+
+    def ask_for_kv_wait(self) -> None:
+        self._tell_core(KV_WAIT_PARAMETER, True)
+
+    def _tell_core(self, name: str, value: object) -> None:
+        self._transfer[name] = value
+        self._sampling.extra_args = {**(self._sampling.extra_args or {}), "kv_transfer_params": self._transfer}
 
     def replay(self, step: Step) -> Output:
         """Makes a step's output again, which also rebuilds half-sent characters and text held back for stop strings."""
@@ -118,8 +149,8 @@ class Submission:
 
 
 class Frontend:
-    def __init__(self, app: protocols.App) -> None:
-        self._app, self._client = app, app.state.engine_client
+    def __init__(self, app: protocols.App, has_our_connector: bool) -> None:
+        self._app, self._client, self.has_our_connector = app, app.state.engine_client, has_our_connector
         require(self._client, protocols.EngineClient)
         require(self._client.output_processor, protocols.OutputProcessor)
         require(self._client.engine_core, protocols.CoreClient)

@@ -3,10 +3,11 @@
 It also runs beside the stock connectors, on any vLLM, so only `layout` relies on a qualified version.
 """
 
+import os
 from functools import cache
 
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
-from kvpush_connector.contract import Connector, Layout, Progress, Role, handoff_config
+from kvpush_connector.contract import Connector, HttpOptions, Layout, Progress, Role, handoff_config
 from kvpush_connector.vllm_adapter.layout import read_layout
 from kvpush_connector.vllm_adapter.server_protocols import App
 
@@ -30,6 +31,8 @@ class Server:
         self.ranks, self.stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         self.max_requests = config.scheduler_config.max_num_seqs
         self.kv_cache_tokens: int | None = getattr(config.cache_config, "kv_cache_size_tokens", None)
+        self.http_options = _http_options(app.state.args)
+        self.logs_requests = not getattr(app.state.args, "disable_uvicorn_access_log", False)
 
     @property
     def layout(self) -> Layout | None:
@@ -45,6 +48,23 @@ class Server:
             if handoff in request_id:
                 return Progress.WAITING if request.is_prefilling else Progress.GENERATING
         return Progress.UNKNOWN
+
+
+def _http_options(flags: object) -> HttpOptions:
+    def words(name: str) -> tuple[str, ...]:
+        """vLLM takes any JSON for these flags."""
+        given = getattr(flags, name, None) or ()
+        return tuple(map(str, given if isinstance(given, list | tuple) else [given]))
+
+    return HttpOptions(
+        allowed_origins=words("allowed_origins"),
+        allowed_methods=words("allowed_methods"),
+        allowed_headers=words("allowed_headers"),
+        allow_credentials=bool(getattr(flags, "allow_credentials", False)),
+        keep_alive_seconds=max(0, getattr(flags, "sse_keep_alive_interval", 0)),
+        traces_endpoint=getattr(flags, "otlp_traces_endpoint", None),
+        traces_protocol=os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc"),
+    )
 
 
 @cache

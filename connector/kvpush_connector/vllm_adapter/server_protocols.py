@@ -30,7 +30,16 @@ class CompletionOutput(Protocol):
     finish_reason: str | None
 
 
+class RequestTimes(Protocol):
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+
+
 class RequestOutput(Protocol):
+    prompt_token_ids: Sequence[int] | None
+    metrics: RequestTimes | None
+    kv_transfer_params: dict[str, object] | None
     outputs: Sequence[CompletionOutput]
     finished: bool
     num_cached_tokens: int | None
@@ -79,6 +88,7 @@ class EngineClient(Protocol):
 
 
 class AppState(Protocol):
+    args: object  # the flags of `vllm serve`
     vllm_config: VllmConfig
     engine_client: EngineClient
 

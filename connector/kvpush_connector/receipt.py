@@ -1,0 +1,48 @@
+"""What an engine tells a router about a request that has ended: its tokens, and where its time went.
+
+A whole answer has it in `RECEIPT_HEADER`, and a stream in a mark before its end. See `journal`.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+RECEIPT_HEADER = "X-KVPush-Receipt"
+CLIENT_ID_HEADER = "X-KVPush-Client-Id"  # the client's own id for the request, which the engine only logs
+# In decode's `kv_transfer_params`. The API server sets it to true, and the core answers with a `KvWait`.
+KV_WAIT_PARAMETER = "kv_wait"
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class KvWait(msgspec.Struct, frozen=True, array_like=True):
+    """Both times are counted from the request's arrival in decode's core."""
+
+    until_room: Seconds  # then it had blocks for the KV to be written to
+    until_landed: Seconds
+
+
+class Steps(msgspec.Struct, frozen=True, array_like=True):
+    """vLLM's own times, which it does not keep with --disable-log-stats."""
+
+    waited: Seconds  # from the request's arrival in the core until its first step
+    first: Seconds  # from then until that engine's first token
+
+
+class Receipt(msgspec.Struct, frozen=True, array_like=True):
+    prompt_tokens: Count = 0
+    answer_tokens: Count = 0  # with those of the journal, if it resumed a stream
+    steps: Steps | None = None
+    kv_wait: KvWait | None = None
+
+
+_decode = msgspec.json.Decoder(Receipt).decode
+
+
+def read_receipt(json: bytes | bytearray | None) -> Receipt | None:
+    """A receipt is only for the record, so one that cannot be read fails no request."""
+    try:
+        return _decode(json) if json else None
+    except msgspec.DecodeError:
+        return None
