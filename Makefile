@@ -5,7 +5,8 @@ BUILDER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
 VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)')
 SCENARIOS := bad-peer long-prompt chaos flood large-fleet 'slow-link --repeats=5' 'slow-link --repeats=5 --busy' \
-	rollout node-loss wide shifting-load autoscale 'day --hours=24' 'day --engines=256' gitops fleet pairing-at-scale
+	rollout node-loss wide shifting-load autoscale 'day --hours=24' 'day --engines=256' tenants slow-request \
+	gitops fleet pairing-at-scale
 FAULT_TESTS := tests/api_server/test_operator_faults.py
 BESIDE_INSTALL := $(patsubst %,tests/api_server/test_%.py,argocd kstatus lost_nodes problems)
 

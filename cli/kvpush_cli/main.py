@@ -150,10 +150,41 @@ def router(
             help="Seconds for which a client may stop reading or uploading.",
         ),
     ] = Settings.client_stall_seconds,
+    api_key_file: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="Keys for clients, one a line. A change needs no restart."),
+    ] = None,
+    tenant_keys: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="A folder of such files, each named after its tenant.")
+    ] = None,
+    tenant_weight: Annotated[
+        list[str] | None, Option(metavar="NAME=WEIGHT", help="A tenant's share. The default is 1. Repeatable.")
+    ] = None,
+    isolate_tenant_caches: Annotated[
+        bool, Option("--isolate-tenant-caches", help="Keep tenants out of each other's prefix cache.")
+    ] = False,
+    allowed_origin: Annotated[
+        list[str] | None,
+        Option(help="For CORS: an origin, * for all, or empty for none. Repeatable. The default is as the engines'."),
+    ] = None,
+    sse_keep_alive_interval: Annotated[
+        float | None,
+        Option(
+            min=0,
+            envvar="KVPUSH_SSE_KEEP_ALIVE_INTERVAL",
+            help="Seconds of silence after which a stream gets a comment; 0 for none. The default is as the engines'.",
+        ),
+    ] = None,
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        Option(
+            envvar="OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", help="Where to send spans. The default is as the engines'."
+        ),
+    ] = None,
     log_level: LogLevel = LogLevel.INFO,
 ) -> None:
     """Run a router. If KVPUSH_API_KEY is set, clients must present it."""
-    from kvpush_cli.router import run_router
+    from kvpush_cli.router import read_weights, run_router
 
     settings = Settings(
         host=host,
@@ -172,6 +203,13 @@ def router(
         client_stall_seconds=client_stall_timeout,
         ttft_seconds=ttft_objective_ms and ttft_objective_ms / 1e3,
         tpot_seconds=tpot_objective_ms and tpot_objective_ms / 1e3,
+        api_key_file=api_key_file,
+        tenant_keys_folder=tenant_keys,
+        tenant_weights=read_weights(tenant_weight or []),
+        isolate_tenant_caches=isolate_tenant_caches,
+        allowed_origins=tuple(filter(None, allowed_origin)) if allowed_origin else None,
+        keep_alive_seconds=sse_keep_alive_interval,
+        traces_endpoint=otlp_traces_endpoint,
     )
     configure_logging(log_level)
     run_router(settings, prefill or [], decode or [], namespace, instance)

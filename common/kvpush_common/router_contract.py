@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 API_KEY_VARIABLE = "KVPUSH_API_KEY"
+TENANT_NAME = r"^[-_a-zA-Z0-9][-._a-zA-Z0-9]*$"  # a key of a Secret, other than a hidden file's name
 ACCOUNT_ROUTE = "/kvpush/account"
 
 HANDOFFS = "kvpush_router_handoffs"

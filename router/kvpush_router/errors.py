@@ -19,6 +19,11 @@ class Overloaded(Refusal):
     status = 429
 
 
+class QueueFull(Overloaded):
+    def __init__(self) -> None:
+        super().__init__("Every engine is busy and the router's queue is full. Try again shortly.")
+
+
 class NoRoom(Overloaded):
     """The request has waited for the whole queue timeout, in the router or on an engine."""
 

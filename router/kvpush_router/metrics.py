@@ -1,6 +1,10 @@
 """The router's Prometheus metrics."""
 
 import time
+from collections.abc import Collection, Mapping
+from enum import StrEnum
+from functools import cache
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -20,6 +24,18 @@ from kvpush_router.scheduling.placement import Reason
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 RESUME_CAUSES = {Trouble.ABSENT: "drained", Trouble.CRASHED: "crashed", Trouble.LOST: "lost"}
 FAILED_HANDOFF = "handoff"  # after the first token
+MOST_TENANT_LABELS = 256
+OTHER_TENANTS = "(other)"  # which no tenant can be named
+
+
+class Result(StrEnum):
+    """How a request to generate ended."""
+
+    GOOD = "good"  # served, within the objectives if there are any
+    LATE = "late"
+    SHED = "shed"  # with a 429
+    LEFT = "left"  # by its client
+    ERROR = "error"
 
 
 class Metrics:
@@ -66,6 +82,21 @@ class Metrics:
         self.queued = gauge("queued_requests", "Requests that wait for room on an engine.")
         self.active = gauge("active_requests", "Requests under way, queued ones included.")
         self.first_byte = seconds("first_byte", "Time to a stream's first event, queueing and retries included.")
+        self._results = counter("results", "Requests to generate that have ended.", "result")
+        self._stages = Histogram(
+            "kvpush_router_stage_seconds",
+            "The time that served requests spent in each stage.",
+            ["stage", "streamed"],
+            buckets=(*SECONDS, 300),
+            registry=registry,
+        )
+        self._stage_series = cache(self._stages.labels)  # which takes longer than an observation
+        self._tenant_requests = counter("tenant_requests", "The same as results, by tenant.", "tenant", "result")
+        self._tenant_tokens = counter("tenant_tokens", "Tokens of prompts and completions.", "tenant", "kind")
+        self._tenant_queued = gauge("tenant_queued_requests", "Requests that wait for their turn.", "tenant")
+        self._tenants: set[str] = set()  # that have a label of their own
+        for result in Result:
+            self._results.labels(result)
         for reason in Reason:
             self.unsplit_counter(reason)  # so that a rate exists before the first fault
         for cause in (*RESUME_CAUSES.values(), FAILED_HANDOFF):
@@ -75,6 +106,32 @@ class Metrics:
         """Call it on the event loop's thread."""
         before, self._loop_seconds = self._loop_seconds, time.thread_time()
         self._loop_busy.inc(self._loop_seconds - before)
+
+    def count_generation(self, tenant: str, result: Result, prompt_tokens: int, answer_tokens: int) -> None:
+        self._results.labels(result).inc()
+        if tenant:
+            self._tenant_requests.labels(label := self._label_of(tenant), result).inc()
+            self._tenant_tokens.labels(label, "prompt").inc(prompt_tokens)
+            self._tenant_tokens.labels(label, "completion").inc(answer_tokens)
+
+    def time_stages(self, stages: Mapping[Any, float], is_streamed: bool) -> None:
+        for stage, seconds in stages.items():
+            self._stage_series(stage, "true" if is_streamed else "false").observe(seconds)
+
+    def show_tenants(self, with_keys: Collection[str], queued: Mapping[str, int]) -> None:
+        """Sets the gauge of each tenant's queue, and drops the series of those that have lost their keys."""
+        for tenant in [each for each in self._tenants if each not in with_keys]:
+            self._tenants.remove(tenant)
+            for family in (self._tenant_requests, self._tenant_tokens):
+                family.remove_by_labels({"tenant": tenant})
+        self._tenant_queued.clear()
+        for tenant in self._tenants | queued.keys() - {""}:
+            self._tenant_queued.labels(self._label_of(tenant)).inc(queued.get(tenant, 0))
+
+    def _label_of(self, tenant: str) -> str:
+        if len(self._tenants) < MOST_TENANT_LABELS:
+            self._tenants.add(tenant)
+        return tenant if tenant in self._tenants else OTHER_TENANTS
 
     def count_resume(self, failure: Failure, seconds: float) -> None:
         cause = FAILED_HANDOFF

@@ -10,10 +10,12 @@ from kvpush_common.plan import Plan
 from kvpush_connector.contract import PushTime
 from kvpush_connector.load_report import LoadReport
 from kvpush_router.api.drain import Drain
+from kvpush_router.api.key_files import Keys
 from kvpush_router.api.monitoring import Monitoring
 from kvpush_router.api.parser import Parser
 from kvpush_router.api.request import probe_request
 from kvpush_router.api.server import Server
+from kvpush_router.api.tracing import Tracing
 from kvpush_router.api.turns import Turns
 from kvpush_router.budget import Budget
 from kvpush_router.clock import ResponsiveClock
@@ -22,6 +24,7 @@ from kvpush_router.execution.client import EndpointClient
 from kvpush_router.execution.generation import Generation
 from kvpush_router.execution.probe import send_probe
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.http_options import FollowedOptions
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.probe_schedule import probe_sizes
@@ -42,7 +45,8 @@ class Router:
         client = EndpointClient(session, self.fleet, self.clock, self.budget)
         self._context = Context(settings, client, self.metrics, self.clock, self.supervisor, self._on_push_times)
         self._turns, self.drain, self._push_times = Turns(), Drain(), PushTimes()
-        self._parser = Parser(self._turns)
+        self._parser, self.keys = Parser(self._turns), Keys(settings)
+        self._options, self._tracing = FollowedOptions(settings), Tracing(self.supervisor)
         # A queued request may be waiting for a probe's result, or for its own patience with that probe to run out.
         self.prober = Prober(self.fleet, settings, self._send_probe, self.scheduler.queue.wake_first)
 
@@ -51,12 +55,16 @@ class Router:
         self.supervisor.keep_running("clock", self.clock.run)
         self.supervisor.keep_running("monitor", self.fleet.run)
         self.supervisor.keep_running("engine connection sweeper", self._context.client.pool.close_idle_connections)
+        self._tracing.follow(self._options.current)
+        if self.settings.api_key_file or self.settings.has_tenants:
+            self.supervisor.keep_running("key reader", self.keys.follow)
         if self.settings.probes_per_minute:
             self.supervisor.keep_running("prober", self.prober.run)
 
     async def close(self) -> None:
         await self.supervisor.close()
         await self._parser.close()
+        await self._tracing.close()
 
     def set_plan(self, plan: Plan | None) -> None:
         self.fleet.set_plan(plan)
@@ -64,7 +72,9 @@ class Router:
     def application(self) -> web.Application:
         new_generation = partial(Generation, self._context, self.scheduler, self.fleet)
         app = web.Application()
-        monitoring = Monitoring(self.fleet, self.prober, self.scheduler, self.metrics, self.supervisor, self.budget)
+        monitoring = Monitoring(
+            self.fleet, self.prober, self.scheduler, self.metrics, self.supervisor, self.budget, self.keys
+        )
         app.add_routes(monitoring.routes())
         server = Server(
             self._context,
@@ -72,14 +82,19 @@ class Router:
             self._turns,
             self._parser,
             self.drain,
+            self.keys,
+            self._options,
+            self._tracing,
             new_generation,
             lambda: self.fleet.is_suspended,
         )
-        app.add_routes(server.routes())
+        server.add_to(app)
         return app
 
     def _on_fleet_change(self) -> None:
         self.metrics.plan_version.set(self.fleet.plan.version if self.fleet.plan else 0)
+        self._options.follow(self.fleet.usable)
+        self._tracing.follow(self._options.current)
         self.prober.wake()
         self.scheduler.queue.wake_first()
 

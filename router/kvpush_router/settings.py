@@ -1,7 +1,9 @@
 """What a router can be told, and the limits that it keeps. This module is cheap to import."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 
 from kvpush_connector.contract import Connector
 
@@ -42,7 +44,23 @@ class Settings:
     client_stall_seconds: float = 30  # after which a client that neither reads nor uploads is cut off
     ttft_seconds: float | None = None  # the objectives: for the first token, and for the mean time of the others
     tpot_seconds: float | None = None
+    api_key_file: Path | None = None  # of keys, one a line. It is read again whenever it changes
+    tenant_keys_folder: Path | None = None  # of such files, each named after its tenant
+    tenant_weights: Mapping[str, int] = field(default_factory=dict, hash=False)
+    isolate_tenant_caches: bool = False
+    # Unless they are set, these three are as the engines' own flags say.
+    allowed_origins: tuple[str, ...] | None = None
+    keep_alive_seconds: float | None = None
+    traces_endpoint: str | None = None
 
     @property
     def has_objectives(self) -> bool:
         return bool(self.ttft_seconds or self.tpot_seconds)
+
+    @property
+    def has_tenants(self) -> bool:
+        return self.tenant_keys_folder is not None
+
+    @property
+    def uses_load_reports(self) -> bool:
+        return self.has_objectives or self.has_tenants

@@ -10,6 +10,7 @@ from kvpush_lab.stack import KVPUSH
 FOLDER = paths.CHECKOUT / "examples"
 OTHER_PROJECTS = ("argocd", "eks", "flux", "keda")  # whose CRDs the lab does not have; nor has it the Gateway API's
 EXAMPLES = [path for path in sorted(FOLDER.rglob("*.yaml")) if path.parent.name not in OTHER_PROJECTS]
+EXAMPLES.remove(FOLDER / "gateway" / "inference-pool.yaml")
 TRY = ("apply", "--dry-run=server", "--validate=strict", "-f", "-")
 
 

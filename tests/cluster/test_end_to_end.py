@@ -1,6 +1,8 @@
+import base64
 import json
 import re
 import uuid
+from urllib.error import HTTPError
 
 import pytest
 import yaml
@@ -14,6 +16,7 @@ from tests.support.asking import complete, computed_tokens, pushes, unsplit
 from tests.support.prometheus import prometheus
 from tests.support.resources import conditions
 
+ROUTERS = "kvpush.io/instance=smol,kvpush.io/role=router"
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a green book. " * 8
 
 
@@ -104,8 +107,49 @@ def test_verify_passes_by_way_of_the_api_server(kubectl):
     assert (pair["prefill"], pair["decode"]) == tuple(only_engine(kubectl, role)[0] for role in ("prefill", "decode"))
 
 
+def test_an_engine_has_no_api_token_and_serving_goes_on_with_the_operator_down(kubectl):
+    assert not kubectl.succeeds("exec", only_engine(kubectl, "decode")[0], "--", "ls", "/var/run/secrets/kubernetes.io")
+    home = kubectl.within("kvpush-system")
+    home("scale", "deployment/kvpush-operator", "--replicas=0")
+    try:
+        wait_until(lambda: not home.items("pods"), "the operator to stop")
+        assert complete(deploy.service_url(kubectl, "smol"), f"Alone. {STORY}", 2)[1] == "split"
+    finally:
+        home("scale", "deployment/kvpush-operator", "--replicas=2")
+
+
+def set_keys(kubectl, **tenants):
+    """A change to a pod makes its kubelet fetch the Secret now, and not within a minute and a half."""
+    data = {name: base64.b64encode(keys.encode()).decode() for name, keys in tenants.items()}
+    kubectl.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "teams"}, "data": data})
+    kubectl("annotate", "pods", "--selector", ROUTERS, "--overwrite", f"nudge={uuid.uuid4()}")
+
+
+def ask(url, key):
+    body = {"prompt": f"{uuid.uuid4()} {STORY}", "max_tokens": 4, "stream": True}
+    try:
+        with client.request(f"{url}/v1/completions", body, headers={"X-Api-Key": key}) as response:
+            return response.read() and response.status
+    except HTTPError as error:
+        with error:
+            return error.status
+
+
+@pytest.fixture(scope="module")
+def shared_url(kubectl):
+    """From here on the model has tenants, and its routers are behind the Service of the example for two zones."""
+    zone, _, service, _ = yaml.safe_load_all((paths.CHECKOUT / "examples/gateway/two-zones.yaml").read_text())
+    set_keys(kubectl, search="first")
+    router = zone["spec"]["router"] | {"tenantKeysSecretRef": {"name": "teams"}}
+    kubectl("patch", "di", "smol", "--type=merge", "-p", json.dumps({"spec": {"router": router}}))
+    kubectl.apply(service)
+    deploy.wait_until_settled(kubectl, "smol")
+    deploy.wait_for_routers(kubectl, "smol")
+    return deploy.service_url(kubectl, "qwen")
+
+
 def test_every_query_of_the_alerts_and_the_dashboard_has_data_in_a_real_prometheus(
-    kubectl, prometheus_program, tmp_path
+    kubectl, shared_url, prometheus_program, tmp_path
 ):
     files = paths.CHART / "files"
     (group,) = yaml.safe_load((files / "alerts.yaml").read_text())["groups"]
@@ -124,7 +168,7 @@ def test_every_query_of_the_alerts_and_the_dashboard_has_data_in_a_real_promethe
     with prometheus(prometheus_program, kubectl, tmp_path) as has_data:
 
         def all_have_data():
-            complete(deploy.service_url(kubectl, "smol"), f"{uuid.uuid4()} {STORY}", 4, stream=True)
+            assert ask(shared_url, "first") == 200
             queries.difference_update([query for query in queries if has_data(query)])
             print(queries)
             return not queries
@@ -132,12 +176,26 @@ def test_every_query_of_the_alerts_and_the_dashboard_has_data_in_a_real_promethe
         wait_until(all_have_data, "data for every query", 90, interval=1)
 
 
-def test_an_engine_has_no_api_token_and_serving_goes_on_with_the_operator_down(kubectl):
-    assert not kubectl.succeeds("exec", only_engine(kubectl, "decode")[0], "--", "ls", "/var/run/secrets/kubernetes.io")
-    home = kubectl.within("kvpush-system")
-    home("scale", "deployment/kvpush-operator", "--replicas=0")
-    try:
-        wait_until(lambda: not home.items("pods"), "the operator to stop")
-        assert complete(deploy.service_url(kubectl, "smol"), f"Alone. {STORY}", 2)[1] == "split"
-    finally:
-        home("scale", "deployment/kvpush-operator", "--replicas=2")
+def test_a_key_is_rotated_with_no_restart_and_routers_that_cannot_serve_leave_the_shared_service(kubectl, shared_url):
+    routers = deploy.pod_urls(kubectl, "smol", "router")
+
+    def all_answer(key, status):
+        return all(ask(url, key) == status for url in routers.values())
+
+    def ready_routers():
+        (each,) = kubectl.items("endpointslices", "kubernetes.io/service-name=qwen")
+        return sum(endpoint["conditions"]["ready"] for endpoint in each["endpoints"])
+
+    set_keys(kubectl, search="first\nsecond\n")
+    wait_until(lambda: all_answer("second", 200), "the new key", 120)
+    assert all_answer("first", 200) and ready_routers() == 2
+    set_keys(kubectl, search="")
+    wait_until(lambda: not ready_routers(), "the routers to leave the Service", 120)
+    assert all_answer("first", 401) and all_answer("", 401)
+    wait_until(lambda: "no API key" in str(conditions(kubectl.get("di", "smol"))), "the status to say why")
+    set_keys(kubectl, search="second")
+    wait_until(lambda: ready_routers() == 2, "the routers to come back", 120)
+    pods = kubectl.items("pods", ROUTERS)
+    assert [
+        pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods if pod["metadata"]["name"] in routers
+    ] == [0, 0]

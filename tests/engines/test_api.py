@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from types import SimpleNamespace
 
 import anthropic
@@ -14,8 +15,12 @@ from kvpush_lab.engines import Model, engine_environment
 from kvpush_lab.fetch.engine import PYTHON
 from kvpush_lab.processes import run, wait_until
 from tests.support.asking import kv_use, pushes
+from tests.support.collector import span_collector
+from tests.support.stacks import frozen
+from tests.support.vllm_routes import unclassified
 
 MODEL = Model.REAL.served_name
+PAGE = "https://chat.example"
 QUESTION = [{"role": "user", "content": "Name three colours of the rainbow."}]
 SCHEMA = {
     "type": "object",
@@ -41,12 +46,17 @@ def urls(stack, tmp_path_factory):
     run(PYTHON, "-c", MAKE_ADAPTER, adapter)
     flags = ["--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     flags += ["--enable-lora", "--lora-dtype=auto", "--lora-modules", f"tuned={adapter}"]
-    stack.engine_variables["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
-    # With the single write, which no other test on real engines uses.
-    prefill, decode = (stack.start_engine(role, Model.REAL, flags=flags, push_while_prefilling=False) for role in Role)
-    stack.wait_for_engines()
-    router = stack.start_router("--min-remote-prefill-tokens=0")
-    yield SimpleNamespace(router=router.url, prefill=prefill.url, decode=decode.url)
+    flags += [f'--allowed-origins=["{PAGE}"]', "--sse-keep-alive-interval=1", "--no-disable-uvicorn-access-log"]
+    stack.engine_variables |= {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "OTEL_BSP_SCHEDULE_DELAY": "100"}
+    with span_collector() as (collector, spans):
+        flags += [f"--otlp-traces-endpoint={collector}", "--enable-tokenizer-info-endpoint"]
+        # With the single write, which no other test on real engines uses.
+        engines = [stack.start_engine(role, Model.REAL, flags=flags, push_while_prefilling=False) for role in Role]
+        stack.wait_for_engines()
+        # A keep-alive would send the headers before they could say how a request was served.
+        router = stack.start_router("--min-remote-prefill-tokens=0", "--sse-keep-alive-interval=0")
+        prefill, decode = engines
+        yield SimpleNamespace(router=router.url, prefill=prefill.url, decode=decode.url, log=router.log, spans=spans)
     wait_until(lambda: not kv_use(prefill.url) and not kv_use(decode.url), "both caches to empty", 5)
 
 
@@ -60,9 +70,13 @@ def comparable(value):
     return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
 
 
-def answer(url, path, body):
-    with client.request(url + path, body) as response:
+def answer(url, path, body, headers=None):
+    with client.request(url + path, body, headers=headers) as response:
         return list(client.events(response)) if body.get("stream") else json.load(response), response.headers
+
+
+def log_line(log, request_id):
+    return json.loads(wait_until(lambda: next((s for s in log.open() if request_id in s), None), "the log line", 10))
 
 
 def joined(events):
@@ -108,6 +122,15 @@ CASES = {
     "responses, streamed": ("/v1/responses", {"input": "Name a colour.", "max_output_tokens": 6, "stream": True}, True),
     "messages": ("/v1/messages", CHAT, True),
     "messages, streamed": ("/v1/messages", CHAT | {"stream": True}, True),
+    "JSON that only Python accepts": (
+        "/v1/chat/completions",
+        CHAT | {"user": "id \ud83d", "logit_bias": {"5": float("-inf")}},
+        True,
+    ),
+    "invocations of a chat, streamed": ("/invocations", CHAT | USAGE, True),
+    "invocations of a completion": ("/invocations", COMPLETION, True),
+    "a batch of chats": ("/v1/chat/completions/batch", CHAT | {"messages": [QUESTION, QUESTION]}, False),
+    "scoring": ("/generative_scoring", {"query": "Red is", "items": [" warm"], "label_token_ids": [504, 282]}, False),
 }
 
 
@@ -116,11 +139,17 @@ def test_the_whole_answer_equals_one_engines(urls, case):
     path, body, splits = CASES[case]
     body = {"model": MODEL, "temperature": 0} | body
     ours, headers = answer(urls.router, path, body | {"cache_salt": f"split {case}"})
+    line = log_line(urls.log, headers["X-Request-Id"])
     theirs, _ = answer(urls.prefill, path, body | {"cache_salt": f"alone {case}"})
     assert headers["X-KVPush-Served"] == ("split" if splits else "local; reason=unsplittable")
     if body.get("stream"):
         ours, theirs = joined(ours), joined(theirs)
     assert comparable(ours) == comparable(theirs)
+    last = theirs[-1] if body.get("stream") else theirs
+    usage = last.get("response", last)["usage"]
+    assert line["completion_tokens"] == usage.get("completion_tokens", usage.get("output_tokens"))
+    assert line["prompt_tokens"] == usage.get("prompt_tokens", usage.get("input_tokens"))
+    assert "tokens_estimated" not in line
 
 
 def test_the_adapter_changes_the_answer(urls):
@@ -135,15 +164,83 @@ def test_cached_tokens_are_what_prefill_had_cached(urls):
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 128]
 
 
-def test_tokenize_passes_through(urls):
-    body = {"prompt": "Hello there"}
-    assert answer(urls.router, "/tokenize", body)[0] == answer(urls.prefill, "/tokenize", body)[0]
+@pytest.mark.parametrize(("path", "body"), [("/tokenize", {"prompt": "Hello there"}), ("/tokenizer_info", None)])
+def test_routes_that_generate_nothing_pass_through(urls, path, body):
+    assert client.request_json(urls.router + path, body) == client.request_json(urls.prefill + path, body)
+
+
+def test_every_route_of_a_running_engine_is_classified(urls):
+    assert unclassified(client.request_json(f"{urls.prefill}/openapi.json")["paths"]) == []
+
+
+def test_a_clients_id_and_trace_lead_to_both_engines(stack, urls):
+    request_id, trace_id = secrets.token_hex(8), secrets.token_hex(16)
+    own = {"X-Request-Id": request_id, "traceparent": f"00-{trace_id}-{'1' * 16}-01", "Origin": PAGE}
+    _, headers = answer(urls.router, "/v1/chat/completions", CHAT | {"user": "x" * 2**20}, own)
+    line = log_line(urls.log, request_id)
+    assert headers["Access-Control-Allow-Origin"] == PAGE and line["trace_id"] == trace_id
+    assert [each.partition(";")[0] for each in headers["Server-Timing"].split(", ")][-2:] == ["transfer", "decode"]
+    for (engine,) in stack.engines.values():
+        assert f"{request_id!r} is {line['engine_request_id']!r}" in engine.log.read_text()
+
+    def children():
+        spans = [span for span in urls.spans if span.trace_id.hex() == trace_id]
+        ours = [span.span_id for span in spans if span.name == "POST /v1/chat/completions"]
+        return [span.name for span in spans if span.parent_span_id in ours]
+
+    wait_until(lambda: children().count("llm_request") == 2 and "prefill" in children(), "the joined spans", 30)
+
+
+@pytest.fixture(scope="module")
+def tenants_router(stack, urls, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys")
+    for tenant in "ab":
+        (keys / tenant).write_text(tenant)
+    router = stack.start_router("--min-remote-prefill-tokens=0", f"--tenant-keys={keys}", "--isolate-tenant-caches")
+    yield router.url
+    router.daemon.kill()
+
+
+LONG = "The lighthouse keeper counted the ships that passed. " * 16
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": LONG}),
+        ("/v1/responses", {"input": f"1 {LONG}", "max_output_tokens": 1}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": f"2 {LONG}"}]}),
+        ("/invocations", {"messages": [{"role": "user", "content": f"3 {LONG}"}]}),
+        ("/v1/chat/completions/batch", {"messages": [[{"role": "user", "content": f"4 {LONG}"}]]}),
+        ("/generative_scoring", {"query": f"5 {LONG}", "items": [" no"], "label_token_ids": [504]}),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_an_isolated_tenant_hits_its_own_cache_and_no_others(urls, tenants_router, path, body):
+    def hits():
+        return sum(client.Scrape(url).total("vllm:prefix_cache_hits_total") for url in (urls.prefill, urls.decode))
+
+    def is_hit(tenant):
+        before = hits()
+        answer(tenants_router, path, {"model": MODEL, "max_tokens": 1} | body, {"X-Api-Key": tenant})
+        return hits() > before
+
+    assert [is_hit(tenant) for tenant in "aba"] == [False, False, True]
+
+
+def test_the_engines_keep_alives_come_through_while_prefill_is_still_at_work(stack, tenants_router):
+    with frozen(stack.engines[Role.PREFILL][0]):
+        response = client.request(f"{tenants_router}/v1/chat/completions", CHAT | USAGE, headers={"X-Api-Key": "a"})
+        assert response.readline() == b": keep-alive\n"
+    with response:
+        assert list(client.events(response))[-1]["usage"]["completion_tokens"] == 6
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the library has deprecated its completions call
 def test_the_openai_client(urls):
     with openai.OpenAI(base_url=f"{urls.router}/v1", api_key="none", max_retries=0) as api:
         assert {model.id for model in api.models.list()} == {MODEL, "tuned"}
+        assert api.models.retrieve(MODEL).id == MODEL
         chunks = list(api.chat.completions.create(model=MODEL, messages=QUESTION, max_tokens=4, stream=True))
         assert chunks[-1].choices[0].finish_reason == "length"
         first = api.responses.create(model=MODEL, input="Say hello.", max_output_tokens=4)

@@ -1440,7 +1440,62 @@ spec:
                     - name
                     - key
                     type: object
-                    description: A key that clients must present on every route that engines serve.
+                    description: Keys, one a line, of which clients must present one on every route that engines serve. It
+                      is read live.
+                  tenantKeysSecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: Each entry of this Secret is a tenant, and holds its keys, one a line. Tenants share the
+                      engines fairly.
+                  tenants:
+                    description: The tenants' weights. One that is not listed has the weight 1.
+                    items:
+                      properties:
+                        name:
+                          description: Its entry in the Secret. The keys of apiKeySecretRef belong to the tenant named default.
+                          maxLength: 253
+                          pattern: ^[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                          type: string
+                        weight:
+                          default: 1
+                          description: Its share of the tokens, beside the others' weights, while several tenants want more
+                            than there is.
+                          maximum: 10000
+                          minimum: 1
+                          type: integer
+                      required:
+                      - name
+                      type: object
+                    maxItems: 256
+                    type: array
+                    x-kubernetes-validations:
+                    - rule: self.all(a, self.exists_one(b, b.name == a.name))
+                      message: a tenant is listed twice
+                  isolateTenantCaches:
+                    default: false
+                    description: Keeps tenants out of each other's prefix cache, so that response times show none what another
+                      has sent.
+                    type: boolean
+                  cors:
+                    properties:
+                      allowedOrigins:
+                        items:
+                          maxLength: 300
+                          pattern: ^(\*|[a-z][-+.a-z0-9]*://[-_.:a-z0-9\[\]]+)$
+                          type: string
+                        maxItems: 64
+                        type: array
+                        description: Origins such as https://chat.example.com, or * for all. Unset, they are the engines'
+                          --allowed-origins.
+                    type: object
+                    description: Which web pages may call the API from a browser.
                   fallbackPolicy:
                     default: Local
                     description: 'What happens when no pair can serve a request: Local serves it on one engine, and Fail answers
@@ -1472,8 +1527,8 @@ spec:
                     type: boolean
                   logLevel:
                     default: info
-                    description: debug adds a line for each request, with its ids and engines. No level logs a prompt or a
-                      key.
+                    description: At info there is a line for each request, and warning turns those off. No level logs a prompt
+                      or a key.
                     enum:
                     - debug
                     - info
@@ -1646,11 +1701,16 @@ spec:
                   service:
                     type: ClusterIP
                     port: 8000
+                  isolateTenantCaches: false
                   fallbackPolicy: Local
                   maxQueuedRequests: 4096
                   queueTimeoutSeconds: 120
                   resumeStreams: true
                   logLevel: info
+                x-kubernetes-validations:
+                - rule: has(self.tenantKeysSecretRef) || !(self.isolateTenantCaches || (has(self.tenants) && size(self.tenants)
+                    > 0))
+                  message: tenants and isolateTenantCaches need tenantKeysSecretRef, which says whose each request is
               objectives:
                 properties:
                   timeToFirstTokenMilliseconds:

@@ -55,6 +55,7 @@ def _references(pod: Manifest) -> Iterator[Reference]:
             yield Reference(kinds.SECRET, secret.get("name", ""), secret.get("key"))
     for volume in pod.get("volumes", ()):
         if (secret := volume.get("secret")) and not secret.get("optional"):
-            yield Reference(kinds.SECRET, secret.get("secretName", ""))
+            for item in secret.get("items") or [{}]:
+                yield Reference(kinds.SECRET, secret.get("secretName", ""), item.get("key"))
         if claim := volume.get("persistentVolumeClaim"):
             yield Reference(kinds.CLAIM, claim.get("claimName", ""))

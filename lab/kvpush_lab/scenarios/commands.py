@@ -117,6 +117,28 @@ def shifting_load(
 
 
 @scenario.command()
+def tenants(
+    seconds: Annotated[int, Option(min=30, max=110, help="Of each run.")] = 80,
+    objectives: Annotated[bool, Option("--objectives", help="Give the routers objectives too.")] = False,
+) -> None:
+    """Flood four engines as one tenant, beside a quiet one, and rotate their keys meanwhile. Needs no cluster."""
+    from kvpush_lab.scenarios.tenants import tenants
+
+    tenants(seconds, objectives).announce()
+
+
+@scenario.command()
+def slow_request() -> None:
+    """Slow a request by the queue, by prefill and by a link, and check which stage its log line names."""
+    from kvpush_lab.scenarios.slow_request import slow_request
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = slow_request(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
 def autoscale() -> None:
     """Let the autoscaler take real pods up, down, to zero and back under checked load, then hand a role to an HPA."""
     from kvpush_lab.scenarios.autoscale import autoscale

@@ -36,6 +36,7 @@ class Exchange:
     flaw: Json | None = None  # fields that make the request malformed
     cache_salt: str | None = None
     fields: Json = field(default_factory=dict)  # more for its body
+    headers: dict[str, str] = field(default_factory=dict)
     began: float = field(default_factory=time.monotonic)
     first_token: float | None = None  # or rather the first event, which in most APIs comes with that token
     second_token: float | None = None
@@ -71,7 +72,10 @@ async def stream(
     body = exchange.api.body(exchange.prompt, exchange.max_tokens, exchange.is_streamed)
     body |= {"cache_salt": exchange.cache_salt, **exchange.fields, **(exchange.flaw or {})}
     try:
-        async with asyncio.timeout(seconds), session.post(url + exchange.api, json=body) as response:
+        async with (
+            asyncio.timeout(seconds),
+            session.post(url + exchange.api, json=body, headers=exchange.headers) as response,
+        ):
             exchange.status = response.status
             exchange.served, exchange.prefill, exchange.engine = (
                 response.headers.get(f"X-KVPush-{name}", "") for name in ("Served", "Prefill", "Engine")

@@ -10,13 +10,13 @@ from kvpush_lab.serving_model.engine import Engine, Hardware
 from kvpush_lab.serving_model.events import Events
 from kvpush_lab.serving_model.jobs import Job
 from kvpush_lab.traces import BLOCK_TOKENS, TracedRequest
-from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.member import load_poll_seconds
 from kvpush_router.fleet.snapshot import SnapshotCache
 from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.placement import Busy, Late, Placement, Reason, Split, Unsplit, served_as
 from kvpush_router.scheduling.prefixes import CHUNK_BYTES, NO_PREFIX, Prefix
+from kvpush_router.scheduling.queue import Waiter
 from kvpush_router.scheduling.request import RequestFacts, RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
@@ -62,6 +62,8 @@ class Router:
         def wake() -> None:
             events.after(0, ask_again)
 
+        waiter = Waiter(wake, request.facts.tenant, request.facts.priority, size=0)
+
         def ask_again() -> None:
             if is_waiting and ask():
                 leave()
@@ -71,7 +73,7 @@ class Router:
                 placement = self.scheduler.schedule(request, self._snapshots.at(events.now), events.now)
             except Busy as busy:
                 if is_waiting and isinstance(busy, Late):
-                    queue.note_late(wake)
+                    queue.note_late(waiter)
                 return False
             demand.note_placed(placement)
             self._run(traced, request, placement, end)
@@ -80,7 +82,7 @@ class Router:
         def leave() -> None:
             nonlocal is_waiting
             is_waiting = False
-            queue.leave(wake)
+            queue.leave(waiter)
 
         def time_out() -> None:
             if is_waiting:
@@ -88,9 +90,8 @@ class Router:
                 end(Served())
 
         if self.scheduler.must_queue(request) or not ask():
-            try:
-                queue.join(wake, 0)
-            except Overloaded:
+            queue.join(waiter)
+            if waiter.is_shed:
                 end(Served())
                 return
             is_waiting = True

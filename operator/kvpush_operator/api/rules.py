@@ -53,6 +53,18 @@ def _spec_rules() -> Iterator[Rule]:
         "!has(self.loadBalancerClass) || self.type == 'LoadBalancer'",
         lambda service: "loadBalancerClass" not in service or service["type"] == "LoadBalancer",
     )
+    yield Rule(
+        "router",
+        "tenants and isolateTenantCaches need tenantKeysSecretRef, which says whose each request is",
+        "has(self.tenantKeysSecretRef) || !(self.isolateTenantCaches || (has(self.tenants) && size(self.tenants) > 0))",
+        lambda router: "tenantKeysSecretRef" in router or not (router["isolateTenantCaches"] or router["tenants"]),
+    )
+    yield Rule(
+        "router.tenants",
+        "a tenant is listed twice",
+        "self.all(a, self.exists_one(b, b.name == a.name))",
+        lambda tenants: len({each["name"] for each in tenants}) == len(tenants),
+    )
     extra = "kvTransfer.extraConfig"
     yield Rule(f"{extra}.backends", "kvpush sets this: use kvTransfer.backend", "false", lambda _: False)
     yield Rule(f"{extra}.bidirectional_kv_xfer", "bidirectional transfer is not supported", "!self", lambda on: not on)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from kvpush_common.router_contract import TENANT_NAME
 from kvpush_connector.contract import Connector, Role
 from kvpush_connector.shape import Shape
 from kvpush_operator.api.autoscaling import MOST_REPLICAS as MOST_REPLICAS  # the alias keeps it public
@@ -33,6 +34,7 @@ _WORD = r"^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$"
 Word = Annotated[str, Field(max_length=253, pattern=_WORD)]
 ServedName = Annotated[str, Field(max_length=253, pattern=rf"{_WORD}|^[^-$\x00-\x20\x7f][^$\x00-\x1f\x7f]*$")]
 
+Origin = Annotated[str, Field(max_length=300, pattern=r"^(\*|[a-z][-+.a-z0-9]*://[-_.:a-z0-9\[\]]+)$")]
 Args = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=128)]
 CountOrPercent = Annotated[Int, Field(ge=0)] | Annotated[str, Field(max_length=4, pattern=r"^(100|[1-9]?[0-9])%$")]
 
@@ -233,13 +235,33 @@ class RouterService(Part):
     """The load balancer's implementation, with type LoadBalancer."""
 
 
+class Tenant(Part):
+    name: Annotated[str, Field(max_length=253, pattern=TENANT_NAME)]
+    """Its entry in the Secret. The keys of apiKeySecretRef belong to the tenant named default."""
+    weight: Annotated[Int, Field(ge=1, le=10_000)] = 1
+    """Its share of the tokens, beside the others' weights, while several tenants want more than there is."""
+
+
+class Cors(Part):
+    allowed_origins: Annotated[list[Origin], Field(max_length=64)] | None = None
+    """Origins such as https://chat.example.com, or * for all. Unset, they are the engines' --allowed-origins."""
+
+
 class Router(Part):
     replicas: Annotated[Int, Field(ge=0, le=64)] = 2
     """How many router pods."""
     service: RouterService = RouterService()
     """The Service in front of the routers. It has the resource's name."""
     api_key_secret_ref: SecretKeyRef | None = None
-    """A key that clients must present on every route that engines serve."""
+    """Keys, one a line, of which clients must present one on every route that engines serve. It is read live."""
+    tenant_keys_secret_ref: SecretName | None = None
+    """Each entry of this Secret is a tenant, and holds its keys, one a line. Tenants share the engines fairly."""
+    tenants: Annotated[list[Tenant], Field(max_length=256)] = []
+    """The tenants' weights. One that is not listed has the weight 1."""
+    isolate_tenant_caches: Bool = False
+    """Keeps tenants out of each other's prefix cache, so that response times show none what another has sent."""
+    cors: Cors = Cors()
+    """Which web pages may call the API from a browser."""
     fallback_policy: Literal["Local", "Fail"] = "Local"
     """What happens when no pair can serve a request: Local serves it on one engine, and Fail answers 503."""
     min_remote_prefill_tokens: Annotated[Int, Field(ge=0)] | None = None
@@ -251,7 +273,7 @@ class Router(Part):
     resume_streams: Bool = True
     """A stream goes on elsewhere when its engine is lost. If false, it ends with an error event."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """debug adds a line for each request, with its ids and engines. No level logs a prompt or a key."""
+    """At info there is a line for each request, and warning turns those off. No level logs a prompt or a key."""
     pod_template: PodTemplate = PodTemplate()
     """Merged into the router's pods. Its container is named router."""
 

@@ -2,12 +2,14 @@
 
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest
-from kvpush_common.router_contract import API_KEY_VARIABLE
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.rules import ROUTER_CONTAINER
+from kvpush_operator.api.spec import Router
 from kvpush_operator.manifests import meta, pods
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.merge import merge_templates
+
+API_KEY_FOLDER, API_KEY_FILE, TENANT_KEYS_FOLDER = "/kvpush/api-key", "keys", "/kvpush/tenant-keys"
 
 
 def router_name(inference: Inference) -> str:
@@ -64,6 +66,7 @@ def build_router_deployment(inference: Inference, installation: Installation) ->
         "terminationGracePeriodSeconds": pods.grace_period(drain_seconds),
         "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}},
         "containers": [_container(inference, installation.image, drain_seconds)],
+        "volumes": list(_key_volumes(spec.router).values()),
     }
     ours = {"metadata": {"labels": selector}, "spec": pods.without_empty(pod)}
     return meta.child(
@@ -79,6 +82,17 @@ def build_router_deployment(inference: Inference, installation: Installation) ->
             "template": merge_templates(ours, spec.router.pod_template),
         },
     )
+
+
+def _key_volumes(router: Router) -> dict[str, Manifest]:
+    """By where each is mounted. The kubelet keeps a volume current, so routers need no right to read Secrets."""
+    volumes = {}
+    if key := router.api_key_secret_ref:
+        secret = {"secretName": key.name, "items": [{"key": key.key, "path": API_KEY_FILE}]}
+        volumes[API_KEY_FOLDER] = {"name": "kvpush-api-key", "secret": secret}
+    if tenants := router.tenant_keys_secret_ref:
+        volumes[TENANT_KEYS_FOLDER] = {"name": "kvpush-tenant-keys", "secret": {"secretName": tenants.name}}
+    return volumes
 
 
 def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest:
@@ -97,17 +111,25 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "tpot-objective-ms": inference.spec.objectives.time_per_output_token_milliseconds,
         "drain-timeout": drain_seconds,
         "log-level": router.log_level,
+        "api-key-file": router.api_key_secret_ref and f"{API_KEY_FOLDER}/{API_KEY_FILE}",
+        "tenant-keys": router.tenant_keys_secret_ref and TENANT_KEYS_FOLDER,
     }
     arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    env = [pods.env_field("POD_NAMESPACE", "metadata.namespace")]
-    if router.api_key_secret_ref:
-        env.append(pods.env_secret(API_KEY_VARIABLE, router.api_key_secret_ref))
-    return {
+    arguments += [f"--tenant-weight={tenant.name}={tenant.weight}" for tenant in router.tenants]
+    if router.cors.allowed_origins is not None:
+        arguments += [f"--allowed-origin={origin}" for origin in router.cors.allowed_origins or [""]]
+    switches = {
+        "--no-resume-streams": not router.resume_streams,
+        "--isolate-tenant-caches": router.isolate_tenant_caches,
+    }
+    mounts = [{"name": each["name"], "mountPath": at, "readOnly": True} for at, each in _key_volumes(router).items()]
+    container = {
         "name": ROUTER_CONTAINER,
         "image": image,
         "command": ["kvpush", "router"],
-        "args": arguments if router.resume_streams else [*arguments, "--no-resume-streams"],
-        "env": env,
+        "args": [*arguments, *(name for name, is_on in switches.items() if is_on)],
+        "env": [pods.env_field("POD_NAMESPACE", "metadata.namespace")],
+        "volumeMounts": mounts,
         "ports": [pods.HTTP_CONTAINER_PORT],
         "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": {"memory": "2Gi"}},
         "securityContext": pods.RESTRICTED,
@@ -117,3 +139,4 @@ def _container(inference: Inference, image: str, drain_seconds: int) -> Manifest
         "lifecycle": pods.PRE_STOP,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    return pods.without_empty(container)

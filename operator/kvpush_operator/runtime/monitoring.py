@@ -1,5 +1,6 @@
 """The operator's /health and /metrics."""
 
+import itertools
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
@@ -9,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from kvpush_common.plan import PairState
+from kvpush_connector.contract import Role
 from kvpush_operator.runtime.cache import Cache
 from kvpush_operator.runtime.lease import Lease
 from kvpush_operator.runtime.work_queue import WorkQueue
@@ -39,6 +41,9 @@ class OperatorMetrics(Collector):
         )
         pairs = GaugeMetricFamily("kvpush_resource_pairs", "The plan's pairs, by state.", labels=[*RESOURCE, "state"])
         down = GaugeMetricFamily("kvpush_resource_down", "1 if it has served, and now cannot.", labels=RESOURCE)
+        engines = GaugeMetricFamily(
+            "kvpush_resource_engines", "Engines that are desired, and ready.", labels=[*RESOURCE, "role", "state"]
+        )
         for key in self._cache.resources():
             status = (self._cache.resource(key) or {}).get("status", {})
             is_ready = any((each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", ()))
@@ -49,7 +54,9 @@ class OperatorMetrics(Collector):
                 )
             for state in ("active", PairState.SLOW, PairState.FAILING):
                 pairs.add_metric([*key, state], status.get("pairing", {}).get(state, 0))
-        return conditions, pairs, down
+            for role, state in itertools.product(Role, ("desired", "ready")):
+                engines.add_metric([*key, role, state], status.get(role, {}).get(state, 0))
+        return conditions, pairs, down, engines
 
 
 @asynccontextmanager

@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from kvpush_router import settings
 from kvpush_router.api.json_size import count_marks, measure
+from kvpush_router.api.lenient_json import MaskedJson
 from kvpush_router.api.raw_json import NULL, Fields
 from kvpush_router.errors import BadRequest
 
@@ -19,19 +20,25 @@ TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 ROUTERS_OWN_FIELDS = (*TRANSFER_FIELDS, "request_id")
 WITHIN_EVERY_COUNT_BYTES = 2**20  # a body of this size can break no limit but that of depth
 
-_decode_fields = msgspec.json.Decoder(Fields).decode
+_decode_object = msgspec.json.Decoder(Fields).decode
 
 
 class Body:
     def __init__(self, raw: bytes) -> None:
         """Raises BadRequest unless `raw` is a JSON object. It drops the fields that only the router may set."""
         _check_size(raw)
+        self._lenient: MaskedJson | None = None
         try:
-            self.fields = _decode_fields(memoryview(raw)[len(codecs.BOM_UTF8) * raw.startswith(codecs.BOM_UTF8) :])
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise BadRequest(f"The request's body is not a JSON object: {error}") from error
+            self.fields = _decode_fields(raw)
+        except BadRequest:
+            self._lenient = MaskedJson(raw)
+            self.fields = _decode_fields(self._lenient.masked)
         for name in ROUTERS_OWN_FIELDS:
             self.fields.pop(name, None)
+
+    def as_sent(self, value: Raw) -> Raw:
+        """Returns the client's own bytes of a value at any depth. Only those may go to an engine."""
+        return self._lenient.original_of(value) if self._lenient else value
 
     def has(self, name: str) -> bool:
         return self.fields.get(name, NULL) != NULL
@@ -52,6 +59,13 @@ class Body:
     def parts(self, *names: str) -> list[Raw]:
         """Returns the bytes of those of the fields that are there."""
         return [self.fields[name] for name in names if name in self.fields]
+
+
+def _decode_fields(raw: bytes) -> Fields:
+    try:
+        return _decode_object(memoryview(raw)[len(codecs.BOM_UTF8) * raw.startswith(codecs.BOM_UTF8) :])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadRequest(f"The request's body is not a JSON object: {error}") from error
 
 
 def _check_size(raw: bytes) -> None:

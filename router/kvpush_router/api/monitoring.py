@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from kvpush_common.router_contract import ACCOUNT_ROUTE, Account
 from kvpush_connector.contract import Role
 from kvpush_router.api.errors import error_response
+from kvpush_router.api.key_files import Keys
 from kvpush_router.budget import Budget
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.fleet.prober import Prober
@@ -29,6 +30,7 @@ class Monitoring:
     metrics: Metrics
     supervisor: Supervisor
     budget: Budget
+    keys: Keys
     has_started: bool = False
     warm_by: float | None = None
 
@@ -36,10 +38,11 @@ class Monitoring:
         handlers = {
             "/health": self._health,
             "/ready": self._ready,
+            "/ping": self._ready,  # SageMaker's name for it
             "/metrics": self._metrics,
             ACCOUNT_ROUTE: self._account,
         }
-        return [web.get(path, handler) for path, handler in handlers.items()]
+        return [*(web.get(path, handler) for path, handler in handlers.items()), web.post("/ping", self._ready)]
 
     async def _health(self, http: web.Request) -> web.Response:
         """Answers 200 from the time that the router has polled its first members and warmed their pairs.
@@ -71,7 +74,7 @@ class Monitoring:
         if not (self.has_started or self.fleet.settled):
             return STARTING
         now = time.monotonic()
-        return self.scheduler.refusal(self.fleet.snapshot(now), now)
+        return self.keys.refusal or self.scheduler.refusal(self.fleet.snapshot(now), now)
 
     async def _metrics(self, http: web.Request) -> web.Response:
         now, probing = time.monotonic(), self.scheduler.probing
@@ -82,6 +85,7 @@ class Monitoring:
         self.metrics.count_loop_time()
         self.metrics.body_bytes.set(self.budget.used)
         self.metrics.queued.set(len(self.scheduler.queue))
+        self.metrics.show_tenants(self.keys.keyring.tenants, self.scheduler.queue.counts())
         self.metrics.keep_pairs_of(self.fleet.names())
         return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 

@@ -9,14 +9,13 @@ import contextlib
 import logging
 import pickle
 import sys
-from collections.abc import Mapping
 from functools import partial
 
 from kvpush_router.api import parser_process
 from kvpush_router.api.codecs.base import Codec
 from kvpush_router.api.json_size import count_marks
 from kvpush_router.api.parser_process import LENGTH, Job, Result, pack
-from kvpush_router.api.parsing import Summary, encode_fields, parse_body
+from kvpush_router.api.parsing import Envelope, Summary, encode_fields, parse_body
 from kvpush_router.api.turns import Turns
 from kvpush_router.api.upload import LARGE_BYTES, PIECE_BYTES
 from kvpush_router.errors import BadRequest, Unservable
@@ -33,15 +32,13 @@ class Parser:
         self._elsewhere = asyncio.Lock()
         self._process: asyncio.subprocess.Process | None = None  # started when it is first needed
 
-    async def parse(self, codec: Codec, pieces: Pieces, path_parameters: Mapping[str, str]) -> tuple[Summary, Pieces]:
+    async def parse(self, codec: Codec, pieces: Pieces, envelope: Envelope) -> tuple[Summary, Pieces]:
         """Is `parsing.parse_body`. It empties `pieces` as it goes, so that the body is never held twice."""
         size = sum(map(len, pieces))
-        if size <= LARGE_BYTES and (
-            parsed := await self._turns.run(partial(_parse_if_quick, codec, pieces, path_parameters))
-        ):
+        if size <= LARGE_BYTES and (parsed := await self._turns.run(partial(_parse_if_quick, codec, pieces, envelope))):
             return parsed
         async with self._elsewhere:
-            exchange = asyncio.create_task(self._parse_elsewhere(Job(codec, dict(path_parameters), size), pieces))
+            exchange = asyncio.create_task(self._parse_elsewhere(Job(codec, envelope, size), pieces))
             try:
                 return await asyncio.shield(exchange)
             except asyncio.CancelledError:
@@ -83,12 +80,12 @@ class Parser:
         return result.summary, [await results.readexactly(size) for size in sizes]
 
 
-def _parse_if_quick(codec: Codec, pieces: Pieces, path_parameters: Mapping[str, str]) -> tuple[Summary, Pieces] | None:
+def _parse_if_quick(codec: Codec, pieces: Pieces, envelope: Envelope) -> tuple[Summary, Pieces] | None:
     raw = b"".join(pieces)
     if len(raw) > MOST_VALUES_HERE and count_marks(raw, b",[{") > MOST_VALUES_HERE:
         return None
     pieces.clear()
-    summary, shared = parse_body(codec, raw, path_parameters)
+    summary, shared = parse_body(codec, raw, envelope)
     return summary, [b"".join(encode_fields(shared))]
 
 

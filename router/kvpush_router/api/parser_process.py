@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from kvpush_router.api.codecs.base import Codec
-from kvpush_router.api.parsing import Summary, encode_fields, parse_body
+from kvpush_router.api.parsing import Envelope, Summary, encode_fields, parse_body
 from kvpush_router.errors import BadRequest
 
 LENGTH = struct.Struct("!I")
@@ -21,7 +21,7 @@ LENGTH = struct.Struct("!I")
 @dataclass
 class Job:
     codec: Codec
-    path_parameters: dict[str, str]
+    envelope: Envelope
     size: int
 
 
@@ -47,7 +47,7 @@ def main() -> None:
 
 def _parse(job: Job, raw: bytes, results: BinaryIO) -> None:
     try:
-        summary, shared = parse_body(job.codec, raw, job.path_parameters)
+        summary, shared = parse_body(job.codec, raw, job.envelope)
     except BadRequest as error:
         results.write(pack(Result(error)))
         return

@@ -10,13 +10,17 @@ from aiohttp import web
 from msgspec import Raw
 
 from kvpush_router.api.codecs.base import Json
-from kvpush_router.api.parsing import Summary, encode_fields, parse_body
+from kvpush_router.api.parsing import Envelope, Summary, encode_fields, parse_body
 from kvpush_router.api.routes import COMPLETIONS, Route
 from kvpush_router.execution.request import Pieces
 from kvpush_router.execution.sse import Event
 from kvpush_router.scheduling.prefixes import NO_PREFIX
 
-PASSED_HEADERS = ("traceparent", "tracestate", "X-Session-ID", "X-Vllm-Priority", "anthropic-version", "anthropic-beta")
+PRIORITY_HEADER = "X-Vllm-Priority"
+PASSED_HEADERS = (
+    *("traceparent", "tracestate", "X-Session-ID", "anthropic-version", "anthropic-beta"),
+    "X-Amzn-SageMaker-Adapter-Identifier",
+)
 PLAIN_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
 
@@ -40,7 +44,7 @@ class ApiRequest:
     @staticmethod
     def of(route: Route, raw: bytes, client_id: str = "") -> "ApiRequest":
         """Parses a body on the spot. Raises BadRequest."""
-        summary, shared = parse_body(route.codec, raw, {})
+        summary, shared = parse_body(route.codec, raw, Envelope())
         return ApiRequest(route, summary, [b"".join(encode_fields(shared))], client_id)
 
     def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> Pieces:
@@ -75,8 +79,17 @@ def client_id_of(http: web.Request) -> str:
     return given if PLAIN_ID.fullmatch(given) else secrets.token_hex(16)
 
 
-def headers_for_engines(http: web.Request, passes_authorization: bool) -> dict[str, str]:
-    passed = (*PASSED_HEADERS, "Authorization") if passes_authorization else PASSED_HEADERS
+def priority_in(http: web.Request) -> int | None:
+    """As in vLLM, a header that is no number is ignored."""
+    try:
+        return int(http.headers[PRIORITY_HEADER]) if PRIORITY_HEADER in http.headers else None
+    except ValueError:
+        return None
+
+
+def headers_for_engines(http: web.Request, has_keys: bool, has_tenants: bool) -> dict[str, str]:
+    """With no key of its own, the router leaves the check to engines that may have one."""
+    passed = (*PASSED_HEADERS, *["Authorization"] * (not has_keys), *[PRIORITY_HEADER] * (not has_tenants))
     return {
         name: value for name in passed if (value := http.headers.get(name)) and value.isascii() and value.isprintable()
     }
@@ -85,4 +98,4 @@ def headers_for_engines(http: web.Request, passes_authorization: bool) -> dict[s
 def probe_request(tokens: int) -> ApiRequest:
     """Returns a request for one token. Its prompt is random ids, which every vocabulary has and no cache holds."""
     prompt = random.choices(range(100, 1000), k=tokens)
-    return ApiRequest.of(COMPLETIONS, msgspec.json.encode({"prompt": prompt, "max_tokens": 1, "stream": True}), "probe")
+    return ApiRequest.of(COMPLETIONS, msgspec.json.encode({"prompt": prompt, "max_tokens": 1, "stream": True}))

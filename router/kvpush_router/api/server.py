@@ -1,31 +1,34 @@
-"""The handlers of the routes that engines serve. Each checks a request, runs its generation, and counts the result."""
+"""The handlers of the routes that engines serve. Each checks a request, runs its generation, and reports the result."""
 
 import asyncio
-import logging
-import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from aiohttp import web
 
-from kvpush_router.api.auth import is_authorized, unauthorized
+from kvpush_router.api.auth import unauthorized
+from kvpush_router.api.cors import answer_preflight, cors_headers, is_preflight
 from kvpush_router.api.drain import Drain
 from kvpush_router.api.errors import error_response
+from kvpush_router.api.key_files import Keys
 from kvpush_router.api.parser import Parser
-from kvpush_router.api.reply import ClientGone, Reply, served_headers
-from kvpush_router.api.request import ApiRequest, client_id_of, headers_for_engines
+from kvpush_router.api.parsing import Envelope
+from kvpush_router.api.reply import ClientGone, Reply
+from kvpush_router.api.report import CLIENT_LEFT, report_request
+from kvpush_router.api.request import ApiRequest, client_id_of, headers_for_engines, priority_in
 from kvpush_router.api.routes import ROUTES, Route
+from kvpush_router.api.tracing import RequestTrace, Tracing
 from kvpush_router.api.turns import Turns
 from kvpush_router.api.upload import UploadStalled, receive_body
+from kvpush_router.api.withheld import WITHHELD
 from kvpush_router.budget import Budget, Lease
 from kvpush_router.errors import Refusal
 from kvpush_router.execution.attempt import Context
 from kvpush_router.execution.generation import Generation
-
-log = logging.getLogger(__name__)
-
-CLIENT_LEFT = 499
+from kvpush_router.execution.record import Record
+from kvpush_router.execution.timeline import Timeline
+from kvpush_router.fleet.http_options import FollowedOptions
 
 
 @dataclass
@@ -35,77 +38,96 @@ class Server:
     turns: Turns
     parser: Parser
     drain: Drain
-    new_generation: Callable[[ApiRequest, Lease], Generation]
+    keys: Keys
+    options: FollowedOptions
+    tracing: Tracing
+    new_generation: Callable[[ApiRequest, Lease, Record], Generation]
     is_suspended: Callable[[], bool]
 
-    def routes(self) -> list[web.RouteDef]:
-        """The last one catches every other path, so add these after any others."""
+    def add_to(self, app: web.Application) -> None:
+        """The last route catches every other path, so call this after adding any others."""
         served = [web.route(route.method, route.path, self._handler(route)) for route in ROUTES]
-        return [*served, web.route("*", "/{path:.*}", self._unlisted)]
+        app.add_routes([*served, web.route("*", "/{path:.*}", self._unlisted)])
+        app.on_response_prepare.append(self._add_cors_headers)
 
     def _handler(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-        route_label = re.sub(r":[^}]*", "", route.path)
+        metrics = self.context.metrics
 
         async def handle(http: web.Request) -> web.StreamResponse:
-            status = 500
-            self.context.metrics.active.inc()
+            record, status = Record(client_id_of(http), Timeline(time.monotonic())), 500
+            trace = self.tracing.begin(f"{route.method} {route.label}", http.headers)
+            metrics.active.inc()
             try:
-                response = await self._serve(route, http)
-                status = response.status
+                response, status = await self._serve(route, http, record, trace)
                 if self.drain.has_begun:
                     response.force_close()
                 return response
-            except ClientGone:
-                status = CLIENT_LEFT
-                raise asyncio.CancelledError from None  # as aiohttp itself ends a handler whose client has left
-            except (asyncio.CancelledError, ConnectionError):
-                status = CLIENT_LEFT
+            except (ClientGone, asyncio.CancelledError, ConnectionError) as error:
+                status = 200 if record.is_complete else CLIENT_LEFT
+                if isinstance(error, ClientGone):
+                    raise asyncio.CancelledError from None  # as aiohttp itself ends a handler whose client has left
                 raise
             finally:
-                self.context.metrics.active.dec()
-                self.context.metrics.requests.labels(route_label, status).inc()
+                metrics.active.dec()
+                metrics.requests.labels(route.label, status).inc()
                 if status >= 500 and not self.is_suspended():
-                    self.context.metrics.server_errors.inc()
+                    metrics.server_errors.inc()
+                report_request(record, route.label, status, self.context, trace)
 
         return handle
 
-    async def _serve(self, route: Route, http: web.Request) -> web.StreamResponse:
-        if not is_authorized(http, self.context.settings.api_key):
-            return unauthorized()
-        began, client_id, lease = time.monotonic(), client_id_of(http), Lease(self.budget)
-        reply = Reply(http, route.codec, client_id, self.context, self.budget)
+    async def _serve(
+        self, route: Route, http: web.Request, record: Record, trace: RequestTrace | None
+    ) -> tuple[web.StreamResponse, int]:
+        """Also returns the status to count, which keep-alives may have kept from the client's headers."""
+        if (tenant := self.keys.tenant_of(http)) is None:
+            return unauthorized(), 401
+        record.tenant, lease = tenant, Lease(self.budget)
+        reply = Reply(http, route.codec, record, self.context, self.budget)
         try:
             async with self.drain.request():
-                request = await self._read(route, http, client_id, lease)
-                async with self.new_generation(request, lease) as generation:
-                    if log.isEnabledFor(logging.DEBUG):
-                        _log_answer(route, client_id, generation)
+                request = await self._read(route, http, record, lease, trace)
+                record.timeline.read_at = time.monotonic()
+                if request.is_streamed and (seconds := self.options.current.keep_alive_seconds):
+                    reply.start_keep_alives(seconds)
+                async with self.new_generation(request, lease, record) as generation:
                     if generation.response.events:
-                        self.context.metrics.first_byte.observe(time.monotonic() - began)
-                    return await reply.relay(generation)
+                        self.context.metrics.first_byte.observe(time.monotonic() - record.timeline.began_at)
+                    return await reply.relay(generation), reply.status
         except Refusal as refusal:
             if isinstance(refusal, UploadStalled):
                 self.context.metrics.stalled_clients.labels("upload").inc()
-            return await reply.fail(refusal.status, str(refusal))
+            record.refusal = str(refusal)
+            return await reply.fail(refusal.status, str(refusal)), reply.status
         finally:
+            reply.stop_keep_alives()
             lease.release()
 
-    async def _read(self, route: Route, http: web.Request, client_id: str, lease: Lease) -> ApiRequest:
+    async def _read(
+        self, route: Route, http: web.Request, record: Record, lease: Lease, trace: RequestTrace | None
+    ) -> ApiRequest:
         settings = self.context.settings
         pieces = await receive_body(http, lease, self.context.clock, self.turns, settings)
-        summary, shared = await self.parser.parse(route.codec, pieces, http.match_info)
-        # With no key of its own, the router leaves the check to engines that may have one.
-        headers = headers_for_engines(http, passes_authorization=not settings.api_key)
-        return ApiRequest(route, summary, shared, client_id, http.rel_url.raw_path_qs, headers)
+        envelope = Envelope(dict(http.match_info), record.tenant, settings.isolate_tenant_caches, priority_in(http))
+        summary, shared = await self.parser.parse(route.codec, pieces, envelope)
+        headers = headers_for_engines(http, self.keys.are_needed, settings.has_tenants) | (
+            trace.headers if trace else {}
+        )
+        target = route.engine_path or http.rel_url.raw_path_qs
+        return ApiRequest(route, summary, shared, record.client_id, target, headers)
 
     async def _unlisted(self, http: web.Request) -> web.Response:
-        if not is_authorized(http, self.context.settings.api_key):
+        if is_preflight(http):
+            return answer_preflight(http, self.options.current)
+        if self.keys.tenant_of(http) is None:
             return unauthorized()
-        if allowed := [route.method for route in ROUTES if route.path == http.path]:
+        path = http.rel_url.raw_path
+        if allowed := [route.method for route in ROUTES if route.matches(path)]:
             return error_response(405, f"This route takes {allowed[0]}.", {"Allow": allowed[0]})
-        return error_response(404, "The router does not serve this route.")
+        if any(route.matches(path.rstrip("/")) for route in ROUTES):
+            location = http.rel_url.with_path(http.path.rstrip("/")).with_query(http.query)  # quoted anew
+            return web.Response(status=307, headers={"Location": str(location)})
+        return error_response(404, f"The router does not serve this route. {WITHHELD.get(path, '')}".strip())
 
-
-def _log_answer(route: Route, client_id: str, generation: Generation) -> None:
-    ids = {"request_id": client_id, "engine_request_id": generation.attempt.id, "route": route.path}
-    log.debug("answering", extra=ids | {"status": generation.response.status, **served_headers(generation.attempt)})
+    async def _add_cors_headers(self, http: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(cors_headers(http.headers.get("Origin"), self.options.current))

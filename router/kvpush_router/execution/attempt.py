@@ -8,6 +8,7 @@ from typing import Any
 
 from kvpush_connector.contract import PushTime
 from kvpush_connector.journal import Watch
+from kvpush_connector.receipt import Receipt
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.execution.client import EndpointClient
 from kvpush_router.execution.failures import failure_in, loss_of
@@ -71,6 +72,10 @@ class Attempt(ABC):
     async def prefill_usage(self) -> dict[str, Any] | None:
         """Returns prefill's `usage` figures, if another endpoint computed the prompt."""
         return None
+
+    def prefill_result(self) -> tuple[float | None, Receipt | None]:
+        """Returns when the prefill leg was answered, and its receipt."""
+        return None, None
 
     def close(self, client_left: bool = False) -> None:
         if self.response:

@@ -8,6 +8,7 @@ import msgspec
 
 from kvpush_connector.contract import PROGRESS_ROUTE, RELEASE_ROUTE, Progress
 from kvpush_connector.journal import WATCH_HEADER, Watch
+from kvpush_connector.receipt import CLIENT_ID_HEADER
 from kvpush_router.budget import Budget, Lease
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.execution.http_pool import HttpPool
@@ -37,6 +38,8 @@ class EndpointClient:
     ) -> Response:
         """Sends one request, or raises EndpointUnreachable. Cancelling this hangs up, which makes vLLM abort."""
         ours = {"X-Request-Id": attempt_id, "Content-Type": "application/json", WATCH_HEADER: watch.value}
+        if request.client_id:
+            ours[CLIENT_ID_HEADER] = request.client_id
         if request.method != "POST":
             body.clear()
         http = self.pool.send(endpoint.url, request.method, request.target, {**request.headers, **ours}, body)

@@ -9,7 +9,6 @@ no rule about who serves a request is here. Leaving releases the endpoints.
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -18,20 +17,23 @@ from typing import Self
 
 from kvpush_common import router_contract
 from kvpush_router.budget import Lease
-from kvpush_router.errors import NoRoom, NotAwake, Refusal, Unservable
+from kvpush_router.errors import Refusal, Unservable
+from kvpush_router.execution.admission import admit
 from kvpush_router.execution.attempt import Attempt, Context, UnsplitAttempt
 from kvpush_router.execution.failures import loss_of, named_failure
 from kvpush_router.execution.journal import Journal
+from kvpush_router.execution.record import Record
 from kvpush_router.execution.request import Request
 from kvpush_router.execution.response import Response
 from kvpush_router.execution.strategies import STRATEGIES
+from kvpush_router.execution.timeline import Stage
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.outcome import Answered, Begun, EndpointFailed, Failure, HandedOff, Outcome, Trouble
-from kvpush_router.scheduling.placement import Busy, Late, Placement, Split
+from kvpush_router.scheduling.placement import Placement, Split
 from kvpush_router.scheduling.request import RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
 
@@ -53,33 +55,49 @@ class Generation:
     opener: Attempt  # the one that gave the client its first byte, and so its headers and its cache figures
     response: Response  # that the client is getting
 
-    def __init__(self, context: Context, scheduler: Scheduler, fleet: Fleet, request: Request, lease: Lease) -> None:
+    def __init__(
+        self, context: Context, scheduler: Scheduler, fleet: Fleet, request: Request, lease: Lease, record: Record
+    ) -> None:
         """`lease` holds the request's body."""
         self._context, self._scheduler, self._fleet, self._request = context, scheduler, fleet, request
         self._state = scheduler.begin(request.facts, time.monotonic())
         self._journal = Journal(request, lease, context.settings.resume_streams)
-        self._resumes = 0
+        self._record, self._resumes = record, 0
         self._unfinished: Split | None = None  # the placement of a handoff that is still running
         self._can_move = partial(_can_move, scheduler, fleet, self._state)
 
     async def __aenter__(self) -> Self:
         """Raises a Refusal if the request cannot be served."""
-        self._demand = MeteredDemand(self._scheduler.demand, self._state, self._fleet.snapshot(time.monotonic()))
+        snapshot, record = self._fleet.snapshot(time.monotonic()), self._record
+        self._demand = MeteredDemand(self._scheduler.demand, self._state, snapshot)
+        record.estimated_prompt_tokens = min(self._request.facts.tokens, snapshot.most_tokens)
         try:
-            placement = await self._admit()
+            queue_seconds = self._context.settings.queue_seconds
+            placement = await admit(self._state, self._request.size, self._scheduler, self._fleet, queue_seconds)
+            record.timeline.placed_at = time.monotonic()
             self._demand.note_placed(placement)
             await self._run_attempts(placement)
         except BaseException:
-            self._demand.end(time.monotonic())
-            self._request.forget_body()
+            self._end()
             raise
         self.opener = self.attempt
+        record.note_answer()
+        if not self._unfinished:
+            record.note_landed()
         if not self.response.events:
             self._request.forget_body()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.attempt.close()
+        self._end()
+
+    def _end(self) -> None:
+        if self._state.charged_tokens:
+            # A request that fails pays for its prompt too, or a tenant with only such requests would have every turn.
+            tokens = self._record.tokens()
+            prompt_tokens = tokens.prompt or self._record.estimated_prompt_tokens
+            self._scheduler.correct_charge(self._state, prompt_tokens, tokens.answer)
         self._demand.end(time.monotonic())
         self._request.forget_body()  # now, and not whenever the garbage collector next runs
 
@@ -96,30 +114,6 @@ class Generation:
     def _schedule(self) -> Placement:
         now = time.monotonic()
         return self._scheduler.schedule(self._state, self._fleet.snapshot(now), now)
-
-    async def _admit(self) -> Placement:
-        """Places the first attempt, after waiting in the queue if there is no room."""
-        if not self._scheduler.must_queue(self._state):
-            with contextlib.suppress(Busy):
-                return self._schedule()
-        turn, most_seconds = asyncio.Event(), self._context.settings.queue_seconds
-        self._scheduler.queue.join(turn.set, self._request.size)
-        try:
-            async with asyncio.timeout(most_seconds):
-                while True:
-                    await turn.wait()
-                    turn.clear()
-                    try:
-                        return self._schedule()
-                    except Late:
-                        self._scheduler.queue.note_late(turn.set)
-                    except Busy:
-                        pass
-        except TimeoutError:
-            is_asleep = self._fleet.snapshot(time.monotonic()).is_asleep
-            raise (NotAwake if is_asleep else NoRoom)(most_seconds) from None
-        finally:
-            self._scheduler.queue.leave(turn.set)
 
     async def _run_attempts(self, placement: Placement) -> None:
         """Runs attempts until one has a response for the client, or raises a Refusal."""
@@ -160,6 +154,7 @@ class Generation:
         else:
             self.attempt = UnsplitAttempt(context, request, placement, reservation, self._journal)
         self.attempt.is_movable = self._can_move
+        self._record.note_attempt(self.attempt)
         try:
             outcome = await self.attempt.run()
         except BaseException:
@@ -178,6 +173,7 @@ class Generation:
     async def _finish_handoff(self, placement: Split) -> Failure | None:
         """Waits for the KV of a stream that has begun. A lost endpoint is left to `_resume`, as in any other stream."""
         outcome = await self.attempt.finish()
+        self._record.note_landed()
         if not isinstance(outcome, EndpointFailed):
             self._report(placement, outcome)
         elif outcome.trouble is not Trouble.DECLINED:
@@ -240,6 +236,8 @@ class Generation:
         except Refusal as refusal:
             log.warning("stream broken", extra=about | {"reason": str(refusal)})
             raise AnswerBroken(f"{ENGINE_LOST} {refusal}") from refusal
+        finally:
+            self._record.timeline.pause(Stage.RETRY, time.monotonic() - began)
         self._context.metrics.count_resume(failure, time.monotonic() - began)
         log.info("stream resumed", extra=about | {"resumed_on": self.attempt.endpoint.name})
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from kvpush_connector.contract import FIRST_TOKEN_PARAMETER, Progress
 from kvpush_connector.journal import Fault
+from kvpush_connector.receipt import Receipt
 from kvpush_router.execution.attempt import Attempt, Context
 from kvpush_router.execution.deadlines import Deadlines
 from kvpush_router.execution.failures import failure_in, loss_of
@@ -142,6 +143,9 @@ class Handoff(Attempt):
         if self.legs.prefill:
             await asyncio.wait([self.legs.prefill], timeout=self.context.settings.handoff_seconds)
         return self.legs.prefill_usage()
+
+    def prefill_result(self) -> tuple[float | None, Receipt | None]:
+        return self.legs.prefilled_at, self.legs.prefill_receipt
 
     def close(self, client_left: bool = False) -> None:
         # Once decode has the KV, prefill is about to answer. Hanging up on it then would only waste the connection.

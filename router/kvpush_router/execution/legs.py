@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from kvpush_connector.contract import PUSHES_PARAMETER, Connector, PushTime
+from kvpush_connector.receipt import Receipt
 from kvpush_router.execution.attempt import Context
 from kvpush_router.execution.failures import failure_in, loss_of
 from kvpush_router.execution.request import Request
@@ -48,6 +49,7 @@ class Legs:
         self.prefill: asyncio.Task[PrefillAnswer] | None = None
         self.decode: asyncio.Task[Response] | None = None
         self.prefilled_at: float | None = None
+        self.prefill_receipt: Receipt | None = None
         self._context, self._request, self._pair = context, request, pair
         self._id, self._reservation = attempt_id, reservation
 
@@ -100,7 +102,7 @@ class Legs:
             raise LegFailed(loss_of(prefill, error)) from error
         finally:
             self._reservation.end_prefill()
-        self.prefilled_at = time.monotonic()
+        self.prefilled_at, self.prefill_receipt = time.monotonic(), response.receipt
         response.close()
         if failure := failure_in(response, prefill):
             raise LegFailed(failure, response)

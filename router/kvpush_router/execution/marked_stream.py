@@ -17,6 +17,8 @@ class MarkedStream:
         self.commits = 0  # how many steps it has had, with the end as one more
         self.is_complete = False
         self.fault: Fault | None = None
+        self.receipt: bytearray | None = None
+        self.plain_events = 0  # how many have passed with no mark
         self._held = bytearray()
         self._searched = 0  # how much of what is held is known to start no mark
 
@@ -60,6 +62,8 @@ class MarkedStream:
             self.is_journalled = True
         elif kind == journal.END:
             self.commits, self.is_complete = self.commits + 1, True
+        elif kind == journal.RECEIPT:
+            self.receipt = payload
         elif kind == journal.FAULT:
             self.fault = read_fault(payload.decode())
             if self.has_failed:
@@ -75,6 +79,7 @@ class MarkedStream:
         end += 1 if self._held.endswith(b"\n", 0, end) else len(EVENT_END)
         events = bytes(self._held[:end])
         del self._held[:end]
+        self.plain_events += events.count(b"data:")
         return events
 
 

@@ -14,7 +14,7 @@ class Request(Protocol):
     method: str
     target: str  # the path and the query
     headers: Mapping[str, str]  # those that engines get
-    client_id: str  # for logs only, since engines get a fresh id with each attempt
+    client_id: str  # for logs only: each attempt has an id of its own
     size: int  # of the body, in bytes
     is_streamed: bool
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvpush_connector.journal import EARLY_END_HEADER, FAULT_HEADER, Fault
+from kvpush_connector.receipt import RECEIPT_HEADER, Receipt, read_receipt
 from kvpush_router.budget import Lease
 from kvpush_router.execution import sse
 from kvpush_router.execution.http_exchange import Exchange
@@ -12,6 +13,7 @@ from kvpush_router.execution.sse import EVENT_END, Event
 from kvpush_router.fleet.liveness import ConnectionFailed
 
 FAULT_NAME, EARLY_END_NAME = FAULT_HEADER.lower().encode(), EARLY_END_HEADER.lower().encode()
+RECEIPT_NAME = RECEIPT_HEADER.lower().encode()
 MOST_HELD_BYTES = 8 * 2**20  # of a whole answer. The rest of a longer one is passed on as it comes
 ALWAYS_HELD_BYTES = 2**16  # even when the budget is spent
 
@@ -27,6 +29,11 @@ class Response:
     fault: Fault | None = None  # as the engine has named it
     is_unexplained_error: bool = False  # in a stream this can be so although the status is 200
     is_one_token: bool = False  # of a whole answer
+    receipt_header: bytes | None = None  # likewise
+
+    @property
+    def receipt(self) -> Receipt | None:
+        return read_receipt(self.events.receipt if self.events else self.receipt_header)
 
     @property
     def is_good(self) -> bool:
@@ -72,6 +79,7 @@ async def _read_whole(http: Exchange, request: Request, response: Response, must
     else:
         response.rest = None
     response.head, response.is_one_token = b"".join(chunks), EARLY_END_NAME in http.headers
+    response.receipt_header = http.headers.get(RECEIPT_NAME)
     if named := http.header(FAULT_NAME):
         response.fault = read_fault(named)
     elif response.status >= 500:

@@ -60,7 +60,7 @@ class Fleet:
         """`on_load` also gets the time at which the report was asked for."""
         self._settings, self._session, self._on_change = settings, session, on_change
         self._clock, self._supervisor, self._on_load = clock, supervisor, on_load
-        self._route = f"{IDENTITY_ROUTE}?{LOAD_QUERY}" if settings.has_objectives else IDENTITY_ROUTE
+        self._route = f"{IDENTITY_ROUTE}?{LOAD_QUERY}" if settings.uses_load_reports else IDENTITY_ROUTE
         self._listed: Mapping[str, Role] = {}
         self._members: dict[str, Member] = {}  # by URL
         self._unasked: set[str] | None = None  # none until the members are known
@@ -150,7 +150,7 @@ class Fleet:
                     self._remove_endpoint(member)
                 elif member.is_due(count, now):
                     self._start_poll(member)
-            await asyncio.sleep(SWEEP_SECONDS_WITH_LOAD if self._settings.has_objectives else SWEEP_SECONDS)
+            await asyncio.sleep(SWEEP_SECONDS_WITH_LOAD if self._settings.uses_load_reports else SWEEP_SECONDS)
 
     def _endpoints(self) -> Iterator[Endpoint]:
         return (member.endpoint for member in self._members.values() if member.endpoint)

@@ -11,6 +11,8 @@ from weakref import WeakKeyDictionary
 
 from kvpush_connector.load_report import LoadReport, Totals
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.scheduling.placement import Placement, Split
+from kvpush_router.scheduling.request import RequestState
 
 DELIVERY_SECONDS = 0.03  # from a placement until the endpoint's core has the request
 MEMORY_SECONDS = 5  # of the averages here. They must follow a change of workload
@@ -145,7 +147,25 @@ class Outlooks:
         if estimated / MOST_MISCOUNT <= counted <= estimated * MOST_MISCOUNT:
             self.tokens_per_estimate.add(counted, estimated, now)
 
-    def add(self, endpoint: Endpoint, work: Work) -> None:
+    def tokens_of(self, request: RequestState, less_cached: int = 0) -> float:
+        return min((request.facts.tokens - less_cached) * self.tokens_per_estimate.value, self.most_tokens)
+
+    def prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
+        """Returns the endpoint that computes the prompt, and the tokens that its cache probably lacks."""
+        affinity, endpoint = request.affinity, placement.endpoint
+        if isinstance(placement, Split) and not placement.local_below:
+            return placement.pair.prefill, self.tokens_of(request, affinity.shared_tokens * placement.by_affinity)
+        is_cached = isinstance(placement, Split) or affinity.last_decode == endpoint.name
+        return endpoint, self.tokens_of(request, (request.facts.tokens - affinity.new_tokens) * is_cached)
+
+    def note(self, request: RequestState, placement: Placement, now: float) -> None:
+        """Counts an attempt in the outlooks of its endpoints, until their reports include it."""
+        tokens, (computer, computed) = self.tokens_of(request), self.prompt_work(request, placement)
+        self._add(placement.endpoint, Work(computed * (computer is placement.endpoint), tokens, 1, now))
+        if computer is not placement.endpoint:
+            self._add(computer, Work(computed, tokens, 0, now))
+
+    def _add(self, endpoint: Endpoint, work: Work) -> None:
         if outlook := self._outlooks.get(endpoint):
             outlook.add(work)
 

@@ -20,6 +20,8 @@ class RequestFacts:
     can_resume: bool = False  # it is a stream of one sequence, which another endpoint could go on with
     may_be_stored: bool = False  # by an engine whose Responses store is on
     stored_id: str | None = None  # the id of an earlier request, if this one needs what that one's endpoint stored
+    tenant: str = ""  # empty without tenants
+    priority: int = 0
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ class RequestState:
     affinity: Affinity
     unsplit_reason: Reason | None  # why it should not be split, or why its last handoff failed
     arrived_at: float = 0.0
+    is_owed: bool = False  # it came when its tenant had had less than its share, and had no other request waiting
+    charged_tokens: float = 0.0  # to its tenant, once it has been placed
     failed_pairs: list[Pair] = field(default_factory=list)
     avoided: list[Endpoint] = field(default_factory=list)
     doubted: list[Endpoint] = field(default_factory=list)  # the siblings of lost endpoints, which are a last resort

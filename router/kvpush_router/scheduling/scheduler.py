@@ -10,7 +10,7 @@ this list, and takes the first that applies:
 4. After a failed handoff, the request goes to another pair, once.
 5. With no pair left, it falls back to one endpoint, unless the fallback policy is Fail.
 
-With objectives, `triage` may then put a first attempt elsewhere, or make it wait.
+With objectives, `triage` may then put a first attempt elsewhere, or make it wait. With tenants, so may `backlog`.
 
 A stream that is resumed starts again at the top, as a retry. Only a first attempt needs room on its endpoints. When
 there is none, `schedule` raises Busy, and the caller waits in the queue. So it does while the fleet is asleep.
@@ -26,17 +26,20 @@ from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.affinity import estimate_affinity
+from kvpush_router.scheduling.backlog import BacklogLimit
 from kvpush_router.scheduling.blame import FailedHandoff
 from kvpush_router.scheduling.demand import DemandMeter
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.outcome import HandedOff, Outcome
+from kvpush_router.scheduling.outlook import Outlooks
 from kvpush_router.scheduling.picker import Picker
 from kvpush_router.scheduling.placement import Busy, Placement, Reason, Split, Unsplit
 from kvpush_router.scheduling.prefixes import PrefixMemory
 from kvpush_router.scheduling.queue import Queue
 from kvpush_router.scheduling.request import RequestFacts, RequestState
+from kvpush_router.scheduling.shares import Shares
 from kvpush_router.scheduling.triage import Triage
-from kvpush_router.settings import FallbackPolicy, Settings
+from kvpush_router.settings import MAX_QUEUED_BYTES, FallbackPolicy, Settings
 
 MAX_SPLIT_ATTEMPTS = 2
 MAX_UNSPLIT_ATTEMPTS = 3
@@ -45,25 +48,32 @@ SUSPENDED = "This model is suspended, and has no engines until its spec.suspend 
 
 class Scheduler:
     def __init__(self, settings: Settings, chance: random.Random | None = None) -> None:
-        self.queue, self.demand = Queue(settings.max_queued_requests), DemandMeter()
+        self._shares, self._outlooks, self.demand = Shares(settings.tenant_weights), Outlooks(), DemandMeter()
+        # One tenant's waiting bodies must leave room for another's to be read, or they could never be shed for it.
+        most_bytes = settings.body_memory_mib * 2**19 if settings.has_tenants else MAX_QUEUED_BYTES
+        self.queue = Queue(settings.max_queued_requests, min(most_bytes, MAX_QUEUED_BYTES), self._shares)
         self.probing = bool(settings.probes_per_minute)
         self._settings = settings
         self._picker = Picker(self.probing, chance := chance or random.Random())
-        self._triage = Triage(settings, self._picker, chance) if settings.has_objectives else None
+        self._triage = Triage(settings, self._outlooks, self._picker, chance) if settings.has_objectives else None
+        self._backlog = BacklogLimit(self._outlooks, self._picker, settings.ttft_seconds)
         self._memory = PrefixMemory()
 
     def begin(self, facts: RequestFacts, now: float = 0.0) -> RequestState:
         affinity = estimate_affinity(facts.prefix, facts.tokens, self._memory)
-        return RequestState(facts, affinity, self._reason_not_to_split(facts), now)
+        is_owed = bool(facts.tenant) and self._shares.is_owed(facts.tenant) and not self.queue.has(facts.tenant)
+        return RequestState(facts, affinity, self._reason_not_to_split(facts), now, is_owed)
 
     def must_queue(self, request: RequestState) -> bool:
         """Whether a new request has to wait behind those in the queue, without asking for a placement first.
 
         One that needs no handoff may overtake, since the others may be waiting only for room for a handoff. With
-        objectives any may, since the others have found no placement that meets them.
+        objectives any may, since the others have found no placement that meets them. None overtakes another tenant.
         """
-        return (
-            bool(self.queue)
+        if not (self.queue and request.facts.generates):
+            return False
+        return not self.queue.is_turn_of(request.facts.tenant) or (
+            self.queue.has(request.facts.tenant)
             and not self._aims_at_objectives
             and request.unsplit_reason is None
             and not self._seems_cached(request)
@@ -72,13 +82,12 @@ class Scheduler:
     def schedule(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         """Places the request's next attempt, and reserves nothing. Raises Busy, Harmful or Unservable if it cannot."""
         try:
-            if (
-                self._aims_at_objectives
-                and request.facts.generates
-                and not (request.is_retry or request.facts.stored_id)
-            ):
+            is_free_to_choose = request.facts.generates and not (request.is_retry or request.facts.stored_id)
+            if is_free_to_choose and self._aims_at_objectives:
                 return self._place_by_objectives(request, snapshot, now)
-            return self._place(request, snapshot, now)
+            usual = self._place(request, snapshot, now)
+            is_limited = is_free_to_choose and request.facts.tenant
+            return self._backlog.place(request, usual, snapshot, now) if is_limited else usual
         except Unservable:
             if snapshot.is_asleep and not request.is_retry:
                 raise Busy from None  # the operator sees that a request waits, and starts the engines
@@ -89,22 +98,34 @@ class Scheduler:
     def reserve(self, request: RequestState, placement: Placement, now: float = 0.0) -> Reservation:
         """Counts the attempt as load on its endpoints, and remembers where its prompt went."""
         self._memory.remember(request.facts.prefix, placement.endpoint.name)
+        if self._settings.uses_load_reports and request.facts.generates:
+            self._outlooks.note(request, placement, now)
         if self._triage and request.facts.generates:
-            self._triage.note(request, placement, now)
+            self._triage.note(request, placement)
         return Reservation(placement, request.facts.tokens, self.queue.wake_first)
 
-    def learn_load(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
-        if self._triage:
-            self._triage.outlooks.learn(endpoint, report, asked_at, now)
+    def charge(self, request: RequestState, snapshot: Snapshot) -> None:
+        """Charges a request to its tenant once it has its first placement, and before it leaves the queue."""
+        if request.facts.tenant and request.facts.generates:
+            tokens = min(request.facts.tokens, snapshot.most_tokens)
+            request.charged_tokens = self._shares.charge(request.facts.tenant, tokens)
+
+    def correct_charge(self, request: RequestState, prompt_tokens: int, answer_tokens: int) -> None:
+        if request.charged_tokens:
+            self._shares.correct(request.facts.tenant, request.charged_tokens, prompt_tokens, answer_tokens)
             self.queue.wake_first()
+
+    def learn_load(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
+        self._outlooks.learn(endpoint, report, asked_at, now)
+        self.queue.wake_first()
 
     def report(self, request: RequestState, placement: Placement, outcome: Outcome, now: float) -> list[FailedHandoff]:
         """Updates the pairs' health and the request's state. Returns the handoffs that are now known to have failed."""
         if isinstance(placement, Split) and isinstance(outcome, HandedOff):
             request.prefilled_on = placement.pair.prefill
             placement.pair.health.record_push(request.facts.tokens, outcome.is_timed, now)
-            if self._triage and outcome.prompt_tokens:
-                self._triage.outlooks.learn_tokens(outcome.prompt_tokens, request.facts.tokens, now)
+            if self._settings.uses_load_reports and outcome.prompt_tokens:
+                self._outlooks.learn_tokens(outcome.prompt_tokens, request.facts.tokens, now)
             if not self.probing:
                 placement.pair.health.clear_failures()
         return blame.record_outcome(request, placement, outcome, now)
@@ -150,7 +171,7 @@ class Scheduler:
     @property
     def _aims_at_objectives(self) -> bool:
         """Engines with a stock connector, or an earlier one of ours, make no load reports."""
-        return self._triage is not None and self._triage.outlooks.has_pace
+        return self._triage is not None and self._outlooks.has_pace
 
     def _place_by_objectives(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         """A request that the usual rules refuse is refused all the same, so the fallback policy keeps its meaning."""
@@ -159,7 +180,15 @@ class Scheduler:
         except Busy:
             usual = None
         assert self._triage
-        return self._triage.place(request, usual, snapshot, now)
+        try:
+            placement = self._triage.place(request, usual, snapshot, now)
+        except Busy:
+            if request.is_owed and usual:
+                return usual
+            raise
+        if request.facts.tenant and not (request.is_owed or self._backlog.allows(request, placement, snapshot, now)):
+            raise Busy
+        return placement
 
     def _place(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         if blame.is_harmful(request):

@@ -25,7 +25,7 @@ from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.forecast import Forecast
 from kvpush_router.scheduling.load import has_room, is_ahead_of_siblings
-from kvpush_router.scheduling.outlook import Outlooks, Work
+from kvpush_router.scheduling.outlook import Outlooks
 from kvpush_router.scheduling.picker import Picker
 from kvpush_router.scheduling.placement import Busy, Late, Placement, Reason, Split, Unsplit
 from kvpush_router.scheduling.request import RequestState
@@ -59,8 +59,8 @@ class Option:
 
 
 class Triage:
-    def __init__(self, settings: Settings, picker: Picker, chance: random.Random) -> None:
-        self.outlooks, self._picker, self._chance = Outlooks(), picker, chance
+    def __init__(self, settings: Settings, outlooks: Outlooks, picker: Picker, chance: random.Random) -> None:
+        self.outlooks, self._picker, self._chance = outlooks, picker, chance
         self._tpot_seconds, longest_wait = settings.tpot_seconds, OVERDUE_TIMEOUT_SHARE * settings.queue_seconds
         self._ttft_seconds = settings.ttft_seconds or longest_wait
         self._overdue_seconds = min(OVERDUE_OBJECTIVES * self._ttft_seconds, longest_wait)
@@ -106,12 +106,9 @@ class Triage:
             self._room_wanted_until = now + SPARE_SECONDS
         raise self._wait(waited)
 
-    def note(self, request: RequestState, placement: Placement, now: float) -> None:
-        """Counts an attempt in the outlooks of its endpoints, until their reports include it."""
-        tokens, (computer, computed) = self._tokens(request), self._prompt_work(request, placement)
-        self.outlooks.add(placement.endpoint, Work(computed * (computer is placement.endpoint), tokens, 1, now))
-        if computer is not placement.endpoint:
-            self.outlooks.add(computer, Work(computed, tokens, 0, now))
+    def note(self, request: RequestState, placement: Placement) -> None:
+        """An attempt that is on time earns credit for overdue requests, and a late one spends it."""
+        tokens, (_, computed) = self.outlooks.tokens_of(request), self.outlooks.prompt_work(request, placement)
         if not placement.is_late:
             self._credit = min(self._credit + OVERDUE_SHARE * computed, max(self._credit, MOST_CREDIT_PROMPTS * tokens))
         elif self._credit > 0:
@@ -155,7 +152,7 @@ class Triage:
         self, request: RequestState, usual: Placement | None, snapshot: Snapshot, forecast: Forecast
     ) -> Iterator[Placement]:
         """Yields placements, from the usual one to those that depart the most from it."""
-        now, tokens = forecast.now, self._tokens(request)
+        now, tokens = forecast.now, self.outlooks.tokens_of(request)
         if usual:
             yield usual
         # Wherever a request with no pair is put, the reason stays that, so that the fault still shows.
@@ -193,8 +190,8 @@ class Triage:
         self, request: RequestState, placement: Placement, snapshot: Snapshot, forecast: Forecast
     ) -> Option | None:
         """Returns None if an endpoint that has streams or would answer has no room, or nothing is known of one."""
-        computer, computed = self._prompt_work(request, placement)
-        endpoint, tokens = placement.endpoint, self._tokens(request)
+        computer, computed = self.outlooks.prompt_work(request, placement)
+        endpoint, tokens = placement.endpoint, self.outlooks.tokens_of(request)
         computing, answering = self.outlooks.of(computer), self.outlooks.of(endpoint)
         if not (computing and answering and forecast.has_room(endpoint, answering, tokens)):
             return None
@@ -219,18 +216,6 @@ class Triage:
 
     def _is_wanted_for_prompts(self, endpoint: Endpoint, snapshot: Snapshot, now: float) -> bool:
         return now < self._swamped_until and bool(self._picker.quick_pairs(snapshot, endpoint, now))
-
-    def _prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
-        """Returns the endpoint that computes the prompt, and the tokens that its cache probably lacks."""
-        affinity, endpoint = request.affinity, placement.endpoint
-        if isinstance(placement, Split) and not placement.local_below:
-            return placement.pair.prefill, self._tokens(request, affinity.shared_tokens * placement.by_affinity)
-        is_cached = isinstance(placement, Split) or affinity.last_decode == endpoint.name
-        return endpoint, self._tokens(request, (request.facts.tokens - affinity.new_tokens) * is_cached)
-
-    def _tokens(self, request: RequestState, less_cached: int = 0) -> float:
-        tokens = (request.facts.tokens - less_cached) * self.outlooks.tokens_per_estimate.value
-        return min(tokens, self.outlooks.most_tokens)
 
     def _is_fresh(self, endpoint: Endpoint, now: float) -> bool:
         outlook = self.outlooks.of(endpoint)

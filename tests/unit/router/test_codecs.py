@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from kvpush_router.api import routes
+from kvpush_router.api.codecs.conversation import MEDIA_TOKENS
 from kvpush_router.api.request import ApiRequest
 from kvpush_router.execution.sse import Event
 from kvpush_router.settings import MAX_MESSAGE_VALUES
@@ -41,7 +42,8 @@ def saying(route, *parts):
 )
 def test_remote_media_is_not_split_and_inline_media_is_not_counted_as_text(route, part, splits):
     read = saying(route, {"type": "text", "text": "Look."}, part)
-    assert (read.can_split, read.tokens < 100) == (splits, True)
+    guessed = 0 if part.get("type") == "tool_use" else MEDIA_TOKENS
+    assert (read.can_split, 0 < read.tokens - guessed < 100) == (splits, True)
 
 
 def test_an_image_in_a_tools_output_is_found():

@@ -24,9 +24,8 @@ engines_started = itertools.count(1_800_000_000)
 
 def output(tokens, is_last=False, cached=0):
     completion = SimpleNamespace(token_ids=tokens, logprobs=None, finish_reason="length" if is_last else None)
-    return SimpleNamespace(
-        outputs=[completion], finished=is_last, num_cached_tokens=cached, num_cache_creation_tokens=0
-    )
+    figures = {"num_cached_tokens": cached, "num_cache_creation_tokens": 0, "prompt_token_ids": [1], "metrics": None}
+    return SimpleNamespace(outputs=[completion], finished=is_last, kv_transfer_params=None, **figures)
 
 
 async def handler(outputs, unique):

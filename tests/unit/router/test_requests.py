@@ -125,7 +125,7 @@ async def test_engines_get_fresh_ids_and_only_listed_headers(rig):
         "/reset_prefix_cache",
         "/v1/load_lora_adapter",
         "/kvpush/gone",
-        "/invocations",
+        "/inference/v1/generate",
         "/v1/responses/..%2f..%2fsleep/cancel",
     ],
 )
@@ -173,5 +173,5 @@ async def test_logs_have_the_requests_ids_and_neither_its_prompt_nor_its_key(rig
         await rig.ask(prompt="my diary", headers={"X-Request-Id": "theirs", "Authorization": "Bearer sesame"})
     lines = [JsonFormatter().format(record) for record in caplog.records if record.name.startswith("kvpush")]
     about_it = [entry["message"] for entry in map(json.loads, lines) if entry.get("request_id") == "theirs"]
-    assert about_it == ["handoff failed", "answering"]
+    assert about_it == ["handoff failed", "request"]
     assert not [line for line in lines if "diary" in line or "sesame" in line]

@@ -2,4 +2,5 @@
 
 A codec reads the facts that the scheduler needs from a request, writes each leg's body, and interprets the answer.
 `base` defines that interface. `conversation` is shared by the three APIs whose prompt is a list of messages.
+`invocations`, `one_engine` and `models` serve vLLM's lesser routes.
 """

@@ -25,6 +25,7 @@ class Codec:
     """Passes a request through unchanged. It serves the routes that generate nothing, and is the base of the others."""
 
     generates: ClassVar = False
+    streams: ClassVar = False  # if the body asks for that
     error_event_name: ClassVar = b""  # the `event:` line of an error in this API's streams
     cache_field: ClassVar = b'"cached_tokens"'  # an answer that does not hold these bytes has no cache figures
 
@@ -44,6 +45,10 @@ class Codec:
 
     def stop_after_one_token(self) -> Json:
         return {"max_tokens": 1}
+
+    def select(self, answer: bytes, path_parameters: Mapping[str, str]) -> bytes:
+        """Returns the part of a good, whole answer that the client has asked for. Raises BadRequest."""
+        return answer
 
     def is_preamble(self, event: Event) -> bool:
         """Whether an engine sends this event before it has done any work."""
@@ -80,6 +85,7 @@ class Prompt:
 
 class GeneratingCodec(Codec, ABC):
     generates: ClassVar = True
+    streams: ClassVar = True
 
     @abstractmethod
     def read_prompt(self, body: Body) -> Prompt: ...

@@ -11,6 +11,7 @@ from kvpush_router.api.raw_json import Fields, as_array, as_object, as_word
 from kvpush_router.scheduling.prefixes import Turn
 from kvpush_router.settings import MAX_MESSAGE_VALUES
 
+MEDIA_TOKENS = 576  # a guess for each, since models make from dozens to thousands of tokens of one image
 URL_FIELDS = ("image_url", "video_url", "audio_url", "file_url")
 INLINE_FIELDS = ("input_audio", "file", "file_data", "image_embeds", "audio_embeds", "video_embeds", "data")
 
@@ -43,7 +44,7 @@ def read_conversation(
                 turns.append(Turn(offset, is_answer=role == "assistant"))
             media += media_in(message)
         offset += len(item)
-    tokens = estimate_tokens(offset - sum(each.size for each in media))
+    tokens = estimate_tokens(offset - sum(each.size for each in media)) + MEDIA_TOKENS * len(media)
     return Prompt([*preface, *items], tokens, turns, is_fixed=not any(each.is_remote for each in media))
 
 

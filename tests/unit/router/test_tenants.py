@@ -1,0 +1,115 @@
+"""The fair queue, and what it lets through to the engines."""
+
+import itertools
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from kvpush_connector.load_report import LoadReport, Stream
+from kvpush_router.scheduling.placement import Busy
+from kvpush_router.scheduling.queue import Queue, Waiter
+from kvpush_router.scheduling.request import RequestFacts
+from kvpush_router.scheduling.shares import BURST_TOKENS, Shares
+from tests.support.fleets import fleet_of
+
+
+class Line:
+    """A queue, with a server that takes whichever request is woken."""
+
+    def __init__(self, weights, max_requests=1000, max_bytes=10**9):
+        self.shares, self.woken = Shares(weights), None
+        self.queue = Queue(max_requests, max_bytes, self.shares)
+
+    def add(self, tenant, priority=0, size=1):
+        waiter = Waiter(lambda: setattr(self, "woken", waiter), tenant, priority, size)
+        self.queue.join(waiter)
+        return waiter
+
+    def serve(self, prompt_tokens, answer_tokens):
+        self.queue.wake_first()
+        waiter, tenant = self.woken, self.woken.tenant
+        charged = self.shares.charge(tenant, prompt_tokens[tenant])
+        self.queue.leave(waiter)
+        self.shares.correct(tenant, charged, prompt_tokens[tenant], answer_tokens[tenant])
+        return waiter
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_greedy_tenants_get_tokens_by_weight_whatever_their_sizes_and_priorities(seed):
+    chance, weights = random.Random(seed), {"a": 3, "b": 1, "c": 2}
+    line, served = Line(weights), Counter()
+    prompts, answers = ({name: chance.randint(1, most) for name in weights} for most in (4000, 1000))
+    priorities = {name: chance.randint(-99, 99) for name in weights}
+    for name in [*weights] * 5:
+        line.add(name, priorities[name])
+    for _ in range(3000):
+        name = line.serve(prompts, answers).tenant
+        served[name] += prompts[name] + answers[name]
+        line.add(name, priorities[name])
+    assert {name: 6 * served[name] / served.total() for name in weights} == pytest.approx(weights, rel=0.03)
+
+
+def test_a_tenant_that_was_idle_gets_a_short_burst_and_the_one_that_was_alone_owes_nothing():
+    line, sizes = Line({}), ({"busy": 1000, "idle": 1000}, {"busy": 0, "idle": 0})
+    line.add("idle")
+    for _ in range(500):
+        line.add("busy")
+        line.serve(*sizes)
+    assert line.shares.is_owed("idle") and not line.shares.is_owed("busy")
+    for name in ["idle", "busy"] * 100:
+        line.add(name)
+    runs = [len(list(run)) for _, run in itertools.groupby(line.serve(*sizes).tenant for _ in range(150))]
+    assert runs[0] == pytest.approx(BURST_TOKENS / 1000, abs=2) and max(runs[1:]) <= 2
+
+
+@pytest.mark.parametrize("limit", ["max_requests", "max_bytes"])
+def test_a_full_queue_sheds_the_least_urgent_requests_of_the_tenant_that_is_over_its_share(limit):
+    line = Line({"heavy": 3}, **{limit: 8})
+    urgent, *greedy = [line.add("greedy", priority) for priority in (-1, *[0] * 9)]
+    assert [each.is_shed for each in greedy] == [False] * 7 + [True] * 2
+    heavy = [line.add("heavy") for _ in range(20)]
+    assert line.queue.counts() == {"greedy": 2, "heavy": 6}
+    assert not any(each.is_shed for each in (urgent, greedy[0], *heavy[:6]))
+    assert not line.add("quiet").is_shed and len(line.queue) == 8
+
+
+PACE = {"step_seconds": 0.03, "seconds_per_token": 0.00015}
+IDLE, BUSY, SWAMPED = (LoadReport(**PACE, prompt_tokens=tokens) for tokens in (0, 8000, 50_000))
+OBJECTIVES = {"ttft_seconds": 2, "tpot_seconds": 0.04}
+
+
+def fleet_with(*prefills, **settings):
+    """Decode's streams have no slack, so with objectives it takes no prompt."""
+    fleet = fleet_of(len(prefills), 1, tenant_keys_folder=Path("keys"), **settings)
+    decode = LoadReport(**PACE, streams=10, some_streams=(Stream(10, 0.4),))
+    for endpoint, report in zip(fleet.endpoints.values(), [*prefills, decode], strict=True):
+        fleet.scheduler.learn_load(endpoint, report, 0, 0)
+    for _ in range(BURST_TOKENS // 1000):
+        fleet.scheduler.charge(fleet.scheduler.begin(facts_of("greedy")), fleet.snapshot)
+    return fleet
+
+
+def facts_of(tenant, tokens=2000):
+    return RequestFacts(tokens, tenant=tenant)
+
+
+@pytest.mark.parametrize("aims", [{}, OBJECTIVES], ids=["no objectives", "objectives"])
+def test_with_a_backlog_from_any_router_a_greedy_tenant_waits_and_a_quiet_one_goes_to_the_shortest(aims):
+    fleet = fleet_with(SWAMPED, BUSY, **aims)
+    with pytest.raises(Busy):
+        fleet.place(facts_of("greedy"))
+    assert {fleet.place(facts_of("quiet")).pair.prefill.name for _ in range(10)} == {"p1"}
+
+
+def test_what_is_idle_is_lent_to_a_greedy_tenant():
+    fleet = fleet_with(SWAMPED, IDLE)
+    assert {fleet.place(facts_of("greedy")).pair.prefill.name for _ in range(10)} == {"p1"}
+
+
+@pytest.mark.parametrize("aims", [{}, OBJECTIVES], ids=["no objectives", "objectives"])
+def test_no_kind_of_request_overtakes_a_tenant_that_has_had_less(aims):
+    scheduler = fleet_with(IDLE, min_remote_prefill_tokens=256, **aims).scheduler
+    scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1))
+    assert all(scheduler.must_queue(scheduler.begin(facts_of("greedy", tokens))) for tokens in (10, 2000))
