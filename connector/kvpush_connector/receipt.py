@@ -1,6 +1,6 @@
 """What an engine tells a router about a request that has ended: its tokens, and where its time went.
 
-A whole answer has it in `RECEIPT_HEADER`, and a stream in a mark before its end. See `journal`.
+A whole answer has it in `RECEIPT_HEADER`, and a stream in a mark before its last events. See `journal`.
 """
 
 from typing import Annotated

@@ -8,9 +8,12 @@ Each holder has a `Lease`. There are two ways to make one larger:
 
 A running stream keeps its request only in case it must be resumed. Such a lease is *optional*: when room is short, the
 largest are taken back, and those streams go on without that protection.
+
+A tenant's required leases may take only a part of the budget, and its large bodies wait in a line of their own first.
 """
 
 import asyncio
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from kvpush_router.errors import Overloaded
@@ -18,7 +21,8 @@ from kvpush_router.errors import Overloaded
 # This share of the budget is only for small requests. As much again is kept from large bodies, for answers. Optional
 # leases of up to this share are taken back only for small requests.
 KEPT_BACK = 1 / 8
-MOST_WAITING = 32  # each holds its connection's buffers, and perhaps the start of its body
+TENANTS_PART = 1 / 2  # for its large bodies. Its small ones may add as much as is kept back
+MOST_WAITING = 32  # of one tenant. Each holds its connection's buffers, and perhaps the start of its body
 NO_MEMORY = "The router has no memory for this request now. Try again shortly."
 
 
@@ -28,7 +32,17 @@ class Budget:
         self._total, self._kept_back = total_bytes, int(total_bytes * KEPT_BACK)
         self._optional: dict[Lease, Callable[[], None]] = {}  # each with what makes its holder let go
         self._optional_bytes = 0
-        self._line, self._waiting, self._freed = asyncio.Lock(), 0, asyncio.Event()
+        self._line, self._freed = asyncio.Lock(), asyncio.Event()
+        self._required, self._waiting = Counter[str](), Counter[str]()  # by tenant, as is the next
+        self._own_lines: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def _is_within_part(self, tenant: str, more: int, beyond: int = 0) -> bool:
+        return not tenant or self._required[tenant] + more <= TENANTS_PART * self._total + beyond
+
+    async def _until(self, has_room: Callable[[], bool]) -> None:
+        while not has_room():
+            self._freed.clear()
+            await self._freed.wait()
 
     def _make_room(self, size: int, kept_back: int) -> bool:
         """Takes optional leases back until `size` more bytes fit. If that would not be enough, it takes none."""
@@ -43,8 +57,8 @@ class Budget:
 
 
 class Lease:
-    def __init__(self, budget: Budget) -> None:
-        self.size, self._budget = 0, budget
+    def __init__(self, budget: Budget, tenant: str = "") -> None:
+        self.size, self._budget, self._tenant = 0, budget, tenant
 
     def try_grow(self, more: int, may_take_last: bool = True) -> bool:
         """Without `may_take_last`, it leaves what is kept back.
@@ -53,6 +67,8 @@ class Lease:
         """
         kept_back = 0 if may_take_last else self._budget._kept_back
         was_optional = self in self._budget._optional
+        if not (was_optional or self._budget._is_within_part(self._tenant, more, self._budget._kept_back)):
+            return False
         if not self._budget._make_room(more, kept_back) or was_optional != (self in self._budget._optional):
             return False
         self.resize(self.size + more)
@@ -60,29 +76,31 @@ class Lease:
 
     async def reserve(self, size: int, most_seconds: float) -> None:
         """Waits until the lease can have that size. Raises Overloaded."""
-        budget = self._budget
-        if budget._waiting >= MOST_WAITING:
+        budget, tenant = self._budget, self._tenant
+        if budget._waiting[tenant] >= MOST_WAITING:
             raise Overloaded(NO_MEMORY)
-        budget._waiting += 1
+        budget._waiting[tenant] += 1
         try:
-            async with asyncio.timeout(most_seconds), budget._line:
-                while not budget._make_room(size - self.size, 2 * budget._kept_back):
-                    budget._freed.clear()
-                    await budget._freed.wait()
-                self.resize(size)
+            async with asyncio.timeout(most_seconds), budget._own_lines[tenant]:
+                await budget._until(lambda: budget._is_within_part(tenant, size - self.size))
+                async with budget._line:
+                    await budget._until(lambda: budget._make_room(size - self.size, 2 * budget._kept_back))
+                    self.resize(size)
         except TimeoutError:
             raise Overloaded(NO_MEMORY) from None
         finally:
-            budget._waiting -= 1
+            budget._waiting[tenant] -= 1
 
     def make_optional(self, let_go: Callable[[], None]) -> None:
         self._budget._optional[self] = let_go
         self._budget._optional_bytes += self.size
+        self._budget._required[self._tenant] -= self.size
         self._budget._freed.set()
 
     def make_required(self) -> None:
         if self._budget._optional.pop(self, None):
             self._budget._optional_bytes -= self.size
+            self._budget._required[self._tenant] += self.size
 
     def resize(self, size: int) -> None:
         """Sets the size, whether or not there is room."""
@@ -90,6 +108,8 @@ class Lease:
         budget.used += change
         if self in budget._optional:
             budget._optional_bytes += change
+        else:
+            budget._required[self._tenant] += change
         if change < 0:
             budget._freed.set()
 

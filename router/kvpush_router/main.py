@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, closing
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from kvpush_router.api.connections import Connections
 from kvpush_router.execution.http_pool import IDLE_SECONDS
@@ -25,6 +26,17 @@ IDLE_CONNECTION_SECONDS = IDLE_SECONDS
 READ_BUFFER_BYTES = 2**15  # for each connection. These buffers are outside the budget, so they are kept small
 UNSENT_BYTES = 2**16  # or the kernel would hold megabytes for each client that does not read
 LAST_WRITE_SECONDS = 0.25  # for the errors that end a drain
+
+
+def _without_clients_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp quotes what it cannot parse, which may be a key or a prompt. Only the kind of error is kept."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "a request is not valid HTTP: %s", (type(error).__name__,), None
+    return True
+
+
+_server_log = logging.getLogger("aiohttp.server")
+_server_log.addFilter(_without_clients_bytes)
 
 
 @asynccontextmanager

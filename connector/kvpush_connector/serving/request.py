@@ -36,6 +36,7 @@ class WatchedRequest:
         self._fault: Fault | None = None
         self._is_streaming = self._is_open = self._awaits_kv = self._has_finished = False
         self._tokens = self._early_tokens = self._prompt_tokens = self._resumed_tokens = 0
+        self._unfinished = 0  # of its prompts
         self._steps: Steps | None = None
         self._kv_wait: KvWait | None = None
 
@@ -64,6 +65,7 @@ class WatchedRequest:
 
     async def follow(self, outputs: Outputs) -> Outputs:
         """Passes the engine's outputs on to the handler, after those of the journal."""
+        self._unfinished += 1
         try:
             async with aclosing(outputs):
                 async for raw in outputs:
@@ -71,8 +73,7 @@ class WatchedRequest:
                     self._tokens += len(output.tokens)
                     self._has_finished = output.is_last
                     if output.is_last:
-                        self._prompt_tokens += output.prompt_tokens
-                        self._steps, self._kv_wait = self._steps or output.steps, output.take_kv_wait()
+                        await self._add_to_receipt(output)
                     if fault := self._fault_in(output):
                         await self._report(fault)
                     if not self._recorder:
@@ -129,14 +130,19 @@ class WatchedRequest:
         if self._recorder:
             self._recorder.hold(body)
             body = self._recorder.take_held() + mark(journal.END)
-        if self._has_finished:
-            body = mark(journal.RECEIPT, msgspec.json.encode(self.receipt)) + body
         self._is_streaming = False
         await self._send({"type": "http.response.body", "body": body})
 
     async def _send_body(self, body: bytes) -> None:
         if self._is_streaming and body:
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _add_to_receipt(self, last: Output) -> None:
+        """A stream's receipt goes ahead of its last events, at which many clients hang up."""
+        self._unfinished, self._prompt_tokens = self._unfinished - 1, self._prompt_tokens + last.prompt_tokens
+        self._steps, self._kv_wait = self._steps or last.steps, last.take_kv_wait()
+        if not (self._unfinished or last.is_aborted or last.has_failed):
+            await self._send_body(mark(journal.RECEIPT, msgspec.json.encode(self.receipt)))
 
     # Faults.
 

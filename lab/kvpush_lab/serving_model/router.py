@@ -16,7 +16,6 @@ from kvpush_router.fleet.snapshot import SnapshotCache
 from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.placement import Busy, Late, Placement, Reason, Split, Unsplit, served_as
 from kvpush_router.scheduling.prefixes import CHUNK_BYTES, NO_PREFIX, Prefix
-from kvpush_router.scheduling.queue import Waiter
 from kvpush_router.scheduling.request import RequestFacts, RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
@@ -62,7 +61,7 @@ class Router:
         def wake() -> None:
             events.after(0, ask_again)
 
-        waiter = Waiter(wake, request.facts.tenant, request.facts.priority, size=0)
+        waiter = self.scheduler.waiter_for(request, 0, wake)
 
         def ask_again() -> None:
             if is_waiting and ask():

@@ -13,6 +13,7 @@ from kvpush_router.api.codecs.base import LEG_FIELDS, Codec
 from kvpush_router.api.raw_json import Fields, as_code, as_object
 from kvpush_router.scheduling.request import RequestFacts
 
+TRUE = {"true", "1", "1.0", "t", "y", "yes", "on"}  # as vLLM reads a boolean
 Shared = dict[str, Raw | Fields]
 
 
@@ -46,7 +47,10 @@ def parse_body(codec: Codec, raw: bytes, envelope: Envelope) -> tuple[Summary, S
     if extra and not extra.keys().isdisjoint(TRANSFER_FIELDS):
         shared["vllm_xargs"] = {name: body.as_sent(each) for name, each in extra.items() if name not in TRANSFER_FIELDS}
 
-    facts, is_streamed = codec.read(body, envelope.path_parameters), codec.streams and bool(body.value("stream"))
+    facts, is_streamed = (
+        codec.read(body, envelope.path_parameters),
+        codec.streams and str(body.value("stream")).lower() in TRUE,
+    )
     facts.can_resume &= is_streamed
     facts.tenant = envelope.tenant
     facts.priority = (as_code(body.fields.get("priority")) or 0) if envelope.priority is None else envelope.priority

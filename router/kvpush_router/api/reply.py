@@ -15,6 +15,7 @@ from aiohttp.http import StreamWriter
 
 from kvpush_router.api.codecs.base import Codec
 from kvpush_router.api.errors import error_json, error_response
+from kvpush_router.api.raw_json import as_object
 from kvpush_router.api.report import served_headers, server_timing
 from kvpush_router.api.usage import answer_with_usage, events_with_usage
 from kvpush_router.budget import Budget, Lease
@@ -76,6 +77,8 @@ class Reply:
                 response.head = answer_with_usage(codec, response.head, usage)
         self.status = response.status
         if self._begun and response.events is None:  # an engine's error, which is too late to be the status
+            if as_object(response.head) is None:
+                return await self._end_with_event(error_json(self.status, response.head.decode(errors="replace")))
             return await self._end_with_event(b" ".join(response.head.splitlines()))
 
         async def write_with_usage(events: bytes) -> None:

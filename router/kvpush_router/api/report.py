@@ -38,11 +38,13 @@ def server_timing(record: Record, is_whole: bool) -> dict[str, str]:
 def report_request(record: Record, route: str, status: int, context: Context, trace: RequestTrace | None) -> None:
     now, timeline, tokens = time.monotonic(), record.updated_timeline(), record.tokens()
     stages, first_token_seconds = timeline.stages(now), timeline.first_token_seconds(now)
-    if record.estimated_prompt_tokens:
+    if record.generates:
         result = _result(record, status, first_token_seconds, now, tokens, context.settings)
         context.metrics.count_generation(record.tenant, result, tokens.prompt, tokens.answer)
         if status < 400:
             context.metrics.time_stages(stages, timeline.is_streamed)
+        if tokens.answer > 1 and stages[Stage.DECODE] and not tokens.are_estimated:
+            context.token_seconds.add(stages[Stage.DECODE], tokens.answer - 1, now)
     if not (trace or log.isEnabledFor(logging.INFO)):
         return
     fields: dict[str, str | int | float | None] = {

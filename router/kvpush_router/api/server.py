@@ -47,7 +47,7 @@ class Server:
     def add_to(self, app: web.Application) -> None:
         """The last route catches every other path, so call this after adding any others."""
         served = [web.route(route.method, route.path, self._handler(route)) for route in ROUTES]
-        app.add_routes([*served, web.route("*", "/{path:.*}", self._unlisted)])
+        app.add_routes([*served, web.route("*", r"/{path:[\s\S]*}", self._unlisted)])
         app.on_response_prepare.append(self._add_cors_headers)
 
     def _handler(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
@@ -82,7 +82,7 @@ class Server:
         """Also returns the status to count, which keep-alives may have kept from the client's headers."""
         if (tenant := self.keys.tenant_of(http)) is None:
             return unauthorized(), 401
-        record.tenant, lease = tenant, Lease(self.budget)
+        record.tenant, record.generates, lease = tenant, route.codec.generates, Lease(self.budget, tenant)
         reply = Reply(http, route.codec, record, self.context, self.budget)
         try:
             async with self.drain.request():
@@ -126,7 +126,8 @@ class Server:
             return error_response(405, f"This route takes {allowed[0]}.", {"Allow": allowed[0]})
         if any(route.matches(path.rstrip("/")) for route in ROUTES):
             location = http.rel_url.with_path(http.path.rstrip("/")).with_query(http.query)  # quoted anew
-            return web.Response(status=307, headers={"Location": str(location)})
+            to_root = "/".join([".."] * (path.count("/") - 1))  # so that a prefix which a gateway strips is kept
+            return web.Response(status=307, headers={"Location": f"{to_root}{location}"})
         return error_response(404, f"The router does not serve this route. {WITHHELD.get(path, '')}".strip())
 
     async def _add_cors_headers(self, http: web.Request, response: web.StreamResponse) -> None:

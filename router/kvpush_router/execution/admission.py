@@ -7,7 +7,6 @@ import time
 from kvpush_router.errors import NoRoom, NotAwake, QueueFull
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.scheduling.placement import Busy, Late, Placement
-from kvpush_router.scheduling.queue import Waiter
 from kvpush_router.scheduling.request import RequestState
 from kvpush_router.scheduling.scheduler import Scheduler
 
@@ -25,7 +24,7 @@ async def admit(request: RequestState, size: int, scheduler: Scheduler, fleet: F
         with contextlib.suppress(Busy):
             return place()
     queue, woken = scheduler.queue, asyncio.Event()
-    queue.join(waiter := Waiter(woken.set, request.facts.tenant, request.facts.priority, size))
+    queue.join(waiter := scheduler.waiter_for(request, size, woken.set))
     try:
         async with asyncio.timeout(most_seconds):
             while await woken.wait() and not waiter.is_shed:

@@ -3,7 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvpush_connector.contract import PushTime
@@ -20,6 +20,7 @@ from kvpush_router.fleet.liveness import EndpointUnreachable
 from kvpush_router.metrics import Metrics
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.outcome import Answered, Outcome
+from kvpush_router.scheduling.outlook import Ratio
 from kvpush_router.scheduling.placement import Reason, Unsplit
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
@@ -35,6 +36,7 @@ class Context:
     clock: ResponsiveClock
     supervisor: Supervisor
     on_push_times: Callable[[Endpoint, list[PushTime]], None]  # takes what a prefill endpoint's answer lists
+    token_seconds: Ratio = field(default_factory=lambda: Ratio(0.03, 10))  # the pace of the latest answers
 
 
 class Attempt(ABC):

@@ -8,7 +8,7 @@ import msgspec
 
 from kvpush_router.execution.attempt import Attempt
 from kvpush_router.execution.response import Response
-from kvpush_router.execution.timeline import Timeline
+from kvpush_router.execution.timeline import Stage, Timeline
 
 
 class Tokens(NamedTuple):
@@ -46,6 +46,7 @@ class Record:
     client_id: str
     timeline: Timeline
     tenant: str = ""
+    generates: bool = False  # it has a valid key, and is for a route that generates
     estimated_prompt_tokens: int = 0  # none for a route that generates nothing
     attempts: list[Attempt] = field(default_factory=list)
     opener: Attempt | None = None  # the attempt that gave the client its first byte, or the latest until one has
@@ -71,9 +72,9 @@ class Record:
 
     @property
     def is_complete(self) -> bool:
-        """Whether the engine's stream has had its last event. Many clients hang up as soon as they have read it."""
+        """Whether the engine's stream has had its last token. Many clients hang up as soon as they have read it."""
         response = self._last_response
-        return bool(response and response.events and response.events.is_complete)
+        return bool(response and response.events and (response.events.is_complete or response.events.receipt))
 
     @property
     def has_error_event(self) -> bool:
@@ -102,6 +103,9 @@ class Record:
         on_prefill = self.opener and self.opener.prefill_result()[1]
         streams = (each.response.events for each in self.attempts if each.response and each.response.events)
         prompt = on_prefill.prompt_tokens if on_prefill else self.estimated_prompt_tokens
+        if response is None and not self.attempts[-1].request.is_streamed:  # it was left while it showed nothing
+            decoding = self.updated_timeline().stages(time.monotonic())[Stage.DECODE]
+            return Tokens(prompt, int(decoding / self.attempts[-1].context.token_seconds.value), are_estimated=True)
         return Tokens(prompt, sum(stream.commits or stream.plain_events for stream in streams), are_estimated=True)
 
 

@@ -93,6 +93,6 @@ class Timeline:
                 (Stage.TRANSFER, arrived_at + kv_wait.until_landed),
             ]
             return [*ends, (Stage.QUEUE, arrived_at + (on_decode.steps.waited if on_decode.steps else 0))]
-        if self.is_streamed or self.answered_at is None:
+        if self.is_streamed:
             return [*ends, (Stage.TRANSFER, self.landed_at)]
         return [*ends, (Stage.TRANSFER, sent_at + (on_decode.steps.waited if on_decode and on_decode.steps else 0))]

@@ -3,19 +3,25 @@
 Requests wait here and not on an engine, because a request that waits on an engine may hold KV, and cannot be overtaken.
 
 Tenants take turns as `shares` says. Without tenants, all requests belong to one. A tenant's requests go by their
-priority, and then in order of arrival. Those that are too late for the objectives have a line of their own, so that
-they hold up none of that tenant's requests that are not.
+priority, and then in order of arrival, in three lines.
 """
 
 import bisect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import Enum, auto
 from operator import attrgetter
 
 from kvpush_router.scheduling.shares import Shares
 
 _place = attrgetter("priority", "number")
+
+
+class Line(Enum):
+    PINNED = auto()  # only one endpoint can serve these, so they hold up no other request, of any tenant
+    ON_TIME = auto()
+    LATE = auto()  # for the objectives. These hold up none of their tenant's requests that are not
 
 
 @dataclass(eq=False, slots=True)
@@ -26,28 +32,29 @@ class Waiter:
     tenant: str
     priority: int  # the lowest goes first, as in vLLM
     size: int  # of its body
+    needs_handoff: bool = True
+    line: Line = Line.ON_TIME
     number: int = 0
-    is_late: bool = False
     is_shed: bool = False  # it has been put out of a full queue
 
 
-@dataclass(slots=True)
 class _Lines:
     """One tenant's waiting requests."""
 
-    on_time: list[Waiter] = field(default_factory=list)
-    late: list[Waiter] = field(default_factory=list)
-    size: int = 0
+    def __init__(self) -> None:
+        self.by_kind: dict[Line, list[Waiter]] = {line: [] for line in Line}
+        self.pinned, self.on_time, self.late = self.by_kind.values()
+        self.size = 0
 
     def __len__(self) -> int:
-        return len(self.on_time) + len(self.late)
+        return len(self.pinned) + len(self.on_time) + len(self.late)
 
     def add(self, waiter: Waiter) -> None:
-        bisect.insort(self.late if waiter.is_late else self.on_time, waiter, key=_place)
+        bisect.insort(self.by_kind[waiter.line], waiter, key=_place)
         self.size += waiter.size
 
     def remove(self, waiter: Waiter) -> None:
-        line = self.late if waiter.is_late else self.on_time
+        line = self.by_kind[waiter.line]
         del line[bisect.bisect_left(line, _place(waiter), key=_place)]
         self.size -= waiter.size
 
@@ -68,29 +75,33 @@ class Queue:
     def has(self, tenant: str) -> bool:
         return tenant in self._lines
 
+    def first_of(self, tenant: str) -> Waiter | None:
+        lines = self._lines.get(tenant)
+        return lines.on_time[0] if lines and lines.on_time else None
+
     def is_turn_of(self, tenant: str) -> bool:
         """Whether no tenant that is waiting has had less for its weight than this one."""
         standing = self._shares.standing
-        return all(standing(tenant) <= standing(other) for other in self._lines)
+        return all(standing(tenant) <= standing(other) for other in self._wanting_turns())
 
     def join(self, waiter: Waiter) -> None:
         """If the queue is then too full, the tenant with the most of it for its weight loses its last request."""
         waiter.number = next(self._numbers)
-        lines = self._lines.setdefault(waiter.tenant, _Lines())
+        lines = self._lines[waiter.tenant] = self._lines.get(waiter.tenant) or _Lines()
         lines.add(waiter)
         self._count, self._bytes = self._count + 1, self._bytes + waiter.size
         while self._count > self._max_requests:
             self._shed(len)
         while self._bytes > self._max_bytes:
             self._shed(attrgetter("size"))
-        if lines.on_time[:1] == [waiter] and self._count > 1:
+        if lines.by_kind[waiter.line][:1] == [waiter] and self._count > 1:
             self.wake_first()
 
     def note_late(self, waiter: Waiter) -> None:
-        if not waiter.is_late:
+        if waiter.line is Line.ON_TIME:
             lines = self._lines[waiter.tenant]
             lines.remove(waiter)
-            waiter.is_late = True
+            waiter.line = Line.LATE
             lines.add(waiter)
             self.wake_first()
 
@@ -102,14 +113,22 @@ class Queue:
 
     def wake_first(self) -> None:
         """Lets the requests whose turn it is ask again. Call this whenever there may be room."""
-        if self._lines:
-            lines = self._lines[min(self._lines, key=self._shares.standing)]
+        if not self._lines:
+            return
+        for lines in self._lines.values():
+            if lines.pinned:
+                lines.pinned[0].wake()
+        if tenants := self._wanting_turns():
+            lines = self._lines[min(tenants, key=self._shares.standing)]
             for waiter in (*lines.on_time[:1], *lines.late[:1]):
                 waiter.wake()
 
+    def _wanting_turns(self) -> list[str]:
+        return [tenant for tenant, lines in self._lines.items() if lines.on_time or lines.late]
+
     def _shed(self, amount: Callable[[_Lines], int]) -> None:
         lines = self._lines[max(self._lines, key=lambda each: amount(self._lines[each]) / self._shares.weight(each))]
-        last = max((*lines.on_time[-1:], *lines.late[-1:]), key=_place)
+        last = max((line[-1] for line in lines.by_kind.values() if line), key=_place)
         self._remove(last)
         last.is_shed = True
         last.wake()

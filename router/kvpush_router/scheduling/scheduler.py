@@ -17,6 +17,7 @@ there is none, `schedule` raises Busy, and the caller waits in the queue. So it 
 """
 
 import random
+from collections.abc import Callable
 from dataclasses import replace
 
 from kvpush_connector.contract import Connector
@@ -35,7 +36,7 @@ from kvpush_router.scheduling.outlook import Outlooks
 from kvpush_router.scheduling.picker import Picker
 from kvpush_router.scheduling.placement import Busy, Placement, Reason, Split, Unsplit
 from kvpush_router.scheduling.prefixes import PrefixMemory
-from kvpush_router.scheduling.queue import Queue
+from kvpush_router.scheduling.queue import Line, Queue, Waiter
 from kvpush_router.scheduling.request import RequestFacts, RequestState
 from kvpush_router.scheduling.shares import Shares
 from kvpush_router.scheduling.triage import Triage
@@ -67,17 +68,24 @@ class Scheduler:
     def must_queue(self, request: RequestState) -> bool:
         """Whether a new request has to wait behind those in the queue, without asking for a placement first.
 
-        One that needs no handoff may overtake, since the others may be waiting only for room for a handoff. With
-        objectives any may, since the others have found no placement that meets them. None overtakes another tenant.
+        None overtakes another tenant, or a more urgent request. One that needs no handoff may overtake one that does,
+        which may be waiting only for room for that. With objectives any may, since the others have found no placement
+        that meets them.
         """
         if not (self.queue and request.facts.generates):
             return False
-        return not self.queue.is_turn_of(request.facts.tenant) or (
-            self.queue.has(request.facts.tenant)
-            and not self._aims_at_objectives
-            and request.unsplit_reason is None
-            and not self._seems_cached(request)
-        )
+        if not self.queue.is_turn_of(request.facts.tenant):
+            return True
+        if (first := self.queue.first_of(request.facts.tenant)) is None:
+            return False
+        if first.priority < request.facts.priority:
+            return True
+        return not self._aims_at_objectives and (self._needs_handoff(request) or not first.needs_handoff)
+
+    def waiter_for(self, request: RequestState, size: int, wake: Callable[[], None]) -> Waiter:
+        facts = request.facts
+        line = Line.PINNED if facts.stored_id else Line.ON_TIME
+        return Waiter(wake, facts.tenant, facts.priority, size, self._needs_handoff(request), line)
 
     def schedule(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         """Places the request's next attempt, and reserves nothing. Raises Busy, Harmful or Unservable if it cannot."""
@@ -109,6 +117,7 @@ class Scheduler:
         if request.facts.tenant and request.facts.generates:
             tokens = min(request.facts.tokens, snapshot.most_tokens)
             request.charged_tokens = self._shares.charge(request.facts.tenant, tokens)
+            self.queue.wake_first()  # it may now be another tenant's turn
 
     def correct_charge(self, request: RequestState, prompt_tokens: int, answer_tokens: int) -> None:
         if request.charged_tokens:
@@ -240,6 +249,9 @@ class Scheduler:
         if needs_room and not snapshot.settled:
             raise Busy  # the last endpoint has left, and its successor has just joined
         raise Unservable("No engine is ready to serve this request.")
+
+    def _needs_handoff(self, request: RequestState) -> bool:
+        return request.unsplit_reason is None and not self._seems_cached(request)
 
     def _seems_cached(self, request: RequestState) -> bool:
         """Guesses whether decode has nearly all of the prompt. The guess is generous, because decode checks it."""

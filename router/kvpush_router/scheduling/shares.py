@@ -6,13 +6,14 @@ goes next, so those that all want more are served in the ratio of their weights,
 The *level* is the standing of the tenants that are being served now. One that asks for less than its share falls below
 the level, and is *owed* service. It can fall only so far, so idleness buys a short burst and no more.
 
-A request is charged when it is placed, with a guess at its answer's length, and corrected when it has ended.
+A request is charged when it is placed, with a guess at its answer's length, and corrected when it has ended. A
+correction leaves a tenant little above the level, since the capacity that its long answers took may have been idle.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-BURST_TOKENS = 32_768  # the most that a tenant can be owed
+BURST_TOKENS = 32_768  # the most that a tenant can be owed, and about the most that it can owe
 FIRST_GUESS_TOKENS = 128  # of a new tenant's answers
 GUESS_STEP = 0.1  # how far each answer moves that guess
 
@@ -48,7 +49,9 @@ class Shares:
 
     def correct(self, tenant: str, charged: float, prompt_tokens: int, answer_tokens: int) -> None:
         account = self._account(tenant)
-        account.standing += (prompt_tokens + answer_tokens - charged) / account.weight
+        tokens, standing = prompt_tokens + answer_tokens, account.standing
+        highest = max(standing, self._level + (BURST_TOKENS + tokens) / account.weight)
+        account.standing = min(standing + (tokens - charged) / account.weight, highest)
         if answer_tokens:
             account.answer_tokens += GUESS_STEP * (answer_tokens - account.answer_tokens)
 

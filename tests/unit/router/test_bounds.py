@@ -101,7 +101,7 @@ async def test_large_bodies_wait_for_the_budget_and_small_ones_pass_them(rig):
     decode.alone = hold_large_ones
     large = json.dumps({"prompt": "a" * 2 * MIB}).encode()
     asking = [asyncio.create_task(post(rig, large)) for _ in range(5)]
-    await rig.until(lambda: decode.seen and rig.router.budget._waiting + len(decode.seen) == 5)
+    await rig.until(lambda: decode.seen and rig.router.budget._waiting.total() + len(decode.seen) == 5)
     assert (await rig.ask()).status == 200
     assert len(decode.seen) <= 4
     go_on.set()

@@ -51,6 +51,7 @@ def test_files_are_read_as_editors_save_them_and_what_is_wrong_is_named_without_
         "utf-16": "secret-3".encode("utf-16"),
         "twin-a": b"secret-4",
         "twin-b": b"secret-4\nsecret-5",
+        "commented": b"#secret-7\n# the search team\nsecret-8 # new",
         "bad name": b"secret-6",
     }
     for name, content in files.items():
@@ -58,8 +59,8 @@ def test_files_are_read_as_editors_save_them_and_what_is_wrong_is_named_without_
     (tmp_path / "..data").mkdir()
     keyring, problems = read_keys(Settings(tenant_keys_folder=tmp_path, tenant_weights={"typo": 2}))
     assert keyring.tenants == {"windows", "twin-b"}
-    assert len(problems) == 4 and "secret-" not in str(problems)
-    for named in ("utf-16", "twin-a and twin-b", "bad name", "typo"):
+    assert len(problems) == 5 and "secret-" not in str(problems)
+    for named in ("utf-16", "twin-a and twin-b", "bad name", "typo", "commented"):
         assert any(named in problem for problem in problems)
 
 

@@ -85,6 +85,12 @@ async def test_an_error_after_a_keep_alive_is_an_event_and_is_counted_by_its_own
     assert rig.metric("broken_streams_total") == 0
 
 
+def test_stream_is_read_as_vllm_reads_it():
+    values = (True, "true", 1, False, "false", "no", 0, None)
+    requests = [ApiRequest.of(routes.CHAT, json.dumps({"stream": value}).encode()) for value in values]
+    assert [request.is_streamed for request in requests] == [True] * 3 + [False] * 5
+
+
 async def test_a_quick_error_keeps_its_status_though_keep_alives_are_on(rig):
     await rig.start(keep_alive_seconds=30)
     rig.prefill[0].script = rig.decode[0].script = status(400)
@@ -125,7 +131,7 @@ async def test_a_preflight_passes_only_if_it_is_allowed_and_the_routers_origins_
 async def test_a_trailing_slash_is_redirected_but_only_to_a_route_that_is_served(rig):
     await rig.start()
     response = await rig.http.post("/v1/completions/?a=1", allow_redirects=False)
-    assert (response.status, response.headers["Location"]) == (307, "/v1/completions?a=1")
+    assert (response.status, response.headers["Location"]) == (307, "../../v1/completions?a=1")
     assert (await rig.ask("/v1/completions/")).status == 200
     assert (await rig.ask("/sleep/")).status == 404
 

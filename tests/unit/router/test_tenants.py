@@ -1,5 +1,6 @@
 """The fair queue, and what it lets through to the engines."""
 
+import asyncio
 import itertools
 import random
 from collections import Counter
@@ -8,14 +9,16 @@ from pathlib import Path
 import pytest
 
 from kvpush_connector.load_report import LoadReport, Stream
+from kvpush_router.budget import MOST_WAITING, Budget, Lease
+from kvpush_router.errors import Overloaded
 from kvpush_router.scheduling.placement import Busy
-from kvpush_router.scheduling.queue import Queue, Waiter
+from kvpush_router.scheduling.queue import Line, Queue, Waiter
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.scheduling.shares import BURST_TOKENS, Shares
 from tests.support.fleets import fleet_of
 
 
-class Line:
+class ServedQueue:
     """A queue, with a server that takes whichever request is woken."""
 
     def __init__(self, weights, max_requests=1000, max_bytes=10**9):
@@ -39,7 +42,7 @@ class Line:
 @pytest.mark.parametrize("seed", range(5))
 def test_greedy_tenants_get_tokens_by_weight_whatever_their_sizes_and_priorities(seed):
     chance, weights = random.Random(seed), {"a": 3, "b": 1, "c": 2}
-    line, served = Line(weights), Counter()
+    line, served = ServedQueue(weights), Counter()
     prompts, answers = ({name: chance.randint(1, most) for name in weights} for most in (4000, 1000))
     priorities = {name: chance.randint(-99, 99) for name in weights}
     for name in [*weights] * 5:
@@ -52,7 +55,7 @@ def test_greedy_tenants_get_tokens_by_weight_whatever_their_sizes_and_priorities
 
 
 def test_a_tenant_that_was_idle_gets_a_short_burst_and_the_one_that_was_alone_owes_nothing():
-    line, sizes = Line({}), ({"busy": 1000, "idle": 1000}, {"busy": 0, "idle": 0})
+    line, sizes = ServedQueue({}), ({"busy": 1000, "idle": 1000}, {"busy": 0, "idle": 0})
     line.add("idle")
     for _ in range(500):
         line.add("busy")
@@ -66,7 +69,7 @@ def test_a_tenant_that_was_idle_gets_a_short_burst_and_the_one_that_was_alone_ow
 
 @pytest.mark.parametrize("limit", ["max_requests", "max_bytes"])
 def test_a_full_queue_sheds_the_least_urgent_requests_of_the_tenant_that_is_over_its_share(limit):
-    line = Line({"heavy": 3}, **{limit: 8})
+    line = ServedQueue({"heavy": 3}, **{limit: 8})
     urgent, *greedy = [line.add("greedy", priority) for priority in (-1, *[0] * 9)]
     assert [each.is_shed for each in greedy] == [False] * 7 + [True] * 2
     heavy = [line.add("heavy") for _ in range(20)]
@@ -113,3 +116,45 @@ def test_no_kind_of_request_overtakes_a_tenant_that_has_had_less(aims):
     scheduler = fleet_with(IDLE, min_remote_prefill_tokens=256, **aims).scheduler
     scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1))
     assert all(scheduler.must_queue(scheduler.begin(facts_of("greedy", tokens))) for tokens in (10, 2000))
+
+
+@pytest.mark.parametrize("aims", [{}, OBJECTIVES], ids=["no objectives", "objectives"])
+def test_no_kind_of_request_overtakes_a_more_urgent_one_of_its_own_tenant(aims):
+    scheduler = fleet_with(IDLE, min_remote_prefill_tokens=256, **aims).scheduler
+    scheduler.queue.join(Waiter(lambda: None, "greedy", -5, 1))
+    assert all(scheduler.must_queue(scheduler.begin(facts_of("greedy", tokens))) for tokens in (10, 2000))
+
+
+def test_a_request_that_is_pinned_to_a_full_engine_holds_up_nobody():
+    scheduler = fleet_with(IDLE).scheduler
+    scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1, line=Line.PINNED))
+    assert not any(scheduler.must_queue(scheduler.begin(facts_of(tenant))) for tenant in ("greedy", "quiet"))
+
+
+def test_a_charge_that_passes_the_turn_on_wakes_the_next_tenant():
+    fleet, woken = fleet_with(IDLE), []
+    for tenant in "ab":
+        fleet.scheduler.queue.join(Waiter(lambda tenant=tenant: woken.append(tenant), tenant, 0, 1))
+    fleet.scheduler.charge(fleet.scheduler.begin(facts_of("a")), fleet.snapshot)
+    assert woken[-1] == "b"
+
+
+def test_long_answers_on_idle_engines_leave_little_debt():
+    shares = Shares({})
+    for charged in [shares.charge("alone", 10) for _ in range(64)]:
+        shares.correct("alone", charged, 10, 8000)
+    served = 0
+    while shares.standing("newcomer") < shares.standing("alone"):
+        served += shares.charge("newcomer", 1000)
+    assert served < 2.5 * BURST_TOKENS
+
+
+async def test_one_tenants_large_bodies_leave_memory_for_anothers():
+    budget = Budget(1000)
+    greedy = [asyncio.create_task(Lease(budget, "greedy").reserve(100, 60)) for _ in range(MOST_WAITING + 6)]
+    with pytest.raises(Overloaded):
+        await greedy[-1]
+    await Lease(budget, "quiet").reserve(200, 1)
+    assert budget.used == 700 and not Lease(budget, "greedy").try_grow(200) and Lease(budget, "quiet").try_grow(200)
+    for task in greedy:
+        task.cancel()

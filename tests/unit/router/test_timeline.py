@@ -114,3 +114,22 @@ async def test_spans_go_where_the_engines_send_theirs_between_the_clients_and_th
     )
     assert {"queue", "prefill", "decode"} <= {span.name for span in spans if span.parent_span_id == ours.span_id}
     assert "diary" not in str(spans)
+
+
+async def test_a_whole_answer_that_is_left_was_in_decode_and_is_paid_for_by_its_time(rig, lines):
+    await rig.start()
+    rig.decode[0].script = hang
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(rig.ask(), 1)
+    await rig.until(lines)
+    (line,) = lines()
+    assert (line.status, line.slowest, line.tokens_estimated) == (499, "decode", True) and line.completion_tokens > 5
+
+
+async def test_what_is_not_valid_http_is_not_quoted_in_the_log(rig, caplog):
+    await rig.start()
+    reader, writer = await asyncio.open_connection("127.0.0.1", rig.router.settings.port)
+    writer.write(b"GET /v1/models HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer old-secret\nnew-secret\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    assert "not valid HTTP" in caplog.text and "secret" not in caplog.text

@@ -8,4 +8,8 @@ from kvpush_router.api.codecs.completions import CompletionsCodec
 
 class InvocationsCodec(ChatCodec, CompletionsCodec):
     def read_prompt(self, body: Body) -> Prompt:
-        return (ChatCodec if body.has("messages") else CompletionsCodec).read_prompt(self, body)
+        """With both fields, vLLM takes the messages only if they are valid. So the longer prompt is expected."""
+        chat, completion = ChatCodec.read_prompt(self, body), CompletionsCodec.read_prompt(self, body)
+        if body.has("messages") and body.has("prompt"):
+            return Prompt(chat.parts, max(chat.tokens, completion.tokens), is_one=False)
+        return chat if body.has("messages") else completion
