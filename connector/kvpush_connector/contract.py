@@ -50,6 +50,7 @@ QUARANTINED_BLOCKS_METRIC = "kvpush_quarantined_blocks"
 
 # In `kv_transfer_params`.
 FIRST_TOKEN_PARAMETER = "first_token"  # to decode: it may send prefill's token before the KV has landed
+GOES_FIRST_PARAMETER = "goes_first"  # to either role: ahead of the requests that wait there
 PUSHES_PARAMETER = "pushes"  # from prefill: a list of `PushTime`
 
 MULTI_CONNECTOR = "MultiConnector"

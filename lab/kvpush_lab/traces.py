@@ -22,6 +22,7 @@ class TracedRequest:
     prompt_tokens: int
     answer_tokens: int
     blocks: tuple[int, ...] = ()  # prompts that start with the same numbers start with the same tokens
+    tenant: str = ""
 
 
 Trace = list[TracedRequest]

@@ -53,6 +53,22 @@ def with_stand_in(stack, fleet):
     return urls
 
 
+def test_a_request_that_goes_first_passes_those_that_wait_and_keeps_its_place_among_its_kind(fleet):
+    def ask(name, tokens):
+        body = {"prompt": fresh_prompt(tokens), "max_tokens": 1, "kv_transfer_params": {"goes_first": "first" in name}}
+        client.request_json(f"{fleet.decode.url}/v1/completions", body)
+        ended.append(name)
+
+    ended, names = [], [*"abcde", "first 1", "first 2"]
+    with ThreadPoolExecutor(len(names)) as pool:
+        for count, name in enumerate(names, 1):
+            pool.submit(ask, name, 600 if "first" in name else 4000)
+            wait_until(
+                lambda count=count: load(fleet.decode)["coming_streams"] + len(ended) >= count, name, interval=0.01
+            )
+    assert ended.index("first 1") < ended.index("first 2") < ended.index("e") == len(names) - 1
+
+
 def test_engines_report_what_they_have_done_and_only_when_asked(fleet):
     assert client.request_json(f"{fleet.decode.url}/kvpush/identity")["load"] is None
     before = load(fleet.decode)["totals"]

@@ -17,7 +17,7 @@ from functools import partial
 import msgspec
 
 from kvpush_connector import contract
-from kvpush_connector.contract import Progress
+from kvpush_connector.contract import GOES_FIRST_PARAMETER, Progress
 from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
 from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.load_meter import LoadMeter
@@ -69,6 +69,7 @@ class HandoffScheduler:
     def request_arrived(self, request: Request) -> None:
         params = request.take_transfer_params()
         self.prompt_sizes[request.id] = request.prompt_tokens
+        self.core.waiting_line.request_arrived(request, params.get(GOES_FIRST_PARAMETER) is True)
         if RESUMED_TOKENS_PARAMETER in params and not params.get("do_remote_decode"):
             try:
                 self._resumed[request.id] = self.core.resume(request, params[RESUMED_TOKENS_PARAMETER])

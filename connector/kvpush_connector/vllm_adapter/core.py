@@ -3,6 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable
+from typing import cast
 
 from kvpush_connector.compatibility import UnknownVllm
 from kvpush_connector.handoff.messages import Blocks, Prompt
@@ -13,6 +14,7 @@ from kvpush_connector.vllm_adapter.first_token import FirstTokens
 from kvpush_connector.vllm_adapter.layout import draft_model
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds, CacheManager, Handshakes, VllmConfig
 from kvpush_connector.vllm_adapter.request import Request, describe_prompt
+from kvpush_connector.vllm_adapter.waiting import WaitingLine
 
 SPARSE_ATTENTION_FIELDS = ("index_topk", "compress_ratios")
 
@@ -33,6 +35,7 @@ class Core:
         self._engine, self._wake_up_message = _find_engine(), messages.EngineCoreRequestType["WAKEUP"]
         require(self._engine, protocols.EngineCore)
         self.first_tokens = FirstTokens(self._engine, config, messages)
+        self.waiting_line = WaitingLine(cast(protocols.BuiltEngineCore, self._engine))
         self._prompt_variant = ""
         if any(stock.blocks_per_sw) and not stock._prefill_backoff():
             # Decode runs the prompt's last token again, and with a sliding window that token may need a block that

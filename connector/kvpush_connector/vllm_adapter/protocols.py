@@ -4,7 +4,7 @@ Those of the API server are in `server_protocols`.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from queue import Queue
 from typing import Protocol
@@ -131,6 +131,7 @@ class Sampling(Protocol):
 class VllmRequest(Protocol):
     request_id: str
     client_index: int
+    priority: int
     sampling_params: Sampling | None
     output_token_ids: Sequence[int]
     stop_reason: object
@@ -157,6 +158,24 @@ class VllmRequest(Protocol):
 
 class GrammarManager(Protocol):
     def accept_tokens(self, request: VllmRequest, new_token_ids: list[int]) -> bool: ...
+
+
+class RequestQueue(Protocol):
+    def __iter__(self) -> Iterator[VllmRequest]: ...
+    def remove_request(self, request: VllmRequest) -> None: ...
+    def prepend_request(self, request: VllmRequest) -> None: ...
+
+
+class Scheduler(Protocol):
+    waiting: RequestQueue
+
+    def add_request(self, request: VllmRequest) -> None: ...
+
+
+class BuiltEngineCore(Protocol):
+    """What the core has only after its connector has been made."""
+
+    scheduler: Scheduler
 
 
 class EngineCore(Protocol):

@@ -54,6 +54,8 @@ class Engine:
         def arrive() -> None:
             self._meter.request_arrived(job, job.decode_leg is None, job.awaits_kv)
             self._waiting.append(job)
+            if job.goes_first:
+                self._waiting.sort(key=lambda each: not each.goes_first)
             self.schedule()
 
         self.jobs += 1

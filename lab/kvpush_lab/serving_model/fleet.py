@@ -28,13 +28,16 @@ class System:
     decodes: int
     objectives: Objectives | None = None
     routers: int = 2
+    has_tenants: bool = False  # of equal weights
 
 
 class Fleet:
     def __init__(self, system: System, hardware: Hardware | None = None, seed: int = 1) -> None:
         self.events, self._chance, self._hardware = Events(), random.Random(seed), hardware or Hardware()
         seeds = [self._chance.getrandbits(32) for _ in range(system.routers)]
-        self.routers = [Router(system.objectives, self._hardware, self.events, each) for each in seeds]
+        self.routers = [
+            Router(system.objectives, system.has_tenants, self._hardware, self.events, each) for each in seeds
+        ]
         self.engines, self._numbers = {role: list[Engine]() for role in Role}, itertools.count()
         for role in [Role.PREFILL] * system.prefills + [Role.DECODE] * system.decodes:
             self._start(role)

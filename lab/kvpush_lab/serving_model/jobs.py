@@ -16,6 +16,7 @@ class Job:
     on_token: Callable[["Job"], None]  # called for the first and the last
     decode_leg: "Job | None" = None  # set on a prefill leg
     awaits_kv: bool = False
+    goes_first: bool = False
     id: str = field(default_factory=lambda: str(next(_ids)))
     has_room: bool = False
     on_room: Callable[[], None] | None = None

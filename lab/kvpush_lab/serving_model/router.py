@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 
 from kvpush_connector.contract import Connector
 from kvpush_lab.goodput import Objectives, Served
@@ -24,9 +25,12 @@ BYTES_PER_TOKEN = 4
 
 
 class Router:
-    def __init__(self, aims: Objectives | None, hardware: Hardware, events: Events, seed: int) -> None:
+    def __init__(
+        self, aims: Objectives | None, has_tenants: bool, hardware: Hardware, events: Events, seed: int
+    ) -> None:
         ttft, tpot = (aims.ttft_seconds, aims.tpot_seconds) if aims else (None, None)
-        self._settings = Settings(probes_per_minute=0, ttft_seconds=ttft, tpot_seconds=tpot)
+        keys = Path() if has_tenants else None  # which only the real router reads
+        self._settings = Settings(probes_per_minute=0, ttft_seconds=ttft, tpot_seconds=tpot, tenant_keys_folder=keys)
         self._chance, self._events, self._hardware = random.Random(seed), events, hardware
         self.scheduler, self._snapshots = Scheduler(self._settings, self._chance), SnapshotCache()
         self._engines: dict[Endpoint, Engine] = {}
@@ -37,7 +41,7 @@ class Router:
         self._engines = {known.get(engine) or _endpoint(engine): engine for engine in engines}
         self._snapshots.set_endpoints(list(self._engines))
         for endpoint, engine in self._engines.items():
-            if engine not in known and self._settings.has_objectives:
+            if engine not in known and self._settings.uses_load_reports:
                 self._events.after(
                     self._chance.random() * load_poll_seconds(len(engines)), partial(self._poll, endpoint)
                 )
@@ -51,10 +55,12 @@ class Router:
     def serve(self, traced: TracedRequest, on_end: Callable[[Served], None]) -> None:
         """Admits a request as `Generation` does."""
         events, queue, is_waiting = self._events, self.scheduler.queue, False
-        request = self.scheduler.begin(RequestFacts(traced.prompt_tokens, _prefix(traced)), events.now)
+        tenant = traced.tenant if self._settings.has_tenants else ""
+        request = self.scheduler.begin(RequestFacts(traced.prompt_tokens, _prefix(traced), tenant=tenant), events.now)
         demand = MeteredDemand(self.scheduler.demand, request, self._snapshots.at(events.now))
 
         def end(served: Served) -> None:
+            self.scheduler.correct_charge(request, traced.prompt_tokens, traced.answer_tokens)
             demand.end(events.now)
             on_end(served)
 
@@ -64,7 +70,9 @@ class Router:
         waiter = self.scheduler.waiter_for(request, 0, wake)
 
         def ask_again() -> None:
-            if is_waiting and ask():
+            if is_waiting and waiter.is_shed:
+                time_out()
+            elif is_waiting and queue.is_turn_of(tenant) and ask():
                 leave()
 
         def ask() -> bool:
@@ -74,6 +82,7 @@ class Router:
                 if is_waiting and isinstance(busy, Late):
                     queue.note_late(waiter)
                 return False
+            self.scheduler.charge(request, self._snapshots.at(events.now))
             demand.note_placed(placement)
             self._run(traced, request, placement, end)
             return True
@@ -90,9 +99,6 @@ class Router:
 
         if self.scheduler.must_queue(request) or not ask():
             queue.join(waiter)
-            if waiter.is_shed:
-                end(Served())
-                return
             is_waiting = True
             events.after(self._settings.queue_seconds, time_out)
 
@@ -116,7 +122,7 @@ class Router:
                 tpot = (events.now - first_at) / max(1, traced.answer_tokens - 1)
                 on_end(Served(first_at - request.arrived_at, tpot, how))
 
-        answer = Job(traced, on_token, awaits_kv=isinstance(placement, Split))
+        answer = Job(traced, on_token, awaits_kv=isinstance(placement, Split), goes_first=request.is_owed)
         answering.submit(answer)
         if not isinstance(placement, Split):
             return
@@ -139,7 +145,7 @@ class Router:
             reservation.end_prefill()
             push(leg)
 
-        prefill.submit(Job(traced, on_prefilled, decode_leg=answer))
+        prefill.submit(Job(traced, on_prefilled, decode_leg=answer, goes_first=request.is_owed))
 
 
 def _endpoint(engine: Engine) -> Endpoint:

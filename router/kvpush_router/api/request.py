@@ -25,6 +25,8 @@ PLAIN_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
 
 class ApiRequest:
+    goes_first = False
+
     def __init__(
         self,
         route: Route,

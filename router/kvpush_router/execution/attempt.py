@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvpush_connector.contract import PushTime
+from kvpush_connector.contract import GOES_FIRST_PARAMETER, PushTime
 from kvpush_connector.journal import Watch
 from kvpush_connector.receipt import Receipt
 from kvpush_router.clock import ResponsiveClock
@@ -39,6 +39,11 @@ class Context:
     token_seconds: Ratio = field(default_factory=lambda: Ratio(0.03, 10))  # the pace of the latest answers
 
 
+def order_on(endpoint: Endpoint, request: Request) -> dict[str, bool]:
+    """Returns the `kv_transfer_params` that put a leg first. Only endpoints that report their load know them."""
+    return {GOES_FIRST_PARAMETER: True} if request.goes_first and endpoint.identity and endpoint.identity.load else {}
+
+
 class Attempt(ABC):
     """Whoever makes an attempt must close it, however it ends. Until then it counts as load."""
 
@@ -68,7 +73,7 @@ class Attempt(ABC):
         watch = Watch.FAULTS
         if self._journal:
             watch, transfer = self._journal.watch(self.endpoint), {**transfer, **self._journal.parameters()}
-        body = self.request.answer_body(self.id, transfer)
+        body = self.request.answer_body(self.id, {**transfer, **order_on(self.endpoint, self.request)})
         return await self.context.client.send(self.endpoint, self.request, self.id, body, self.is_movable, watch)
 
     async def prefill_usage(self) -> dict[str, Any] | None:

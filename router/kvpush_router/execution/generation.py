@@ -61,6 +61,7 @@ class Generation:
         """`lease` holds the request's body."""
         self._context, self._scheduler, self._fleet, self._request = context, scheduler, fleet, request
         self._state = scheduler.begin(request.facts, time.monotonic())
+        request.goes_first = self._state.is_owed
         self._journal = Journal(request, lease, context.settings.resume_streams)
         self._record, self._resumes = record, 0
         self._unfinished: Split | None = None  # the placement of a handoff that is still running

@@ -9,7 +9,7 @@ import msgspec
 
 from kvpush_connector.contract import PUSHES_PARAMETER, Connector, PushTime
 from kvpush_connector.receipt import Receipt
-from kvpush_router.execution.attempt import Context
+from kvpush_router.execution.attempt import Context, order_on
 from kvpush_router.execution.failures import failure_in, loss_of
 from kvpush_router.execution.request import Request
 from kvpush_router.execution.response import Response
@@ -92,7 +92,7 @@ class Legs:
 
     async def _run_prefill(self, is_movable: Callable[[], bool]) -> PrefillAnswer:
         prefill, client = self._pair.prefill, self._context.client
-        transfer = {"do_remote_decode": True, "handoff_id": self._id}
+        transfer = {"do_remote_decode": True, "handoff_id": self._id, **order_on(prefill, self._request)}
         if self.decode and prefill.connector is Connector.KV_PUSH:
             transfer["decode_has_leg"] = True
         body = self._request.prefill_body(self._id, transfer)

@@ -17,6 +17,7 @@ class Request(Protocol):
     client_id: str  # for logs only: each attempt has an id of its own
     size: int  # of the body, in bytes
     is_streamed: bool
+    goes_first: bool  # on its engines, because its tenant is owed service
 
     def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> Pieces:
         """The body that makes an engine compute the prompt and stop."""

@@ -2,9 +2,11 @@
 
 A request is sent only when its endpoints are about to run out of work, by their load reports, which count every
 router's requests. All other waiting is done in the router, where it is fair. A tenant that is owed service does not
-wait for that moment, or it would have to race the other routers for it.
+wait for that moment, or it would have to race the other routers for it. It also goes ahead of what does wait on an
+engine.
 """
 
+import math
 from collections.abc import Iterator
 
 from kvpush_router.fleet.member import load_poll_seconds
@@ -18,6 +20,7 @@ from kvpush_router.scheduling.request import RequestState
 
 POLLS_AHEAD = 1.2  # an endpoint is given work to last until its next report, and a little longer
 OBJECTIVE_SHARE = 0.5  # of the first token's objective. The rest is kept for the tenants that are owed service
+ROOM_AHEAD_SECONDS = 1.2  # a prompt is computed while room for it is being freed, or that room would stand empty
 PREFILLS_TRIED = 3
 
 
@@ -29,22 +32,26 @@ class BacklogLimit:
         """Returns the usual placement, or one like it that would start sooner. Raises Busy if the request must wait."""
         if not all(map(self._outlooks.of, usual.endpoints)):
             return usual
-        forecast = Forecast(self._outlooks, None, now, snapshot.prefills)
+
+        def will_have_room(placement: Placement) -> bool:
+            return self._seconds_to_room(request, placement) <= ROOM_AHEAD_SECONDS
+
         if (
             not request.is_owed
-            and self._has_room(request, usual, forecast)
+            and not self._seconds_to_room(request, usual)
             and self.allows(request, usual, snapshot, now)
         ):
             return usual
-        known = (
-            each for each in self._others(request, usual, snapshot, now) if all(map(self._outlooks.of, each.endpoints))
+        forecast, others = (
+            Forecast(self._outlooks, None, now, snapshot.prefills),
+            self._others(request, usual, snapshot, now),
         )
-        with_room = [each for each in (usual, *known) if self._has_room(request, each, forecast)]
-        soonest = min(with_room, key=lambda each: self._first_token_seconds(request, each, forecast), default=None)
-        if request.is_owed:
-            return soonest or usual
-        if soonest and self.allows(request, soonest, snapshot, now):
-            return soonest
+        best = min(
+            (usual, *(each for each in others if all(map(self._outlooks.of, each.endpoints)))),
+            key=lambda each: self._seconds_to_room(request, each) + self._first_token_seconds(request, each, forecast),
+        )
+        if request.is_owed or (will_have_room(best) and self.allows(request, best, snapshot, now)):
+            return best
         raise Busy
 
     def allows(self, request: RequestState, placement: Placement, snapshot: Snapshot, now: float) -> bool:
@@ -53,10 +60,17 @@ class BacklogLimit:
         most_seconds = max(self._least_seconds, POLLS_AHEAD * load_poll_seconds(len(snapshot.endpoints)))
         return outlook is None or outlook.backlog_seconds(now) <= most_seconds
 
-    def _has_room(self, request: RequestState, placement: Placement, forecast: Forecast) -> bool:
-        outlook = self._outlooks.of(placement.endpoint)
-        assert outlook
-        return forecast.has_room(placement.endpoint, outlook, self._outlooks.tokens_of(request))
+    def _seconds_to_room(self, request: RequestState, placement: Placement) -> float:
+        """How long the endpoint that answers will take to free blocks and a slot, at the rate at which answers end."""
+        outlook, identity = self._outlooks.of(placement.endpoint), placement.endpoint.identity
+        if not (outlook and outlook.streams and identity):
+            return 0
+        blocks = outlook.held_tokens + self._outlooks.tokens_of(request) - (identity.kv_cache_tokens or math.inf)
+        slots = outlook.streams + 1 - (identity.max_requests or math.inf)
+        steps = self._outlooks.answer_tokens.value / max(1.0, self._outlooks.tokens_per_step.value)
+        return (
+            max(0, blocks / max(1, outlook.held_tokens), slots / outlook.streams) * steps * outlook.light_step_seconds()
+        )
 
     def _first_token_seconds(self, request: RequestState, placement: Placement, forecast: Forecast) -> float:
         """A decode endpoint's streams count a little too, through its step time, and so break ties."""

@@ -13,7 +13,8 @@ correction leaves a tenant little above the level, since the capacity that its l
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-BURST_TOKENS = 32_768  # the most that a tenant can be owed, and about the most that it can owe
+BURST_TOKENS = 8192  # the most that a tenant can be owed
+DEBT_TOKENS = 32_768  # about the most that it can owe
 FIRST_GUESS_TOKENS = 128  # of a new tenant's answers
 GUESS_STEP = 0.1  # how far each answer moves that guess
 
@@ -50,7 +51,7 @@ class Shares:
     def correct(self, tenant: str, charged: float, prompt_tokens: int, answer_tokens: int) -> None:
         account = self._account(tenant)
         tokens, standing = prompt_tokens + answer_tokens, account.standing
-        highest = max(standing, self._level + (BURST_TOKENS + tokens) / account.weight)
+        highest = max(standing, self._level + (DEBT_TOKENS + tokens) / account.weight)
         account.standing = min(standing + (tokens - charged) / account.weight, highest)
         if answer_tokens:
             account.answer_tokens += GUESS_STEP * (answer_tokens - account.answer_tokens)

@@ -3,18 +3,22 @@
 import asyncio
 import itertools
 import random
+import statistics
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kvpush_connector.load_report import LoadReport, Stream
+from kvpush_lab.serving_model.fleet import System, simulate
+from kvpush_lab.traces import Workload, fitted, synthetic_trace
 from kvpush_router.budget import MOST_WAITING, Budget, Lease
 from kvpush_router.errors import Overloaded
 from kvpush_router.scheduling.placement import Busy
 from kvpush_router.scheduling.queue import Line, Queue, Waiter
 from kvpush_router.scheduling.request import RequestFacts
-from kvpush_router.scheduling.shares import BURST_TOKENS, Shares
+from kvpush_router.scheduling.shares import BURST_TOKENS, DEBT_TOKENS, Shares
 from tests.support.fleets import fleet_of
 
 
@@ -146,7 +150,7 @@ def test_long_answers_on_idle_engines_leave_little_debt():
     served = 0
     while shares.standing("newcomer") < shares.standing("alone"):
         served += shares.charge("newcomer", 1000)
-    assert served < 2.5 * BURST_TOKENS
+    assert served < 2 * DEBT_TOKENS
 
 
 async def test_one_tenants_large_bodies_leave_memory_for_anothers():
@@ -158,3 +162,36 @@ async def test_one_tenants_large_bodies_leave_memory_for_anothers():
     assert budget.used == 700 and not Lease(budget, "greedy").try_grow(200) and Lease(budget, "quiet").try_grow(200)
     for task in greedy:
         task.cancel()
+
+
+@pytest.mark.parametrize("workload", Workload)
+def test_in_simulation_a_flood_hardly_delays_a_quiet_tenant_and_the_engines_stay_busy(workload):
+    def trace(tenant, per_second, seed):
+        return [
+            replace(each, tenant=tenant)
+            for each in fitted(synthetic_trace(workload, int(25 * per_second), seed), per_second)
+        ]
+
+    quiet = trace("quiet", 0.6, 1)
+    both = sorted(quiet + trace("greedy", 12, 2), key=lambda each: each.at)
+    shared, unshared = (simulate(System(2, 2, has_tenants=each), both) for each in (True, False))
+
+    def quiet_median(served):
+        return statistics.median(it.ttft for each, it in zip(both, served, strict=True) if each.tenant == "quiet")
+
+    def last_start(served):
+        return max(each.at + it.ttft for each, it in zip(both, served, strict=True))
+
+    alone = statistics.median(each.ttft for each in simulate(System(2, 2, has_tenants=True), quiet))
+    assert quiet_median(shared) < 3 * alone < quiet_median(unshared) / 3
+    assert last_start(shared) < last_start(unshared) / 0.95
+
+
+async def test_both_legs_of_a_tenant_that_is_owed_service_go_first(rig, tmp_path):
+    (tmp_path / "a").write_text("a")
+    await rig.start(tenant_keys_folder=tmp_path, identity={"load": LoadReport()})
+    rig.decode[0].usage = {"prompt_tokens": BURST_TOKENS + 1}
+    for _ in range(2):
+        await rig.ask(headers={"X-Api-Key": "a"}, prompt="word " * BURST_TOKENS)
+    for engine in (*rig.prefill, *rig.decode):
+        assert [seen.transfer.get("goes_first") for seen in engine.seen] == [True, None]
