@@ -107,7 +107,8 @@ def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
         after = upgrade.after.resources[name]
         # The API server shows the default of each field that has been added since.
         recovery = {"lostNodeSeconds": 60, "stuckPodSeconds": 600, "quarantineSeconds": 300}
-        added = {"router": {"resumeStreams": True} | before["spec"]["router"], "recovery": recovery}
+        router = {"resumeStreams": True, "isolateTenantCaches": False}
+        added = {"router": router | before["spec"]["router"], "recovery": recovery}
         for role in ("prefill", "decode"):
             sizes = {"pipeline": 1, "data": 1, "expert": False} | before["spec"][role]["parallelism"]
             added[role] = before["spec"][role] | {"parallelism": sizes, "hardware": {"gpusPerNode": 8}}

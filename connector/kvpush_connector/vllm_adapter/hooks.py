@@ -22,6 +22,8 @@ with importing_vllm():
     from vllm.v1 import engine, outputs
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
     from vllm.v1.core.sched import output
+    from vllm.v1.core.sched.request_queue import RequestQueue
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request, RequestStatus
 
 
@@ -96,6 +98,8 @@ def _check(config: VllmConfig) -> None:
     require(Request, protocols.VllmRequest)
     require(engine, protocols.EngineMessages)
     require(KVCacheBlocks, protocols.AllocatedBlocks)
+    require(Scheduler, protocols.Scheduler)
+    require(RequestQueue, protocols.RequestQueue)
     require(output.SchedulerOutput, SchedulerOutput)
     require(outputs.KVConnectorOutput, ConnectorOutput)
     if missing := {request.RUNNING, *request.COMPLETE} - set(map(str, RequestStatus)):

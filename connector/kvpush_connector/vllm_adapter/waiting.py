@@ -2,10 +2,10 @@
 
 vLLM tells a connector of a request just before it joins the queue. So the move is made by a wrapper around the call
 that adds it, which the first request to arrive puts in place: the scheduler does not exist when the connector is made.
+vLLM still takes first the requests that it has preempted, or whose KV has come.
 """
 
 from kvpush_connector.vllm_adapter import protocols
-from kvpush_connector.vllm_adapter.checks import require
 from kvpush_connector.vllm_adapter.request import Request
 
 FIRST_PRIORITY = -1  # routers give the others none, which is 0
@@ -24,8 +24,6 @@ class WaitingLine:
             self._ahead.append(request.raw)
 
     def _hook(self, scheduler: protocols.Scheduler) -> None:
-        require(scheduler, protocols.Scheduler)
-        require(scheduler.waiting, protocols.RequestQueue)
         add_request, self._is_hooked = scheduler.add_request, True
 
         def add_and_reorder(request: protocols.VllmRequest) -> None:

@@ -53,7 +53,7 @@ class Router:
             self._events.after(pause, partial(self._poll, endpoint))
 
     def serve(self, traced: TracedRequest, on_end: Callable[[Served], None]) -> None:
-        """Admits a request as `Generation` does."""
+        """Admits a request as the real router does."""
         events, queue, is_waiting = self._events, self.scheduler.queue, False
         tenant = traced.tenant if self._settings.has_tenants else ""
         request = self.scheduler.begin(RequestFacts(traced.prompt_tokens, _prefix(traced), tenant=tenant), events.now)

@@ -44,10 +44,10 @@ class ApiRequest:
         self._shared, self.size = shared, sum(map(len, shared))
 
     @staticmethod
-    def of(route: Route, raw: bytes, client_id: str = "") -> "ApiRequest":
+    def of(route: Route, raw: bytes) -> "ApiRequest":
         """Parses a body on the spot. Raises BadRequest."""
         summary, shared = parse_body(route.codec, raw, Envelope())
-        return ApiRequest(route, summary, [b"".join(encode_fields(shared))], client_id)
+        return ApiRequest(route, summary, [b"".join(encode_fields(shared))])
 
     def prefill_body(self, attempt_id: str, transfer: Mapping[str, object]) -> Pieces:
         return self._encode(self.codec.prefill_fields(self._leg_fields, attempt_id), transfer)

@@ -14,7 +14,7 @@ class Request(Protocol):
     method: str
     target: str  # the path and the query
     headers: Mapping[str, str]  # those that engines get
-    client_id: str  # for logs only: each attempt has an id of its own
+    client_id: str  # for the router's and the engines' logs. Each attempt has an id of its own
     size: int  # of the body, in bytes
     is_streamed: bool
     goes_first: bool  # on its engines, because its tenant is owed service

@@ -6,7 +6,6 @@ wait for that moment, or it would have to race the other routers for it. It also
 engine.
 """
 
-import math
 from collections.abc import Iterator
 
 from kvpush_router.fleet.member import load_poll_seconds
@@ -33,26 +32,24 @@ class BacklogLimit:
         if not all(map(self._outlooks.of, usual.endpoints)):
             return usual
 
-        def will_have_room(placement: Placement) -> bool:
-            return self._seconds_to_room(request, placement) <= ROOM_AHEAD_SECONDS
+        def may_go(placement: Placement, room_seconds: float) -> bool:
+            will_have_room = self._seconds_to_room(request, placement) <= room_seconds
+            return will_have_room and self.allows(request, placement, snapshot, now)
 
-        if (
-            not request.is_owed
-            and not self._seconds_to_room(request, usual)
-            and self.allows(request, usual, snapshot, now)
-        ):
+        if not request.is_owed and may_go(usual, 0):
             return usual
-        forecast, others = (
-            Forecast(self._outlooks, None, now, snapshot.prefills),
-            self._others(request, usual, snapshot, now),
-        )
-        best = min(
-            (usual, *(each for each in others if all(map(self._outlooks.of, each.endpoints)))),
+        choices = [
+            each
+            for each in (usual, *self._others(request, usual, snapshot, now))
+            if all(map(self._outlooks.of, each.endpoints)) and (request.is_owed or may_go(each, ROOM_AHEAD_SECONDS))
+        ]
+        if not choices:
+            raise Busy
+        forecast = Forecast(self._outlooks, None, now, snapshot.prefills)
+        return min(
+            choices,
             key=lambda each: self._seconds_to_room(request, each) + self._first_token_seconds(request, each, forecast),
         )
-        if request.is_owed or (will_have_room(best) and self.allows(request, best, snapshot, now)):
-            return best
-        raise Busy
 
     def allows(self, request: RequestState, placement: Placement, snapshot: Snapshot, now: float) -> bool:
         """Whether the endpoint that would compute the prompt has little else to compute."""
@@ -65,12 +62,12 @@ class BacklogLimit:
         outlook, identity = self._outlooks.of(placement.endpoint), placement.endpoint.identity
         if not (outlook and outlook.streams and identity):
             return 0
-        blocks = outlook.held_tokens + self._outlooks.tokens_of(request) - (identity.kv_cache_tokens or math.inf)
-        slots = outlook.streams + 1 - (identity.max_requests or math.inf)
-        steps = self._outlooks.answer_tokens.value / max(1.0, self._outlooks.tokens_per_step.value)
-        return (
-            max(0, blocks / max(1, outlook.held_tokens), slots / outlook.streams) * steps * outlook.light_step_seconds()
+        lacking = max(
+            _turnovers(outlook.held_tokens, self._outlooks.tokens_of(request), identity.kv_cache_tokens),
+            _turnovers(outlook.streams, 1, identity.max_requests),
         )
+        steps = self._outlooks.answer_tokens.value / max(1.0, self._outlooks.tokens_per_step.value)
+        return lacking * steps * outlook.light_step_seconds()
 
     def _first_token_seconds(self, request: RequestState, placement: Placement, forecast: Forecast) -> float:
         """A decode endpoint's streams count a little too, through its step time, and so break ties."""
@@ -92,3 +89,8 @@ class BacklogLimit:
         for prefill in sorted(backlogs, key=backlogs.__getitem__)[:PREFILLS_TRIED]:
             pairs = self._picker.quick_pairs(snapshot, prefill, now)
             yield from (Split(pair) for pair in pairs if has_room(pair.decode, request.facts.tokens))
+
+
+def _turnovers(taken: float, wanted: float, capacity: int | None) -> float:
+    """The share of the running answers that must end before `wanted` fits. At most `capacity` is running."""
+    return max(0, taken + wanted - capacity) / max(1, min(taken, capacity)) if capacity else 0

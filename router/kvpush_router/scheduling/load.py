@@ -15,7 +15,7 @@ def has_room(endpoint: Endpoint, handoff_tokens: int = 0, tokens_per_estimate: f
     """Whether the endpoint can take one more request, which will receive that many tokens of KV.
 
     A request that waits for KV holds its blocks and cannot be preempted, so such requests may fill only half the cache.
-    The counts are the router's estimates. With objectives it learns how far off they are.
+    The counts are the router's estimates. From load reports it learns how far off they are.
     """
     if not endpoint.identity or not endpoint.requests:
         return True

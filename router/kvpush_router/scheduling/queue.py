@@ -1,6 +1,6 @@
 """The bounded queue of requests that wait for room.
 
-Requests wait here and not on an engine, because a request that waits on an engine may hold KV, and cannot be overtaken.
+Requests wait here and not on an engine, because a request that waits on an engine may hold KV, and cannot be moved.
 
 Tenants take turns as `shares` says. Without tenants, all requests belong to one. A tenant's requests go by their
 priority, and then in order of arrival, in three lines.
