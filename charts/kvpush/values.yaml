@@ -25,7 +25,7 @@ crd:
   install: true
 
 rbac:
-  # Let Kubernetes' built-in view, edit and admin roles cover DisaggregatedInference.
+  # Let Kubernetes' built-in view, edit and admin roles cover DisaggregatedInference and InferenceRole.
   aggregate: true
 
 # The operator's pods.
