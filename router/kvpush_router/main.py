@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,6 +12,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from kvpush_common.open_files import allow_most_open_files
 from kvpush_router.api.connections import Connections
 from kvpush_router.execution.http_pool import IDLE_SECONDS
 from kvpush_router.fleet.monitor import POLL_TIMEOUT_SECONDS
@@ -87,9 +87,7 @@ async def _listen(connections: Connections, settings: Settings) -> asyncio.Serve
 
 async def run(settings: Settings, follow_members: Callable[[Router], Awaitable[object]]) -> None:
     """Serves until a signal arrives or `follow_members` ends. That function keeps the router's members up to date."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if most_files != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream takes two or three
+    allow_most_open_files()  # each stream takes two or three
     # Requests make almost no cycles, and each full collection walks every open stream.
     gc.freeze()
     gc.set_threshold(20_000)

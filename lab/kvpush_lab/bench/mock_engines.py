@@ -1,7 +1,6 @@
 """Engines that do no work, so that a router's own cost is all there is to measure. One process serves many ports."""
 
 import asyncio
-import resource
 import sys
 import time
 from functools import partial
@@ -10,6 +9,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
+from kvpush_common.open_files import allow_most_open_files
 from kvpush_connector.contract import IDENTITY_ROUTE, PROGRESS_ROUTE, Connector, Identity, Progress, Role
 from kvpush_connector.journal import END, OPEN, STEP, WATCH_HEADER, Watch, mark
 from kvpush_lab.client import try_json
@@ -94,8 +94,7 @@ async def serve(role: Role, ports: list[int]) -> None:
 
 def start_mock_engines(stack: Stack, count: int = 1) -> dict[Role, list[str]]:
     """Returns the URLs of that many engines of each role."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_most_open_files()
     urls = {}
     for role in Role:
         ports = [free_port() for _ in range(count)]

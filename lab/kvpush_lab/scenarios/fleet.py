@@ -5,7 +5,6 @@ It measures twice: with the resources' children alone, and again once every pod 
 
 import asyncio
 import os
-import resource
 import statistics
 import tempfile
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, connect
+from kvpush_common.open_files import allow_most_open_files
 from kvpush_common.router_contract import ACCOUNT_ROUTE
 from kvpush_connector.contract import METRICS_ROUTE
 from kvpush_lab import deploy
@@ -78,7 +78,7 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
         if with_controllers:  # they have made pods of their own
             return figures
         with step(f"{count} resources, with pods"):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+            allow_most_open_files()
             server = stack.enter_context(pretend_pods([pod_address(n) for n in range(count * fleet_pods.PODS_EACH)]))
             seconds = asyncio.run(_become_ready(count, server))
             began, before = time.monotonic(), server.requests.copy()

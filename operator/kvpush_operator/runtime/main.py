@@ -6,7 +6,6 @@ Every replica watches. Only the one that holds the Lease reconciles and plans; o
 import asyncio
 import gc
 import logging
-import resource
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -18,6 +17,7 @@ import aiohttp
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, KubeError, connect
+from kvpush_common.open_files import allow_most_open_files
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.runtime import monitoring, watches
 from kvpush_operator.runtime.applier import Applier
@@ -56,9 +56,7 @@ class Settings:
 
 
 async def run(settings: Settings) -> None:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if most_files != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # it keeps a connection to each pod
+    allow_most_open_files()  # it keeps a connection to each pod
     gc.freeze()  # or each full collection walks SciPy and the Kubernetes client, and holds up everything
     gc.set_threshold(20_000)  # one decoded pod would otherwise start a collection
     async with connect() as kube, pod_session() as session:
