@@ -1,4 +1,4 @@
-"""Kills, hangs, drains and cuts off the engines of a 2P2D deployment, singly and in pairs, under checked load."""
+"""Kills, hangs, drains and cuts off the engines of a 2P2D deployment under checked load, and then kills a router."""
 
 import contextlib
 import time
@@ -16,6 +16,7 @@ from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.chaos_faults import Blow, Fault, blows, struck
 from kvpush_lab.scenarios.chaos_load import LONG_ANSWER_TOKENS, ChaosLoad
+from kvpush_lab.scenarios.chaos_router import kill_a_router
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import End, Exchange, background_load
 from kvpush_lab.scenarios.reference import count_wrong_answers
@@ -36,6 +37,8 @@ TARGETS = {
     "split_share": (">=", 0.9),
     "longest_resume_gap_seconds": ("<=", 15),
     "longest_resume_gap_after_a_kill_seconds": ("<=", 2),
+    "requests_lost_with_a_router": (">=", 1),  # or the kill hit nothing
+    "seconds_of_failures_after_it": ("<=", 15),
 }
 
 
@@ -75,8 +78,11 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
             wait_until(lambda: len(load.sent) >= REQUESTS, "the load to end", timeout=1200)
         _note_leaks(kubectl, leaks)
         resumes, late_failures = _count_resumes(kubectl), _count_resumes(kubectl, causes=[FAILED_HANDOFF])
+        kill = kill_a_router(kubectl, NAME, url)  # last, since that router's counters go with it
+        _note_leaks(kubectl, leaks)
 
     figures = {"connector": connector, **_figures(load, turns, late_failures), "resumed_streams": resumes}
+    figures |= {"wrong_answers": count_wrong_answers([*load.sent, *kill.exchanges]), **kill.figures}
     return Verdict(figures | {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed}, TARGETS)
 
 
@@ -93,7 +99,6 @@ def _figures(load: ChaosLoad, turns: list[Turn], late_failures: int) -> dict[str
     return {
         "requests": len(exchanges),
         "malformed_requests": sum(bool(exchange.flaw) for exchange in exchanges),
-        "wrong_answers": count_wrong_answers(exchanges),
         "hung_requests": ends[End.HUNG],
         "failed_before_first_byte": ends[End.FAILED],
         "broken_streams": ends[End.BROKEN] + ends[End.CUT],
@@ -122,7 +127,7 @@ def _take_turn(kubectl: Kubectl, these: list[Blow], load: ChaosLoad) -> Turn:
             if any(blow.fault.is_silent for blow in these):
                 time.sleep(FAULT_SECONDS)
         for pod in (pod for fault, pod in targets if not fault.is_silent):
-            wait_until(partial(_is_replaced, kubectl, pod), "a new container", timeout=200, interval=1)
+            wait_until(partial(pod.is_replaced, kubectl), "a new container", timeout=200, interval=1)
         wait_until(lambda: _all_serve(kubectl), "every engine to be back", timeout=400, interval=1)
     hit = [
         pod.name
@@ -147,13 +152,6 @@ def _wait_until_used(pod: Pod, blow: Blow, load: ChaosLoad) -> None:
 
     with contextlib.suppress(LabError):
         wait_until(is_used, "traffic", timeout=90)
-
-
-def _is_replaced(kubectl: Kubectl, pod: Pod) -> bool:
-    try:
-        return Pod.find(kubectl, pod.name).container_id != pod.container_id
-    except (LabError, KeyError):  # its successor has no container yet
-        return False
 
 
 def _count_resumes(kubectl: Kubectl, causes: Collection[str] = tuple(RESUME_CAUSES.values())) -> int:

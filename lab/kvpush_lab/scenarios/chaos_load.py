@@ -26,10 +26,10 @@ FLAWS: list[Json] = [
 
 
 class ChaosLoad:
-    def __init__(self) -> None:
+    def __init__(self, seed: int = 1) -> None:
         self.sent: list[Exchange] = []
         self.splittable: list[Exchange] = []
-        self._chance = random.Random(1)
+        self._chance = random.Random(seed)
         self._prefixes = [self._words(count) for count in SHARED_WORDS]
 
     def next_request(self) -> Exchange:

@@ -26,6 +26,13 @@ class Pod:
         status = kubectl.get("pod", name)["status"]
         return Pod(name, status["podIP"], status["containerStatuses"][0]["containerID"].rpartition("/")[2])
 
+    def is_replaced(self, kubectl: Kubectl) -> bool:
+        """Whether a new container runs under this pod's name."""
+        try:
+            return Pod.find(kubectl, self.name).container_id != self.container_id
+        except (LabError, KeyError):  # its successor has no container yet
+            return False
+
     def processes(self) -> list[int]:
         """Lists the processes in this container's cgroup."""
         found = []
