@@ -109,7 +109,7 @@ def _plot(results: Results, suffix: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row + suffix for row in (LONG, CACHED, FOLLOW_UP, STEADY_TTFT, STEADY_TPOT)]
-    figure = Figure(figsize=(8, 7), layout="constrained")
+    figure = Figure(figsize=(8, 9), layout="constrained")
     figure.suptitle("Paced engines, over TCP. Lower is better; whiskers span the repeats.", fontsize=10)
     for axes, row in zip(figure.subplots(len(rows)), rows, strict=True):
         figures = [results.rows[row][system] for system in MAIN_SYSTEMS]

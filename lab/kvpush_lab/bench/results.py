@@ -5,6 +5,7 @@ from statistics import median
 
 ONE_ENGINE, PULL, STOCK_PUSH, KVPUSH = "one engine", "pull", "stock push", "kvpush"
 ALWAYS_SPLIT, NEVER_SPLIT, VLLM_ROUTER = "kvpush, always split", "kvpush, never split", "vllm-router"
+TWO_UNSPLIT = {f"two unsplit, {policy}": policy for policy in ("cache_aware", "power_of_two")}  # vllm-router's policies
 
 
 class Results:

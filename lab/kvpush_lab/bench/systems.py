@@ -1,4 +1,4 @@
-"""The systems under comparison: each has engines of its own, with the same settings."""
+"""The systems under comparison, whose engines all have the same settings."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from uv import find_uv_bin
 
 from kvpush_connector.contract import Connector, Role
 from kvpush_lab import paths
-from kvpush_lab.bench.results import ALWAYS_SPLIT, KVPUSH, NEVER_SPLIT, ONE_ENGINE, PULL, STOCK_PUSH
+from kvpush_lab.bench.results import ALWAYS_SPLIT, KVPUSH, NEVER_SPLIT, ONE_ENGINE, PULL, STOCK_PUSH, TWO_UNSPLIT
 from kvpush_lab.client import request
 from kvpush_lab.engines import Model
 from kvpush_lab.fetch.engine import PYTHON
@@ -29,6 +29,8 @@ def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> dict[str,
     stack.wait_for_engines()
     urls = {ONE_ENGINE: alone.url}
     urls |= {name: start_vllm_router(stack, *(engine.url for engine in pairs[name])).url for name in (PULL, STOCK_PUSH)}
+    # Pull's engines serve a request whole when it has no transfer parameters.
+    urls |= {name: start_load_balancer(stack, pairs[PULL], policy).url for name, policy in TWO_UNSPLIT.items()}
     urls[KVPUSH] = stack.start_router(engines=pairs[KVPUSH]).url
     # These two share kvpush's engines, so they must not probe them while another is being measured.
     for name, threshold in ((ALWAYS_SPLIT, 0), (NEVER_SPLIT, 10**6)):

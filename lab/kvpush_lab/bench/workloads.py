@@ -13,13 +13,22 @@ from statistics import median
 
 import aiohttp
 
-from kvpush_lab.bench.results import ALWAYS_SPLIT, KVPUSH, NEVER_SPLIT, ONE_ENGINE, PULL, STOCK_PUSH, Results
+from kvpush_lab.bench.results import (
+    ALWAYS_SPLIT,
+    KVPUSH,
+    NEVER_SPLIT,
+    ONE_ENGINE,
+    PULL,
+    STOCK_PUSH,
+    TWO_UNSPLIT,
+    Results,
+)
 from kvpush_lab.engines import Model, engine_environment
 from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.engine import PYTHON
 from kvpush_lab.scenarios.load import End, Exchange, random_tokens, stream
 
-MAIN_SYSTEMS = (ONE_ENGINE, PULL, STOCK_PUSH, KVPUSH)
+MAIN_SYSTEMS = (ONE_ENGINE, *TWO_UNSPLIT, PULL, STOCK_PUSH, KVPUSH)
 LONG, CACHED = "TTFT ms: 2,048 new tokens", "TTFT ms: 2,048 cached and 20 new tokens"
 FOLLOW_UP = "TTFT ms: a follow-up while prefill is busy"
 VERY_LONG = "TTFT ms: 16,384 new tokens, with a small KV"
@@ -118,7 +127,7 @@ class Workloads:
 
     def steady(self, client: "VllmBench", load: Steady, seed: int) -> None:
         for system in MAIN_SYSTEMS:
-            figures = client.run(self._urls[system], load, seed)
+            figures = client.run(self._urls[system], load, seed, salt=system)
             for figure, name in STEADY_FIGURES.items():
                 self._results.add(load.row(figure) + self._suffix, system, figures[name])
 
@@ -140,12 +149,13 @@ class VllmBench:
     def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
         self._process, self._log = process, log
 
-    def run(self, url: str, load: Steady, seed: int) -> dict[str, float]:
+    def run(self, url: str, load: Steady, seed: int, salt: str) -> dict[str, float]:
         assert self._process.stdin and self._process.stdout
         flags = [f"--base-url={url}", f"--model={load.model.served_name}", f"--tokenizer={load.model.source}"]
         flags += ["--dataset-name=random", f"--random-input-len={load.tokens_in}", "--temperature=0"]
         flags += [f"--random-output-len={load.tokens_out}", f"--num-prompts={load.requests}"]
         flags += [f"--request-rate={load.per_second}", f"--seed={seed}", "--disable-tqdm"]
+        flags += [f"--extra-body={json.dumps({'cache_salt': salt})}"]
         print(json.dumps(flags), file=self._process.stdin, flush=True)
         line = next((line for line in self._process.stdout if line.startswith('{"completed"')), "{}")
         figures: dict[str, float] = json.loads(line)
