@@ -37,7 +37,7 @@ def readiness(
         return Readiness(False, wakefulness, f"Requests wait while the engines start. {counts} {look}")
     if wakefulness is Wakefulness.ASLEEP and spec.router.replicas:
         if not observed.serving_routers:
-            return Readiness(False, "WaitingForRouter", f"No router is ready. {look}")
+            return _without_routers(observed, counts, look)
         return Readiness(True, wakefulness, "It has had no request lately, and has no engines. The next starts them.")
     if not wanted or not spec.router.replicas:
         return Readiness(False, "ScaledToZero", "Serving needs a router and at least one engine.")
@@ -55,13 +55,18 @@ def readiness(
     complete = is_paired if wanted == set(Role) else any(each.role in wanted for each in serving)
     if not complete and not (serving and may_serve_alone):
         return Readiness(False, "WaitingForEngines", f"{counts} {look}")
-    if not observed.serving_routers:
-        return Readiness(False, "WaitingForRouter", f"No router is ready. {look}")
-    if refusal := refusal_of_all_routers(observed):
-        return Readiness(False, "RoutersRefuse", f"Every router answers 503: {refusal} {counts}")
+    if not observed.serving_routers or refusal_of_all_routers(observed):
+        return _without_routers(observed, counts, look)
     if not complete or is_pairing_broken:
         return Readiness(True, "ServingUnsplit", f"Engines serve alone, with no pair. {counts}")
     return Readiness(True, "Serving", counts)
+
+
+def _without_routers(observed: Observed, counts: str, look: str) -> Readiness:
+    """The routers' own reason comes first, because with a probe on /ready it is also why their pods are not ready."""
+    if refusal := refusal_of_all_routers(observed):
+        return Readiness(False, "RoutersRefuse", f"Every router answers 503: {refusal} {counts}")
+    return Readiness(False, "WaitingForRouter", f"No router is ready. {look}")
 
 
 def refusal_of_all_routers(observed: Observed) -> str | None:

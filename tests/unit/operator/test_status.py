@@ -105,6 +105,14 @@ def test_ready_pods_are_not_enough_if_every_router_refuses():
     assert verdicts(ONE_EACH, one_refuses) == [("True", "Serving"), ("True", "RouterRefuses")]
 
 
+def test_routers_whose_probe_fails_because_they_refuse_have_their_reason_shown():
+    observed = running(ONE_EACH)
+    pods = [pod.model_copy(update={"status": type(pod.status)()}) if pod.is_router else pod for pod in observed.pods]
+    refusing = replace(observed, pods=pods, reach=Reach({"a": "No key."}, frozenset(pod.uid for pod in pods)))
+    assert not refusing.serving_routers
+    assert verdicts(ONE_EACH, refusing)[0] == ("False", "RoutersRefuse")
+
+
 def test_silent_engines_are_an_outage_that_names_their_node_while_kubernetes_still_calls_them_ready():
     observed = running(ONE_EACH)
     observed = replace(observed, reach=Reach(silent=frozenset(engine.uid for engine in observed.engines)))
