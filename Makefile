@@ -47,6 +47,7 @@ qualify: $(READY)  ## every layout, backend and vLLM version, then the scenarios
 		KVPUSH_LAB_VLLM=$$version KVPUSH_LAB_BACKEND=$$backend $(BIN)/pytest -m '' tests/engines \
 			|| failed="$$failed $$version/$$backend"; \
 	done; done; \
+	$(BIN)/pytest -m qualify tests/cluster || failed="$$failed cluster"; \
 	for scenario in $(SCENARIOS); do $(BIN)/kvpush-lab scenario $$scenario || failed="$$failed $$scenario"; done; \
 	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 

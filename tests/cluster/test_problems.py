@@ -47,6 +47,7 @@ def test_the_cause_reaches_the_status_and_one_event(kubectl, name):
     kubectl("delete", "di", name)
 
 
+@pytest.mark.qualify
 def test_engines_that_cannot_pair_are_never_ready_and_are_sent_no_handoff(kubectl):
     """The model has one KV head, which the spec does not show."""
     spec = {"decode": {"parallelism": {"tensor": 2}}, "router": {"minRemotePrefillTokens": 0}}

@@ -263,6 +263,7 @@ def test_the_anthropic_client(urls):
         assert api.messages.count_tokens(model=MODEL, messages=QUESTION).input_tokens > 5
 
 
+@pytest.mark.qualify
 def test_vllm_bench_serve(urls, tmp_path):
     before = pushes(urls.prefill)
     command = [PYTHON.with_name("vllm"), "bench", "serve", "--base-url", urls.router, "--model", MODEL]

@@ -369,6 +369,7 @@ def test_a_prefill_that_restarts_frees_its_quarantine_and_is_used_again(pair, st
     assert_serves(pair)
 
 
+@pytest.mark.qualify
 def test_a_starved_decode_says_so_drains_at_once_and_comes_back(pair, stack):
     old_id = identity(pair.decode)["engine_id"]
     prefill_legs, decode_legs = zip(*(legs(pair, fresh_prompt(3500)) for _ in range(2)), strict=True)

@@ -17,6 +17,7 @@ def pod_network(stack):  # which must fetch what it needs first
         yield
 
 
+@pytest.mark.qualify
 def test_engines_with_an_ipv6_address_serve_a_split_request(stack, pod_network):
     stack.pod_address = ADDRESS
     prefill, _ = (stack.start_engine(role, Model.PACED_LONG) for role in Role)

@@ -15,7 +15,7 @@ from tests.support.asking import complete, computed_tokens, fresh_prompt, kv_use
 from tests.support.tiers import tier
 
 
-@pytest.fixture(scope="module", params=["NixlPush", "NixlPull"])
+@pytest.fixture(scope="module", params=["NixlPush", pytest.param("NixlPull", marks=pytest.mark.qualify)])
 def served(request):
     with tier():
         fetch_engine()

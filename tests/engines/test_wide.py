@@ -133,6 +133,7 @@ class TestDataParallel:
         assert exit_statuses(it.prefill) == [0]
 
 
+@pytest.mark.qualify
 class TestAcrossPods:
     layout = Model.DENSE, Shape(pipeline=2, pods=2), Shape(tensor=2, pods=2)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from kvpush_common.plan import PairState, PlannedPair, plan_of
@@ -14,7 +15,7 @@ from kvpush_operator.planning.reach import Reach
 from kvpush_operator.planning.rollout import next_step
 from kvpush_operator.planning.status import StatusContext, build_status
 from kvpush_operator.revisions import revision
-from kvpush_operator.views.pods import Pod
+from kvpush_operator.views.pods import Pod, PodStatus
 from kvpush_operator.views.workloads import StatefulSet
 from tests.support.resources import children, resource
 
@@ -107,7 +108,7 @@ def test_ready_pods_are_not_enough_if_every_router_refuses():
 
 def test_routers_whose_probe_fails_because_they_refuse_have_their_reason_shown():
     observed = running(ONE_EACH)
-    pods = [pod.model_copy(update={"status": type(pod.status)()}) if pod.is_router else pod for pod in observed.pods]
+    pods = [msgspec.structs.replace(pod, status=PodStatus()) if pod.is_router else pod for pod in observed.pods]
     refusing = replace(observed, pods=pods, reach=Reach({"a": "No key."}, frozenset(pod.uid for pod in pods)))
     assert not refusing.serving_routers
     assert verdicts(ONE_EACH, refusing)[0] == ("False", "RoutersRefuse")
