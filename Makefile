@@ -7,7 +7,7 @@ VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import 
 SCENARIOS := bad-peer long-prompt chaos flood large-fleet 'slow-link --repeats=5' 'slow-link --repeats=5 --busy' \
 	rollout node-loss wide shifting-load autoscale 'day --hours=24' 'day --engines=256' tenants slow-request \
 	gitops fleet pairing-at-scale
-FAULT_TESTS := tests/api_server/test_operator_faults.py
+FAULT_TESTS := $(patsubst %,tests/api_server/test_%.py,operator_faults scaling)
 BESIDE_INSTALL := $(patsubst %,tests/api_server/test_%.py,argocd kstatus lost_nodes problems)
 
 .PHONY: demo test test-packaging test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean

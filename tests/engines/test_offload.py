@@ -16,10 +16,11 @@ from tests.support.logprobs import are_equal, ask, ask_unsplit, tiny_prompt
 from tests.support.stacks import stack_for
 
 CACHE_TOKENS = 160 * 16
-OTHERS = [pytest.param(model, marks=pytest.mark.qualify) for model in (Model.MLA, Model.WINDOW)]
+
+pytestmark = pytest.mark.qualify
 
 
-@pytest.fixture(scope="module", params=[Model.DENSE, *OTHERS])
+@pytest.fixture(scope="module", params=[Model.DENSE, Model.MLA, Model.WINDOW])
 def engines(request):
     with stack_for(request) as stack:
         prefill, decode = (stack.start_engine(role, request.param, offload_bytes=2**26) for role in Role)

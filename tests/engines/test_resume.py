@@ -179,7 +179,8 @@ def test_each_case_uses_its_feature(engines, case):
     assert b'"error":{' not in engines.unbroken[case]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.qualify) for seed in range(1, 12))])
+@pytest.mark.qualify
+@pytest.mark.parametrize("seed", range(12))
 async def test_a_stream_that_is_cut_twice_at_random_bytes_equals_the_unbroken_one(stack, engines, seed):
     """The second resume comes back to an engine that has cached more than the prompt. Odd seeds use no handoff."""
     async with cuttable(stack, engines, seed, f"--min-remote-prefill-tokens={seed % 2 * 1000}") as (router, _, cuts):

@@ -60,6 +60,7 @@ def test_kv_is_pushed_only_when_the_drafter_has_finished_it(rig):
         assert_serves(rig, tokens)
 
 
+@pytest.mark.qualify
 def test_a_handoff_outlasts_prefill_steps_of_ten_seconds(rig):
     assert_serves(rig, 2 * 2048)
 

@@ -20,6 +20,8 @@ from tests.support.stacks import stack_for
 WINDOW, BLOCK = 32, 16
 THE_FIX = "if any(stock.blocks_per_sw) and not stock._prefill_backoff():"
 
+pytestmark = pytest.mark.qualify
+
 
 @pytest.fixture(scope="module")
 def engines(request):
@@ -76,7 +78,6 @@ TP2 = ["--tensor-parallel-size=2"]
 NGRAM = f"--speculative-config={json.dumps({'method': 'ngram', 'num_speculative_tokens': 3, 'prompt_lookup_max': 2})}"
 
 
-@pytest.mark.qualify
 @pytest.mark.parametrize(
     ("model", "flags", "words"),
     [
