@@ -18,6 +18,9 @@ class Stage(StrEnum):
     DECODE = "decode"
 
 
+NO_TIME = dict.fromkeys(Stage, 0.0)
+
+
 class Span(NamedTuple):
     stage: Stage
     start: float
@@ -58,7 +61,7 @@ class Timeline:
         return spans
 
     def stages(self, now: float) -> dict[Stage, float]:
-        seconds = dict.fromkeys(Stage, 0.0)
+        seconds = NO_TIME.copy()
         for stage, start, end in self.spans(now):
             seconds[stage] += end - start
         for stage, paused in self.pauses.items():
@@ -71,8 +74,9 @@ class Timeline:
         """For a whole answer, it is the time until decoding began."""
         if self.answered_at is None:
             return None
-        decoding_at = (start for stage, start, _ in self.spans(now) if stage is Stage.DECODE)
-        return (self.answered_at if self.is_streamed else next(decoding_at, now)) - self.began_at
+        if self.is_streamed:
+            return self.answered_at - self.began_at
+        return next((start for stage, start, _ in self.spans(now) if stage is Stage.DECODE), now) - self.began_at
 
     def _ends_if_unsplit(self, sent_at: float) -> list[tuple[Stage, float | None]]:
         steps = self.answer_receipt and self.answer_receipt.steps
