@@ -5,7 +5,6 @@ import logging
 from datetime import UTC, datetime
 
 _STANDARD_FIELDS = {*logging.makeLogRecord({}).__dict__, "message", "asctime"}
-_PLAIN = (str, int, float)
 
 
 class JsonFormatter(logging.Formatter):
@@ -19,7 +18,7 @@ class JsonFormatter(logging.Formatter):
         entry |= {
             name: value
             for name, value in record.__dict__.items()
-            if name not in _STANDARD_FIELDS and isinstance(value, _PLAIN)
+            if name not in _STANDARD_FIELDS and isinstance(value, str | int | float)
         }
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
@@ -27,8 +26,6 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure_logging(level: str) -> None:
-    # No entry has these fields, and the router would look them up for every request.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     # Libraries get no debug level, at which some of them log bodies and headers.

@@ -14,8 +14,6 @@ from kvpush_router.settings import Settings
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
-STAGE_FIELDS = {stage: f"{stage}_ms" for stage in Stage}
-SHOWN_IF_LONG = (Stage.CLIENT, Stage.RETRY)
 
 
 def served_headers(attempt: Attempt) -> dict[str, str]:
@@ -33,7 +31,7 @@ def server_timing(record: Record, is_whole: bool) -> dict[str, str]:
     stages = record.updated_timeline().stages(time.monotonic())
     if not is_whole:
         del stages[Stage.DECODE], stages[Stage.TRANSFER]
-    shown = (stage for stage in stages if stage not in SHOWN_IF_LONG or stages[stage] >= 0.001)
+    shown = (stage for stage in stages if stage not in (Stage.CLIENT, Stage.RETRY) or stages[stage] >= 0.001)
     return {"Server-Timing": ", ".join(f"{stage};dur={1e3 * stages[stage]:.1f}" for stage in shown)}
 
 
@@ -60,20 +58,15 @@ def report_request(record: Record, route: str, status: int, context: Context, tr
         "completion_tokens": tokens.answer,
         "tokens_estimated": tokens.are_estimated or None,
         "slowest": max(stages, key=stages.__getitem__).value,
-        **{STAGE_FIELDS[stage]: _milliseconds(seconds) for stage, seconds in stages.items()},
-        "first_token_ms": first_token_seconds and _milliseconds(first_token_seconds),
-        "total_ms": _milliseconds(now - timeline.began_at),
+        **{f"{stage}_ms": round(1e3 * seconds, 1) for stage, seconds in stages.items()},
+        "first_token_ms": first_token_seconds and round(1e3 * first_token_seconds, 1),
+        "total_ms": round(1e3 * (now - timeline.began_at), 1),
         "trace_id": trace.id if trace else None,
     }
     known = {name: value for name, value in fields.items() if value is not None}
     log.info("request", extra=known)
     if trace:
         trace.end(timeline.spans(now), known, has_failed=status >= 500 or bool(record.refusal and status < 400))
-
-
-def _milliseconds(seconds: float) -> float:
-    """Rounds to a tenth. `round` with a number of digits goes through decimal text, which is several times slower."""
-    return round(1e4 * seconds) / 10
 
 
 def _engines(record: Record) -> dict[str, str | None]:

@@ -18,9 +18,6 @@ class Stage(StrEnum):
     DECODE = "decode"
 
 
-NO_TIME = dict.fromkeys(Stage, 0.0)
-
-
 class Span(NamedTuple):
     stage: Stage
     start: float
@@ -61,7 +58,7 @@ class Timeline:
         return spans
 
     def stages(self, now: float) -> dict[Stage, float]:
-        seconds = NO_TIME.copy()
+        seconds = dict.fromkeys(Stage, 0.0)
         for stage, start, end in self.spans(now):
             seconds[stage] += end - start
         for stage, paused in self.pauses.items():
@@ -74,9 +71,8 @@ class Timeline:
         """For a whole answer, it is the time until decoding began."""
         if self.answered_at is None:
             return None
-        if self.is_streamed:
-            return self.answered_at - self.began_at
-        return next((start for stage, start, _ in self.spans(now) if stage is Stage.DECODE), now) - self.began_at
+        decoding_at = (start for stage, start, _ in self.spans(now) if stage is Stage.DECODE)
+        return (self.answered_at if self.is_streamed else next(decoding_at, now)) - self.began_at
 
     def _ends_if_unsplit(self, sent_at: float) -> list[tuple[Stage, float | None]]:
         steps = self.answer_receipt and self.answer_receipt.steps
