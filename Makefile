@@ -7,7 +7,7 @@ VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import 
 SCENARIOS := bad-peer long-prompt chaos flood large-fleet 'slow-link --repeats=5' 'slow-link --repeats=5 --busy' \
 	rollout node-loss wide shifting-load autoscale 'day --hours=24' 'day --engines=256' tenants slow-request \
 	gitops fleet pairing-at-scale
-FAULT_TESTS := $(patsubst %,tests/api_server/test_%.py,operator_faults scaling)
+WITH_FAULTS := $(patsubst %,tests/api_server/test_%.py,operator_faults scaling)
 BESIDE_INSTALL := $(patsubst %,tests/api_server/test_%.py,argocd kstatus lost_nodes problems)
 
 .PHONY: demo test test-packaging test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
@@ -27,10 +27,10 @@ test-packaging: $(READY)  # if the fetch fails, the tests that need it try again
 	$(BIN)/pytest tests/packaging
 
 test-api-server: $(READY)
-	$(BIN)/pytest tests/api_server $(addprefix --ignore=,$(FAULT_TESTS) $(BESIDE_INSTALL))
+	$(BIN)/pytest tests/api_server $(addprefix --ignore=,$(WITH_FAULTS) $(BESIDE_INSTALL))
 
 test-operator-faults: $(READY)
-	$(BIN)/pytest $(FAULT_TESTS)
+	$(BIN)/pytest $(WITH_FAULTS)
 
 test-install: $(READY)
 	$(BIN)/pytest $(BESIDE_INSTALL) tests/install tests/release/test_upgrade.py
