@@ -97,6 +97,7 @@ class Story:
                 self._edit(engine={"image": image})
                 self._wait_for_no_quarantine()
                 self._settle()
+                stack.close()  # now, because the kubelet removes the slowed device as soon as its node is back
             wait_until(lambda: all(map(self._is_reachable, layout.NODES)), "the node to return", PATIENCE_SECONDS)
 
     def cut_off_the_kubelets(self) -> None:
