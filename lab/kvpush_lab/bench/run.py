@@ -46,12 +46,12 @@ async def _measure_engines(stack: Stack, part: Part, results: Results, repeats: 
     chance = random.Random(1)
     with vllm_bench(stack.folder) as client:
         with step(f"Start every system's engines{suffix}"):
-            urls = start_systems(stack, model, flags)
+            systems = start_systems(stack, model, flags)
         # A connection for each request: the steady workload leaves any that were kept idle for too long.
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(force_close=True), read_bufsize=2**20
         ) as session:
-            workloads = Workloads(session, urls, results, suffix)
+            workloads = Workloads(session, systems, results, suffix)
             await workloads.warm_up(chance)
             if tokens := SCATTERING_TOKENS.get(part):
                 await workloads.scatter([engine.url for role in Role for engine in stack.engines[role]], tokens, chance)

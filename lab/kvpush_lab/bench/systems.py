@@ -1,6 +1,7 @@
 """The systems under comparison, whose engines all have the same settings."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from uv import find_uv_bin
 
@@ -19,8 +20,13 @@ VLLM_ROUTER_FOLDER = paths.LAB / "vllm-router"
 CONNECTORS = {PULL: Connector.NIXL_PULL, STOCK_PUSH: Connector.NIXL_PUSH, KVPUSH: Connector.KV_PUSH}
 
 
-def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> dict[str, str]:
-    """Starts the systems, and returns each one's URL."""
+@dataclass(frozen=True)
+class Systems:
+    urls: dict[str, str]  # where each system takes requests
+    pairs: dict[str, list[str]]  # the engines' URLs, for each system that has a connector of its own
+
+
+def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> Systems:
     pairs = {
         name: [stack.start_engine(role, model, connector, flags) for role in Role]
         for name, connector in CONNECTORS.items()
@@ -36,7 +42,7 @@ def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> dict[str,
     for name, threshold in ((ALWAYS_SPLIT, 0), (NEVER_SPLIT, 10**6)):
         settings = f"--min-remote-prefill-tokens={threshold}", "--probes-per-minute=0"
         urls[name] = stack.start_router(*settings, engines=pairs[KVPUSH]).url
-    return urls
+    return Systems(urls, {name: [engine.url for engine in pair] for name, pair in pairs.items()})
 
 
 def start_vllm_router(stack: Stack, prefill: str, decode: str) -> Server:

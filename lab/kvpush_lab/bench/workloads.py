@@ -5,7 +5,7 @@ import json
 import os
 import random
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,8 @@ from kvpush_lab.bench.results import (
     TWO_UNSPLIT,
     Results,
 )
+from kvpush_lab.bench.systems import Systems
+from kvpush_lab.bench.transfers import transfer_totals
 from kvpush_lab.engines import Model, engine_environment
 from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.engine import PYTHON
@@ -49,8 +51,12 @@ class Steady:
     tokens_out: int
     requests: int = 20
 
+    @property
+    def title(self) -> str:
+        return f"{self.per_second:g} requests/s, {self.tokens_in:,} in, {self.tokens_out} out"
+
     def row(self, figure: str) -> str:
-        return f"{figure} ms: {self.per_second:g} requests/s, {self.tokens_in:,} in, {self.tokens_out} out"
+        return f"{figure} ms: {self.title}"
 
 
 STEADY = Steady(Model.PACED, 2, 1024, 64)
@@ -65,11 +71,12 @@ STEADY_FIGURES = {
 
 
 class Workloads:
-    def __init__(self, session: aiohttp.ClientSession, urls: Mapping[str, str], results: Results, suffix: str) -> None:
-        self._session, self._urls, self._results, self._suffix = session, urls, results, suffix
+    def __init__(self, session: aiohttp.ClientSession, systems: Systems, results: Results, suffix: str) -> None:
+        self._session, self._systems, self._results, self._suffix = session, systems, results, suffix
 
     async def ask(self, system: str, prompt: list[int], max_tokens: int = 2) -> Exchange:
-        exchange = await stream(self._session, self._urls[system], Exchange(prompt, max_tokens, cache_salt=system))
+        url = self._systems.urls[system]
+        exchange = await stream(self._session, url, Exchange(prompt, max_tokens, cache_salt=system))
         if exchange.end is not End.COMPLETE or exchange.served.startswith("fallback"):
             raise LabError(f"a request to {system} ended as {exchange.end}: {exchange.served} {exchange.error}")
         return exchange
@@ -127,9 +134,21 @@ class Workloads:
 
     def steady(self, client: "VllmBench", load: Steady, seed: int) -> None:
         for system in MAIN_SYSTEMS:
-            figures = client.run(self._urls[system], load, seed, salt=system)
+            with self._counting_transfers(system, load):
+                figures = client.run(self._systems.urls[system], load, seed, salt=system)
             for figure, name in STEADY_FIGURES.items():
                 self._results.add(load.row(figure) + self._suffix, system, figures[name])
+
+    @contextmanager
+    def _counting_transfers(self, system: str, load: Steady) -> Iterator[None]:
+        """Adds what the load's transfers cost, as a mean for one request. An unsplit system has none."""
+        pair = self._systems.pairs.get(system)
+        before = transfer_totals(pair) if pair else {}
+        yield
+        after = transfer_totals(pair) if pair else {}
+        for figure, total in after.items():
+            row = f"{figure}, for one request: {load.title}{self._suffix}"
+            self._results.add(row, system, (total - before[figure]) / load.requests)
 
     async def _time_two_tokens(self, row: str, system: str, prompts: list[list[int]]) -> None:
         exchanges = [await self.ask(system, prompt) for prompt in prompts]
