@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kubernetes.utils.quantity import parse_quantity
-
 from kvpush_common.kinds import Manifest
 from kvpush_common.node_rules import admits, selects
+from kvpush_common.quantity import parse_quantity
 
 Amounts = Counter[str]  # in thousandths
 MOST_NAMED = 3

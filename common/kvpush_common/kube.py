@@ -18,25 +18,34 @@ import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
+from kvpush_common.deep_json import decode_object
 from kvpush_common.kinds import POD, Kind, Manifest
 from kvpush_common.text import plain_text
 
 log = logging.getLogger(__name__)
 
 FIELD_MANAGER = "kvpush"
+JSON = "application/json"
 REQUEST_SECONDS = 30
 WATCH_SECONDS = 240
+LONGEST_RETRY_AFTER_SECONDS = 300
 PAGE_SIZE = 100  # a pod takes some 80 KiB once it is decoded
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class KubeError(OSError):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after: int = 0) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
 
 
 TRANSIENT_ERRORS = (KubeError, aiohttp.ClientError, TimeoutError)
+WATCH_ERRORS = (*TRANSIENT_ERRORS, msgspec.DecodeError)
+
+
+def pause_after(error: BaseException, usual_seconds: float) -> float:
+    """How long to wait before a retry. An API server that is overloaded says so in Retry-After."""
+    return max(usual_seconds, error.retry_after if isinstance(error, KubeError) else 0)
 
 
 class Page(NamedTuple):
@@ -180,21 +189,27 @@ class Kube:
         """Calls back with all matching objects, by name, after each change. It outlasts any API outage."""
         failures = 0
         while True:
+            pause = 0.0
             try:
                 items, version = await self.list(kind, namespace, **selectors)
                 objects = {item["metadata"]["name"]: item for item in items}
                 on_change(objects)
-                async for event in self._watch(kind, namespace, version, selectors):
+                async for event in self.watch(kind, namespace, version, WATCH_SECONDS, **selectors):
                     if event["type"] == "DELETED":
                         objects.pop(event["object"]["metadata"]["name"], None)
                     else:
                         objects[event["object"]["metadata"]["name"]] = event["object"]
                     on_change(objects)
                 failures = 0
-            except (*TRANSIENT_ERRORS, msgspec.DecodeError) as error:
+            except WATCH_ERRORS as error:
                 log.warning("watching %s failed: %r", kind.plural, error)
-                failures = min(failures + 1, 6)
-            await asyncio.sleep(0.1 * 2**failures * random.uniform(0.5, 1))
+                failures, pause = min(failures + 1, 6), pause_after(error, 0)
+            await asyncio.sleep(pause + 0.1 * 2**failures * random.uniform(0.5, 1))
+
+    async def log(self, namespace: str, pod: str, **query: str) -> str:
+        path = f"{POD.path(namespace, pod)}/log"
+        async with asyncio.timeout(REQUEST_SECONDS), await self._open("GET", path, query) as response:
+            return (await response.read()).decode(errors="replace")
 
     async def open_websocket(self, path: str, query: dict[str, str], protocol: str) -> aiohttp.ClientWebSocketResponse:
         """Opens a WebSocket to the API server. Call it after some other request, which makes the client's session."""
@@ -210,17 +225,21 @@ class Kube:
             server_hostname=self.configuration.tls_server_name,
         )
 
-    async def _watch(
-        self, kind: Kind, namespace: str | None, version: str, selectors: dict[str, str]
+    async def watch(
+        self, kind: Kind, namespace: str | None, version: str, seconds: int, **options: str
     ) -> AsyncIterator[dict[str, Any]]:
-        # The server ends each watch, and we give up a little later, so that a silent one cannot last.
-        query = {**selectors, "watch": "true", "resourceVersion": version, "timeoutSeconds": str(WATCH_SECONDS)}
-        async with await self._open("GET", kind.path(namespace), query) as response:
-            async for line in response.content:
-                event = msgspec.json.decode(line)
-                if event["type"] == "ERROR":
-                    raise KubeError(event["object"].get("code", 500), event["object"].get("message", ""))
-                yield event
+        """Yields the events after that version. The server ends it after `seconds`, or else we do a little later."""
+        query = {**options, "watch": "true", "resourceVersion": version, "timeoutSeconds": str(seconds)}
+        async with await self._open_logged_in("GET", kind.path(namespace), query, None, JSON, seconds + 5) as response:
+            line = bytearray()
+            async for piece in response.content.iter_any():  # aiohttp's own lines are too short for the largest objects
+                *ends, rest = piece.split(b"\n")
+                for end in ends:
+                    event, line = decode_object(bytes(line + end)), bytearray()
+                    if event["type"] == "ERROR":
+                        raise KubeError(event["object"].get("code", 500), event["object"].get("message", ""))
+                    yield event
+                line += rest
 
     async def _call(
         self,
@@ -228,26 +247,28 @@ class Kube:
         path: str,
         query: dict[str, str] | None = None,
         body: Manifest | None = None,
-        content_type: str = "application/json",
+        content_type: str = JSON,
     ) -> Manifest:
         seconds = REQUEST_SECONDS if method == "GET" else min(REQUEST_SECONDS, self._seconds_to_write())
         if seconds <= 0:
             raise KubeError(503, "this operator is no longer the leader")  # a 409 would pass for "already deleted"
         # Not aiohttp's own total timeout, which swallows a cancellation that comes at the same moment.
         async with asyncio.timeout(seconds):
-            try:
-                response = await self._open(method, path, query, body, content_type)
-            except KubeError as error:
-                if error.status != 401:
-                    raise
-                await self.log_in_again()
-                response = await self._open(method, path, query, body, content_type)
-            async with response:
+            async with await self._open_logged_in(method, path, query, body, content_type) as response:
                 answer = await response.read()
         try:
-            return msgspec.json.decode(answer, type=Manifest)
+            return decode_object(answer)
         except msgspec.DecodeError as error:
             raise KubeError(502, f"{self.configuration.host} did not answer as an API server: {error}") from error
+
+    async def _open_logged_in(self, *request: Any) -> aiohttp.ClientResponse:
+        try:
+            return await self._open(*request)
+        except KubeError as error:
+            if error.status != 401:
+                raise
+        await self.log_in_again()
+        return await self._open(*request)
 
     async def _open(
         self,
@@ -255,13 +276,14 @@ class Kube:
         path: str,
         query: dict[str, str] | None = None,
         body: Manifest | None = None,
-        content_type: str = "application/json",
+        content_type: str = JSON,
+        silence_seconds: int = REQUEST_SECONDS,
     ) -> aiohttp.ClientResponse:
-        headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": FIELD_MANAGER}
+        headers = {"Accept": JSON, "Content-Type": content_type, "User-Agent": FIELD_MANAGER}
         if authorization := await self.authorization():
             headers["Authorization"] = authorization
         url = f"{self.configuration.host}{path}?{urlencode(query or {})}"
-        timeout = aiohttp.ClientTimeout(connect=REQUEST_SECONDS, sock_read=WATCH_SECONDS + 10)
+        timeout = aiohttp.ClientTimeout(connect=REQUEST_SECONDS, sock_read=silence_seconds)
         reply = await self._client.rest_client.request(method, url, headers, body, _request_timeout=timeout)
         response: aiohttp.ClientResponse = reply.response
         if response.ok:
@@ -272,4 +294,7 @@ class Kube:
             message = msgspec.json.decode(text)["message"]
         except (msgspec.DecodeError, KeyError, TypeError):
             message = text or f"the API server answered {response.status}"
-        raise KubeError(response.status, message)
+        wait = response.headers.get("Retry-After", "")[:9]
+        raise KubeError(
+            response.status, message, min(int(wait), LONGEST_RETRY_AFTER_SECONDS) if wait.isdecimal() else 0
+        )

@@ -5,6 +5,8 @@ A resource's own labels are never copied to its children.
 
 from collections.abc import Mapping
 
+MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "kvpush"
+PREFIX = "kvpush.io/"
 INSTANCE = "kvpush.io/instance"  # the resource's name
 ROLE = "kvpush.io/role"  # prefill, decode or router
 PAIRING_KEY = "kvpush.io/pairing-key"
@@ -13,6 +15,8 @@ ASLEEP = "kvpush.io/asleep"  # on the engines' Services, while requests should w
 SUSPENDED = (
     "kvpush.io/suspended"  # on the engines' Services. Kubernetes copies it to the EndpointSlices that routers read
 )
+ONE_ROLE = "kvpush.io/one-role"  # on those too, if the other role is to have no engines
+BUDGET = "kvpush.io/budget"  # on engines' pods. It moves each from one disruption budget to another in one write
 ANSWERING = "kvpush.io/answering"  # on routers' pods. It stands in for readiness while their kubelets are cut off
 SPANS_PODS = "kvpush.io/spans-pods"  # on the pods of an engine that has several, like the next three
 ENGINE = "kvpush.io/engine"  # the name of the engine's first pod. The operator adds it as it lifts the gate
@@ -24,14 +28,21 @@ TEMPLATE_VERSION_ANNOTATION = "kvpush.io/template-version"
 HAS_SERVED_ANNOTATION = "kvpush.io/has-served"  # one of its engines has been ready, so its revision can work
 GAVE_WAY_ANNOTATION = "kvpush.io/gave-way-at"  # when it was last scaled to zero, to free GPUs for an old engine
 FAILING_SINCE_ANNOTATION = "kvpush.io/failing-since"  # the time from which a pod that gave way had been failing
-RANKS_ANNOTATION = "kvpush.io/ranks"  # on an engine's pod, like the next
+ZONE_ANNOTATION = "kvpush.io/zone"  # on a StatefulSet, like the next. See the operator's `plan.pins`
+COMMIT_ANNOTATION = "kvpush.io/model-commit"  # on its pods too
+RESTART_DUE_ANNOTATION = "kvpush.io/restart-due"  # on an engine's pod, like the next two. It gives the reason
+RANKS_ANNOTATION = "kvpush.io/ranks"
 TOPOLOGY_ANNOTATION = "kvpush.io/topology"
 SHAPE_ANNOTATION = "kvpush.io/shape"  # on the StatefulSet and the pods of a role that `is_wide`
-SPEC_COUNT_ANNOTATION = "kvpush.io/spec-replicas"  # on what others may scale. See the operator's `planning.counts`
+SPEC_COUNT_ANNOTATION = "kvpush.io/spec-replicas"  # on what others may scale. See the operator's `plan.counts`
+METRICS_TOKEN_ANNOTATION = "kvpush.io/metrics-token"  # on a router's pod, where Prometheus's discovery reads it
+NAMESPACES_ANNOTATION = "kvpush.io/namespaces"  # on the operator's Lease: those that it serves, or none for all
 
 ROUTER_ROLE = "router"
 HTTP_PORT_NAME = "http"
 HTTP_PORT = 8000
+HTTPS_PORT_NAME = "https"  # a router with TLS has it at `HTTP_PORT`. Its port named http is then the next one
+MONITORING_PORT = 8001
 MOST_POD_ENDPOINTS = 8
 
 

@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 _STANDARD_FIELDS = {*logging.makeLogRecord({}).__dict__, "message", "asctime"}
+_PLAIN_TYPES = (str, int, float)
 
 
 class JsonFormatter(logging.Formatter):
@@ -18,7 +19,7 @@ class JsonFormatter(logging.Formatter):
         entry |= {
             name: value
             for name, value in record.__dict__.items()
-            if name not in _STANDARD_FIELDS and isinstance(value, str | int | float)
+            if name not in _STANDARD_FIELDS and isinstance(value, _PLAIN_TYPES)
         }
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
@@ -26,6 +27,8 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure_logging(level: str) -> None:
+    # No entry shows its source line, thread or process. These switches are from Python's guide to quicker logging.
+    logging._srcfile, logging.logThreads, logging.logProcesses, logging.logMultiprocessing = None, False, False, False
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     # Libraries get no debug level, at which some of them log bodies and headers.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-PLAUSIBLE_FIXED_SECONDS = 0.01
+PLAUSIBLE_FIXED_SECONDS = 0.01  # the most on any fabric. It is a bound, and a fast one has far less
 CONFIG_MAP_KEY = "plan.json"
 LATENCY_POLICY = "Latency"
 FULL_MESH = 16  # up to this many endpoints in each role, every prefill endpoint may pair with every decode endpoint
@@ -86,6 +86,12 @@ def plan_of(pairs: dict[tuple[str, str], PlannedPair], **fields: Any) -> Plan:
     for (prefill, decode), pair in sorted(pairs.items(), key=lambda item: item[0]):
         rows.setdefault(places[prefill], {})[places[decode]] = pair
     return Plan(engines=tuple(places), rows=rows, **fields)
+
+
+def in_milliseconds(seconds: float, decimals: int = 0) -> str:
+    """Writes a push time with that many decimals, or with as many as two significant digits need."""
+    milliseconds = seconds * 1e3
+    return f"{milliseconds:.2g} ms" if milliseconds < 10 ** (1 - decimals) else f"{milliseconds:.{decimals}f} ms"
 
 
 def most_peers(slots_for_a_pair: int) -> int:

@@ -7,7 +7,8 @@ import msgspec
 
 API_KEY_VARIABLE = "KVPUSH_API_KEY"
 TENANT_NAME = r"^[-_a-zA-Z0-9][-._a-zA-Z0-9]*$"  # a key of a Secret, other than a hidden file's name
-ACCOUNT_ROUTE = "/kvpush/account"
+REPORT_ROUTE = "/kvpush/account"
+METRICS_TOKEN_PARAMETER = "token"  # in the query of /metrics
 
 HANDOFFS = "kvpush_router_handoffs"
 PROBES = "kvpush_router_probes"
@@ -37,18 +38,22 @@ class Demand(msgspec.Struct, frozen=True):
     queued_tokens: Count = 0  # of the prompts that are for prefill
     unplaced_requests: Count = 0  # those that are queued, and all that have left the queue with no engine
     unplaced_tokens: Count = 0
-    placed_requests: Count = 0  # of which the next four are parts
+    placed_requests: Count = 0  # of which the next three are parts
     whole_on_decode: Count = 0  # because prefill was busy
     whole_on_prefill: Count = 0
     on_stand_ins: Count = 0  # split, with a decode endpoint in prefill's place
-    late_requests: Count = 0
     # Of the prompts that decode was given: its own, which were not worth splitting, and those that were for prefill.
     decodes_own_tokens: Count = 0
     moved_tokens: Count = 0
+    # How requests to generate have ended. Those that were invalid, or whose clients left early, are in none of these.
+    good_requests: Count = 0  # served, within the objectives if there are any
+    late_requests: Count = 0
+    shed_requests: Count = 0
+    failed_requests: Count = 0
 
 
-class Account(msgspec.Struct, frozen=True):
-    """What one router says at `ACCOUNT_ROUTE` about its own ability to serve."""
+class RouterReport(msgspec.Struct, frozen=True):
+    """What one router says at `REPORT_ROUTE` about its own ability to serve."""
 
     refusal: str | None = None  # why a request that should be split would get 503 now
     endpoints: dict[str, Contact] = {}  # by URL: those that it lists, and has polled

@@ -16,6 +16,8 @@ from kvpush_connector.load_report import LoadReport
 IDENTITY_ROUTE = "/kvpush/identity"
 PROGRESS_ROUTE = "/kvpush/progress/"  # GET, followed by a handoff's id
 RELEASE_ROUTE = "/kvpush/release/"  # POST, followed by a handoff's id
+RECEIPT_ROUTE = "/kvpush/receipt/"  # GET, followed by a request's id: its `Receipt` so far, or null
+OPEN_REQUESTS_ROUTE = "/kvpush/requests"  # GET: how many bytes of its answer each open request has been sent
 METRICS_ROUTE = "/kvpush/metrics"  # only our own series, cheap enough to read every second
 GONE_ROUTE = "/kvpush/gone"  # POST a ContainerEnded
 NO_ENDPOINT_STATUS = 204  # at the identity route of a pod that only lends its ranks to another pod's endpoint
@@ -30,6 +32,7 @@ POD_UID_VARIABLE = "KVPUSH_POD_UID"
 PAIRING_KEY_VARIABLE = "KVPUSH_PAIRING_KEY"
 EFAS_VARIABLE = "KVPUSH_EFAS"  # how many the pod was promised
 TOPOLOGY_FILE_VARIABLE = "KVPUSH_TOPOLOGY_FILE"
+COMMIT_VARIABLE = "KVPUSH_MODEL_COMMIT"  # the hub commit that the resource began with, once it is known
 CACHE_VARIABLE = "KVPUSH_CACHE"  # a folder that outlives the container
 SHAPE_VARIABLE = "KVPUSH_SHAPE"  # a group's `Shape`
 FIRST_POD_HOST_VARIABLE = "KVPUSH_FIRST_POD_HOST"  # where its pods meet. {pod} stands for the first one's name
@@ -48,11 +51,7 @@ FIRST_TOKENS_METRIC = "kvpush_first_tokens_from_prefill"
 PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
 QUARANTINED_BLOCKS_METRIC = "kvpush_quarantined_blocks"
 
-# In `kv_transfer_params`.
-FIRST_TOKEN_PARAMETER = "first_token"  # to decode: it may send prefill's token before the KV has landed
-GOES_FIRST_PARAMETER = "goes_first"  # to either role: ahead of the requests that wait there
-PUSHES_PARAMETER = "pushes"  # from prefill: a list of `PushTime`
-
+COMMIT = "[0-9a-f]{40}"  # the form of a hub commit
 MULTI_CONNECTOR = "MultiConnector"
 CHUNKED_PUSH_SETTING = "push_while_prefilling"
 SEND_QUEUE_SETTING = "send_queue_entries"
@@ -68,6 +67,7 @@ EngineName = NewType("EngineName", str)
 EndpointName = NewType("EndpointName", str)
 # A rank is one GPU's worker within an endpoint, numbered from 0. KV is written from rank to rank.
 RankIndex = NewType("RankIndex", int)
+Name = Annotated[str, msgspec.Meta(max_length=253)]
 
 
 class Role(StrEnum):
@@ -99,6 +99,7 @@ class LaunchRefusal(StrEnum):
     UNSUPPORTED_VLLM = "UnsupportedVLLM"
     FABRIC_UNAVAILABLE = "FabricUnavailable"
     PODS_CANNOT_MEET = "PodsCannotMeet"
+    MODEL_NOT_FOUND = "ModelNotFound"
 
 
 class PushKind(StrEnum):
@@ -126,22 +127,13 @@ class Progress(StrEnum):
     MISMATCHED = "mismatched"  # the handoff has failed, because the two engines built different prompts
 
 
-class PushTime(msgspec.Struct, frozen=True, array_like=True):
-    """How long a large push to one peer has had its link. A prefill endpoint lists its latest in each answer."""
-
-    peer: EndpointName
-    tokens: Annotated[int, msgspec.Meta(gt=0)]
-    seconds: Annotated[float, msgspec.Meta(gt=0)]
-    number: int  # rises with each push that ends. It is 0 for one that is still running
-
-
 class Topology(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where an engine's node is in the network."""
 
-    node: str | None = None
-    zone: str | None = None
-    zone_id: str | None = None
-    network_layers: tuple[str, ...] = ()  # the broadest first
+    node: Name | None = None
+    zone: Name | None = None
+    zone_id: Name | None = None
+    network_layers: Annotated[tuple[Name, ...], msgspec.Meta(max_length=8)] = ()  # the broadest first
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -186,10 +178,9 @@ class Identity(msgspec.Struct, frozen=True):
     max_requests: int | None = None  # that it runs at once
     topology: Topology = Topology()
     problem: str | None = None  # why it should get no new requests
-    # The first release's engines give none of these, and a stock connector on an unqualified vLLM gives no layout.
     backend: str | None = None  # NIXL's
     fabric_provider: str | None = None  # libfabric's, such as efa
-    layout: Layout | None = None
+    layout: Layout | None = None  # none for a stock connector on an unqualified vLLM
     is_draining: bool = False  # it finishes the requests that it has. `problem` is set too
     is_hung: bool = False  # it has work, and its steps do not advance. `problem` is set too
     keeps_journals: bool = False  # it can resume a stream. See `journal`
@@ -197,10 +188,18 @@ class Identity(msgspec.Struct, frozen=True):
     pipeline_parallel_size: int = 1
     pods: int = 1  # that its ranks are in
     group: EngineName | None = None  # its engine's name, if that is a group
-    protocol_version: int | None = None  # of KVPush's side channel. Engines give it from version 4
+    protocol_version: int | None = None  # of KVPush's side channel
     load: LoadReport | None = None  # only if it was asked for, and only with KVPush
     can_stand_in: bool = False  # a decode endpoint that also takes prefill's legs, and pushes their KV
     http: HttpOptions | None = None
+    serves_alone: bool = False  # its `problem` keeps it from handoffs, but it can still serve unsplit
+    key_fingerprint: str = ""  # of the internal key that its side channel needs
+    has_sliding_window: bool | None = None  # that is shorter than its context. It is given on any vLLM
+    weights: Name = ""  # a fingerprint of what it has loaded. See `weights`
+    commit: Annotated[str, msgspec.Meta(pattern=rf"^{COMMIT}\Z")] | None = None  # of its model on the hub
+
+    def has_other_weights_than(self, other: "Identity") -> bool:
+        return bool(self.weights and other.weights and self.weights != other.weights)
 
     @property
     def name(self) -> EndpointName:

@@ -8,6 +8,7 @@ import zmq.asyncio
 
 from kvpush_connector.contract import ContainerEnded, Progress
 from kvpush_connector.load_report import LoadReport
+from kvpush_connector.secure_sockets import secure
 
 COMMAND = b"kvpush-command/1"
 TIMEOUT_SECONDS = 2
@@ -28,8 +29,7 @@ Command = GetStatus | Release | ContainerEnded
 class CoreStatus(msgspec.Struct):
     """The core's answer to every command."""
 
-    # For how long quarantine has left the engine no room to work. The POST routes show it under its released name.
-    starved_seconds: float | None = msgspec.field(default=None, name="choked_seconds")
+    starved_seconds: float | None = None  # for how long quarantine has left the engine no room to work
     quarantined_blocks: int = 0
     stuck_seconds: float | None = None  # for how long a rank has been stuck inside NIXL
     progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
@@ -45,6 +45,7 @@ async def command_core(host: str, port: int, command: Command) -> CoreStatus | N
     """Sends one command. Returns None if the core does not answer in time."""
     with zmq.asyncio.Context.instance().socket(zmq.DEALER) as socket:
         socket.ipv6, socket.linger = ":" in host, 0
+        secure(socket, is_server=False)
         socket.connect(address(host, port))
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):

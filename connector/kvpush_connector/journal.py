@@ -27,8 +27,6 @@ from msgspec import Meta
 WATCH_HEADER = "X-KVPush-Watch"
 FAULT_HEADER = "X-KVPush-Fault"
 EARLY_END_HEADER = "X-KVPush-Early-End"  # on a whole answer of one token, which may be prefill's
-JOURNAL_PARAMETER = "journal"  # a list of steps, from the router to the API server
-RESUMED_TOKENS_PARAMETER = "resumed_tokens"  # their tokens alone, from the API server to its core
 
 # JSON escapes every line break, so no text of a model or a user can hold these bytes.
 MARK_START, MARK_END = b"\n:kvpush ", b"\n\n"

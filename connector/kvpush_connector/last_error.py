@@ -1,4 +1,4 @@
-"""A vLLM plugin that leaves the cause of a crash as the container's termination message.
+"""Leaves the cause of a crash as the container's termination message.
 
 Kubernetes would otherwise take the end of the log, where vLLM says only "see root cause above".
 """
@@ -26,7 +26,7 @@ def _keep_first_fatal_error(record: logging.LogRecord) -> bool:
     return True
 
 
-def register() -> None:
+def keep_fatal_errors() -> None:
     # A filter, since vLLM configures logging after it loads plugins, and that removes its loggers' handlers.
     for name in FATAL_LOGGERS:
         logging.getLogger(name).addFilter(_keep_first_fatal_error)

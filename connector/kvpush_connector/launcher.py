@@ -1,25 +1,30 @@
-"""An engine container's command. It takes the arguments of `vllm serve`, adds kvpush's, and becomes vLLM.
+"""An engine container's command. It takes the arguments of `vllm serve`, adds kvpush's, and starts vLLM.
 
-Where an engine takes more than one `vllm serve`, it stays on as their supervisor. See the package `group`.
+It stays on as the parent of one server, in `lone_server`, or as the supervisor of several, in the package `group`.
 """
 
 import argparse
 import asyncio
 import json
 import os
-import signal
 import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvpush_connector import contract
+import msgspec
+
+from kvpush_connector import compiling, contract
 from kvpush_connector.caches import cache_variables
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
 from kvpush_connector.contract import LaunchRefusal
 from kvpush_connector.fabric import FabricUnavailable, check_fabric
+from kvpush_connector.internal_key import KEY_FILE_VARIABLE, KEY_VARIABLE, InternalKey
+from kvpush_connector.lone_server import run_lone_server
+from kvpush_connector.payload import PLUGIN_NAME
 from kvpush_connector.shape import Shape
+from kvpush_connector.weights import WEIGHTS_VARIABLE, WeightsUnavailable, identify_weights, own_weights
 
 CONFIG_FLAG = "--kv-transfer-config"
 # -P: the working directory of some images holds a vLLM source tree, which must not shadow the installed one.
@@ -58,6 +63,9 @@ def _prepare_environment() -> None:
     os.environ.setdefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", str(contract.KEEP_ALIVE_SECONDS))
     os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")  # NIXL can move a Mamba state in no other layout
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # which an image may turn on, and which would not load our middleware
+    if "VLLM_PLUGINS" in os.environ:  # it then loads only those that are listed
+        os.environ["VLLM_PLUGINS"] += f",{PLUGIN_NAME}"
+    compiling.make_shared_file()
     os.environ.update(cache_variables(os.environ, Path(os.path.expanduser("~"))))  # noqa: PTH111  # as vLLM finds it
 
 
@@ -76,32 +84,36 @@ def _read_flag(arguments: list[str], flag: str, default: int) -> tuple[int, list
 
 
 def _supervise(shape: Shape, pod: str, arguments: list[str]) -> int:
-    from kvpush_connector.group.roll import Report
+    from kvpush_connector.group.group_status import Report
     from kvpush_connector.group.supervisor import Settings, Supervisor  # which a lone server need not wait to import
 
     port, others = _read_flag(arguments, "--port", 8000)  # each server gets its own
     (drain_seconds, _), env = _read_flag(arguments, "--shutdown-timeout", 0), os.environ
-    own = Report(pod, env.get(contract.POD_UID_VARIABLE, ""), contract.side_channel()[0])
+    own = Report(pod, env.get(contract.POD_UID_VARIABLE, ""), contract.side_channel()[0], own_weights().fingerprint)
     host = env.get(contract.FIRST_POD_HOST_VARIABLE, "{pod}")
     group_port = int(env.get(contract.GROUP_PORT_VARIABLE, contract.GROUP_PORT))
     settings = Settings(shape, own, host, port, group_port, drain_seconds)
+    compiling.watch(compiling.a_child_compiles)
     return asyncio.run(Supervisor(settings, lambda server: _command(server.name, [*others, *server.flags])).run())
 
 
 def main() -> None:
-    # The kernel drops a signal that a container's first process does not handle, so the pod would outstay its drain.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     pod, given = os.environ.get(contract.ENGINE_NAME_VARIABLE) or socket.gethostname(), sys.argv[1:]
     try:
         shape = Shape.from_json(os.environ.get(contract.SHAPE_VARIABLE, "{}"))
+        if key_file := os.environ.get(KEY_FILE_VARIABLE):
+            os.environ[KEY_VARIABLE] = InternalKey.read(Path(key_file)).text
         _check(contract.handoff_config(json.loads(given[_place_of_config(given)])))
+        _prepare_environment()
+        weights, pinning = identify_weights(given)
+    except WeightsUnavailable as error:
+        advice = "Check model.uri and model.revision, and that the engine may read them"
+        sys.exit(f"kvpush: {LaunchRefusal.MODEL_NOT_FOUND}: {advice}. {error}")
     except UnknownVllm as error:
         sys.exit(f"kvpush: {LaunchRefusal.UNSUPPORTED_VLLM}: {error}")
     except FabricUnavailable as error:
         sys.exit(f"kvpush: {LaunchRefusal.FABRIC_UNAVAILABLE}: {error}")
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         sys.exit(f"kvpush: {error}")
-    _prepare_environment()
-    if shape.is_group:
-        sys.exit(_supervise(shape, pod, given))
-    os.execv(sys.executable, _command(pod, given))
+    os.environ[WEIGHTS_VARIABLE], given = msgspec.json.encode(weights).decode(), [*given, *pinning]
+    sys.exit(_supervise(shape, pod, given) if shape.is_group else run_lone_server(_command(pod, given)))

@@ -31,9 +31,9 @@ class Totals(msgspec.Struct, frozen=True):
 
 
 class LoadReport(msgspec.Struct, frozen=True):
-    """A step takes `step_seconds`, plus `seconds_per_token` for each token in it. Each is None until it is learned."""
+    """Each time is None until it is learned. `step_time` makes a model from them."""
 
-    step_seconds: Seconds | None = None
+    step_seconds: Seconds | None = None  # with the present batch, less the time for its tokens
     seconds_per_token: Seconds | None = None
     prompt_tokens: Count = 0  # that it has yet to compute, less those that it expects to find cached
     held_tokens: Count = 0  # the room that its requests have in its cache, or are waiting for

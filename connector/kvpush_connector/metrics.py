@@ -15,7 +15,7 @@ from kvpush_connector.contract import PushKind
 from kvpush_connector.handoff.messages import Outcome
 
 IDLE_PEER_SECONDS = 600
-BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 MetricUpdate = tuple[str, object]  # a kind, and its value
 LEASE_EXPIRED: MetricUpdate = ("lease_expired", None)  # for a series of vLLM's own

@@ -7,15 +7,18 @@ and the operator says why in the resource's status.
 from functools import lru_cache
 
 from kvpush_connector.contract import Connector, Identity, Layout
-from kvpush_connector.handoff.messages import WIDE_PREFILL_VERSION
 
+PEER_SLOTS = 255  # the peers that one NIXL agent can meet on libfabric, in its whole life
+WORN_PEER_SLOTS = 200
 EQUAL_SIZES = "Give both roles the same parallelism.tensor"
 
 
 def why_cannot_pair(prefill: Identity, decode: Identity) -> str | None:
     """Returns the cause and the fix, a sentence each. Returns None if they can pair, as far as the identities show."""
-    if too_old := _too_old_for(prefill, decode):
-        return too_old
+    if prefill.has_other_weights_than(decode):
+        return "They have loaded different weights. Change model.revision, which restarts every engine."
+    if conflict := _started_differently(prefill, decode) or _stock_window(prefill):
+        return conflict
     if not (prefill.layout and decode.layout):
         return None
     sizes = prefill.tensor_parallel_size, decode.tensor_parallel_size
@@ -32,12 +35,27 @@ def peer_slots(prefill_tensor: int, prefill_stages: int, decode_tensor: int) -> 
     return max(prefill_stages * max(1, prefill_tensor // decode_tensor), decode_tensor // prefill_tensor)
 
 
-def _too_old_for(prefill: Identity, decode: Identity) -> str | None:
-    is_wide = prefill.connector is Connector.KV_PUSH and max(prefill.pipeline_parallel_size, prefill.pods) > 1
-    if is_wide and (decode.protocol_version or 0) < WIDE_PREFILL_VERSION:
+def _started_differently(prefill: Identity, decode: Identity) -> str | None:
+    if (prefill.protocol_version is None) != (decode.protocol_version is None):
+        return "Their connectors have no protocol in common. Change engine.restartToken, which restarts every engine."
+    if prefill.key_fingerprint != decode.key_fingerprint:
+        return "They started with different internal keys. Change engine.restartToken, which restarts every engine."
+    return None
+
+
+def _stock_window(prefill: Identity) -> str | None:
+    """Decode runs the prompt's last token again, which may need a block that vLLM has left out of the transfer.
+
+    Every qualified vLLM has that fault, so an unknown one is taken to have it too. With a Mamba state, prefill stops a
+    token short, which avoids it.
+    """
+    layout, has_window = prefill.layout, prefill.has_sliding_window
+    if has_window is None:
+        has_window = bool(layout and layout.window_tokens and layout.window_tokens < layout.max_tokens)
+    if has_window and prefill.connector is not Connector.KV_PUSH and not (layout and layout.has_state):
         return (
-            "Decode's connector is too old for a prefill engine that is pipelined, or whose tensor size spans nodes."
-            " Change engine.restartToken, which gives every engine the current one."
+            f"With a sliding window, vLLM's {prefill.connector} connector answers with wrong tokens."
+            " Use kvTransfer.connector: KVPush, with a qualified vLLM."
         )
     return None
 

@@ -4,6 +4,24 @@ import shutil
 from pathlib import Path
 
 LAUNCH_SCRIPT = "launch.py"
+PLUGIN_NAME = "kvpush"
+# The kernel drops a signal that a container's first process does not handle, so the handler comes before any import.
+LAUNCH_TEXT = """\
+import os, signal
+
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+from kvpush_connector.launcher import main
+
+main()
+"""
+ENTRY_POINTS = f"""\
+[vllm.general_plugins]
+{PLUGIN_NAME} = kvpush_connector.plugin:register
+
+[vllm.stat_logger_plugins]
+{PLUGIN_NAME} = kvpush_connector.vllm_adapter.stat_logger:KeepsStatisticsOn
+"""
 
 
 def install_payload(folder: Path) -> Path:
@@ -15,7 +33,7 @@ def install_payload(folder: Path) -> Path:
     about = folder / f"{package.name}-0.dist-info"
     about.mkdir(exist_ok=True)
     (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package.name}\nVersion: 0\n")
-    (about / "entry_points.txt").write_text(f"[vllm.general_plugins]\nkvpush = {package.name}.last_error:register\n")
+    (about / "entry_points.txt").write_text(ENTRY_POINTS)
     script = folder / LAUNCH_SCRIPT
-    script.write_text("from kvpush_connector.launcher import main\n\nmain()\n")
+    script.write_text(LAUNCH_TEXT)
     return script

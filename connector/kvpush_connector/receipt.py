@@ -1,6 +1,7 @@
 """What an engine tells a router about a request that has ended: its tokens, and where its time went.
 
-A whole answer has it in `RECEIPT_HEADER`, and a stream in a mark before its last events. See `journal`.
+A whole answer has it in `RECEIPT_HEADER`, and a stream in a mark before its last events. See `journal`. If the client
+leaves before that, the router asks for it at `contract.RECEIPT_ROUTE`.
 """
 
 from typing import Annotated
@@ -9,7 +10,7 @@ import msgspec
 
 RECEIPT_HEADER = "X-KVPush-Receipt"
 CLIENT_ID_HEADER = "X-KVPush-Client-Id"  # the client's own id for the request, which the engine only logs
-# In decode's `kv_transfer_params`. The API server sets it to true, and the core answers with a `KvWait`.
+# In the `kv_transfer_params` of an output, where decode's core puts a `KvWait` for its API server.
 KV_WAIT_PARAMETER = "kv_wait"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]

@@ -1,4 +1,4 @@
-"""An ASGI middleware that adds kvpush's routes to vLLM's API server, with any connector."""
+"""An ASGI middleware that guards vLLM's API server and adds kvpush's routes to it, with any connector."""
 
 import msgspec
 from prometheus_client import generate_latest
@@ -10,6 +10,7 @@ from kvpush_connector.control import Release
 from kvpush_connector.journal import FAULT_HEADER, Fault
 from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_connector.metrics import PUSH_METRICS
+from kvpush_connector.serving.access import REFUSAL, is_probe, may_enter
 from kvpush_connector.serving.engine import CoreSilent, Engine
 
 GENERATING_ROUTES = ("/completions", "/v1/responses", "/v1/messages", "/invocations", "/completions/batch")
@@ -27,6 +28,12 @@ class EngineRoutes:
         self._engine: Engine | None = None  # vLLM builds its middleware before its engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and not may_enter(scope):
+            if scope["type"] == "websocket":
+                return await send({"type": "websocket.close"})
+            if not is_probe(scope):
+                return await _respond(send, 403, {"error": {"message": REFUSAL, "type": "Forbidden", "code": 403}})
+            scope = {**scope, "path": "/health", "raw_path": b"/health", "query_string": b""}
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         engine = self._engine = self._engine or Engine(scope["app"])
@@ -48,7 +55,7 @@ class EngineRoutes:
             # vLLM would take the request, and answer it with an empty 200.
             refusal = {"message": "This engine is shutting down.", "type": "ServiceUnavailable", "code": 503}
             return await _respond(send, 503, {"error": refusal}, Fault.DRAINING)
-        return await self.app(scope, receive, send)
+        return await engine.open_requests.serve(self.app, scope, receive, send)
 
 
 async def _answer(engine: Engine, method: str, path: str, query: bytes, receive: Receive) -> object:
@@ -56,6 +63,10 @@ async def _answer(engine: Engine, method: str, path: str, query: bytes, receive:
         return await engine.identity(with_load=query == LOAD_QUERY.encode())
     if method == "GET" and path.startswith(contract.PROGRESS_ROUTE):
         return await engine.progress(path.removeprefix(contract.PROGRESS_ROUTE))
+    if (method, path) == ("GET", contract.OPEN_REQUESTS_ROUTE):
+        return engine.open_requests.sent_bytes
+    if method == "GET" and path.startswith(contract.RECEIPT_ROUTE):
+        return engine.receipt(path.removeprefix(contract.RECEIPT_ROUTE))
     if method == "POST" and path.startswith(contract.RELEASE_ROUTE):
         return await engine.command(Release(path.removeprefix(contract.RELEASE_ROUTE)))
     if (method, path) == ("POST", contract.GONE_ROUTE):

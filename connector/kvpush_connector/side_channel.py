@@ -15,6 +15,7 @@ import zmq
 
 from kvpush_connector.control import COMMAND, Command, CoreStatus, address
 from kvpush_connector.handoff.messages import Envelope
+from kvpush_connector.secure_sockets import secure
 
 log = logging.getLogger("vllm.kvpush")
 
@@ -86,6 +87,7 @@ class SideChannel:
         # Drop a silent connection soon. Otherwise TCP's backoff keeps a link quiet long after it has healed.
         socket.heartbeat_ivl, socket.heartbeat_timeout, socket.connect_timeout = 1000, 3000, 1000
         socket.reconnect_ivl_max = 500
+        secure(socket, is_server=kind == zmq.ROUTER)
         return socket
 
     def _connect(self, to: str, host: str) -> "zmq.Socket[bytes]":

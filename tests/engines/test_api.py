@@ -196,7 +196,7 @@ def tenants_router(stack, urls, tmp_path_factory):
     keys = tmp_path_factory.mktemp("keys")
     for tenant in "ab":
         (keys / tenant).write_text(tenant)
-    router = stack.start_router("--min-remote-prefill-tokens=0", f"--tenant-keys={keys}", "--isolate-tenant-caches")
+    router = stack.start_router("--min-remote-prefill-tokens=0", f"--tenant-keys={keys}")
     yield router.url
     router.daemon.kill()
 

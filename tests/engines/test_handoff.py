@@ -14,8 +14,10 @@ import pytest
 import zmq
 
 from kvpush_connector.contract import RELEASE_ROUTE, Role
+from kvpush_connector.journal import FAULT_HEADER, WATCH_HEADER
+from kvpush_connector.secure_sockets import secure
 from kvpush_lab import client
-from kvpush_lab.engines import Model
+from kvpush_lab.engines import PACED_CACHE_BLOCKS, Model
 from kvpush_lab.legs import leg_bodies, open_request
 from kvpush_lab.processes import wait_until
 from tests.support.asking import (
@@ -32,6 +34,7 @@ from tests.support.asking import (
     quarantined,
     unsplit,
 )
+from tests.support.doors import assert_side_channel_is_closed
 from tests.support.stacks import frozen
 
 LEASE = 6
@@ -268,13 +271,14 @@ def test_parameters_for_the_other_role_or_of_the_wrong_type_harm_nothing(pair):
     assert_serves(pair)
 
 
-def test_the_side_channel_survives_malformed_messages(pair):
+def test_the_side_channel_survives_malformed_messages_and_refuses_strangers(pair, stack):
     def handshake(rank):
         return [b"", msgspec.msgpack.encode([b"get_meta_msg", 0, rank])]
 
     for engine in (pair.prefill, pair.decode):
         with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
             socket.linger, socket.rcvtimeo = 0, 10_000
+            secure(socket, is_server=False, key=stack.internal_key)
             socket.connect(f"tcp://127.0.0.1:{identity(engine)['side_channel_port']}")
             for frames in ([b""], [b"", b"\xc1"], [b"a"] * 5, [b"kvpush/1", b"\x80"], [b"", b"\x91" * 100_000]):
                 socket.send_multipart(frames)
@@ -282,6 +286,7 @@ def test_the_side_channel_survives_malformed_messages(pair):
             assert socket.recv_multipart()[1] == b""
             socket.send_multipart(handshake(rank=0))
             assert len(socket.recv_multipart()[1]) > 100
+        assert_side_channel_is_closed(identity(engine), stack.internal_key)
     assert_serves(pair)
 
 
@@ -308,22 +313,21 @@ def test_prefill_reports_no_failure_when_decode_has_already_said_that_it_needs_n
 
 @pytest.mark.parametrize("local_below", [0, 64], ids=["new", "follow-up"])
 def test_a_lease_lasts_while_decode_asks_and_ends_when_nobody_does(pair, local_below):
-    """Decode is filled by handoffs whose prefill legs never come."""
-    fillers = [open_request(pair.decode.url, legs(pair, fresh_prompt(3500))[1]) for _ in range(2)]
-    wait_until(lambda: kv_use(pair.decode.url) > 0.8, "decode to fill")
+    """Decode's room for this prefill engine is taken by a handoff whose prefill leg never comes."""
+    filler = open_request(pair.decode.url, legs(pair, fresh_prompt(3500))[1])
+    wait_until(lambda: kv_use(pair.decode.url) > 0.4, "decode to allocate")
     prompt = fresh_prompt(2000)
     prefill_leg, decode_leg = legs(pair, prompt)
     decode_leg["kv_transfer_params"]["local_below"] = local_below
     queued = open_request(pair.decode.url, decode_leg)
     assert status_of(pair.prefill.url, prefill_leg) == 200
     handoff = decode_leg["kv_transfer_params"]["handoff_id"]
-    assert client.request_json(f"{pair.decode.url}/kvpush/progress/{handoff}") == "queued"
+    wait_until(lambda: client.request_json(f"{pair.decode.url}/kvpush/progress/{handoff}") == "queued", "the offer", 3)
 
     expired = outcomes(pair.prefill.url, "expired")
     assert status_of(pair.prefill.url, legs(pair, fresh_prompt(100))[0]) == 200  # younger, and unwanted
     wait_until(lambda: outcomes(pair.prefill.url, "expired") == expired + 1, "the unwanted lease to end", 3 * LEASE)
-    for filler in fillers:
-        filler.close()
+    filler.close()
     with closing(queued):
         assert json.load(queued.getresponse())["choices"][0]["text"] == unsplit(pair.prefill.url, prompt, 1)
 
@@ -350,11 +354,18 @@ def test_a_frozen_prefills_blocks_stay_quarantined_and_its_late_write_harms_no_o
     wait_until(lambda: not quarantined(any_pair.decode.url), "prefill to confirm")
 
 
-def test_the_router_serves_on_while_prefill_is_frozen(pair):
-    prompt = fresh_prompt(200)
-    with frozen(pair.prefill):
-        answer, served = complete(pair.url, prompt, stream=True)
-    assert (answer, served.partition(";")[0]) == (unsplit(pair.prefill.url, prompt), "fallback")
+def test_two_routers_serve_on_while_prefill_is_frozen_and_it_holds_a_quarter_of_decodes_cache_at_most(pair, stack):
+    urls = [pair.url, stack.start_router("--probes-per-minute=0", engines=[pair.prefill, pair.decode]).url]
+    prompts, began = [fresh_prompt(900) for _ in range(8)], early_tokens(pair.prefill.url)
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        asked = [pool.submit(complete, urls[n % 2], prompt, stream=True) for n, prompt in enumerate(prompts)]
+        wait_until(lambda: early_tokens(pair.prefill.url) > began, "a push", interval=0.01)
+        with frozen(pair.prefill):
+            answers, served = zip(*(each.result() for each in asked), strict=True)
+            assert 0 < quarantined(pair.decode.url) <= (PACED_CACHE_BLOCKS + 1) / 4
+            assert identity(pair.decode)["problem"] is None
+    assert sum(each.startswith("fallback") for each in served) >= 4
+    assert list(answers) == [unsplit(pair.prefill.url, prompt) for prompt in prompts]
     assert_serves(pair)
 
 
@@ -372,23 +383,21 @@ def test_a_prefill_that_restarts_frees_its_quarantine_and_is_used_again(pair, st
 @pytest.mark.qualify
 def test_a_starved_decode_says_so_drains_at_once_and_comes_back(pair, stack):
     old_id = identity(pair.decode)["engine_id"]
-    prefill_legs, decode_legs = zip(*(legs(pair, fresh_prompt(3500)) for _ in range(2)), strict=True)
-    waiting = [open_request(pair.decode.url, leg) for leg in decode_legs]
-    wait_until(lambda: kv_use(pair.decode.url) > 0.8, "decode to allocate")
-    computing = [open_request(pair.prefill.url, leg) for leg in prefill_legs]
-    wait_until(lambda: kv_use(pair.prefill.url), "prefill to begin", interval=0.01)
+    computing, waiting = register(pair, 4090)  # one prompt may take any share of the cache, and this takes half
     with frozen(pair.prefill):
-        assert not select.select([connection.sock for connection in waiting], [], [], 0)[0]
-        for connection in waiting:
-            connection.close()
-        wait_until(lambda: identity(pair.decode)["problem"], "decode to say that it is starved")
+        assert not select.select([waiting.sock], [], [], 0)[0]
+        waiting.close()
+        wait_until(lambda: identity(pair.decode)["serves_alone"], "decode to say that it is starved")
+        assert status_of(pair.decode.url, {"prompt": fresh_prompt(100), "max_tokens": 2}) == 200
+        too_long = {"prompt": fresh_prompt(4090), "max_tokens": 2}
+        with client.request(f"{pair.decode.url}/v1/completions", too_long, headers={WATCH_HEADER: "faults"}) as answer:
+            assert answer.headers[FAULT_HEADER] == "declined"
         wait_until(lambda: status_of_health(pair.decode) == 503, "its health check to fail", interval=1)
         pair.decode.daemon.process.terminate()
         pair.decode.daemon.process.wait(timeout=30)  # far less than its shutdown timeout
         pair.decode.restart()
-    for connection in computing:
-        with closing(connection):
-            connection.getresponse()
+    with closing(computing):
+        computing.getresponse()
     stack.wait_for_engines()
     assert_serves(pair)
     wait_until(lambda: not pushes(pair.prefill.url, peer_engine_id=old_id), "the old peer's series to go")

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
@@ -149,6 +150,51 @@ def test_a_handoff_that_fails_under_a_stream_is_retried_unseen(stack, fleet, api
         switch.unlink()
     assert client.Scrape(fleet.lenient).total("kvpush_router_fallbacks_total") == fallbacks + 1
     assert failed_handoffs(fleet.lenient) == failures + 1
+
+
+COMPILES = [
+    (Role.DECODE, "nvcc", 8),
+    (Role.PREFILL, "torch.compile", 8),
+    *(pytest.param(role, kind, 60, marks=pytest.mark.qualify) for role in Role for kind in ("nvcc", "torch.compile")),
+]
+
+
+@pytest.mark.parametrize(("role", "kind", "seconds"), COMPILES)
+def test_a_step_that_compiles_loses_no_request_and_no_engine(stack, fleet, role, kind, seconds):
+    engine, prompt = getattr(fleet, role), f"Compile with {kind} on {role} for {seconds} s. " * 30
+    wait_until_paired(fleet)
+    before = failed_handoffs(fleet.lenient), resumed_streams(fleet.lenient)
+
+    def answer():
+        with streaming(fleet.lenient, Api.CHAT, prompt, 20) as response:
+            return read(response), response.headers["X-KVPush-Served"]
+
+    stack.stall_next_step(engine.name, kind, seconds)
+    with ThreadPoolExecutor(1) as pool:
+        began, answered = time.monotonic(), pool.submit(answer)
+        wait_until(lambda: assert_is_well(engine) or answered.done(), "the answer", seconds + 30, interval=0.25)
+    assert time.monotonic() - began > seconds
+    assert answered.result() == (unbroken(fleet, Api.CHAT, prompt, 20), "split")
+    assert (failed_handoffs(fleet.lenient), resumed_streams(fleet.lenient)) == before
+
+
+def assert_is_well(engine):
+    assert identity(engine)["problem"] is None
+    client.request(f"{engine.url}/health").close()
+
+
+def resumed_streams(router_url):
+    return client.Scrape(router_url).total("kvpush_router_resumed_streams_total")
+
+
+def test_a_step_that_only_spins_is_a_hang(stack, fleet):
+    expected, before = unbroken(fleet, Api.CHAT, "Spin", 60), resumed_streams(fleet.lenient)
+    with streaming(fleet.lenient, Api.CHAT, "Spin", 60) as response:
+        stack.stall_next_step(fleet.decode.name, "spin", 10)
+        wait_until(lambda: identity(fleet.decode)["is_hung"], "decode to say that it hangs", 8)
+        assert read(response) == expected
+    assert resumed_streams(fleet.lenient) == before + 1
+    wait_until(lambda: not identity(fleet.decode)["problem"], "decode to go on")
 
 
 def test_a_hung_worker_loses_its_stream_and_then_fails_its_health_check(fleet):

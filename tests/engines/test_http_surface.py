@@ -8,7 +8,7 @@ import pytest
 
 from kvpush_connector.compatibility import QUALIFIED_VERSIONS
 from kvpush_lab import paths
-from kvpush_lab.fetch.engine import fetch_engine, vllm_overlay
+from kvpush_lab.fetch.engine import chosen_vllm, fetch_engine, vllm_overlay
 from kvpush_operator.api.reserved import OWNED_FLAGS
 from tests.support.tiers import tier
 from tests.support.vllm_routes import unclassified
@@ -24,16 +24,17 @@ WITHIN_THE_ENGINE = """
     exclude_tools_when_tool_choice_none tool_call_parser tool_parser_plugin tool_strict_level tool_server max_log_len
     enable_prompt_tokens_details enable_force_include_usage enable_log_outputs enable_log_deltas log_error_stack
     anthropic_disabled_thinking_effort fingerprint_mode fingerprint_value max_tokenize_tokens uvicorn_log_level
-    disable_access_log_for_endpoints
+    disable_access_log_for_endpoints endpoint_plugin_stop_timeout
 """
 
 
-@pytest.fixture(scope="module", params=QUALIFIED_VERSIONS)
+@pytest.fixture(scope="module", params=list(dict.fromkeys([*QUALIFIED_VERSIONS, chosen_vllm()])))
 def sources(request):
-    with tier(), pytest.MonkeyPatch.context() as patch:
+    with tier():
         fetch_engine()
-        patch.setenv("KVPUSH_LAB_VLLM", request.param)
-        folder = Path(vllm_overlay().get("PYTHONPATH") or next(paths.ENGINE_ENV.glob("lib/*/site-packages")))
+        folder = Path(
+            vllm_overlay(request.param).get("PYTHONPATH") or next(paths.ENGINE_ENV.glob("lib/*/site-packages"))
+        )
     return [file.read_text() for file in (folder / "vllm" / "entrypoints").rglob("*.py")]
 
 

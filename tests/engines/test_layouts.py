@@ -17,6 +17,7 @@ import pytest
 from kvpush_connector.contract import Role
 from kvpush_lab import client
 from kvpush_lab.engines import ADAPTER, Model
+from kvpush_lab.fetch.engine import chosen_vllm
 from kvpush_lab.processes import wait_until
 from tests.support.asking import computed_tokens, early_tokens, kv_use, preemptions
 from tests.support.logprobs import Answer, are_equal, ask, ask_unsplit, tiny_prompt
@@ -56,6 +57,7 @@ def pairs(request):
 @pytest.fixture(params=SIZES)
 def pair(pairs, request):
     pair = pairs[request.param]
+    pair.sizes = request.param
     yield pair
     wait_until(lambda: not kv_use(pair.prefill) and not kv_use(pair.decode), "both caches to empty", 5)
 
@@ -96,6 +98,22 @@ def test_prefix_hits(pair, cached_on):
                 ask(getattr(pair, side), prefix, 1, **pair.fields)
             assert wrong_answers(pair, [prefix + tiny_prompt(more)]) == [], f"with {cached} tokens cached"
     assert all(now > then for now, then in zip(hits(), before, strict=True))
+
+
+def test_a_block_is_few_pieces_and_replicated_kv_is_sent_once(pair):
+    """Each token of the MLA model has 2 layers of 48 floats, which both of prefill's ranks hold."""
+
+    def totals():
+        scrape = client.Scrape(pair.prefill)
+        return scrape.total("vllm:nixl_num_descriptors_sum"), scrape.total("kvpush_push_bytes_total")
+
+    before = totals()
+    assert wrong_answers(pair, [tiny_prompt(32)]) == []
+    wait_until(lambda: all(now > then for now, then in zip(totals(), before, strict=True)), "the push to be counted", 5)
+    descriptors, size = (now - then for now, then in zip(totals(), before, strict=True))
+    if pair.model is Model.MLA and pair.sizes == "2to1" and chosen_vllm() not in ("0.34.0", "0.35.0"):
+        assert size == 32 * 2 * 48 * 4
+    assert pair.model is Model.MAMBA or pair.sizes != "1to1" or descriptors <= (4 if pair.model is Model.WINDOW else 2)
 
 
 def test_full_attention_is_pushed_while_prefill_runs(pair):

@@ -15,7 +15,7 @@ from kvpush_lab.legs import leg_bodies, open_request, time_handoff
 from kvpush_lab.processes import wait_until
 from kvpush_lab.scenarios.load import End
 from kvpush_lab.stack import ENGINE_START_SECONDS
-from kvpush_lab.traces import TracedRequest
+from kvpush_lab.traces.requests import TracedRequest
 from tests.support.asking import early_tokens, fresh_prompt, identity, kv_use, pushes, quarantined
 from tests.support.stacks import frozen
 
@@ -102,23 +102,24 @@ def test_a_decode_engine_does_prefills_job_while_prefill_is_swamped(fleet, with_
 def test_a_stand_in_whose_receiver_freezes_in_the_middle_of_its_pushes_stays_well(fleet):
     source, target = fleet.stand_in.url, fleet.decode.url
     assert time_handoff(source, target, fresh_prompt(300))
-    blocks, pushed, prefill_legs = identity(fleet.stand_in)["kv_cache_tokens"] / 64, early_tokens(source), []
+    pushed, prefill_legs = early_tokens(source), []
     with ExitStack() as open_legs:
-        for _ in range(7):  # of which most are written only once the receiver has frozen
+        for _ in range(2):  # as many as decode gives room to. They are written on once it has frozen
             prefill_leg, decode_leg = leg_bodies(source, fresh_prompt(3500))
             open_legs.enter_context(closing(open_request(target, decode_leg)))
             prefill_legs.append(prefill_leg)
-        wait_until(lambda: kv_use(target) > 0.7, "decode to find room for them all")
+        wait_until(lambda: kv_use(target) > 0.2, "decode to find room for them all")
         for leg in prefill_legs:
             open_legs.enter_context(closing(open_request(source, leg)))
         wait_until(lambda: early_tokens(source) > pushed + 1000, "the pushes to be under way", interval=0.01)
         with frozen(fleet.decode):
-            wait_until(lambda: quarantined(source) > blocks / 2, "the pushes to stall")
+            wait_until(lambda: quarantined(source), "the pushes to stall")
             assert identity(fleet.stand_in)["problem"] is None
             assert time_handoff(fleet.prefill.url, source, fresh_prompt(300))
     wait_until(lambda: not kv_use(source) and not kv_use(target), "the caches to empty", 30)
 
 
+@pytest.mark.qualify
 def test_no_request_or_block_is_lost_when_a_stand_in_dies_in_the_middle_of_a_push(fleet, with_stand_in):
     with ThreadPoolExecutor(1) as pool:
         before, replaying = early_tokens(fleet.stand_in.url), pool.submit(replay, BURST, with_stand_in)

@@ -1,4 +1,4 @@
-"""vLLM's CPU tier beside the handoff. The lab stands in for the worker that copies, and makes each copy take 0.2 s."""
+"""vLLM's CPU tier beside the handoff. The lab stands in for the worker that copies, and makes each copy take 0.8 s."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -16,11 +16,10 @@ from tests.support.logprobs import are_equal, ask, ask_unsplit, tiny_prompt
 from tests.support.stacks import stack_for
 
 CACHE_TOKENS = 160 * 16
+OTHERS = [pytest.param(model, marks=pytest.mark.qualify) for model in (Model.MLA, Model.WINDOW)]
 
-pytestmark = pytest.mark.qualify
 
-
-@pytest.fixture(scope="module", params=[Model.DENSE, Model.MLA, Model.WINDOW])
+@pytest.fixture(scope="module", params=[Model.DENSE, *OTHERS])
 def engines(request):
     with stack_for(request) as stack:
         prefill, decode = (stack.start_engine(role, request.param, offload_bytes=2**26) for role in Role)
@@ -69,6 +68,15 @@ def test_no_write_lands_in_a_block_that_is_being_stored_or_loaded(pair):
         for url in (pair.url, pair.url, pair.decode, pair.prefill):
             assert all(map(are_equal, pool.map(partial(ask, url, max_tokens=2), prompts), expected))
     assert computed_tokens(pair.decode) - computed < 0.1 * sum(map(len, prompts))  # alone, decode used its own tier
+
+
+def test_an_idle_decode_engine_offers_no_block_before_it_has_been_stored(pair):
+    """One request at a time, so the step that gives a block away has no forward pass to wait for the copy."""
+    prompts = [tiny_prompt(1000) for _ in range(4)]
+    split = [ask(pair.url, prompt, 2) for prompt in prompts]
+    loaded = loaded_tokens(pair.decode)
+    alone = [ask(pair.decode, prompt, 2) for prompt in prompts]
+    assert loaded_tokens(pair.decode) > loaded and all(map(are_equal, alone, split))
 
 
 def test_blocks_whose_kv_never_came_are_not_stored(pair):

@@ -9,8 +9,11 @@ import random
 import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
+from typing import Literal
 
+import agents
 import aiohttp
+import openai
 import pytest
 
 from kvpush_connector.contract import Role
@@ -138,6 +141,15 @@ def engines(stack, tmp_path_factory):
     return SimpleNamespace(prefill=prefill, decodes=decodes, unbroken=unbroken)
 
 
+@pytest.fixture(scope="module")
+def two_routers(stack, engines):
+    """Their ports."""
+    routers = [stack.start_router("--min-remote-prefill-tokens=0") for _ in range(2)]
+    yield [int(each.url.rpartition(":")[2]) for each in routers]
+    for each in routers:
+        each.daemon.kill()
+
+
 async def ask_all(url, salt):
     async with aiohttp.ClientSession() as session:
 
@@ -222,6 +234,37 @@ def test_a_journal_that_does_not_fit_is_declined_and_harms_nothing(engines, chan
     assert marks(journal=change([first_step])) == [b"Fdeclined"]
     assert cause in engine.log.read_text()
     assert marks(journal=[first_step])[-1] == marks(resumed_tokens=[10**9])[-1] == b"E"
+
+
+@pytest.mark.parametrize("api", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
+async def test_the_openai_agents_sdk_calls_a_tool_and_its_turns_stay_on_one_engine(stack, engines, two_routers, api):
+    registered, served = [], []
+
+    @agents.function_tool
+    def register(zone: Literal["north", "south"]) -> str:
+        """Registers a bird."""
+        registered.append(zone)
+        # The model would ramble on, and the SDK takes an answer that reaches its limit for a failure.
+        agent.model_settings = agents.ModelSettings(extra_body={"min_tokens": 4, "logit_bias": {"2": 100}})
+        return "Registered."
+
+    async def through_the_next_router(request):
+        request.url = request.url.copy_with(port=two_routers[len(served) % 2])
+
+    async def note(response):
+        served.append((response.headers["X-KVPush-Engine"], response.headers["X-KVPush-Served"]))
+
+    hooks = {"request": [through_the_next_router], "response": [note]}
+    http = openai.DefaultAsyncHttpxClient(event_hooks=hooks, trust_env=False)
+    async with openai.AsyncOpenAI(
+        base_url="http://127.0.0.1/v1", api_key="none", http_client=http, max_retries=0
+    ) as it:
+        settings = agents.ModelSettings(tool_choice="register", temperature=0, max_tokens=128)
+        agent = agents.Agent("keeper", model=api(Model.REAL.served_name, it), tools=[register], model_settings=settings)
+        run = agents.Runner.run_streamed(agent, QUESTION, run_config=agents.RunConfig(tracing_disabled=True))
+        assert [event async for event in run.stream_events()]
+    assert registered and run.final_output is not None
+    assert served == [(served[0][0], "split")] * 2
 
 
 async def test_streams_whose_engine_is_killed_at_random_tokens_equal_the_unbroken_ones(stack, engines):

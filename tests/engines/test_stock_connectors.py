@@ -12,6 +12,7 @@ from kvpush_lab.fetch.engine import fetch_engine
 from kvpush_lab.processes import run, wait_until
 from kvpush_lab.stack import KVPUSH
 from tests.support.asking import complete, computed_tokens, fresh_prompt, kv_use, unsplit
+from tests.support.doors import shakes_hands
 from tests.support.tiers import tier
 
 
@@ -44,10 +45,19 @@ def test_a_split_answer_equals_an_unsplit_one(served, stream):
     assert computed_tokens(decode) - before <= 1
 
 
+@pytest.mark.qualify
 def test_verify_checks_them_too(served):
     engines = (f"--{role}={served[role][0]['url']}" for role in ("prefill", "decode"))
     (pair,) = json.loads(run(KVPUSH, "verify", *engines, "--output=json"))["pairs"]
     assert pair["passed"] and pair["bytesPerSecond"] > 0
+
+
+def test_the_side_channel_refuses_strangers_and_the_window_is_known(served):
+    about = client.request_json(f"{served['prefill'][0]['url']}/kvpush/identity")
+    assert (shakes_hands(about["side_channel_host"], about["side_channel_port"]), about["has_sliding_window"]) == (
+        False,
+        False,
+    )
 
 
 def test_clients_that_leave_during_prefill_leak_nothing(served):

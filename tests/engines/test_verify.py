@@ -20,22 +20,28 @@ from tests.support.stacks import stack_for
 WINDOW, BLOCK = 32, 16
 THE_FIX = "if any(stock.blocks_per_sw) and not stock._prefill_backoff():"
 
-pytestmark = pytest.mark.qualify
-
 
 @pytest.fixture(scope="module")
 def engines(request):
     with stack_for(request, Backend.UCX) as stack:
         stack.engine_variables["KVPUSH_LAB_NOISE"] = "0.004"  # the rounding of bfloat16
         fixed = [stack.start_engine(role, Model.WINDOW) for role in Role]
-        stack.launcher = install_payload(stack.folder / "without-the-fix")
-        (core,) = stack.launcher.parent.rglob("vllm_adapter/core.py")
-        assert THE_FIX in core.read_text()
-        core.write_text(core.read_text().replace(THE_FIX, "if False:"))
-        unfixed = [stack.start_engine(role, Model.WINDOW) for role in Role]
         stack.wait_for_engines()
-        yield SimpleNamespace(stack=stack, fixed=fixed, unfixed=unfixed)
-        wait_until(lambda: not any(kv_use(engine.url) for engine in fixed + unfixed), "every cache to empty", 5)
+        yield SimpleNamespace(stack=stack, fixed=fixed)
+        started = [engine for role in Role for engine in stack.engines[role]]
+        wait_until(lambda: not any(kv_use(engine.url) for engine in started), "every cache to empty", 5)
+
+
+@pytest.fixture(scope="module")
+def unfixed(engines):
+    stack = engines.stack
+    stack.launcher = install_payload(stack.folder / "without-the-fix")
+    (core,) = stack.launcher.parent.rglob("vllm_adapter/core.py")
+    assert THE_FIX in core.read_text()
+    core.write_text(core.read_text().replace(THE_FIX, "if False:"))
+    unfixed = [stack.start_engine(role, Model.WINDOW) for role in Role]
+    stack.wait_for_engines()
+    return unfixed
 
 
 def verify(prefill, *decodes):
@@ -59,18 +65,20 @@ def test_it_passes_under_noise_beside_other_requests_and_reports_the_link(engine
     assert {BLOCK, WINDOW + 1, 128, 129} <= set(pair["lengths"])
 
 
-def test_it_catches_the_sliding_window_fault_when_the_fix_is_taken_out(engines):
-    status, pairs = verify(*engines.unfixed)
+@pytest.mark.qualify
+def test_it_catches_the_sliding_window_fault_when_the_fix_is_taken_out(unfixed):
+    status, pairs = verify(*unfixed)
     (pair,) = pairs.values()
     assert status == 1 and "wrong for prompts of" in pair["fault"]
     assert len({length % BLOCK for length in pair["wrongLengths"]}) == 1
     assert min(pair["wrongLengths"]) > WINDOW
 
 
-def test_a_pair_whose_handoffs_fail_is_named_and_the_others_are_still_checked(engines):
-    status, pairs = verify(*engines.fixed, engines.unfixed[1])
+@pytest.mark.qualify
+def test_a_pair_whose_handoffs_fail_is_named_and_the_others_are_still_checked(engines, unfixed):
+    status, pairs = verify(*engines.fixed, unfixed[1])
     assert (status, pairs[engines.fixed[1].url]["passed"]) == (1, True)
-    assert "The handoff of 8 tokens failed" in pairs[engines.unfixed[1].url]["fault"]
+    assert "The handoff of 8 tokens failed" in pairs[unfixed[1].url]["fault"]
 
 
 NO_WINDOW = ["--disable-sliding-window", f"--max-model-len={WINDOW}"]  # vLLM then allows no longer prompt
@@ -89,6 +97,7 @@ NGRAM = f"--speculative-config={json.dumps({'method': 'ngram', 'num_speculative_
     ],
     ids=["one Mamba group", "one KV head", "Mamba with drafts on decode", "LoRA on decode", "no window on decode"],
 )
+@pytest.mark.qualify
 def test_engines_that_cannot_pair_are_refused_before_any_handoff(request, model, flags, words):
     with stack_for(request) as stack:
         prefill = stack.start_engine(Role.PREFILL, model)

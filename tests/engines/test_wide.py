@@ -17,7 +17,7 @@ from kvpush_lab.cluster.lifecycle import private_network
 from kvpush_lab.engines import Model
 from kvpush_lab.processes import run, wait_until
 from kvpush_lab.stack import KVPUSH
-from tests.support.asking import computed_tokens, early_tokens, kv_use, pushes
+from tests.support.asking import complete, computed_tokens, early_tokens, fresh_prompt, kv_use, pushes, unsplit
 from tests.support.logprobs import Answer, are_equal, ask, ask_unsplit, tiny_prompt
 from tests.support.stacks import frozen, stack_for
 from tests.support.tiers import tier
@@ -37,15 +37,18 @@ LENGTHS = [1, 15, 16, 17, 32, 33, 47, 127, 128, 129, 257, 700, 1000]
 
 
 @contextmanager
-def deployment(request, model, prefill_shape, decode_shape, connector=Connector.KV_PUSH):
+def deployment(request, model, prefill_shape, decode_shape, connector=Connector.KV_PUSH, **prefills_variables):
     with tier(), private_network("127.1.0.1"), stack_for(request) as stack:
+        stack.engine_variables = prefills_variables
         start = partial(stack.start_group, model=model, connector=connector, flags=["--shutdown-timeout=60"])
-        prefill, decode = start(Role.PREFILL, shape=prefill_shape), start(Role.DECODE, shape=decode_shape)
+        prefill = start(Role.PREFILL, shape=prefill_shape)
+        stack.engine_variables = {}
+        decode = start(Role.DECODE, shape=decode_shape)
         prefill.wait()
         decode.wait()
         members = [*(f"--prefill={url}" for url in prefill.urls), *(f"--decode={url}" for url in decode.urls)]
         router = stack.start_router_for(members, "--min-remote-prefill-tokens=0")
-        yield SimpleNamespace(model=model, prefill=prefill, decode=decode, url=router.url, members=members)
+        yield SimpleNamespace(stack=stack, model=model, prefill=prefill, decode=decode, url=router.url, members=members)
 
 
 def check_answers(it):
@@ -58,9 +61,9 @@ def check_answers(it):
     prompts.append([{"type": "text", "text": " ".join(f"w{token}" for token in tiny_prompt(300))}])
     with ThreadPoolExecutor(4) as pool:
         split = list(pool.map(partial(ask, it.url), prompts))
-        unsplit = list(pool.map(partial(ask_unsplit, it.prefill.urls[0]), prompts))
+        expected = list(pool.map(partial(ask_unsplit, it.prefill.urls[0]), prompts))
     assert {answer.served for answer in split} == {"split"}
-    assert all(map(are_equal, split, unsplit))
+    assert all(map(are_equal, split, expected))
     assert sum(map(computed_tokens, it.decode.urls)) - computed <= len(prompts)
     wait_until(lambda: not any(map(kv_use, (*it.prefill.urls, *it.decode.urls))), "the caches to empty", 10)
 
@@ -157,3 +160,21 @@ class TestAcrossPods:
 def test_other_layouts(request, layout):
     with deployment(request, *QUALIFIED[layout]) as it:
         check_answers(it)
+
+
+@pytest.mark.qualify
+def test_a_stage_with_no_layer_of_some_cache_group(request):
+    """The first stage has one layer, which has a sliding window."""
+    with deployment(request, Model.WINDOW, Shape(pipeline=2), Shape(), VLLM_PP_LAYER_PARTITION="1,3") as it:
+        check_answers(it)
+        assert early_tokens(it.prefill.urls[0])
+
+
+@pytest.mark.qualify
+def test_a_compile_in_another_pod_of_the_engine_is_no_hang(request):
+    with deployment(request, Model.PACED_LONG, Shape(), Shape(tensor=2, pods=2)) as it:
+        prompt = fresh_prompt(300)
+        it.stack.stall_next_step(it.decode.pods[1].name, "nvcc", 15)
+        assert complete(it.url, prompt, stream=True) == (unsplit(it.prefill.urls[0], prompt), "split")
+        assert not resumes(it.url)
+        assert it.decode.pods[1].log.with_name(f"{it.decode.pods[1].name}.taken").exists()  # or nothing compiled

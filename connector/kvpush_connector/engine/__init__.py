@@ -1,6 +1,6 @@
 """Joins the handoff protocol and the transport to a running engine. It reaches vLLM only through `vllm_adapter`.
 
-The state machines run in the engine core, beside vLLM's scheduler (`scheduler`, `prefill_scheduler`,
+Start at `connector`. The state machines run in the core, beside vLLM's scheduler (`scheduler`, `prefill_scheduler`,
 `decode_scheduler`). Each rank has a worker (`prefill_worker`, `decode_worker`). Decode's orders and reports travel with
 vLLM's steps (`steps`), because vLLM must hear of each receive that way. Prefill's writes do not wait for a step.
 

@@ -1,5 +1,6 @@
 """The class that vLLM loads by `kv_connector_module_path`. It only passes the hooks of vLLM's connector API on."""
 
+from kvpush_connector import compiling
 from kvpush_connector.contract import Role, can_stand_in
 from kvpush_connector.engine.decode_scheduler import DecodeScheduler
 from kvpush_connector.engine.decode_worker import DecodeWorker
@@ -33,6 +34,7 @@ class KVPushConnector(ConnectorBase):
             self.prefill_legs = PrefillScheduler(self.scheduler) if pushes else None
             self.scheduler.parts += filter(None, (self.decode_legs, self.prefill_legs))
         if self.rank:
+            compiling.watch(compiling.a_thread_compiles)
             self.prefill_worker = PrefillWorker(self.rank) if pushes else None
             writers = self.prefill_worker.connections if self.prefill_worker else None
             self.decode_worker = DecodeWorker(self.rank, writers) if receives else None
@@ -41,7 +43,6 @@ class KVPushConnector(ConnectorBase):
 
     def bind_kv_cache_manager(self, kv_cache_manager: vllm.CacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self.scheduler.core.bind(kv_cache_manager)
         self.scheduler.cache_bound()
 
     def on_new_request(self, request: vllm.VllmRequest) -> None:
@@ -52,10 +53,8 @@ class KVPushConnector(ConnectorBase):
     ) -> tuple[int | None, bool]:
         wrapped = Request(request)
         self.scheduler.request_is_ready(wrapped)
-        if self.scheduler.must_wait(wrapped):
-            return None, False  # vLLM goes on to the next request, and asks again at the next step
         tokens = self.scheduler.tokens_to_receive(wrapped, num_computed_tokens)
-        return tokens, tokens > 0
+        return tokens, bool(tokens)  # with None, vLLM goes on to the next request, and asks again at the next step
 
     def update_state_after_alloc(
         self, request: vllm.VllmRequest, blocks: vllm.AllocatedBlocks, num_external_tokens: int

@@ -13,16 +13,16 @@ import msgspec
 
 from kvpush_connector.contract import Progress
 from kvpush_connector.engine.leg_scheduler import LegScheduler
-from kvpush_connector.engine.scheduler import HandoffScheduler, log
+from kvpush_connector.engine.receive_limit import ReceiveLimit, Verdict
+from kvpush_connector.engine.scheduler import HandoffScheduler
 from kvpush_connector.engine.steps import StepOrders, StepReport
 from kvpush_connector.handoff.decode import DecodeSide
-from kvpush_connector.handoff.effects import Effect, Fail, Reconnect, StartAnswer
-from kvpush_connector.handoff.messages import Outcome, Peer
-from kvpush_connector.handoff.requests import DecodeParams, handoff_id
-from kvpush_connector.journal import RESUMED_TOKENS_PARAMETER
+from kvpush_connector.handoff.effects import CountCached, Effect, Fail, Reconnect, StartAnswer, count_blocks
+from kvpush_connector.handoff.messages import CacheCounts, Outcome, Peer
 from kvpush_connector.receipt import KV_WAIT_PARAMETER, KvWait
+from kvpush_connector.transfer_params import TransferParams
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
-from kvpush_connector.vllm_adapter.request import Request
+from kvpush_connector.vllm_adapter.request import Request, log_bad_params
 
 # A request that may turn out to be cached is not announced to prefill at first, because prefill may never get its leg.
 # The delay is short, because the router does send that leg if the request queues, and its lease must then be renewed.
@@ -34,11 +34,13 @@ STEPS_UNDER_WAY = 4  # more than vLLM has scheduled at once
 class Leg:
     """A request that came with transfer parameters, for as long as it lives."""
 
+    request: Request
     handoff: str | None = None  # none if they were bad
     prefill: Peer | None = None
     local_below: int = 0  # with fewer tokens to receive than this, it computes them instead
     progress: Progress = Progress.QUEUED
-    awaits_first_token: Request | None = None  # the request, for as long as it may start from prefill's token
+    is_held_back: bool = False  # by the receive limit
+    awaits_first_token: bool = False  # for as long as it may start from prefill's token
     on_landing: Callable[[], None] | None = None
     is_in_handoff: bool = False  # the state machine knows it
     has_failed: bool = False  # it is to end as soon as vLLM lets it
@@ -55,47 +57,59 @@ class Leg:
 
 
 class DecodeScheduler(LegScheduler):
-    marker = "do_remote_prefill"
     side: DecodeSide
 
     def __init__(self, shared: HandoffScheduler) -> None:
         self._shared, self._core = shared, shared.core
         self.side = DecodeSide(shared.seconds_setting("push_registration_timeout", 480))
         self._only_waits = False  # every request of the endpoint does, for its KV
+        self._limit: ReceiveLimit | None = None  # for the step that is being scheduled
         self._legs: dict[str, Leg] = {}  # by request id
         self._request_ids: dict[str, str] = {}  # by handoff
         self._step_times: deque[float] = deque([time.monotonic()], maxlen=STEPS_UNDER_WAY)
 
-    def add_request(self, request: Request, params: dict[str, object]) -> None:
+    def takes(self, params: TransferParams) -> bool:
+        return params.do_remote_prefill
+
+    def add_request(self, request: Request, params: TransferParams) -> None:
         self._core.prepare_to_receive(request)
         with self._shared.event() as now:
             try:
-                checked = msgspec.convert(params, DecodeParams)
-                handoff = handoff_id(checked, request.id)
+                handoff, prefill = params.handoff(request.id), params.prefill()
                 if request.is_placeholder:  # which may well follow the request whose place it takes
-                    self.side.request_rejected(handoff, checked.prefill)
+                    self.side.request_rejected(handoff, prefill)
                     return
                 if handoff in self._request_ids or handoff in self.side.receives:
                     raise ValueError("its handoff id is in use")
             except ValueError as error:
-                log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
+                log_bad_params(request.id, error)
                 self._shared.metrics.record_outcome(Outcome.REFUSED)
-                self._legs[request.id] = Leg(has_failed=True)
+                self._legs[request.id] = Leg(request, has_failed=True)
                 return
-            self._legs[request.id] = Leg(handoff, checked.prefill, checked.local_below, is_in_handoff=True)
-            self._legs[request.id].arrived_at = now if params.get(KV_WAIT_PARAMETER) else None
-            self._request_ids[handoff] = request.id
-            if checked.first_token and RESUMED_TOKENS_PARAMETER not in params:
-                self._legs[request.id].awaits_first_token = request
-            prompt, defer_seconds = self._core.describe_prompt(request), DEFER_SECONDS if checked.local_below else 0
-            self.side.request_arrived(handoff, checked.prefill, prompt, request.id, now, defer_seconds)
+            leg = Leg(request, handoff, prefill, params.local_below, is_in_handoff=True)
+            leg.arrived_at = now if params.kv_wait else None
+            leg.awaits_first_token = params.first_token and params.resumed_tokens is None
+            self._legs[request.id], self._request_ids[handoff] = leg, request.id
+            prompt, defer_seconds = self._core.describe_prompt(request), DEFER_SECONDS if params.local_below else 0
+            self.side.request_arrived(handoff, prefill, prompt, request.id, now, defer_seconds)
 
-    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int | None:
         leg = self._legs.get(request.id)
         if leg is None or leg.progress is not Progress.QUEUED:  # after a preemption, it recomputes
             return 0
         tokens = self._core.tokens_to_receive(request, cached_tokens)
-        return 0 if tokens < leg.local_below else tokens
+        if not tokens or tokens < leg.local_below:
+            return 0
+        with self._shared.event() as now:
+            leg.is_held_back = False
+            if leg.handoff and leg.is_in_handoff:  # or it has failed, and needs its turn to end
+                self._limit = self._limit or ReceiveLimit(self._core.total_blocks, self.side.receives.values())
+                verdict = self._limit.judge(self.side.receives[leg.handoff], self._core.blocks_for(tokens))
+                leg.is_held_back = verdict is Verdict.WAIT
+                self.side.needs_kv(leg.handoff)
+                if verdict is Verdict.REFUSE:
+                    self.side.give_up(leg.handoff, Outcome.REFUSED, now, fail=True)
+        return None if leg.is_held_back else tokens
 
     def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         leg = self._legs.get(request.id)
@@ -103,6 +117,7 @@ class DecodeScheduler(LegScheduler):
             return
         self._core.receive_only_once(request)
         with self._shared.event() as now:
+            leg.is_held_back = False
             if not tokens_to_receive:
                 leg.progress = Progress.GENERATING
                 self._leave_handoff(leg, now)
@@ -113,8 +128,11 @@ class DecodeScheduler(LegScheduler):
                 leg.progress, leg.room_at = Progress.WAITING, now
                 pinned = self._core.pin(self._core.blocks_to_receive(blocks))
                 if leg.awaits_first_token and not self._core.make_room_for_first_token(request):
-                    leg.awaits_first_token = None
+                    leg.awaits_first_token = False
+                request.count_cached(CacheCounts())  # until prefill has said
                 self.side.allocated(leg.handoff, pinned)
+                if self._limit:
+                    self._limit.add(leg.prefill, count_blocks(pinned))
                 self._shared.orders.receive[request.id] = leg.prefill, pinned
 
     def finish_request(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
@@ -129,9 +147,10 @@ class DecodeScheduler(LegScheduler):
         return leg.kv_wait()
 
     def before_step(self) -> None:
-        legs, ranks = self._legs.values(), self._shared.me.ranks
-        self._only_waits = 0 < len(legs) == len(self._shared.prompt_sizes) and all(
-            leg.progress is Progress.WAITING and leg.armed_ranks == ranks and leg.is_in_handoff for leg in legs
+        legs, ranks, self._limit = self._legs.values(), self._shared.me.ranks, None
+        self._only_waits = 0 < len(legs) == len(self._shared.requests) and all(
+            leg.is_in_handoff and (leg.is_held_back or (leg.progress is Progress.WAITING and leg.armed_ranks == ranks))
+            for leg in legs
         )
         if self._only_waits:
             self._shared.sleep_unless_a_step_is_due()
@@ -171,11 +190,13 @@ class DecodeScheduler(LegScheduler):
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Reconnect):
             self._shared.orders.reconnect.append(effect.peer.engine_id)
+        elif isinstance(effect, CountCached):
+            self._legs[self._request_ids[effect.handoff]].request.count_cached(effect.counts)
         elif isinstance(effect, StartAnswer):
             leg = self._legs[self._request_ids[effect.handoff]]
-            request, leg.awaits_first_token = leg.awaits_first_token, None
-            if request and self._core.first_tokens.fits(request, effect.token):
-                leg.on_landing = self._core.first_tokens.send(request, effect.token)
+            is_awaited, leg.awaits_first_token = leg.awaits_first_token, False
+            if is_awaited and self._core.first_tokens.fits(leg.request, effect.token):
+                leg.on_landing = self._core.first_tokens.send(leg.request, effect.token)
                 self._shared.metrics.record_first_token()
         elif isinstance(effect, Fail):
             request_id = self._request_ids[effect.handoff]
@@ -195,8 +216,10 @@ class DecodeScheduler(LegScheduler):
     def progress(self, handoff: str, now: float) -> Progress:
         if handoff not in self._request_ids:
             return Progress.UNKNOWN
-        progress = self._legs[self._request_ids[handoff]].progress
-        return self.side.progress(handoff, now) if progress is Progress.WAITING else progress
+        leg = self._legs[self._request_ids[handoff]]
+        return (
+            self.side.progress(handoff, now) if leg.is_held_back or leg.progress is Progress.WAITING else leg.progress
+        )
 
     def _in_handoff(self, request_ids: Iterable[str]) -> list[tuple[str, Leg]]:
         """Returns those of the requests that the state machine still has."""

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
 
 from kvpush_connector.contract import Progress
 from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect
 from kvpush_connector.handoff.prefill import PrefillSide
+from kvpush_connector.transfer_params import TransferParams
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
 
@@ -16,7 +16,6 @@ from kvpush_connector.vllm_adapter.request import Request
 class LegScheduler(ABC):
     """Its methods are called for every request of the endpoint, and it ignores those that are not its legs."""
 
-    marker: ClassVar[str]  # the transfer parameter that makes a request its leg
     side: PrefillSide | DecodeSide
 
     # vLLM's thread calls these, without the scheduler's lock.
@@ -25,13 +24,15 @@ class LegScheduler(ABC):
         return
 
     @abstractmethod
-    def add_request(self, request: Request, params: dict[str, object]) -> None: ...
+    def takes(self, params: TransferParams) -> bool:
+        """Whether a request with these is its leg."""
 
-    def must_wait(self, request: Request) -> bool:
-        return False
+    @abstractmethod
+    def add_request(self, request: Request, params: TransferParams) -> None: ...
 
-    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
-        return 0
+    @abstractmethod
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int | None:
+        """Returns None if the request must wait, with no blocks."""
 
     @abstractmethod
     def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None: ...

@@ -1,6 +1,6 @@
 """Follows an endpoint's requests and steps, to make its load reports. It does no I/O, and is given the time.
 
-Its work in each step grows only with the requests that have no token yet. The streams are read when a report is made.
+Its work in each step grows only with the requests that have room and no token yet. The others are read for a report.
 """
 
 from collections.abc import Mapping
@@ -43,6 +43,7 @@ class LoadMeter:
     def __init__(self) -> None:
         self._pace = Pace()
         self._starting: dict[str, Entry] = {}  # by request id, here and below
+        self._with_room: dict[str, Entry] = {}  # those of them that have their blocks
         self._streaming: dict[str, Entry] = {}  # the oldest first
         self._asked_tokens = self._ended_tokens = self._answer_steps = self._answers = 0
         self._computed = self._asked = 1.0  # recent prompt tokens, whose ratio is the share that missed the cache
@@ -54,8 +55,10 @@ class LoadMeter:
     def room_given(self, request_id: str, receives: bool) -> None:
         if (entry := self._starting.get(request_id)) and not entry.has_room:
             entry.has_room, entry.receives = True, receives
+            self._with_room[request_id] = entry
 
     def request_ended(self, request_id: str) -> None:
+        self._with_room.pop(request_id, None)
         if entry := self._starting.pop(request_id, None):
             self._note_hits(entry)
         elif (entry := self._streaming.pop(request_id, None)) and entry.streamed_tokens:
@@ -72,7 +75,8 @@ class LoadMeter:
 
     def step_ended(self, now: float) -> None:
         self._pace.step_ended(now)
-        for entry in [each for each in self._starting.values() if each.has_room and each.streamed_tokens]:
+        for entry in [each for each in self._with_room.values() if each.streamed_tokens]:
+            del self._with_room[entry.request.id]
             self._note_hits(entry)
             entry.began_at, entry.first_outputs = now, entry.request.output_tokens
             self._streaming[entry.request.id] = self._starting.pop(entry.request.id)

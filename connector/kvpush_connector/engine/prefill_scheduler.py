@@ -2,12 +2,10 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
-
-from kvpush_connector.contract import CHUNKED_PUSH_SETTING, PUSHES_PARAMETER, Progress, RankIndex, own_span
+from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress, RankIndex, own_span
 from kvpush_connector.engine.admission import Admission
 from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.push_times import PushTimes
@@ -16,8 +14,8 @@ from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, Write
 from kvpush_connector.handoff.messages import Offer, Outcome
 from kvpush_connector.handoff.prefill import PrefillSide
-from kvpush_connector.handoff.requests import PrefillParams, handoff_id
 from kvpush_connector.metrics import PushRecord
+from kvpush_connector.transfer_params import PushTime, TransferParams
 from kvpush_connector.transport.rank_channel import (
     Addresses,
     Connect,
@@ -29,7 +27,7 @@ from kvpush_connector.transport.rank_channel import (
     WriteResult,
 )
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
-from kvpush_connector.vllm_adapter.request import Request
+from kvpush_connector.vllm_adapter.request import Request, log_bad_params
 
 SILENT_RANK_SECONDS = 10
 
@@ -53,12 +51,11 @@ class Sent:
     """One handoff's writes, which count as one push."""
 
     peer: str | None = None
-    last_step: int | None = None  # set once the request has ended
+    last_step: int | None = None  # set once the request has ended, if its last write must wait for that step's drafter
     writes: list[WriteResult] = field(default_factory=list)  # each for all ranks together
 
 
 class PrefillScheduler(LegScheduler):
-    marker = "do_remote_decode"
     side: PrefillSide
 
     def __init__(self, shared: HandoffScheduler) -> None:
@@ -83,30 +80,32 @@ class PrefillScheduler(LegScheduler):
             when = "while prefill runs" + ("" if all(self._early_block_tokens) else ", for the full-attention layers")
         log.info("kvpush: KV is pushed %s", when)
 
-    def add_request(self, request: Request, params: dict[str, object]) -> None:
+    def takes(self, params: TransferParams) -> bool:
+        return params.do_remote_decode
+
+    def add_request(self, request: Request, params: TransferParams) -> None:
         try:
-            checked = msgspec.convert(params, PrefillParams)
-            handoff = handoff_id(checked, request.id)
-        except msgspec.ValidationError as error:
-            log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
+            handoff = params.handoff(request.id)
+        except ValueError as error:
+            log_bad_params(request.id, error)
             return
         prompt = self._core.describe_prompt(request)
         self._core.prepare_to_send(request)
         blocks = [tokens and -(-request.prompt_tokens // tokens) for tokens in self._early_block_tokens]
         with self._shared.event() as now:
             if self.side.request_arrived(handoff, prompt, blocks, now):
-                leg = Leg(request, handoff, checked.decode_has_leg, prompt.tokens)
+                leg = Leg(request, handoff, params.decode_has_leg, prompt.tokens)
                 self._legs[request.id], self._sent[handoff] = leg, Sent()
             elif self.side.is_cancelled(handoff):
                 self._unwanted[request.id] = handoff
 
-    def must_wait(self, request: Request) -> bool:
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int | None:
         leg = self._legs.get(request.id)
         if leg is None or not leg.may_wait_for_decode:
-            return False
+            return 0
         with self._shared.event():
             leg.is_held_back = not self._admission.may_start(leg.handoff, self._core.room_for(request.prompt_tokens))
-        return leg.is_held_back
+        return None if leg.is_held_back else 0
 
     def blocks_allocated(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         if leg := self._legs.get(request.id):
@@ -119,7 +118,7 @@ class PrefillScheduler(LegScheduler):
             with self._shared.event() as now:
                 for leg in admitted:
                     self._push_finished_blocks(leg, now)
-        if not self._shared.prompt_sizes and self.is_writing():
+        if not self._shared.requests and self.is_writing():
             self._shared.sleep_unless_a_step_is_due()
 
     def step_ordered(self, orders: StepOrders, scheduled: Mapping[str, int]) -> None:
@@ -134,7 +133,7 @@ class PrefillScheduler(LegScheduler):
         # Blocks are cached when allocated, so a prefix hit is known to be computed only once a step on it has returned.
         if not request.is_running or request.finished_tokens <= leg.cached_tokens:
             return
-        finished = [request.finished_tokens // tokens if tokens else 0 for tokens in self._early_block_tokens]
+        finished = [self._core.final_tokens(request) // tokens if tokens else 0 for tokens in self._early_block_tokens]
         if any(wanted := self.side.chunk_wanted(leg.handoff, finished)):
             groups = zip(self._core.blocks_of(request), wanted, strict=True)
             chunk = self._core.pin([blocks[places.start : places.stop] for blocks, places in groups])
@@ -155,25 +154,27 @@ class PrefillScheduler(LegScheduler):
         first_token = self._core.first_tokens.sampled_for(request) if has_whole_prompt else None
         with self._shared.event() as now:
             pushes = self._push_times.report(now)
-            if sent := self._sent.get(leg.handoff):
+            if self._core.drafter_outlasts_step and (sent := self._sent.get(leg.handoff)):
                 sent.last_step = leg.last_step
             blocks = self._core.pin(self._core.blocks_to_send(block_ids)) if has_kv else None
-            if not self.side.request_finished(leg.handoff, blocks, now, first_token):
+            if not self.side.request_finished(leg.handoff, blocks, now, first_token, leg.request.cache_counts):
                 return None  # which tells the router that the handoff has failed
-        return self._response_params(request, leg.handoff) | {PUSHES_PARAMETER: msgspec.to_builtins(pushes)}
+        return self._response_params(request, leg.handoff, pushes)
 
-    def _response_params(self, request: Request, handoff: str) -> dict[str, object]:
-        return {
-            "do_remote_prefill": True,
-            "handoff_id": handoff,
-            "remote_request_id": request.id,
-            "remote_engine_id": self._shared.me.engine_id,
-            "remote_host": self._shared.me.host,
-            "remote_port": self._shared.me.port,
-            "tp_size": self._shared.me.ranks,
-            "pp_size": self._shared.me.stages,
-            "transfer_mode": "push",
-        }
+    def _response_params(self, request: Request, handoff: str, pushes: Sequence[PushTime] = ()) -> dict[str, object]:
+        me = self._shared.me
+        return TransferParams(
+            do_remote_prefill=True,
+            handoff_id=handoff,
+            remote_request_id=request.id,
+            remote_engine_id=me.engine_id,
+            remote_host=me.host,
+            remote_port=me.port,
+            tp_size=me.ranks,
+            pp_size=me.stages,
+            transfer_mode="push",
+            pushes=tuple(pushes),
+        ).as_dict()
 
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Write):
@@ -182,7 +183,7 @@ class PrefillScheduler(LegScheduler):
             self._ranks.send(Post(effect, sent.last_step))
             tokens = max(map(len, effect.target), default=0) * self._core.block_tokens
             self._push_times.write_began(effect.number, sent.peer, tokens, time.monotonic())
-            self._shared.step_due = True  # the ranks learn from the next step that the last one has ended
+            self._shared.step_due |= sent.last_step is not None  # the next step shows that the drafter has ended
         elif isinstance(effect, StopWriting):
             self._ranks.send(Stop(effect.handoff))
         elif isinstance(effect, Send) and isinstance(effect.message, Offer):
@@ -216,7 +217,7 @@ class PrefillScheduler(LegScheduler):
         return Progress.PREFILLING if leg.is_admitted else Progress.QUEUED
 
     def stuck_seconds(self, now: float) -> float | None:
-        silence = now - min(self._heard_at.values(), default=now)
+        silence = now - max(min(self._heard_at.values(), default=now), self._shared.excused_until)
         return silence - SILENT_RANK_SECONDS if silence > SILENT_RANK_SECONDS else None
 
     def _hear_ranks(self) -> None:
@@ -225,7 +226,8 @@ class PrefillScheduler(LegScheduler):
             try:
                 with self._shared.event(wake=True) as now:
                     if isinstance(report, Heartbeat):
-                        self._heard_at[report.rank] = now
+                        if not report.needs_restart:  # or it counts as stuck
+                            self._heard_at[report.rank] = now
                         self.side.writes_advanced(report.advanced, now)
                     else:
                         self._write_ended(report, now)

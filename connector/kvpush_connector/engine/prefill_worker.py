@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvpush_connector.contract import SEND_QUEUE_SETTING, own_span
-from kvpush_connector.engine.steps import POLL_SECONDS, StepOrders
-from kvpush_connector.handoff.prefill import STALLED_SECONDS
+from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.transport.rank_channel import Addresses, Heartbeat, RankEnd
-from kvpush_connector.transport.writer import SEND_QUEUE_ENTRIES, Writer
+from kvpush_connector.transport.writer import LONGEST_POLL_SECONDS, SEND_QUEUE_ENTRIES, Writer
 from kvpush_connector.vllm_adapter.protocols import GpuEvent
 
 if TYPE_CHECKING:
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("vllm.kvpush")
 
 HEARTBEAT_SECONDS = 0.5
-SLOW_POLL_SECONDS = 0.05  # for writes that have stalled
 REMEMBERED_STEPS = 8  # more than vLLM has under way at once
 FEWEST_QUEUE_ENTRIES = 1024
 
@@ -40,13 +38,14 @@ class PrefillWorker:
     # In the model's thread.
 
     def begin_step(self, orders: StepOrders) -> None:
-        self._marks.append((orders.step, self._rank.mark_gpu_work()))
+        if self._rank.drafter_outlasts_step:
+            self._marks.append((orders.step, self._rank.mark_gpu_work()))
 
     # In the writer's thread.
 
     def _is_computed(self, step: int) -> bool:
-        """A step's output can reach the scheduler while its drafter still runs. vLLM 0.34 calls no hook after the
-        drafter, so the proof is the mark that the next step sets before its own work."""
+        """Whether a step's drafter has ended too. vLLM 0.34 calls no hook after the drafter, so the proof is the mark
+        that the next step sets before its own work."""
         return next((mark.query() for number, mark in tuple(self._marks) if number > step), False)
 
     def _run_writer(self, stop: threading.Event) -> None:
@@ -55,27 +54,18 @@ class PrefillWorker:
         with closing(RankEnd(addresses, self._rank.number)) as core:
             while not stop.is_set():
                 try:
-                    if 0 < patience < 0.001:
-                        time.sleep(patience)  # ZeroMQ cannot wait for so short a time
-                    for order in core.receive(patience):
+                    if order := core.receive(patience):
                         writer.take_order(order, time.monotonic())
                     with self._rank.agent_lock:
                         results = writer.advance(now := time.monotonic())
                     for result in results:
-                        self._rank.stats.record_write(result)
                         core.send(result)
+                        self._rank.stats.record_write(result)
                     if now >= next_heartbeat:
                         next_heartbeat = now + HEARTBEAT_SECONDS
-                        core.send(Heartbeat(self._rank.number, writer.take_advanced()))
-                    patience = self._patience(now - writer.moved_at)
+                        with self._rank.agent_lock:
+                            core.send(Heartbeat(self._rank.number, writer.take_advanced(), writer.needs_restart()))
+                    patience = min(HEARTBEAT_SECONDS, writer.patience(now))
                 except Exception:
                     log.exception("kvpush: the writer hit an error, and goes on")
-                    patience = SLOW_POLL_SECONDS
-
-    def _patience(self, still_seconds: float) -> float:
-        """Returns how long to wait for an order before polling again. It grows while nothing moves."""
-        if not self._writer.has_work:
-            return HEARTBEAT_SECONDS
-        if not still_seconds:
-            return 0
-        return SLOW_POLL_SECONDS if still_seconds > STALLED_SECONDS else max(POLL_SECONDS, still_seconds / 100)
+                    patience = LONGEST_POLL_SECONDS

@@ -3,8 +3,9 @@
 import itertools
 from collections import Counter
 
-from kvpush_connector.contract import PushKind, PushTime, endpoint_name
+from kvpush_connector.contract import PushKind, endpoint_name
 from kvpush_connector.metrics import PushRecord
+from kvpush_connector.transfer_params import PushTime
 
 FRESH_SECONDS = 10
 

@@ -16,33 +16,34 @@ from functools import partial
 
 import msgspec
 
-from kvpush_connector import contract
-from kvpush_connector.contract import GOES_FIRST_PARAMETER, Progress
+from kvpush_connector import compiling, contract
+from kvpush_connector.contract import Progress
 from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
+from kvpush_connector.engine.hang_detector import SHORTEST_HANG_SECONDS, HangDetector
 from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.load_meter import LoadMeter
-from kvpush_connector.engine.step_clock import SHORTEST_HANG_SECONDS, StepClock
+from kvpush_connector.engine.receive_limit import STARVING_SHARE
 from kvpush_connector.engine.steps import SLEEP_SECONDS, StepOrders
 from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin
 from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Blocks, Container, Envelope, Outcome, Peer
 from kvpush_connector.handoff.peers import Peers
-from kvpush_connector.journal import RESUMED_TOKENS_PARAMETER
 from kvpush_connector.metrics import MetricUpdate, MetricUpdates
 from kvpush_connector.side_channel import SideChannel
 from kvpush_connector.vllm_adapter.core import Core
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
-from kvpush_connector.vllm_adapter.request import Request
+from kvpush_connector.vllm_adapter.request import Request, log_bad_params
 
 log = logging.getLogger("vllm.kvpush")  # below vLLM's logger, to share its handler
 
 SHORT_STEP_SECONDS = 1  # a step that takes longer counts as a long one
+LASTING_QUARANTINE_SECONDS = 5  # a cancelled handoff's blocks are in quarantine too, until prefill has confirmed
 
 
 class HandoffScheduler:
     def __init__(self, core: Core, pushes: bool) -> None:
         self.parts: list[LegScheduler] = []  # the connector adds them, with that of the endpoint's own role first
         self.core, self.orders, self.metrics = core, StepOrders(step=1), MetricUpdates()
-        self.prompt_sizes: dict[str, int] = {}  # of every live request, split or not
+        self.requests: dict[str, Request] = {}  # every live one, split or not, by its id
         self.me = Peer(core.engine_id, *contract.side_channel(core.data_rank), core.ranks, core.stages)
         self.step_due = False
         writing_pods = span.pod_uids[1:] if (span := contract.own_span()) and pushes else ()
@@ -52,9 +53,10 @@ class HandoffScheduler:
         self._quarantined = 0
         self._mismatched: deque[str] = deque(maxlen=256)  # handoffs, for a router that asks why one failed
         shortest_hang = self.seconds_setting(contract.SHORTEST_HANG_SETTING, SHORTEST_HANG_SECONDS)
-        self._clock = StepClock(shortest_hang, time.monotonic(), core.most_tokens_of_siblings)
+        self._hang_detector = HangDetector(shortest_hang, time.monotonic(), core.most_tokens_of_siblings)
         self._meter = LoadMeter()
         self._resumed: dict[str, list[int]] = {}  # the tokens that each resumed request's grammar has yet to see
+        self._quarantined_since: float | None = None
         self._starved_since: float | None = None
         self._channel = SideChannel(self.me.host, self.me.port)
         core.serve_side_channel(partial(self._channel.serve, self))
@@ -68,19 +70,18 @@ class HandoffScheduler:
 
     def request_arrived(self, request: Request) -> None:
         params = request.take_transfer_params()
-        self.prompt_sizes[request.id] = request.prompt_tokens
-        self.core.waiting_line.request_arrived(request, params.get(GOES_FIRST_PARAMETER) is True)
-        if RESUMED_TOKENS_PARAMETER in params and not params.get("do_remote_decode"):
+        self.requests[request.id] = request
+        if params.goes_first:
+            self.core.waiting_line.put_first(request)
+        if params.resumed_tokens is not None and not params.do_remote_decode:
             try:
-                self._resumed[request.id] = self.core.resume(request, params[RESUMED_TOKENS_PARAMETER])
+                self._resumed[request.id] = self.core.resume(request, params.resumed_tokens)
             except ValueError as error:  # the API server checks a router's journal first, so this is not one
-                log.warning("kvpush: request %r has bad kv_transfer_params: %s", request.id, error)
-        if part := next((each for each in self.parts if params.get(each.marker)), None):
+                log_bad_params(request.id, error)
+        if part := next((each for each in self.parts if each.takes(params)), None):
             part.add_request(request, params)
         with self._lock:
-            self._meter.request_arrived(
-                request, not params.get("do_remote_decode"), bool(params.get("do_remote_prefill"))
-            )
+            self._meter.request_arrived(request, not params.do_remote_decode, params.do_remote_prefill)
 
     def room_given(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         for part in self.parts:
@@ -94,23 +95,27 @@ class HandoffScheduler:
             self.core.advance_grammar(request, tokens)
 
     def request_ended(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
-        self.prompt_sizes.pop(request.id, None)
+        self.requests.pop(request.id, None)
         self._resumed.pop(request.id, None)
         with self.event() as now:
             self._meter.request_ended(request.id)
-            if not self.prompt_sizes:
-                self._clock.work_ended(now)
+            if not self.requests:
+                self._hang_detector.work_ended(now)
         answers = [part.finish_request(request, block_ids) for part in self.parts]
         return next(filter(None, answers), None)
 
-    def must_wait(self, request: Request) -> bool:
-        return any(part.must_wait(request) for part in self.parts)
-
-    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
-        return sum(part.tokens_to_receive(request, cached_tokens) for part in self.parts)
+    def tokens_to_receive(self, request: Request, cached_tokens: int) -> int | None:
+        """Returns None if the request must wait, with no blocks."""
+        answers = [part.tokens_to_receive(request, cached_tokens) for part in self.parts]
+        return None if None in answers else sum(filter(None, answers))
 
     def is_stepping(self, now: float) -> bool:
-        return self._clock.hung_seconds(now) is None
+        return self._hang_detector.hung_seconds(now) is None
+
+    @property
+    def excused_until(self) -> float:
+        """When a kernel was last compiling. That may hold Python's lock, and so silence a rank that is well."""
+        return self._hang_detector.excused_until
 
     @contextmanager
     def event(self, wake: bool = False) -> Iterator[float]:
@@ -136,7 +141,7 @@ class HandoffScheduler:
                 self.core.unpin(blocks)
             orders, self.orders = self.orders, StepOrders(step=self.orders.step + 1)
             self._unpins, self.step_due = [], False
-            self._clock.step_scheduled(sum(scheduled.values()), time.monotonic())
+            self._hang_detector.step_scheduled(sum(scheduled.values()), time.monotonic())
             self._meter.step_scheduled(scheduled, time.monotonic())
         for part in self.parts:
             part.step_ordered(orders, scheduled)
@@ -174,7 +179,7 @@ class HandoffScheduler:
 
     def on_command(self, command: Command) -> CoreStatus:
         with self.event(wake=True) as now:
-            self._note_if_idle(now)
+            self._look_at_steps(now)
             if isinstance(command, Release):
                 any(part.release(command.handoff, now) for part in self.parts)
             elif not isinstance(command, GetStatus):
@@ -183,7 +188,7 @@ class HandoffScheduler:
             starved_seconds = None if self._starved_since is None else now - self._starved_since
             handoff = command.handoff if isinstance(command, GetStatus) else None
             progress = self._progress(handoff, now) if handoff else Progress.UNKNOWN
-            hung_seconds = self._clock.hung_seconds(now)
+            hung_seconds = self._hang_detector.hung_seconds(now)
             wants_load = isinstance(command, GetStatus) and command.wants_load
             load = self._meter.report(self.core.used_tokens, now) if wants_load else None
             stuck_seconds = next(filter(None, (part.stuck_seconds(now) for part in self.parts)), None)
@@ -191,23 +196,28 @@ class HandoffScheduler:
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:
-            self._note_if_idle(now)
+            self._look_at_steps(now)
             for part in self.parts:
                 part.tick(now)
             quarantined = sum(part.side.quarantined_blocks(now) for part in self.parts)
             if quarantined != self._quarantined:
                 self._quarantined = quarantined
                 self.metrics.record_quarantined(quarantined)
-            if not self._is_starved_by_quarantine(now):
+            self._quarantined_since = (self._quarantined_since or now) if quarantined else None
+            if self._quarantined_since and now > self._quarantined_since + LASTING_QUARANTINE_SECONDS:
+                self._decline_what_cannot_fit()
+            # A stand-in's stalled pushes are not worth its streams, so only the endpoint's own role counts.
+            if self.parts[0].side.quarantined_blocks(now) < STARVING_SHARE * self.core.total_blocks:
                 self._starved_since = None
             elif self._starved_since is None:
                 self._starved_since = now
                 log.error("kvpush: %d KV blocks are quarantined, which leaves no room to work", quarantined)
 
-    def _note_if_idle(self, now: float) -> None:
+    def _look_at_steps(self, now: float) -> None:
         """A core that is stuck in a step reads no input, so a request that it has not taken in yet is work too."""
-        if not self.prompt_sizes and not self.core.has_unread_input:
-            self._clock.idle(now)
+        if not self.requests and not self.core.has_unread_input:
+            self._hang_detector.idle(now)
+        self._hang_detector.compiled(compiling.compiled_at())
 
     def _progress(self, handoff: str, now: float) -> Progress:
         """Returns a handoff's progress.
@@ -218,20 +228,16 @@ class HandoffScheduler:
             return Progress.MISMATCHED
         reported = (part.progress(handoff, now) for part in self.parts)
         progress = next((each for each in reported if each is not Progress.UNKNOWN), Progress.UNKNOWN)
-        is_in_long_step = self._clock.waited_seconds(now) > SHORT_STEP_SECONDS and self.is_stepping(now)
+        is_in_long_step = self._hang_detector.waited_seconds(now) > SHORT_STEP_SECONDS and self.is_stepping(now)
         return Progress.QUEUED if progress is Progress.UNKNOWN and is_in_long_step else progress
 
-    def _is_starved_by_quarantine(self, now: float) -> bool:
-        """Whether the endpoint's own role has half of the cache in quarantine, or some prompt does not fit in the rest.
-
-        A stand-in's stalled pushes are not worth its streams, so they count only when they keep a prompt out.
-        """
-        if not self._quarantined:
-            return False
-        usable = self.core.total_blocks - self._quarantined
-        largest_prompt = max(list(self.prompt_sizes.values()), default=0)
-        is_half = 2 * self.parts[0].side.quarantined_blocks(now) >= self.core.total_blocks
-        return is_half or largest_prompt >= (usable - 1) * self.core.block_tokens
+    def _decline_what_cannot_fit(self) -> None:
+        """Gives back each request that is too long for the room beside the quarantine. It would block the queue."""
+        usable = self.core.total_blocks - self._quarantined - 1  # vLLM keeps a block
+        for request in list(self.requests.values()):
+            if request.is_queued and self.core.blocks_for(request.prompt_tokens + request.output_tokens + 1) > usable:
+                log.warning("kvpush: request %r does not fit beside the quarantined blocks", request.id)
+                self.core.decline(request)
 
     def _peer_gone(self, peer: Peer, proof: str, now: float) -> None:
         log.info("kvpush: engine %r is gone: %s", peer.engine_id, proof)

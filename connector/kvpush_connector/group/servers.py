@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvpush_connector import contract
-from kvpush_connector.group.roll import Report
+from kvpush_connector.group.group_status import Report
 from kvpush_connector.shape import Shape
 
 # How far each of an engine's other ports is above the supervisor's.

@@ -18,10 +18,10 @@ from aiohttp import web
 from msgspec.structs import replace
 from yarl import URL
 
-from kvpush_connector import contract
+from kvpush_connector import compiling, contract
 from kvpush_connector.contract import LaunchRefusal
-from kvpush_connector.group.meeting import ROUTE, Guest, Host, Meeting
-from kvpush_connector.group.roll import LOST_SECONDS, Report, Roll
+from kvpush_connector.group.group_status import LOST_SECONDS, GroupStatus, Report
+from kvpush_connector.group.rendezvous import ROUTE, Follower, Leader, Rendezvous
 from kvpush_connector.group.servers import Server, plan_servers
 from kvpush_connector.last_error import leave_termination_message
 from kvpush_connector.shape import Shape
@@ -51,8 +51,10 @@ class Supervisor:
     def __init__(self, settings: Settings, command_for: Callable[[Server], list[str]]) -> None:
         self._settings, self._command_for, own = settings, command_for, settings.own
         first_pod, self._place = settings.shape.locate(own.pod)
-        host_url = _url(settings.first_pod_host.replace("{pod}", first_pod), settings.group_port)
-        self._meeting: Meeting = Guest(own, first_pod, host_url) if self._place else Host(own, settings.shape)
+        leader_url = _url(settings.first_pod_host.replace("{pod}", first_pod), settings.group_port)
+        self._rendezvous: Rendezvous = (
+            Follower(own, first_pod, leader_url) if self._place else Leader(own, settings.shape)
+        )
         self._processes: list[tuple[Server, asyncio.subprocess.Process]] = []
         self._well: set[str] = set()  # the names of the servers that pass their health check
         self._problem: str | None = "it is starting"
@@ -70,34 +72,45 @@ class Supervisor:
             self._write_problem()
             stack.push_async_callback((await self._listen()).cleanup)
             stack.callback(self._kill_everything)
-            if isinstance(self._meeting, Guest):
-                self._tasks.append(asyncio.create_task(self._meeting.attend(session)))
+            if isinstance(self._rendezvous, Follower):
+                self._tasks.append(asyncio.create_task(self._rendezvous.attend(session)))
             try:
-                if roll := await self._meet():
-                    await self._start_servers(roll)
+                if status := await self._meet():
+                    await self._refuse_mixed_weights(status)
+                    await self._start_servers(status)
                     await self._supervise()
             except Ended as error:
                 print(f"kvpush: {error}", flush=True)
                 return 1
             return 0
 
-    async def _meet(self) -> Roll | None:
+    async def _meet(self) -> GroupStatus | None:
         """Waits for the other pods. Returns None if this one is told to stop first."""
         began = noticed_at = time.monotonic()
-        while not (roll := self._meeting.roll()) and not self._meeting.own.is_stopping:
+        while not (status := self._rendezvous.status()) and not self._rendezvous.own.is_stopping:
             if time.monotonic() > began + MEETING_SECONDS:
                 advice = "Check that those pods run, and that DNS and every port are open between an engine's pods"
-                why = f"waited {MEETING_SECONDS} s for {self._meeting.awaited()}. {advice}"
+                why = f"waited {MEETING_SECONDS} s for {self._rendezvous.awaited()}. {advice}"
                 raise Ended(f"{LaunchRefusal.PODS_CANNOT_MEET}: {why}")
             if time.monotonic() > noticed_at + NOTICE_SECONDS:
                 noticed_at = time.monotonic()
-                print(f"kvpush: waiting for {self._meeting.awaited()}", flush=True)
+                print(f"kvpush: waiting for {self._rendezvous.awaited()}", flush=True)
             await self._tick()
-        return roll
+        return status
 
-    async def _start_servers(self, roll: Roll) -> None:
+    async def _refuse_mixed_weights(self, status: GroupStatus) -> None:
+        """Each pod reads its source at another time, and the source may have changed in between."""
+        own = self._rendezvous.own
+        if other := next((report.pod for report in status.reports if report.weights != own.weights), None):
+            await self._rendezvous.send()
+            leave_termination_message(message := f"WeightsError: pods {own.pod} and {other} found different weights")
+            raise Ended(f"{message}, so the whole engine restarts")
+
+    async def _start_servers(self, status: GroupStatus) -> None:
         settings = self._settings
-        for server in plan_servers(settings.shape, roll.reports, self._place, settings.http_port, settings.group_port):
+        for server in plan_servers(
+            settings.shape, status.reports, self._place, settings.http_port, settings.group_port
+        ):
             env = os.environ | server.env | {contract.GROUP_PROBLEM_VARIABLE: str(self._problem_file)}
             process = await asyncio.create_subprocess_exec(*self._command_for(server), env=env)
             self._processes.append((server, process))
@@ -107,30 +120,35 @@ class Supervisor:
 
     async def _supervise(self) -> None:
         """Returns when the engine has drained, and raises Ended when it has failed."""
-        meeting = self._meeting
+        rendezvous = self._rendezvous
         while True:
             serving = [(server, process) for server, process in self._processes if server.port]
             is_well = all(server.name in self._well for server, _ in serving)
             has_drained = all(process.returncode is not None for _, process in serving)
-            meeting.own = replace(meeting.own, is_well=is_well, has_drained=has_drained)
-            roll = meeting.roll()
-            assert roll
-            if roll.problem != self._problem:
-                self._problem, self._has_served = roll.problem, self._has_served or not roll.problem
+            is_compiling = compiling.is_compiling(compiling.Place.THIS_POD)
+            rendezvous.own = replace(
+                rendezvous.own, is_well=is_well, has_drained=has_drained, is_compiling=is_compiling
+            )
+            status = rendezvous.status()
+            assert status
+            if any(report.is_compiling and report.pod != rendezvous.own.pod for report in status.reports):
+                compiling.note_compile(compiling.Place.ANOTHER_POD)
+            if status.problem != self._problem:
+                self._problem, self._has_served = status.problem, self._has_served or not status.problem
                 self._write_problem()
-            if roll.is_stopping:
-                await meeting.send()  # first, so that the others do not take what follows for a failure
+            if status.is_stopping:
+                await rendezvous.send()  # first, so that the others do not take what follows for a failure
                 if self._stop_by is None:
-                    self._begin_drain(roll)
-                if roll.has_drained or meeting.left or roll.lost or time.monotonic() >= (self._stop_by or 0):
+                    self._begin_drain(status)
+                if status.has_drained or rendezvous.left or status.lost or time.monotonic() >= (self._stop_by or 0):
                     return
             else:
-                self._raise_if_failed(roll)
+                self._raise_if_failed(status)
             await self._tick()
 
-    def _begin_drain(self, roll: Roll) -> None:
-        if not self._meeting.own.is_stopping:
-            stopped = next(report.pod for report in roll.reports if report.is_stopping)
+    def _begin_drain(self, status: GroupStatus) -> None:
+        if not self._rendezvous.own.is_stopping:
+            stopped = next(report.pod for report in status.reports if report.is_stopping)
             print(f"kvpush: draining, because pod {stopped} of this engine is stopping", flush=True)
             leave_termination_message(f"{contract.ENDED_WITH_PEER} {stopped}, which was stopped")
         # An engine that has never served has nothing to finish, and a vLLM that is loading may ignore the signal.
@@ -139,9 +157,9 @@ class Supervisor:
             if server.port and process.returncode is None:
                 process.terminate()
 
-    def _raise_if_failed(self, roll: Roll) -> None:
-        if peer := self._meeting.left or roll.lost:
-            how = "ended" if self._meeting.left else f"was silent for {LOST_SECONDS} s"
+    def _raise_if_failed(self, status: GroupStatus) -> None:
+        if peer := self._rendezvous.left or status.lost:
+            how = "ended" if self._rendezvous.left else f"was silent for {LOST_SECONDS} s"
             leave_termination_message(f"{contract.ENDED_WITH_PEER} {peer}, which {how}")
             raise Ended(f"pod {peer} {how}, so the whole engine restarts")
         for server, process in self._processes:
@@ -149,14 +167,14 @@ class Supervisor:
                 raise Ended(f"{server.name} ended with status {process.returncode}, so the whole engine restarts")
 
     async def _tick(self) -> None:
-        await self._meeting.send()
+        await self._rendezvous.send()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._meeting.changed.wait(), TICK_SECONDS)
-        self._meeting.changed.clear()
+            await asyncio.wait_for(self._rendezvous.changed.wait(), TICK_SECONDS)
+        self._rendezvous.changed.clear()
 
     def _on_signal(self) -> None:
-        self._meeting.own = replace(self._meeting.own, is_stopping=True)
-        self._meeting.changed.set()
+        self._rendezvous.own = replace(self._rendezvous.own, is_stopping=True)
+        self._rendezvous.changed.set()
 
     def _write_problem(self) -> None:
         """Tells the API servers, which put it in their identities. A rename keeps them from reading half of it."""
@@ -173,7 +191,7 @@ class Supervisor:
 
     async def _wake_when_ended(self, process: asyncio.subprocess.Process) -> None:
         await process.wait()
-        self._meeting.changed.set()
+        self._rendezvous.changed.set()
 
     async def _check_health(self, name: str, port: int) -> None:
         url, failures = _url(self._settings.own.address, port) + "/health", 0
@@ -205,8 +223,8 @@ class Supervisor:
         app, settings = web.Application(), self._settings
         routes = {"/health": health, contract.ALIVE_ROUTE: alive, contract.IDENTITY_ROUTE: no_identity}
         app.add_routes(web.get(path, handler) for path, handler in (routes | {"/metrics": no_metrics}).items())
-        if isinstance(self._meeting, Host):
-            app.router.add_get(ROUTE, self._meeting.receive_guest)
+        if isinstance(self._rendezvous, Leader):
+            app.router.add_get(ROUTE, self._rendezvous.receive_follower)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         for port in (settings.group_port, *[settings.http_port] * settings.shape.is_headless(self._place)):

@@ -9,6 +9,7 @@ side channel, and ask the engine to carry out `effects`.
       │ ── Register(ticket, blocks) ───────► │   repeated; from here on, a write may come
       │ ◄═══════════════ NIXL writes ═══════ │   one for each chunk, while the next is computed
       │ ◄─────────────── Advancing(ticket) ─ │   while they make progress; it renews decode's deadline
+      │ ◄────────── Cached(ticket, counts) ─ │   ahead of the last write, for the answer's usage
       │ ◄─────── FirstToken(ticket, token) ─ │   with the last write, so that the answer can start before it lands
       │ ── Cancel(ticket) ─────────────────► │   only if decode gives up; repeated until Closed comes
       │ ◄───────── Closed(ticket, outcome) ─ │   no write is running, and none will start

@@ -10,13 +10,25 @@ A handoff that is given up before it registers frees its blocks at once, since p
 registered keeps them pinned until Closed arrives or the peer is gone. That is the quarantine.
 """
 
+import math
 from dataclasses import dataclass
 
 from kvpush_connector.contract import Progress
-from kvpush_connector.handoff.effects import Effect, Ended, Fail, Reconnect, Send, StartAnswer, Unpin, count_blocks
+from kvpush_connector.handoff.effects import (
+    CountCached,
+    Effect,
+    Ended,
+    Fail,
+    Reconnect,
+    Send,
+    StartAnswer,
+    Unpin,
+    count_blocks,
+)
 from kvpush_connector.handoff.messages import (
     Advancing,
     Blocks,
+    Cached,
     Cancel,
     Closed,
     FirstToken,
@@ -30,7 +42,7 @@ from kvpush_connector.handoff.messages import (
 )
 
 NOTIFICATION_SECONDS = 5  # how long the ranks may look for the notification of a write that prefill says has ended
-ADVANCING_SECONDS = 3  # how long prefill's word that the writes advance is good for
+ADVANCING_SECONDS = 3  # how long prefill's offer, or its word that the writes advance, is good for
 UNREGISTERED_CANCEL_SECONDS = 30  # after that, prefill's lease does the same job
 
 
@@ -45,11 +57,16 @@ class DecodeHandoff:
     blocks: Blocks | None = None  # pinned
     armed: bool = False  # every rank is ready for the write
     ticket: int | None = None
+    offered_at: float = -math.inf  # when prefill last offered it
     registered: bool = False  # from then on, a write may come
     deferred_until: float | None = None  # set while prefill has not been told of it
     advanced_at: float | None = None  # when prefill last said that the writes advance
     written_at: float | None = None  # when prefill said that they have all ended
-    given_up: bool = False  # the request no longer waits
+    given_up_at: float | None = None  # from then on, the request no longer waits
+
+    @property
+    def given_up(self) -> bool:
+        return self.given_up_at is not None
 
 
 class DecodeSide:
@@ -64,7 +81,7 @@ class DecodeSide:
         """Starts a handoff, whose id must not be in `receives`.
 
         A request that may turn out to be cached is deferred: prefill hears of it only after `defer_seconds`, or once it
-        has blocks to receive into.
+        is known to need the KV.
         """
         receive = self.receives[handoff] = DecodeHandoff(prefill, prompt, notify, now + self._timeout)
         if defer_seconds:
@@ -79,9 +96,12 @@ class DecodeSide:
 
     def allocated(self, handoff: str, blocks: Blocks) -> None:
         """Takes the blocks that the KV is to land in. The caller has pinned them."""
-        receive = self.receives[handoff]
-        receive.blocks = blocks
-        if receive.deferred_until is not None:
+        self.receives[handoff].blocks = blocks
+        self.needs_kv(handoff)
+
+    def needs_kv(self, handoff: str) -> None:
+        """Ends a request's deferral, because it has turned out not to be cached."""
+        if (receive := self.receives[handoff]).deferred_until is not None:
             self._send_current_message(handoff, receive)
 
     def armed(self, handoff: str) -> None:
@@ -103,7 +123,7 @@ class DecodeSide:
         if receive.deferred_until is not None and not fail:
             del self.receives[handoff]  # it never became a handoff
             return
-        receive.given_up, receive.deadline = True, now + UNREGISTERED_CANCEL_SECONDS
+        receive.given_up_at, receive.deadline = now, now + UNREGISTERED_CANCEL_SECONDS
         self.effects += [Ended(handoff, outcome), Fail(handoff)] if fail else [Ended(handoff, outcome)]
         if receive.written_at is not None:
             self._settle(handoff, outcome)
@@ -117,20 +137,23 @@ class DecodeSide:
             self._settle(handoff, Outcome.PEER_GONE)
 
     def receive(self, sender: Peer, message: Message, now: float) -> None:
-        if not isinstance(message, Offer | Advancing | FirstToken | Closed):
+        if not isinstance(message, Offer | Advancing | Cached | FirstToken | Closed):
             return
         receive = self.receives.get(message.handoff)
         if receive is None or receive.prefill != sender:
             return
         if isinstance(message, Offer):
             if not receive.registered:
-                receive.ticket = message.ticket
+                receive.ticket, receive.offered_at = message.ticket, now
                 self._register(message.handoff, receive)
         elif receive.registered and message.ticket != receive.ticket:
             pass  # about some other ticket, so it proves nothing about ours
         elif isinstance(message, Advancing):
             if receive.registered and not receive.given_up:
                 receive.advanced_at, receive.deadline = now, now + self._timeout
+        elif isinstance(message, Cached):
+            if receive.registered and not receive.given_up:
+                self.effects.append(CountCached(message.handoff, message.counts))
         elif isinstance(message, FirstToken):
             if receive.registered and not receive.given_up:
                 self.effects.append(StartAnswer(message.handoff, message.token))
@@ -152,8 +175,10 @@ class DecodeSide:
                 self.give_up(handoff, Outcome.EXPIRED, now, fail=True)
 
     def progress(self, handoff: str, now: float) -> Progress:
-        """Says how far a request has got that has its blocks and waits for its KV."""
+        """Says how far a request has got that is known to need its KV."""
         receive = self.receives.get(handoff)
+        if receive and receive.blocks is None and now > receive.offered_at + ADVANCING_SECONDS:
+            return Progress.WAITING  # it is held back, but prefill would have no KV for it anyway
         if receive is None or not receive.armed or receive.written_at is not None:
             return Progress.QUEUED  # the next move is this engine's
         is_advancing = receive.advanced_at is not None and now < receive.advanced_at + ADVANCING_SECONDS

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvpush_connector.handoff.messages import Blocks, Message, Outcome, Peer, SampledToken
+from kvpush_connector.handoff.messages import Blocks, CacheCounts, Message, Outcome, Peer, SampledToken
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,14 @@ class Reconnect:
 
 
 @dataclass(frozen=True)
+class CountCached:
+    """Have the usage of decode's request show these counts."""
+
+    handoff: str
+    counts: CacheCounts
+
+
+@dataclass(frozen=True)
 class StartAnswer:
     """Give decode's request this token as its first, while its KV is still on the way."""
 
@@ -67,7 +75,7 @@ class Ended:
     outcome: Outcome
 
 
-Effect = Send | Unpin | Write | StopWriting | Reconnect | StartAnswer | Fail | Ended
+Effect = Send | Unpin | Write | StopWriting | Reconnect | CountCached | StartAnswer | Fail | Ended
 
 
 def count_blocks(blocks: Blocks | None) -> int:

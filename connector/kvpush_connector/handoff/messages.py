@@ -11,8 +11,9 @@ from typing import Annotated, ClassVar
 import msgspec
 from msgspec import Meta
 
-PROTOCOL_VERSION = 4
-WIDE_PREFILL_VERSION = 4  # the first in which decode understands a prefill endpoint of several stages or pods
+PROTOCOL_VERSION = 5
+OLDEST_VERSION = 4  # that a peer may have. It is the last release's
+CACHED_VERSION = 5  # the first in which decode's own usage has prefill's counts of cached tokens
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
 Host = Annotated[str, Meta(max_length=253, pattern=r"\A[A-Za-z0-9:][-A-Za-z0-9.:]*\Z")]
@@ -45,6 +46,13 @@ class SampledToken(msgspec.Struct, frozen=True):
     stop_reason: int | None = None  # as vLLM gives it: the token, unless that is the model's own end of text
 
 
+class CacheCounts(msgspec.Struct, frozen=True):
+    """How many of a prompt's tokens prefill found in its cache, and how many it added."""
+
+    read: Annotated[int, Meta(ge=0)] = 0
+    created: Annotated[int, Meta(ge=0)] = 0
+
+
 class Outcome(StrEnum):
     WRITTEN = "written"
     CANCELLED = "cancelled"  # by decode, or by the router
@@ -53,12 +61,12 @@ class Outcome(StrEnum):
     WRITE_FAILED = "write_failed"
     EXPIRED = "expired"
     PEER_GONE = "peer_gone"
-    REFUSED = "refused"  # malformed parameters, an id that is in use, or a ticket that prefill does not know
+    REFUSED = "refused"  # malformed parameters, an id that is in use, an unknown ticket, or too much in quarantine
     UNREACHABLE = "unreachable"  # one engine could not shake hands with the other
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
-    since_version: ClassVar[int] = 1
+    since_version: ClassVar[int] = OLDEST_VERSION
 
 
 class Want(_Message, frozen=True):
@@ -81,15 +89,22 @@ class Register(_Message, frozen=True):
 class Advancing(_Message, frozen=True):
     """Answers a Register: the writes are making progress, so decode should keep waiting."""
 
-    since_version: ClassVar[int] = 2
     handoff: Name
     ticket: int
+
+
+class Cached(_Message, frozen=True):
+    """Goes out ahead of the last write, and only once. If it is lost or late, the usage shows no token as cached."""
+
+    since_version: ClassVar[int] = CACHED_VERSION
+    handoff: Name
+    ticket: int
+    counts: CacheCounts
 
 
 class FirstToken(_Message, frozen=True):
     """Goes out with the last write, and only once. If it is lost or late, decode samples a token of its own."""
 
-    since_version: ClassVar[int] = 3
     handoff: Name
     ticket: int
     token: SampledToken
@@ -116,7 +131,7 @@ class NotMe(_Message, frozen=True):
     meant_for: Peer
 
 
-Message = Want | Offer | Register | Advancing | FirstToken | Cancel | Closed | Ping | NotMe
+Message = Want | Offer | Register | Advancing | Cached | FirstToken | Cancel | Closed | Ping | NotMe
 
 
 class Container(msgspec.Struct, frozen=True):
@@ -132,4 +147,4 @@ class Envelope(msgspec.Struct, frozen=True):
     container: Container
     to: Peer
     message: Message
-    version: int = 1  # which the first release did not send
+    version: Annotated[int, Meta(ge=OLDEST_VERSION)]

@@ -10,7 +10,7 @@ there is proof for each of its pods.
 from dataclasses import dataclass
 
 from kvpush_connector.handoff.effects import Send
-from kvpush_connector.handoff.messages import Container, Envelope, Message, NotMe, Peer, Ping
+from kvpush_connector.handoff.messages import OLDEST_VERSION, Container, Envelope, Message, NotMe, Peer, Ping
 
 MAX_PEERS = 4096
 
@@ -32,7 +32,7 @@ class Peers:
         self._running: dict[Peer, set[str]] = {}  # the uids of its pods that are not known to have ended
 
     def understands(self, peer: Peer, message: Message) -> bool:
-        return message.since_version <= self._versions.get(peer, 1)
+        return message.since_version <= self._versions.get(peer, OLDEST_VERSION)
 
     def open(self, envelope: Envelope) -> Delivery:
         """Checks whom an envelope is from and for, and says what to do about it."""

@@ -20,6 +20,8 @@ from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, U
 from kvpush_connector.handoff.messages import (
     Advancing,
     Blocks,
+    CacheCounts,
+    Cached,
     Cancel,
     Closed,
     FirstToken,
@@ -50,6 +52,7 @@ class PrefillHandoff:
     computing: bool = False
     blocks: Blocks | None = None  # the whole prompt's, pinned, until the last write takes them
     first_token: SampledToken | None = None
+    cache_counts: CacheCounts | None = None
     decode: Peer | None = None  # the first to ask
     wanted: Prompt | None = None
     target: Register | None = None
@@ -134,12 +137,17 @@ class PrefillSide:
         self._write(handoff, push, blocks, target, now)
 
     def request_finished(
-        self, handoff: str, blocks: Blocks | None, now: float, first_token: SampledToken | None = None
+        self,
+        handoff: str,
+        blocks: Blocks | None,
+        now: float,
+        first_token: SampledToken | None = None,
+        cache_counts: CacheCounts | None = None,
     ) -> bool:
         """Takes the prompt's pinned blocks, or None if it has no KV. Returns false if the handoff has failed."""
         push = self._push(handoff, now)
         push.computing, push.blocks, push.expires = False, blocks, now + self._lease
-        push.first_token = first_token
+        push.first_token, push.cache_counts = first_token, cache_counts
         if push.outcome:
             self._unpin(push)
         elif blocks is None:
@@ -250,9 +258,11 @@ class PrefillSide:
             push.blocks = None
             before = len(self.effects)
             self._write(handoff, push, pinned, push.unsent_targets(), now)
-            if push.decode and push.first_token and not push.outcome:
-                # It goes ahead of the write, whose thread would hold it up.
-                self.effects.insert(before, Send(push.decode, FirstToken(handoff, push.ticket, push.first_token)))
+            if push.decode and not push.outcome:
+                # These go ahead of the write, whose thread would hold them up. The token's output needs the counts.
+                news: list[Message] = [Cached(handoff, push.ticket, push.cache_counts)] if push.cache_counts else []
+                news += [FirstToken(handoff, push.ticket, push.first_token)] if push.first_token else []
+                self.effects[before:before] = [Send(push.decode, each) for each in news]
 
     def _write(self, handoff: str, push: PrefillHandoff, source: Blocks, target: Blocks, now: float) -> None:
         assert push.decode and push.target

@@ -1,17 +1,24 @@
 """What an API server can say about its own engine: who it is, how it is, and how far it has got with a request."""
 
 import os
+import time
 from pathlib import Path
 
 import msgspec
 
-from kvpush_connector import contract
+from kvpush_connector import compiling, contract
 from kvpush_connector.contract import Connector, EngineName, Identity, Progress, Role, Topology
 from kvpush_connector.control import Command, CoreStatus, GetStatus, command_core
 from kvpush_connector.handoff.messages import PROTOCOL_VERSION
+from kvpush_connector.internal_key import engines_key
+from kvpush_connector.last_error import leave_termination_message
+from kvpush_connector.lone_server import note_first_request
+from kvpush_connector.receipt import Receipt
+from kvpush_connector.serving.open_requests import OpenRequests
 from kvpush_connector.serving.watcher import Watcher
 from kvpush_connector.vllm_adapter.server import Server, is_qualified
 from kvpush_connector.vllm_adapter.server_protocols import App
+from kvpush_connector.weights import Weights, own_weights
 
 PROBLEM_GRACE_SECONDS = 20  # a peer that thaws or is reported gone may cure it without a restart
 STARVED = "quarantined KV blocks leave it no room to work; it needs a restart"
@@ -26,9 +33,15 @@ class CoreSilent(Exception):
 
 class Engine:
     def __init__(self, app: App) -> None:
-        self._server = server = Server(app)
+        self._server, self._weights = Server(app), own_weights()
+        _end_if_changed(self._weights)
+        note_first_request()
+        server = self._server
         self._has_our_connector = server.connector is Connector.KV_PUSH
         self._watcher = Watcher(app, server.connector, server.logs_requests) if is_qualified() else None
+        self._heard_at, self.open_requests = time.monotonic(), OpenRequests()
+        if self._has_our_connector and contract.GROUP_PROBLEM_VARIABLE not in os.environ:  # or a supervisor does
+            compiling.watch(compiling.a_child_compiles)
 
     @property
     def is_draining(self) -> bool:
@@ -38,7 +51,12 @@ class Engine:
         if not self._has_our_connector:
             return CoreStatus()  # a stock connector takes no commands
         if status := await command_core(*contract.side_channel(self._server.data_rank), command):
+            self._heard_at = time.monotonic()
             return status
+        # An engine of one rank runs it in the core's process, so a compile that holds Python's lock silences the core.
+        is_excused = compiling.is_compiling() and time.monotonic() - self._heard_at < compiling.LONGEST_COMPILE_SECONDS
+        if is_excused and isinstance(command, GetStatus):
+            return CoreStatus(progress=Progress.QUEUED)
         raise CoreSilent("the engine's core does not answer")
 
     async def lasting_problem(self) -> str | None:
@@ -55,10 +73,14 @@ class Engine:
         is_in_line = self._server.role is Role.PREFILL and self._watcher and self._watcher.is_working()
         return Progress.QUEUED if progress is Progress.WAITING and is_in_line else progress
 
+    def receipt(self, request_id: str) -> Receipt | None:
+        return self._watcher.receipt(request_id) if self._watcher else None
+
     async def identity(self, with_load: bool = False) -> Identity:
         status = await self.command(GetStatus(wants_load=with_load))
         server, problems, span = self._server, _problems(status), contract.own_span()
-        host, port = contract.side_channel(server.data_rank)
+        (host, port), key = contract.side_channel(server.data_rank), engines_key()
+        stoppage = DRAINING if self.is_draining else _group_problem()
         return Identity(
             engine_id=server.engine_id,
             role=server.role,
@@ -70,7 +92,7 @@ class Engine:
             kv_cache_tokens=server.kv_cache_tokens,
             max_requests=server.max_requests,
             topology=_topology(),
-            problem=next(iter(problems), DRAINING if self.is_draining else _group_problem()),
+            problem=next(iter(problems), stoppage),
             backend=server.backend,
             fabric_provider=os.environ.get("FI_PROVIDER") if server.backend == "LIBFABRIC" else None,
             layout=server.layout,
@@ -85,7 +107,20 @@ class Engine:
             load=status.load,
             can_stand_in=self._has_our_connector and contract.can_stand_in(server.role),
             http=server.http_options,
+            serves_alone=bool(problems) and HUNG not in problems and not stoppage,
+            key_fingerprint=key.fingerprint if key else "",
+            has_sliding_window=server.has_sliding_window,
+            weights=self._weights.fingerprint,
+            commit=self._weights.commit,
         )
+
+
+def _end_if_changed(weights: Weights) -> None:
+    """Ends the engine before its first request, if its fingerprint may not be that of what it has loaded."""
+    if source := weights.changed_source():
+        leave_termination_message(message := f"WeightsError: the files at {source} changed while they were loading")
+        print(f"kvpush: {message}", flush=True)
+        os._exit(1)
 
 
 def _problems(status: CoreStatus) -> dict[str, float]:

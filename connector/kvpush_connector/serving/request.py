@@ -6,6 +6,7 @@ sent. That moment is the end of a step.
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import aclosing
 
 import msgspec
@@ -21,6 +22,7 @@ from kvpush_connector.vllm_adapter.server_protocols import Outputs
 log = logging.getLogger("vllm.kvpush")
 
 STEPS_BETWEEN_PAUSES = 32  # a long replay must not hold up the server's other streams
+SEQUENCES_BETWEEN_PAUSES = 64  # nor must a request of many sequences
 
 
 class WatchedRequest:
@@ -35,20 +37,25 @@ class WatchedRequest:
         self._replay: list[tuple[Step, Output]] = []
         self._fault: Fault | None = None
         self._is_streaming = self._is_open = self._awaits_kv = self._has_finished = False
-        self._tokens = self._early_tokens = self._prompt_tokens = self._resumed_tokens = 0
+        self._tokens = self._early_tokens = self._prompt_tokens = 0
+        self._answer_counters: list[Callable[[], int]] = []  # one for each sequence
         self._unfinished = 0  # of its prompts
         self._steps: Steps | None = None
         self._kv_wait: KvWait | None = None
 
     @property
     def receipt(self) -> Receipt:
-        return Receipt(self._prompt_tokens, self._resumed_tokens + self._tokens, self._steps, self._kv_wait)
+        return Receipt(self._prompt_tokens, sum(count() for count in self._answer_counters), self._steps, self._kv_wait)
 
     # Between vLLM's handler and its engine.
 
     async def submit(self, submission: Submission) -> None:
         """Sees a request just before the core does. If it has a journal, this rebuilds the detokenizer's state."""
         self.core_ids.append(submission.id)
+        self._prompt_tokens += submission.prompt_tokens
+        self._answer_counters.append(submission.count_answer_tokens)
+        if len(self.core_ids) % SEQUENCES_BETWEEN_PAUSES == 0:
+            await asyncio.sleep(0)
         self._awaits_kv, self._early_tokens = submission.awaits_kv, submission.early_tokens
         if len(self.core_ids) > 1 or not submission.can_resume:
             await self._stop_recording()
@@ -139,7 +146,7 @@ class WatchedRequest:
 
     async def _add_to_receipt(self, last: Output) -> None:
         """A stream's receipt goes ahead of its last events, at which many clients hang up."""
-        self._unfinished, self._prompt_tokens = self._unfinished - 1, self._prompt_tokens + last.prompt_tokens
+        self._unfinished -= 1
         self._steps, self._kv_wait = self._steps or last.steps, last.take_kv_wait()
         if not (self._unfinished or last.is_aborted or last.has_failed):
             await self._send_body(mark(journal.RECEIPT, msgspec.json.encode(self.receipt)))
@@ -176,8 +183,7 @@ class WatchedRequest:
             raise ValueError("it is not a stream that this engine keeps a journal of")
         if self._opening.digest != self._digest:
             raise ValueError("this engine has built another prompt, or runs another model")
-        submission.resume_after(tokens := [token for step in steps for token in step.tokens])
-        self._resumed_tokens = len(tokens)
+        submission.resume_after([token for step in steps for token in step.tokens])
         for number, step in enumerate(steps, 1):
             self._replay.append((step, submission.replay(step)))
             if number % STEPS_BETWEEN_PAUSES == 0:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from contextlib import aclosing
 from contextvars import ContextVar
 
@@ -9,13 +10,14 @@ from kvpush_connector import journal
 from kvpush_connector.asgi import Receive, Scope, Send
 from kvpush_connector.contract import Connector
 from kvpush_connector.journal import Watch
-from kvpush_connector.receipt import CLIENT_ID_HEADER
+from kvpush_connector.receipt import CLIENT_ID_HEADER, Receipt
 from kvpush_connector.serving.request import WatchedRequest, log
 from kvpush_connector.vllm_adapter.frontend import Frontend, Submission
 from kvpush_connector.vllm_adapter.server_protocols import App, Outputs
 
 DRAIN_MARGIN_SECONDS = 1  # at the timeout vLLM kills its core, and leaves the open requests with no answer
 QUIET_SECONDS = 30  # an engine that has requests and no output for this long is not counted as working
+RECEIPTS_KEPT = 4096
 
 _current: ContextVar[WatchedRequest | None] = ContextVar("kvpush_request", default=None)
 
@@ -26,6 +28,7 @@ class Watcher:
         self._keeps_journals = connector is Connector.KV_PUSH  # a stock connector cannot give its core the tokens
         self.frontend, self._logs_requests = Frontend(app, connector is Connector.KV_PUSH), logs_requests
         self._requests: dict[WatchedRequest, bytes] = {}  # each with the id that the router gave it
+        self._receipts = OrderedDict[bytes, Receipt]()  # of the latest to end, by that id
         self._loop, self._active_at = asyncio.get_running_loop(), time.monotonic()
         self._handle = self.frontend.hook(self._serve, self._follow, self._submit, self._on_drain)
 
@@ -33,6 +36,12 @@ class Watcher:
         """Whether the server has the request, and has yet to give it to the core. It may be tokenizing it."""
         wanted = request_id.encode()
         return any(each == wanted and not request.core_ids for request, each in self._requests.items())
+
+    def receipt(self, request_id: str) -> Receipt | None:
+        """A router asks for it when its client has left early, which may be before this server has noticed."""
+        wanted = request_id.encode()
+        open_ones = (request.receipt for request, each in self._requests.items() if each == wanted)
+        return self._receipts.get(wanted) or next(open_ones, None)
 
     def is_working(self) -> bool:
         """Guesses from the outputs whether the engine's steps advance. Only our own connector can ask the core."""
@@ -60,7 +69,9 @@ class Watcher:
             # If this were raised, the server would close a connection that the router may be reusing already.
             log.exception("kvpush: vLLM has answered a request with an error")
         finally:
-            del self._requests[request]
+            self._receipts[self._requests.pop(request)] = request.receipt
+            if len(self._receipts) > RECEIPTS_KEPT:
+                self._receipts.popitem(last=False)
             _current.reset(token)
 
     def _follow(self, outputs: Outputs) -> Outputs:

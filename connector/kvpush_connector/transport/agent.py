@@ -15,24 +15,23 @@ class TransferState(Enum):
 
 
 class Transfer(Protocol):
-    """One posted NIXL write, to one of the peer's ranks."""
+    """One posted NIXL transfer, with one of the peer's ranks."""
 
     size: int  # in bytes. This and the next two are known once it is done
     descriptors: int
     post_seconds: float
 
     def poll(self) -> TransferState:
-        """Returns the write's state, and releases its handle if it has ended. Do not poll it again after that."""
+        """Returns the transfer's state, and releases its handle if it has ended. Do not poll it again after that."""
 
 
 @dataclass(frozen=True)
 class BlockShape:
-    """What it takes to write one block of one cache group."""
+    """What it takes to write one block of one cache group to a peer. It is nothing if other ranks write that group."""
 
-    tokens: int
     size: int
     descriptors: int  # each takes one entry of the send queue
-    holds_state: bool = False  # a Mamba state, for which vLLM alone knows how to pair the two engines' blocks
+    holds_state: bool = False  # a Mamba state, and not tokens
 
 
 class Agent(Protocol):
@@ -51,12 +50,16 @@ class Agent(Protocol):
         It blocks, so call it from another thread than the owner's.
         """
 
+    def first_reads(self, engine_id: str) -> Sequence[Callable[[], Transfer]]:
+        """Returns a function for each of the peer's ranks. It posts a read that takes one operation on every rail."""
+
     def remove_peer(self, engine_id: str) -> None: ...
 
-    def block_shapes(self, peer: Peer) -> Sequence[BlockShape]: ...
+    def block_shapes(self, peer: Peer) -> Sequence[BlockShape]:
+        """Returns one for each cache group. The peer must have been added."""
 
     def post(self, peer: Peer, source: Blocks, target: Blocks, notify: str) -> tuple[list[Transfer], bool]:
-        """Starts a write.
+        """Starts a write. A target block beyond its group's sources is not written, but counts as landed.
 
         Returns the transfers that may be running, and whether all of them were posted. It raises only if none is
         running.

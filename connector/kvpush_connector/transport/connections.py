@@ -1,14 +1,24 @@
-"""Shakes hands with peers, without ever making the agent's owner wait for one."""
+"""Shakes hands with peers, without ever making the agent's owner wait for one.
+
+A connection is made in these steps. Only a writer on LIBFABRIC takes the last two.
+
+1. The peer's metadata is fetched from its side channel, in a thread of its own.
+2. The peer is added to the agent.
+3. NIXL's handshake is awaited, in another thread. The first post would block without it.
+4. One small read from each of the peer's ranks is awaited (`first_reads`).
+"""
 
 import logging
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kvpush_connector.handoff.messages import Peer
+from kvpush_connector.handoff.messages import Outcome, Peer
 from kvpush_connector.transport.agent import Agent
+from kvpush_connector.transport.first_reads import MOST_UNANSWERED, FirstReads
 
 log = logging.getLogger("vllm.kvpush")
 
@@ -41,9 +51,15 @@ def in_new_thread(call: Callable[[], T]) -> Future[T]:
 @dataclass
 class Connection:
     metadata: Future[Callable[[], None]]
-    is_added: bool = False
+    added_at: float = math.inf
     answer: Future[None] | None = None
     asked_at: float = 0.0
+    first_reads: FirstReads | None = None
+    is_complete: bool = False
+
+    @property
+    def is_added(self) -> bool:
+        return self.added_at < math.inf
 
     @property
     def is_waiting(self) -> bool:
@@ -52,23 +68,22 @@ class Connection:
 
 class Connections:
     def __init__(self, agent: Agent, to_write: bool, beside: "Connections | None" = None) -> None:
-        """With `to_write`, a connection also waits for the peer's handshake. The first post would block without it.
-
-        `beside` has the connections of a writer that uses the same agent.
-        """
+        """`beside` has the connections of a writer that uses the same agent."""
         self._agent, self._to_write, self._beside = agent, to_write, beside
         self._needs_answers = to_write and agent.keeps_connections
         self._connections: dict[str, Connection] = {}  # by engine id
         self._reconnects: dict[str, tuple[int, float]] = {}  # likewise: how many there were, and when the last was
 
     def connect(self, peer: Peer, now: float) -> bool:
-        """Takes the handshake one step further, and says whether it is complete. After an error it starts afresh."""
+        """Takes the handshake one step further, and says whether it is complete. After an error it tries again."""
         name = peer.engine_id
         if name not in self._connections:
             self._connections[name] = Connection(
                 in_new_thread(lambda: self._agent.fetch_metadata(peer, self._to_write))
             )
         connection = self._connections[name]
+        if connection.is_complete:
+            return True
         if not connection.is_added:
             if not connection.metadata.done() or self.is_looking_up(now):
                 return False
@@ -78,22 +93,36 @@ class Connections:
                 del self._connections[name]
                 log.warning("kvpush: the handshake with %r failed", name, exc_info=error)
                 raise HandshakeFailed from error
-            connection.is_added = True
-        if not self._needs_answers:
-            return True
-        if connection.answer is None or (connection.answer.done() and connection.answer.exception()):
-            connection.answer, connection.asked_at = in_new_thread(lambda: self._agent.await_handshake(name)), now
-        return connection.answer.done() and not connection.answer.exception()
+            connection.added_at = now
+        connection.is_complete = not self._needs_answers or (
+            self._has_answered(name, connection, now) and self._has_read(name, connection, now)
+        )
+        return connection.is_complete
 
-    def is_unanswered(self, engine_id: str) -> bool:
-        """Whether the peer's side channel has answered, but its handshake has not come over the fabric."""
-        return engine_id in self._connections and self._connections[engine_id].is_waiting
+    def is_connected(self, engine_id: str) -> bool:
+        """Any thread may ask."""
+        connection = self._connections.get(engine_id)
+        return connection is not None and connection.is_complete
+
+    def silence_of(self, engine_id: str, since: float) -> Outcome | None:
+        """Says how a write fails that this unfinished connection keeps waiting, if the peer was added before `since`.
+
+        `UNREACHABLE` has decode shake hands again, which costs a peer slot, and helps only if NIXL's was lost.
+        """
+        connection = self._connections.get(engine_id)
+        if connection is None or connection.added_at > since:
+            return None
+        return Outcome.UNREACHABLE if connection.is_waiting else Outcome.WRITE_FAILED
 
     def disconnect(self, engine_id: str, now: float) -> bool:
         """Removes a peer, with which no transfer may be running. Returns false if it must be tried again later."""
         if (connection := self._connections.get(engine_id)) is None:
             return True
-        if connection.is_waiting or self.is_looking_up(now):
+        if (
+            connection.is_waiting
+            or (connection.first_reads and connection.first_reads.is_running())
+            or self.is_looking_up(now)
+        ):
             return False
         del self._connections[engine_id]
         if connection.is_added:
@@ -112,7 +141,28 @@ class Connections:
         self._reconnects[engine_id] = count + 1, now
         return True
 
+    def is_used_up_by(self, gone: Iterable[str]) -> bool:
+        """Whether no new peer can be met, mostly because of reads from these peers, which will never answer."""
+        return self._unanswered(self._connections) >= MOST_UNANSWERED and 2 * self._unanswered(gone) > MOST_UNANSWERED
+
     def is_looking_up(self, now: float) -> bool:
         if self._beside and self._beside.is_looking_up(now):
             return True
         return any(each.is_waiting and now < each.asked_at + LOOKUP_SECONDS for each in self._connections.values())
+
+    def _has_answered(self, name: str, connection: Connection, now: float) -> bool:
+        if connection.answer is None or (connection.answer.done() and connection.answer.exception()):
+            connection.answer, connection.asked_at = in_new_thread(lambda: self._agent.await_handshake(name)), now
+        return connection.answer.done() and not connection.answer.exception()
+
+    def _has_read(self, name: str, connection: Connection, now: float) -> bool:
+        connection.first_reads = connection.first_reads or FirstReads(self._agent.first_reads(name))
+        try:
+            return connection.first_reads.advance(self._unanswered(self._connections), now)
+        except Exception as error:
+            log.warning("kvpush: a first read from %r failed: %r", name, error)
+            raise HandshakeFailed from error
+
+    def _unanswered(self, engine_ids: Iterable[str]) -> int:
+        connections = filter(None, map(self._connections.get, engine_ids))
+        return sum(each.first_reads.count_unanswered() for each in connections if each.first_reads)

@@ -10,21 +10,23 @@ If a later slice lands, the overdue ones count as lost: they stop holding up the
 
 import itertools
 import logging
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvpush_connector.handoff.effects import Write
+from kvpush_connector.handoff.effects import Write, count_blocks
 from kvpush_connector.handoff.messages import Outcome, Peer
 from kvpush_connector.handoff.prefill import STALLED_SECONDS
-from kvpush_connector.transport.agent import Agent, BlockShape, Transfer, TransferState
+from kvpush_connector.transport.agent import Agent, Transfer, TransferState
 from kvpush_connector.transport.rank_channel import WriteResult
-from kvpush_connector.transport.slices import MAX_DESCRIPTORS, Piece, Slice, cut_into_pieces, first_slice
+from kvpush_connector.transport.slices import Rate, Slice, Unposted
 
 log = logging.getLogger("vllm.kvpush")
 
-MAX_SLICES_IN_FLIGHT = 16
+# Enough to keep the link full while another thread holds Python's lock, and few for a short prompt to wait behind.
+MAX_SLICES_IN_FLIGHT = 8
+SLICES_IN_A_SHARE = 4  # so that a link whose pieces are small still has three in flight when one lands
 SHARE_OF_ROOM = 4  # a link takes a quarter of what the others leave, so a dozen that hang still leave room for one more
+UNSEEN_SHARE = 1 / 4  # of a slice's time, that an ordinary post and the gap between two polls account for
 LONGEST_QUEUED_SECONDS = 120  # by then the fabric has given a write up, whether or not NIXL has told us
 
 
@@ -35,13 +37,13 @@ class Job:
     write: Write
     after_step: int | None
     ordered_at: float
-    shapes: Sequence[BlockShape]
-    unposted: deque[Piece]
     result: WriteResult
+    has_unposted: bool = True
+    unposted: Unposted | None = None  # made once the peer is connected, since only then are its shapes known
     in_flight: int = 0
 
     def fail(self, failure: Outcome) -> None:
-        self.unposted.clear()
+        self.has_unposted = False
         self.result.failure = self.result.failure or failure
 
 
@@ -52,6 +54,8 @@ class PostedSlice:
     transfers: list[Transfer]  # those that have not ended
     number: int
     posted_at: float
+    polled_at: float | None = None  # the writer's first round after the post, by when that had surely been made
+    running_at: float = 0.0  # when it was last seen to be running
 
 
 class Link:
@@ -64,26 +68,23 @@ class Link:
         self.is_gone = False
         self.moved_at = 0.0  # when a slice last ended, or the link was last found idle
         self._numbers, self._newest_landed = itertools.count(1), 0
-        self._has_written = False
+        self._has_written, self._rate = False, Rate()
+        self._carried_until = 0.0  # when the last slice is taken to have landed
 
     def add(self, write: Write, after_step: int | None, now: float) -> None:
         result = WriteResult(write.handoff, write.number, blocks=(0,) * len(write.target))
-        self.jobs.append(job := Job(write, after_step, now, self._agent.block_shapes(self.peer), deque(), result))
-        try:
-            job.unposted += cut_into_pieces(write.source, write.target, job.shapes)
-        except ValueError as error:
-            log.warning("kvpush: cannot write to %r: %s", self.peer.engine_id, error)
-        if self.is_gone or not job.unposted:
+        self.jobs.append(job := Job(write, after_step, now, result))
+        if self.is_gone or not count_blocks(write.target):
             job.fail(Outcome.WRITE_FAILED)
 
     def stop(self, handoff: str) -> None:
         for job in self.jobs:
             if job.write.handoff == handoff:
-                job.unposted.clear()
+                job.has_unposted = False
 
     def fail_unposted(self, failure: Outcome, ordered_by: float) -> None:
         for job in self.jobs:
-            if job.unposted and job.ordered_at <= ordered_by:
+            if job.has_unposted and job.ordered_at <= ordered_by:
                 job.fail(failure)
 
     def forget_peer(self) -> None:
@@ -102,26 +103,37 @@ class Link:
         return 0 if self.is_gone else sum(p.slice.descriptors for p in young if not self._is_lost(p, now))
 
     def post_next(self, room: int, queue_size: int, is_computed: Callable[[int], bool], now: float) -> bool:
-        """Posts one slice, if one is ready and fits. `room` is what the other links leave of the send queue.
+        """Posts one slice, if one is ready and fits, and returns whether to call again.
 
-        Handoffs take turns, so that a short prompt does not wait behind a long one.
+        `room` is what the other links leave of the send queue. Handoffs take turns, so that a short prompt does not
+        wait behind a long one.
         """
         is_stalled = now - self.moved_at > STALLED_SECONDS and any(not self._is_lost(p, now) for p in self.in_flight)
         job = self._next_job(is_computed, is_stalled)
+        if job is None:
+            return False
         recent = sum(now - posted.posted_at <= STALLED_SECONDS for posted in self.in_flight)
-        if job is None or recent >= (1 if is_stalled else MAX_SLICES_IN_FLIGHT):
-            return False
         held, share = self.queue_entries(now), room // SHARE_OF_ROOM
-        most = 0 if is_stalled else min(MAX_DESCRIPTORS, share // 2)  # a trial is one piece
-        if recent and held + most > share:
+        most = 0 if is_stalled else share // SLICES_IN_A_SHARE  # a trial is one block
+        if recent >= (1 if is_stalled else MAX_SLICES_IN_FLIGHT) or (recent and held + most > share):
             return False
-        next_slice = first_slice(job.unposted, job.shapes, most)
-        # With nothing else under way, one piece may go past the share. One that fills half of the queue by itself
+        try:
+            job.unposted = job.unposted or Unposted(
+                job.write.source, job.write.target, self._agent.block_shapes(self.peer)
+            )
+        except ValueError as error:
+            log.warning("kvpush: cannot write to %r: %s", self.peer.engine_id, error)
+            job.fail(Outcome.WRITE_FAILED)
+            return True
+        next_slice = job.unposted.next_slice(self._rate.slice_bytes, most)
+        # With nothing else under way, one block may go past the share. One that fills half of the queue by itself
         # would never find room, so it is let in, and NIXL posts it as the queue drains.
         needed = next_slice.descriptors
         fits = held + needed <= share if recent else held + min(needed, queue_size // 2) <= room
         if not fits:
             return False
+        job.unposted.take(next_slice)
+        job.has_unposted = job.unposted.blocks > 0
         self._post(job, next_slice, now)
         handoff = job.write.handoff
         self.jobs.sort(key=lambda each: each.write.handoff == handoff)
@@ -131,9 +143,13 @@ class Link:
         """Polls the slices in flight, and returns whether any has ended."""
         ended = []
         for posted in self.in_flight:
+            posted.polled_at = posted.polled_at or now
+        for posted in self.in_flight:
             if self._has_ended(posted):
                 ended.append(posted)
-            elif now - posted.posted_at < 0.05:
+                continue
+            posted.running_at = now
+            if now - posted.posted_at < 0.05:
                 break  # later ones are unlikely to have ended, and each call gives up the GIL
         for posted in ended:
             self.in_flight.remove(posted)
@@ -145,7 +161,7 @@ class Link:
         return bool(ended)
 
     def take_results(self) -> list[WriteResult]:
-        ended = [job for job in self.jobs if not job.unposted and (self.is_gone or not job.in_flight)]
+        ended = [job for job in self.jobs if not job.has_unposted and (self.is_gone or not job.in_flight)]
         self.jobs = [job for job in self.jobs if job not in ended]
         return [job.result for job in ended]
 
@@ -156,13 +172,11 @@ class Link:
         """
         for job in self.jobs:
             waited_through_it = is_stalled and job.ordered_at <= self.moved_at + STALLED_SECONDS
-            if job.unposted and not waited_through_it and (job.after_step is None or is_computed(job.after_step)):
+            if job.has_unposted and not waited_through_it and (job.after_step is None or is_computed(job.after_step)):
                 return job
         return None
 
     def _post(self, job: Job, next_slice: Slice, now: float) -> None:
-        for _ in range(next_slice.pieces):
-            job.unposted.popleft()
         if all(self._is_lost(posted, now) for posted in self.in_flight):
             self.moved_at = now
         job.result.is_first |= not self._has_written
@@ -194,12 +208,27 @@ class Link:
     def _account_for(self, posted: PostedSlice, now: float) -> None:
         job, result = posted.job, posted.job.result
         job.in_flight -= 1
-        result.seconds += now - max(posted.posted_at, self.moved_at)
-        self.moved_at = now
+        seconds, self.moved_at = self._time_on_link(posted, now), now
+        result.seconds += seconds
         if not result.failure:
+            self._rate.add(posted.slice.size, seconds)
             result.blocks = tuple(n + len(group) for n, group in zip(result.blocks, posted.slice.target, strict=True))
             self._newest_landed = max(self._newest_landed, posted.number)
             self.advanced.add(job.write.handoff)
+
+    def _time_on_link(self, posted: PostedSlice, now: float) -> float:
+        """Returns how long an ended slice had the link, without the time for which the writer did not look.
+
+        Another thread can keep Python's lock for longer than a whole push takes. The polls only bound the slice's time,
+        and if they leave much of it unseen, it is taken to have gone at the link's usual rate.
+        """
+        began = max(posted.posted_at, self._carried_until)
+        seen = posted.running_at - max(posted.polled_at or now, began)
+        seconds = now - began
+        if seconds - seen > UNSEEN_SHARE * seconds:
+            seconds = min(seconds, max(seen, self._rate.seconds_for(posted.slice.size)))
+        self._carried_until = max(began + seconds, posted.running_at)
+        return seconds
 
     def _fail(self, job: Job) -> None:
         if not job.result.failure:

@@ -1,7 +1,8 @@
 """How prefill's engine core and its ranks' writers talk, beside the engine's steps."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -11,6 +12,9 @@ from kvpush_connector.contract import RankIndex, Span
 from kvpush_connector.control import address
 from kvpush_connector.handoff.effects import Write
 from kvpush_connector.handoff.messages import Outcome, Peer
+from kvpush_connector.secure_sockets import secure
+
+SHORTEST_SLEEP_SECONDS = 1e-4  # a shorter one would take as long all the same, which is a whole probe on EFA
 
 
 class Connect(msgspec.Struct, tag=True):
@@ -21,7 +25,7 @@ class Connect(msgspec.Struct, tag=True):
 
 class Post(msgspec.Struct, tag=True):
     write: Write
-    after_step: int | None = None  # wait until all of this step's work on the GPU has ended
+    after_step: int | None = None  # wait until this step's drafter has ended too
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -66,6 +70,7 @@ class Heartbeat(msgspec.Struct, tag=True):
 
     rank: RankIndex
     advanced: set[str]  # the handoffs that have made progress since the last heartbeat
+    needs_restart: bool = False
 
 
 ToRank = Connect | Post | Stop | Forget
@@ -117,12 +122,14 @@ class RankEnd:
     def send(self, report: FromRank) -> None:
         self._outbox.send(msgspec.msgpack.encode(report))
 
-    def receive(self, patience_seconds: float) -> Iterator[ToRank]:
-        """Waits that long for the first order, in whole milliseconds, and then yields all that there are."""
-        milliseconds = int(patience_seconds * 1000)
-        while self._inbox.poll(milliseconds):
-            milliseconds = 0
-            yield self._decoder.decode(self._inbox.recv())
+    def receive(self, patience_seconds: float) -> ToRank | None:
+        """Returns the next order, if one comes within that time."""
+        if self._inbox.poll(int(patience_seconds * 1000)):
+            order: ToRank = self._decoder.decode(self._inbox.recv())
+            return order
+        if SHORTEST_SLEEP_SECONDS <= patience_seconds < 0.001:
+            time.sleep(patience_seconds)  # ZeroMQ cannot wait for so short a time
+        return None
 
     def close(self) -> None:
         self._context.destroy()
@@ -132,5 +139,7 @@ def _open(context: "zmq.Context[zmq.Socket[bytes]]", kind: int, where: str) -> "
     """Opens a socket with no queue limit. A sender may then start before its receiver, and lose nothing."""
     socket = context.socket(kind)
     socket.linger, socket.hwm, socket.ipv6 = 0, 0, "[" in where
+    if where.startswith("tcp://"):
+        secure(socket, is_server=kind == zmq.PULL)
     (socket.bind if kind == zmq.PULL else socket.connect)(where)
     return socket

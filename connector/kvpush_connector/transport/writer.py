@@ -12,6 +12,10 @@ from kvpush_connector.transport.rank_channel import Connect, Forget, Post, Stop,
 
 SEND_QUEUE_ENTRIES = 4096  # EFA's
 ANSWER_SECONDS = 4  # that a write waits for the peer's handshake
+# NIXL has nothing to block on, so the writer polls. It waits this share of the time that the newest write has had,
+# which times a push of any length to within that share. Once a write has had long enough, it waits a fixed time.
+POLL_SHARE, POLL_SECONDS = 1 / 16, 0.001
+LONGEST_POLL_SECONDS = 0.05  # while nothing moves
 
 
 class Writer:
@@ -23,10 +27,11 @@ class Writer:
         self.connections = Connections(agent, to_write=True)
         self._links: dict[str, Link] = {}  # by engine id
         self._connect_until: dict[Link, float] = {}  # those that shake hands ahead of their writes
-        self.moved_at = -math.inf  # when it last got an order, posted a slice or saw one end
+        self._moved_at = -math.inf  # when it last got an order, posted a slice or saw one end
+        self._ordered_at = -math.inf
 
     def take_order(self, order: ToRank, now: float) -> None:
-        self.moved_at = now
+        self._moved_at = self._ordered_at = now
         match order:
             case Connect(peer):
                 self._connect_until[self._link(peer)] = now + STALLED_SECONDS
@@ -42,13 +47,24 @@ class Writer:
     def has_work(self) -> bool:
         return bool(self._connect_until) or any(link.jobs or link.in_flight for link in self._links.values())
 
+    def needs_restart(self) -> bool:
+        """Whether it can never meet another peer. Call it with the agent."""
+        return self.connections.is_used_up_by(name for name, link in self._links.items() if link.is_gone)
+
+    def patience(self, now: float) -> float:
+        """Returns for how many seconds nothing but an order needs the writer."""
+        if not self.has_work:
+            return math.inf
+        while_moving = min(POLL_SECONDS, POLL_SHARE * (now - self._ordered_at))
+        return max(while_moving, min(LONGEST_POLL_SECONDS, (now - self._moved_at) / 100))
+
     def advance(self, now: float) -> list[WriteResult]:
         """Polls every link and posts what it can. Returns the writes that have ended."""
         self._connect_until = {link: until for link, until in self._connect_until.items() if now < until}
         busy = [link for link in self._links.values() if link.jobs or link.in_flight or link.is_gone]
         for link in busy:
             if link.poll(now):
-                self.moved_at = now
+                self._moved_at = now
         self._post_in_turn([link for link in {*busy, *self._connect_until} if self._is_connected(link, now)], busy, now)
         return [result for link in busy for result in link.take_results()]
 
@@ -80,8 +96,8 @@ class Writer:
         except HandshakeFailed:
             self._connect_until.pop(link, None)
             link.fail_unposted(Outcome.WRITE_FAILED, ordered_by=now)
-        if self.connections.is_unanswered(name):
-            link.fail_unposted(Outcome.UNREACHABLE, ordered_by=now - ANSWER_SECONDS)
+        if failure := self.connections.silence_of(name, since=now - ANSWER_SECONDS):
+            link.fail_unposted(failure, ordered_by=now - ANSWER_SECONDS)
         return False
 
     def _post_in_turn(self, ready: list[Link], busy: list[Link], now: float) -> None:
@@ -90,5 +106,5 @@ class Writer:
             link = ready.pop(0)
             room = self._queue_entries - sum(held.values()) + held[link]
             if link.post_next(room, self._queue_entries, self._is_computed, now):
-                self.moved_at, held[link] = now, link.queue_entries(now)
+                self._moved_at, held[link] = now, link.queue_entries(now)
                 ready.append(link)

@@ -1,22 +1,20 @@
-"""vLLM's engine core, as the handoff's schedulers see it. It does not import vLLM."""
+"""vLLM's engine core, as the handoff's schedulers see it."""
 
 import inspect
 import threading
 from collections.abc import Callable
-from typing import cast
 
 from kvpush_connector.compatibility import UnknownVllm
 from kvpush_connector.handoff.messages import Blocks, Prompt
 from kvpush_connector.journal import check_resumed_tokens
-from kvpush_connector.vllm_adapter import protocols
-from kvpush_connector.vllm_adapter.checks import require
+from kvpush_connector.vllm_adapter import layout, protocols
 from kvpush_connector.vllm_adapter.first_token import FirstTokens
-from kvpush_connector.vllm_adapter.layout import draft_model
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds, CacheManager, Handshakes, VllmConfig
 from kvpush_connector.vllm_adapter.request import Request, describe_prompt
+from kvpush_connector.vllm_adapter.survey import survey_ranks
 from kvpush_connector.vllm_adapter.waiting import WaitingLine
 
-SPARSE_ATTENTION_FIELDS = ("index_topk", "compress_ratios")
+TRANSFER_ID = {"transfer_id": "kvpush"}  # since 0.36, vLLM computes the prompt of a request that has none
 
 
 class Core:
@@ -24,18 +22,17 @@ class Core:
 
     def __init__(self, stock: protocols.StockScheduler, config: VllmConfig, messages: protocols.EngineMessages) -> None:
         """Call it while the engine's core is being built."""
-        require(stock, protocols.StockScheduler)
-        require(stock.kv_cache_config, protocols.KVCacheConfig)
         self._stock, self._config = stock, config
         parallel, self.engine_id = config.parallel_config, config.kv_transfer_config.engine_id
         self.ranks, self.stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         self.data_rank, self._has_siblings = parallel.data_parallel_rank, parallel.data_parallel_size > 1
         self.most_tokens_of_siblings = config.scheduler_config.max_num_batched_tokens * self._has_siblings  # in a step
         self.settings, self.block_tokens = config.kv_transfer_config.kv_connector_extra_config, stock.block_size
-        self._engine, self._wake_up_message = _find_engine(), messages.EngineCoreRequestType["WAKEUP"]
-        require(self._engine, protocols.EngineCore)
+        self._engine, self._messages = find_engine(), messages
+        self.drafter_outlasts_step = layout.drafter_outlasts_step(config)
+        self._is_sparse = any(rank.is_sparse for rank in survey_ranks(self._engine))
         self.first_tokens = FirstTokens(self._engine, config, messages)
-        self.waiting_line = WaitingLine(cast(protocols.BuiltEngineCore, self._engine))
+        self.waiting_line = WaitingLine(self._engine)
         self._prompt_variant = ""
         if any(stock.blocks_per_sw) and not stock._prefill_backoff():
             # Decode runs the prompt's last token again, and with a sliding window that token may need a block that
@@ -44,10 +41,17 @@ class Core:
             self._prompt_variant = "all but the last token"  # so that an engine without this fix never pairs with us
 
     def bind(self, cache: CacheManager) -> None:
-        require(cache, CacheManager)
-        require(cache.block_pool, protocols.BlockPool)
-        require(cache.coordinator, protocols.Coordinator)
         self._cache = cache
+
+    def check_receives(self, request: Request) -> None:
+        """Takes a made-up request, and raises unless vLLM would wait for its KV.
+
+        No signature shows it when a new vLLM needs more of a request. Decode would then compute every prompt itself,
+        and give the right answers.
+        """
+        self.prepare_to_receive(request)
+        if not self.tokens_to_receive(request, 0):
+            raise UnknownVllm("this vLLM would compute the prompts whose KV it should receive")
 
     def serve_side_channel(self, serve: Callable[[Handshakes, threading.Event], None]) -> None:
         """Has vLLM run `serve` in place of its own listener. That starts once every rank's handshake is known."""
@@ -63,7 +67,15 @@ class Core:
 
     def wake(self) -> None:
         """Makes the core take a step. It sleeps on its input queue when idle."""
-        self._engine.input_queue.put_nowait((self._wake_up_message, None))
+        self._engine.input_queue.put_nowait((self._messages.EngineCoreRequestType["WAKEUP"], None))
+
+    def decline(self, request: Request) -> None:
+        """Ends a request as aborted, so that its router takes it to another engine. Any thread may call it."""
+        messages, engine = self._messages, self._engine
+        output = messages.EngineCoreOutput(request.id, [], finish_reason=messages.FinishReason["ABORT"])
+        outputs = messages.EngineCoreOutputs(outputs=[output], weight_version=engine.get_weight_version())
+        engine.output_queue.put_nowait((request.raw.client_index, outputs))
+        engine.input_queue.put_nowait((messages.EngineCoreRequestType["ABORT"], [request.id]))
 
     def sleep_until_woken(self, most_seconds: float) -> None:
         """Blocks the core's own thread until it has input, which `wake` also gives it."""
@@ -115,11 +127,21 @@ class Core:
 
     @property
     def _cache_tokens(self) -> int:
-        return getattr(self._config.cache_config, "kv_cache_size_tokens", None) or self.total_blocks * self.block_tokens
+        return self._config.cache_config.kv_cache_size_tokens or self.total_blocks * self.block_tokens
 
     def room_for(self, prompt_tokens: int) -> int:
         """The most room that a prompt takes, in tokens: each cache group may need a block more than it fills."""
         return prompt_tokens + len(self._stock.kv_cache_config.transfer_group_ids) * self.block_tokens
+
+    def blocks_for(self, tokens: int) -> int:
+        """The blocks that hold a prompt's KV. A window's and a state's do not grow with its length."""
+        blocks, managers = 0, self._cache.coordinator.single_type_managers
+        for group, window in zip(
+            self._stock.kv_cache_config.transfer_group_ids, self._stock.blocks_per_sw, strict=True
+        ):
+            whole = 1 if type(managers[group]).__name__ == "MambaManager" else -(-tokens // managers[group].block_size)
+            blocks += min(whole, window or whole)
+        return blocks
 
     def make_room_for_first_token(self, request: Request) -> bool:
         """Call it as vLLM admits a request that will receive its KV. Returns false if that token has no room.
@@ -154,20 +176,28 @@ class Core:
 
     def prepare_to_send(self, request: Request) -> None:
         """Prepares a request on prefill. For some models this shortens the prompt, and decode computes its end."""
-        request.raw.kv_transfer_params = {"do_remote_decode": True}
+        request.raw.kv_transfer_params = {"do_remote_decode": True, **TRANSFER_ID}
         self._stock.on_new_request(request.raw)
 
     def final_block_tokens(self) -> list[int | None]:
         """For each cache group, its block size if a full block never changes or moves, and so may be pushed early.
 
-        That holds for full attention and MLA. It is unproven for a drafter's KV, and for sparse attention.
+        That holds for full attention and MLA, a drafter's included if its step waits for it. It is unproven for sparse
+        attention.
         """
         groups = self._stock.kv_cache_config.transfer_group_ids
         managers = [self._cache.coordinator.single_type_managers[group] for group in groups]
-        model = self._config.model_config.hf_text_config
-        if draft_model(self._config) or any(getattr(model, field, None) for field in SPARSE_ATTENTION_FIELDS):
+        if self.drafter_outlasts_step or self._is_sparse:
             return [None] * len(managers)
         return [each.block_size if type(each).__name__ == "FullAttentionManager" else None for each in managers]
+
+    def final_tokens(self, request: Request) -> int:
+        """How many of a running request's tokens have KV that will not change.
+
+        A drafter of several modules writes its last few tokens again in the next step.
+        """
+        speculation = self._config.speculative_config
+        return max(0, request.finished_tokens - (speculation.num_speculative_tokens if speculation else 0))
 
     def blocks_of(self, request: Request) -> BlockIds:
         """Returns the blocks that a request has so far, in each cache group that is transferred."""
@@ -180,7 +210,7 @@ class Core:
     # Decode.
 
     def prepare_to_receive(self, request: Request) -> None:
-        request.raw.kv_transfer_params = {"do_remote_prefill": True}
+        request.raw.kv_transfer_params = {"do_remote_prefill": True, **TRANSFER_ID}
 
     def tokens_to_receive(self, request: Request, cached_tokens: int) -> int:
         return self._stock.get_num_new_matched_tokens(request.raw, cached_tokens)[0]
@@ -193,8 +223,8 @@ class Core:
         return self._stock.get_exchange_clipped_blocks(allocated.get_unhashed_block_ids_all_groups())
 
 
-def _find_engine() -> protocols.EngineCore:
-    """Finds the engine core among the callers. vLLM has no hook to wake it, or to reach its grammars."""
+def find_engine() -> protocols.EngineCore:
+    """Finds the engine core among the callers. vLLM has no hook to wake it, or to reach its grammars and ranks."""
     frame = inspect.currentframe()
     while frame and not hasattr(frame.f_locals.get("self"), "input_queue"):
         frame = frame.f_back

@@ -9,7 +9,7 @@ is: dropping a stop token and sampling again, for example, would make empty answ
 
 import hashlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 import msgspec
@@ -18,15 +18,17 @@ from kvpush_connector.handoff.messages import SampledToken
 from kvpush_connector.vllm_adapter import protocols
 from kvpush_connector.vllm_adapter.request import STOPPED, Request
 
-# With any of these, a token comes with more than its id, or moves a state that decode would lack.
-UNPORTABLE_REQUESTS = (
-    *("logprobs", "logprob_token_ids", "prompt_logprobs", "prompt_logprob_token_ids"),
-    *("structured_outputs", "thinking_token_budget", "trace_decode_token_ids"),
-)
-UNPORTABLE_ENGINES = (
-    *("speculative_config", "watermark_config"),
-    *("logits_processors", "enable_return_routed_experts", "return_sampling_mask"),
-)
+# The settings with which a token is no more than its id, and moves no state that decode would lack. Any other must be
+# at its default, so one that vLLM adds or renames is safe until it is listed here.
+PORTABLE_SETTINGS = {
+    *("n", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "allowed_token_ids", "extra_args"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "repetition_detection"),
+    *("stop", "stop_token_ids", "ignore_eos", "max_tokens", "min_tokens", "bad_words", "_bad_words_token_ids"),
+    *("_eos_token_id", "_all_stop_token_ids", "_stop_token_ids_set", "watermarking", "_watermarking_skipped"),
+    *("detokenize", "_detokenize_logprobs", "flat_logprobs", "skip_special_tokens", "spaces_between_special_tokens"),
+    *("include_stop_str_in_output", "output_text_buffer_length", "output_kind", "stream_interval"),
+    *("skip_clone", "skip_reading_prefix_cache", "routed_experts_prompt_start"),
+}
 # The two legs differ in these, and they do not change which token is sampled.
 LEG_SETTINGS = ("max_tokens", "output_kind", "stream_interval", "skip_clone", "skip_reading_prefix_cache")
 
@@ -34,7 +36,14 @@ LEG_SETTINGS = ("max_tokens", "output_kind", "stream_interval", "skip_clone", "s
 def is_portable(sampling: protocols.Sampling) -> bool:
     """A seed is not, because some of vLLM's model runners keep a generator for it, which each token advances."""
     is_seeded = sampling.seed is not None and sampling.temperature > 0
-    return not is_seeded and all(getattr(sampling, name, None) is None for name in UNPORTABLE_REQUESTS)
+    return not is_seeded and all(getattr(sampling, name) == default for name, default in _others(type(sampling)))
+
+
+@cache
+def _others(settings: type[msgspec.Struct]) -> list[tuple[str, object]]:
+    """Returns the name and the default of each setting that is not known to be portable."""
+    fields = zip(reversed(settings.__struct_fields__), reversed(settings.__struct_defaults__), strict=False)
+    return [(name, default) for name, default in fields if name not in PORTABLE_SETTINGS]
 
 
 def describe_sampling(sampling: protocols.Sampling) -> bytes:
@@ -54,8 +63,14 @@ class FirstTokens:
         self, engine: protocols.EngineCore, config: protocols.VllmConfig, messages: protocols.EngineMessages
     ) -> None:
         self._engine, self._model, self._messages = engine, config.model_config, messages
-        sections = config, config.model_config, getattr(config, "aux_output_config", None)
-        self._is_possible = not any(getattr(each, name, None) for each in sections for name in UNPORTABLE_ENGINES)
+        # With any of these, every token comes with more than its id, or moves a state that decode would lack.
+        self._is_possible = not (
+            config.speculative_config
+            or config.watermark_config
+            or config.model_config.logits_processors
+            or config.model_config.return_sampling_mask
+            or config.aux_output_config.enable_return_routed_experts
+        )
 
     def sampled_for(self, request: Request) -> SampledToken | None:
         """On prefill: returns an ended request's one token, if decode could start from it."""

@@ -11,16 +11,14 @@ from kvpush_connector.asgi import AsgiApp
 from kvpush_connector.journal import Fault, Logprob, Opening, Step
 from kvpush_connector.receipt import KV_WAIT_PARAMETER, KvWait, Steps
 from kvpush_connector.vllm_adapter import server_protocols as protocols
-from kvpush_connector.vllm_adapter.checks import require
 from kvpush_connector.vllm_adapter.first_token import is_portable
 from kvpush_connector.vllm_adapter.protocols import ModelConfig
-from kvpush_connector.vllm_adapter.request import describe_prompt
+from kvpush_connector.vllm_adapter.request import describe_prompt, read_transfer_params
 from kvpush_connector.vllm_adapter.server_protocols import Outputs
 
 LOWEST_LOGPROB = -9999.0  # as vLLM shows it, since JSON has no infinity
 DIGEST_BYTES = 16
-# vLLM's exceptions for a request that it turns away, and that another engine may take.
-REFUSALS = {"GracefulHTTPError", "RetryableRequestError", "EngineUnhealthyError"}
+REFUSALS = {*protocols.Refusals.__annotations__, *protocols.RefusalsSince035.__annotations__}
 
 
 @dataclass
@@ -46,10 +44,6 @@ class Output:
     @property
     def cache_figures(self) -> tuple[int | None, int | None]:
         return self.raw.num_cached_tokens, self.raw.num_cache_creation_tokens
-
-    @property
-    def prompt_tokens(self) -> int:
-        return len(self.raw.prompt_token_ids or ())
 
     @property
     def steps(self) -> Steps | None:
@@ -97,13 +91,12 @@ class Submission:
             state,
             model,
         )
-        transfer = (self._sampling.extra_args or {}).get("kv_transfer_params")
-        self._transfer: dict[str, object] = dict(transfer) if isinstance(transfer, dict) else {}
-        self.awaits_kv = bool(self._transfer.get("do_remote_prefill"))
+        self.prompt_tokens = 0 if state.request_index else state.prompt_len  # as in vLLM's usage, a prompt counts once
+        self.count_answer_tokens = state.detokenizer.num_output_tokens  # whether or not an output has shown them yet
+        self._transfer = read_transfer_params((self._sampling.extra_args or {}).get("kv_transfer_params"), self.id)
+        self.awaits_kv = self._transfer.do_remote_prefill
         # How many tokens the core may send before the KV has landed.
-        self.early_tokens = int(
-            bool(self._transfer.get(contract.FIRST_TOKEN_PARAMETER)) and is_portable(self._sampling)
-        )
+        self.early_tokens = int(self._transfer.first_token and is_portable(self._sampling))
 
     @property
     def can_resume(self) -> bool:
@@ -116,21 +109,25 @@ class Submission:
         return describe_prompt(self._raw, pairing_key).digest[:DIGEST_BYTES]
 
     def take_journal(self) -> object:
-        return self._transfer.pop(journal.JOURNAL_PARAMETER, None)
+        steps, self._transfer.journal = self._transfer.journal, None
+        return steps
 
     def resume_after(self, tokens: list[int]) -> None:
         """Has the core start with these output tokens. Raises ValueError if it must not."""
         room = self._model.max_model_len - len(self._raw.prompt_token_ids or ())
         most_tokens = min(room, self._sampling.max_tokens or room)
         journal.check_resumed_tokens(tokens, self._model.get_vocab_size(), most_tokens)
-        self._tell_core(journal.RESUMED_TOKENS_PARAMETER, tokens)
+        self._transfer.resumed_tokens = tokens
+        self._tell_core()
 
     def ask_for_kv_wait(self) -> None:
-        self._tell_core(KV_WAIT_PARAMETER, True)
+        self._transfer.kv_wait = True
+        self._tell_core()
 
-    def _tell_core(self, name: str, value: object) -> None:
-        self._transfer[name] = value
-        self._sampling.extra_args = {**(self._sampling.extra_args or {}), "kv_transfer_params": self._transfer}
+    def _tell_core(self) -> None:
+        """Only for our own connector, since this drops the parameters that it does not know."""
+        transfer = {"kv_transfer_params": self._transfer.as_dict()}
+        self._sampling.extra_args = {**(self._sampling.extra_args or {}), **transfer}
 
     def replay(self, step: Step) -> Output:
         """Makes a step's output again, which also rebuilds half-sent characters and text held back for stop strings."""
@@ -151,9 +148,6 @@ class Submission:
 class Frontend:
     def __init__(self, app: protocols.App, has_our_connector: bool) -> None:
         self._app, self._client, self.has_our_connector = app, app.state.engine_client, has_our_connector
-        require(self._client, protocols.EngineClient)
-        require(self._client.output_processor, protocols.OutputProcessor)
-        require(self._client.engine_core, protocols.CoreClient)
         self.is_draining = False
 
     @property

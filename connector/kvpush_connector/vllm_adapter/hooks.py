@@ -1,30 +1,35 @@
 """The base class of the connector, and the wrappers in which our own data travels with vLLM's steps."""
 
+import multiprocessing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeVar
 
-from kvpush_connector.compatibility import UnknownVllm
-from kvpush_connector.contract import Role
-from kvpush_connector.vllm_adapter import protocols, request
-from kvpush_connector.vllm_adapter.checks import importing_vllm, require
-from kvpush_connector.vllm_adapter.core import Core
-from kvpush_connector.vllm_adapter.layout import check_config, read_layout
+from kvpush_connector.contract import MULTI_CONNECTOR, Role
+from kvpush_connector.vllm_adapter import kv_layout, protocols, request
+from kvpush_connector.vllm_adapter.checks import importing_vllm
+from kvpush_connector.vllm_adapter.core import Core, find_engine
+from kvpush_connector.vllm_adapter.expectations import check_vllm
+from kvpush_connector.vllm_adapter.layout import read_layout
 from kvpush_connector.vllm_adapter.protocols import ConnectorOutput, KVCacheConfig, SchedulerOutput, VllmConfig
 from kvpush_connector.vllm_adapter.rank import Rank
 from kvpush_connector.vllm_adapter.stats import PushPromMetrics, PushStats
+from kvpush_connector.vllm_adapter.survey import survey_ranks
 
 with importing_vllm():
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.distributed.kv_transfer.kv_connector.v1 import base
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlBaseConnector, NixlPushConnector
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata
-    from vllm.v1 import engine, outputs
-    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-    from vllm.v1.core.sched import output
-    from vllm.v1.core.sched.request_queue import RequestQueue
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.request import Request, RequestStatus
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1 import engine
+    from vllm.v1.request import Request
+
+# vLLM loads the connector's class while it reads its flags, which is long before it has loaded a model.
+if multiprocessing.parent_process() is None:
+    check_vllm()
+
+MADE_UP_PROMPT = [0] * 4096  # longer than the end of a prompt that any model leaves to decode
 
 
 class Mergeable(Protocol):
@@ -82,6 +87,20 @@ class ConnectorBase(NixlPushConnector):
             super().__init__(vllm_config, role, kv_cache_config)
             self.core = Core(self.connector_scheduler, vllm_config, engine)
 
+    def bind_kv_cache_manager(self, kv_cache_manager: protocols.CacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        assert self.core
+        self.core.bind(kv_cache_manager)
+        self.core.check_receives(request.Request(Request("kvpush-check", MADE_UP_PROMPT, SamplingParams(), None)))
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str:
+        """vLLM asks in the engine core, once the ranks have loaded the model."""
+        core = find_engine()
+        if core.vllm_config.kv_transfer_config.kv_connector == MULTI_CONNECTOR:
+            return kv_layout.BY_LAYER  # which vLLM's offloading connector demands
+        return kv_layout.choose_layout(survey_ranks(core), vllm_config.cache_config.cache_dtype)
+
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, object] | None = None) -> PushStats:
         return PushStats(data=data or {})
@@ -92,18 +111,7 @@ class ConnectorBase(NixlPushConnector):
 
 
 def _check(config: VllmConfig) -> None:
-    check_config(config)
     read_layout(config)  # now, so that it cannot fail later in the API server
-    require(NixlPushConnector, protocols.ConnectorHooks)
-    require(Request, protocols.VllmRequest)
-    require(engine, protocols.EngineMessages)
-    require(KVCacheBlocks, protocols.AllocatedBlocks)
-    require(Scheduler, protocols.Scheduler)
-    require(RequestQueue, protocols.RequestQueue)
-    require(output.SchedulerOutput, SchedulerOutput)
-    require(outputs.KVConnectorOutput, ConnectorOutput)
-    if missing := {request.RUNNING, *request.COMPLETE} - set(map(str, RequestStatus)):
-        raise UnknownVllm(f"this vLLM's requests have no status {min(missing)}")
     parallel = config.parallel_config
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         raise ValueError("KVPushConnector does not support context parallelism")

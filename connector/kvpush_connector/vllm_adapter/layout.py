@@ -1,30 +1,26 @@
 """Reads an engine's cache layout from vLLM's configuration. It does not import vLLM."""
 
 from kvpush_connector.contract import Layout
-from kvpush_connector.vllm_adapter import protocols
-from kvpush_connector.vllm_adapter.checks import require
 from kvpush_connector.vllm_adapter.protocols import ModelConfig, VllmConfig
+from kvpush_connector.vllm_adapter.versions import is_at_least
 
 DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 MAMBA_GROUP_FIELDS = ("n_groups", "mamba_n_groups", "mamba_ngroups")  # as different models' configs name it
-
-
-def check_config(config: VllmConfig) -> None:
-    require(config, VllmConfig)
-    require(config.kv_transfer_config, protocols.TransferConfig)
-    require(config.parallel_config, protocols.ParallelConfig)
-    require(config.model_config, ModelConfig)
-    require(config.cache_config, protocols.CacheConfig)
-    require(config.scheduler_config, protocols.SchedulerConfig)
-    require(config.attention_config, protocols.AttentionConfig)
-    if config.speculative_config:
-        require(config.speculative_config, protocols.SpeculativeConfig)
 
 
 def draft_model(config: VllmConfig) -> ModelConfig | None:
     """The model that drafts tokens, if there is one with KV of its own, as with EAGLE and MTP."""
     speculation = config.speculative_config
     return speculation.draft_model_config if speculation and speculation.method not in DRAFTS_WITHOUT_KV else None
+
+
+def has_drafter(config: VllmConfig) -> bool:
+    return draft_model(config) is not None
+
+
+def drafter_outlasts_step(config: VllmConfig) -> bool:
+    """Whether a drafter may still be writing KV when the scheduler has its step's output."""
+    return has_drafter(config) and not is_at_least("0.36")
 
 
 def read_layout(config: VllmConfig) -> Layout:

@@ -1,4 +1,4 @@
-"""Declares each part of vLLM and NIXL that the connector uses. `checks.require` tests the real ones against these.
+"""Declares each part of vLLM and NIXL that the connector uses. `expectations` holds the real ones against these.
 
 Those of the API server are in `server_protocols`.
 """
@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from queue import Queue
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 BlockIds = Sequence[Sequence[int]]  # for each cache group
 Handshakes = Mapping[tuple[int, int], bytes]  # by pipeline stage and rank
+T = TypeVar("T")
 
 
 # The configuration, which every process has.
@@ -41,6 +42,8 @@ class ModelConfig(Protocol):
     is_hybrid: bool
     attention_chunk_size: int | None
     hf_text_config: object
+    logits_processors: object
+    return_sampling_mask: bool
 
     def get_sliding_window(self) -> int | None: ...
     def get_total_num_kv_heads(self) -> int: ...
@@ -50,6 +53,8 @@ class ModelConfig(Protocol):
 class CacheConfig(Protocol):
     block_size: int
     cache_dtype: str
+    kv_cache_size_tokens: int | None
+    enable_extensible_kv_cache: bool
 
 
 class SchedulerConfig(Protocol):
@@ -67,6 +72,10 @@ class AttentionConfig(Protocol):
     backend: Enum | None  # none when vLLM chooses
 
 
+class AuxOutputConfig(Protocol):
+    enable_return_routed_experts: bool
+
+
 class VllmConfig(Protocol):
     kv_transfer_config: TransferConfig
     parallel_config: ParallelConfig
@@ -76,6 +85,8 @@ class VllmConfig(Protocol):
     attention_config: AttentionConfig
     speculative_config: SpeculativeConfig | None
     lora_config: object | None
+    watermark_config: object | None
+    aux_output_config: AuxOutputConfig
 
 
 class CacheGroup(Protocol):
@@ -83,6 +94,7 @@ class CacheGroup(Protocol):
 
 
 class KVCacheConfig(Protocol):
+    num_blocks: int
     transfer_group_ids: Sequence[int]
     transfer_groups: Sequence[CacheGroup]
 
@@ -128,6 +140,19 @@ class Sampling(Protocol):
     extra_args: dict[str, object] | None
 
 
+class RequestStatus(Protocol):
+    WAITING: object
+    PREEMPTED: object
+    RUNNING: object
+    FINISHED_STOPPED: object
+    FINISHED_LENGTH_CAPPED: object
+
+
+class PrefillStats(Protocol):
+    num_cached_tokens: int
+    num_cache_creation_tokens: int
+
+
 class VllmRequest(Protocol):
     request_id: str
     client_index: int
@@ -138,7 +163,7 @@ class VllmRequest(Protocol):
     trace_headers: object
     prompt_token_ids: list[int] | None
     max_tokens: int
-    prefill_stats: object
+    prefill_stats: PrefillStats | None  # until its first output
     structured_output_request: StructuredRequest | None
     num_prompt_tokens: int
     num_computed_tokens: int
@@ -162,23 +187,23 @@ class GrammarManager(Protocol):
 
 class RequestQueue(Protocol):
     def __iter__(self) -> Iterator[VllmRequest]: ...
-    def remove_request(self, request: VllmRequest) -> None: ...
+    def remove_requests(self, requests: Iterable[VllmRequest]) -> None: ...
     def prepend_request(self, request: VllmRequest) -> None: ...
 
 
 class Scheduler(Protocol):
     waiting: RequestQueue
+    schedule: Callable[..., "SchedulerOutput"]
 
-    def add_request(self, request: VllmRequest) -> None: ...
 
-
-class BuiltEngineCore(Protocol):
-    """What the core has only after its connector has been made."""
-
-    scheduler: Scheduler
+class Executor(Protocol):
+    def collective_rpc(self, method: Callable[["Worker"], T]) -> list[T]: ...
 
 
 class EngineCore(Protocol):
+    vllm_config: VllmConfig
+    model_executor: Executor
+    scheduler: Scheduler  # only after its connector has been made
     input_queue: "Queue[tuple[object, object]]"
     output_queue: "Queue[tuple[int, object]]"
     structured_output_manager: GrammarManager
@@ -195,6 +220,34 @@ class EngineMessages(Protocol):
     FinishReason: type[Enum]
     EngineCoreOutput: Callable[..., object]
     EngineCoreOutputs: Callable[..., object]
+
+
+class RequestType(Protocol):
+    WAKEUP: object
+    ABORT: object
+
+
+class EventType(Protocol):
+    SCHEDULED: object
+
+
+class FinishReason(Protocol):
+    STOP: object
+    LENGTH: object
+    ABORT: object
+
+
+class EngineOutput(Protocol):
+    finish_reason: object
+    stop_reason: object
+    events: object
+    trace_headers: object
+    prefill_stats: object
+
+
+class EngineOutputs(Protocol):
+    outputs: Sequence[EngineOutput]
+    weight_version: str
 
 
 class BlockPool(Protocol):
@@ -262,9 +315,11 @@ class ConnectorHooks(Protocol):
     """The hooks that are newer than the rest of the connector API, and that we could not do without."""
 
     def bind_kv_cache_manager(self, kv_cache_manager: CacheManager) -> None: ...
+    def get_required_kvcache_layout(self, vllm_config: VllmConfig) -> str | None: ...
     def on_new_request(self, request: VllmRequest) -> None: ...
     def has_pending_push_work(self) -> bool: ...
     def has_pending_block_frees(self) -> bool: ...
+    def register_kv_caches(self, kv_caches: Mapping[str, "Tensor"]) -> None: ...
     def get_transfer_results(self, finished_req_ids: set[str]) -> "TransferResults": ...
     def build_connector_worker_meta(self) -> object: ...
 
@@ -282,16 +337,75 @@ class AgentConfig(Protocol):
     sync_mode: object
 
 
+class Tensor(Protocol):
+    """PyTorch's, which is not checked. Nor is `GpuEvent`."""
+
+    def new_empty(self, size: int) -> "Tensor": ...
+    def data_ptr(self) -> int: ...
+
+
 class NixlAgent(Protocol):
+    def register_memory(self, reg_list: Sequence[Tensor]) -> object: ...
     def make_connection(self, remote_agent: str) -> None: ...
+    def prep_xfer_dlist(self, agent_name: str, xfer_list: object, mem_type: str) -> object: ...
+    def release_dlist_handle(self, handle: object) -> None: ...
+    def make_prepped_xfer(
+        self,
+        operation: str,
+        local_xfer_side: object,
+        local_indices: object,
+        remote_xfer_side: object,
+        remote_indices: object,
+        notif_msg: bytes,
+    ) -> object: ...
+    def get_xfer_descs(self, descs: Sequence[tuple[int, int, int]], mem_type: str) -> object: ...
+    def initialize_xfer(
+        self, operation: str, local_descs: object, remote_descs: object, remote_agent: str
+    ) -> object: ...
+    def transfer(self, handle: object) -> str: ...
     def check_xfer_state(self, handle: object) -> str: ...
     def get_xfer_telemetry(self, handle: object) -> Telemetry: ...
     def release_xfer_handle(self, handle: object) -> None: ...
+    def send_notif(self, remote_agent_name: str, notif_msg: bytes) -> None: ...
     def get_new_notifs(self) -> Mapping[str, Sequence[bytes]]: ...
 
 
 class LayerSpec(Protocol):
+    block_size: int
+    num_heads: int
     page_size_bytes: int
+    page_size_padded: int | None
+    tokens_per_state: float
+    cache_role: str | None
+
+
+class LayerConfig(Protocol):
+    spec: LayerSpec
+
+
+class AttentionKernel(Protocol):
+    def get_name(self) -> str: ...
+    def supported_kv_cache_layouts(self) -> object: ...
+
+
+class Worker(Protocol):
+    vllm_config: VllmConfig
+
+    def get_supported_kv_cache_layouts(self) -> list[str]: ...
+
+
+class WorkerBefore035(Protocol):
+    def get_kv_cache_spec(self) -> Mapping[str, LayerSpec]: ...
+
+
+class WorkerSince035(Protocol):
+    def get_kv_cache_layer_configs(self) -> Mapping[str, LayerConfig]: ...
+
+
+class StepCompletion(Protocol):
+    """Since 0.36, the model runner holds a step's output back until its drafter has ended, if this is set."""
+
+    requires_step_completion: bool
 
 
 class TransferResults(Protocol):
@@ -299,13 +413,58 @@ class TransferResults(Protocol):
     failed_recving: set[str]
 
 
-class StockWorkerMethods(Protocol):
-    """The methods that we call on vLLM's push worker, and those that `rank.ToolboxWorker` overrides."""
+class AgentMetadata(Protocol):
+    num_blocks: int  # of the kernel's size
 
-    def start_load_kv(self, metadata: object) -> None: ...
-    def get_transfer_results(self) -> TransferResults: ...
-    def add_remote_agent(self, nixl_agent_meta: object, remote_tp_rank: int) -> str: ...
-    def _add_notif_only_remote_agent(self, metadata: object) -> str: ...
+
+class StockStats(Protocol):
+    data: dict[str, list[object]]
+
+    def record_transfer(self, res: Telemetry) -> None: ...
+    def record_failed_transfer(self) -> None: ...
+    def record_failed_handshake(self) -> None: ...
+    def record_kv_expired_req(self) -> None: ...
+    def clone_and_reset(self) -> object: ...
+
+
+class TransferMetadata(Protocol):
+    """A module, as are the next two. Its classes are described by how they are called."""
+
+    def RemoteMeta(self, block_ids: BlockIds, host: str, port: int, engine_id: str, request_id: str) -> object: ...
+    def ReqMeta(self, local_block_ids: BlockIds, local_physical_block_ids: BlockIds, tp_size: int) -> object: ...
+
+
+class ConnectorUtils(Protocol):
+    def get_current_attn_backends(self, vllm_config: VllmConfig) -> list[AttentionKernel]: ...
+
+
+class WorkerUtils(Protocol):
+    def select_common_block_size(self, kv_manager_block_size: int, backends: list[AttentionKernel]) -> int: ...
+
+
+class TransferRequest(Protocol):
+    remote: object
+
+
+class StockWorker(Protocol):
+    """What we use of vLLM's push worker, and what `toolbox.ToolboxWorker` overrides."""
+
+    nixl_wrapper: NixlAgent
+    kv_cache_config: KVCacheConfig
+    kv_cache_layout: str
+    tp_rank: int
+    world_size: int
+    device_id: int
+    use_host_buffer: bool
+    xfer_stats: object
+    _has_packed_cache: bool
+    _layer_specs: Mapping[str, LayerSpec]
+    _physical_blocks_per_logical_kv_block: int
+    _push_writer_stop: threading.Event
+    _remote_agents: dict[str, dict[tuple[int, int], str]]
+
+    def add_remote_agent(self, nixl_agent_meta: AgentMetadata, *more: object) -> str: ...
+    def _add_notif_only_remote_agent(self, metadata: AgentMetadata, *more: object) -> str: ...
     def _nixl_handshake(
         self,
         host: str,
@@ -317,30 +476,14 @@ class StockWorkerMethods(Protocol):
         notif_agents_only: bool = False,
     ) -> tuple[Mapping[tuple[int, int], object], float]: ...
     def _cleanup_remote_engine(self, engine_id: str) -> None: ...
-    def _logical_to_kernel_block_ids(self, block_ids: BlockIds, ratio: int) -> BlockIds: ...
+    def _logical_to_kernel_block_ids(self, block_ids: BlockIds, split: int | Sequence[int], /) -> BlockIds: ...
     def _xfer_blocks_for_req(self, req_id: str, meta: object) -> None: ...
-    def _xfer_blocks(self, read_spec: object) -> object: ...
-    def _try_release_xfer_handle(self, req_id: str, handle: object) -> bool: ...
-    def _get_new_notifs(self) -> set[str]: ...
     def _push_writer_loop(self) -> None: ...
 
 
-class StockWorker(StockWorkerMethods, Protocol):
-    nixl_wrapper: NixlAgent
-    kv_cache_config: KVCacheConfig
-    block_size: int
-    tp_rank: int
-    world_size: int
-    device_id: int
-    use_host_buffer: bool
-    xfer_stats: object
-    _layer_specs: Mapping[str, LayerSpec]
-    _physical_blocks_per_logical_kv_block: int
-    _push_writer_stop: threading.Event
-    _recving_metadata: dict[str, object]
-    _recving_transfers: dict[str, list[object]]
-    _remote_agents: dict[str, dict[tuple[int, int], str]]
-    _send_failures: set[str]
+class StockWorkerSince036(Protocol):
+    _physical_blocks_per_group: Sequence[int]
+    _push_senders: Mapping[str, Mapping[int, int]]  # by engine id and stage
 
 
 class GpuEvent(Protocol):

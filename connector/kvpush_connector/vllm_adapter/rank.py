@@ -1,65 +1,52 @@
 """One rank's NIXL agent and KV cache, as the transport sees them."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import cast
-from unittest.mock import patch
 
-from kvpush_connector.contract import RankIndex
+from kvpush_connector.compatibility import UnknownVllm
+from kvpush_connector.contract import MULTI_CONNECTOR, RankIndex
 from kvpush_connector.handoff.effects import count_blocks
 from kvpush_connector.handoff.messages import Blocks, Peer
 from kvpush_connector.transport.agent import BlockShape, Transfer
-from kvpush_connector.vllm_adapter import protocols
-from kvpush_connector.vllm_adapter.checks import importing_vllm, require
-from kvpush_connector.vllm_adapter.protocols import GpuEvent, KVCacheConfig, StockWorker, TransferResults, VllmConfig
+from kvpush_connector.transport.descriptors import Descriptors
+from kvpush_connector.vllm_adapter import layout
+from kvpush_connector.vllm_adapter.checks import importing_vllm
+from kvpush_connector.vllm_adapter.protocols import (
+    AgentMetadata,
+    GpuEvent,
+    KVCacheConfig,
+    Tensor,
+    TransferResults,
+    VllmConfig,
+)
 from kvpush_connector.vllm_adapter.stats import RankStats
+from kvpush_connector.vllm_adapter.toolbox import ToolboxWorker
 from kvpush_connector.vllm_adapter.transfers import NixlTransfer
+from kvpush_connector.vllm_adapter.versions import is_at_least
 
 with importing_vllm():
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata, RemoteMeta, ReqMeta
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
     from vllm.distributed.parallel_state import get_pp_group
     from vllm.platforms import current_platform
     from vllm.v1.kv_cache_interface import MambaSpec
 
-DESCRIPTORS_IN_A_STATE = 4  # three parts of the convolution's state, and the recurrent state
+log = logging.getLogger("vllm.kvpush")
+
+FIRST_READ_BYTES = 2**17  # the least that NIXL spreads over all of a GPU's rails
 
 
-class ToolboxWorker(NixlPushConnectorWorker):
-    """vLLM's push worker, kept for its knowledge of KV layouts. Its own protocol and threads are switched off."""
+@dataclass(frozen=True)
+class Target:
+    """One of a peer's ranks that this rank writes to."""
 
-    run_in_background: Callable[[], None] | None = None
-    handles: list[object]  # of the post that is under way
-    failed_handles: list[object]  # those of them that NIXL raised an error for
-
-    def _push_writer_loop(self) -> None:
-        if self.run_in_background:
-            self.run_in_background()
-
-    def _get_new_notifs(self) -> set[str]:
-        return set()
-
-    # vLLM's handshake fetches a peer's metadata, and passes on whatever these two return. They put off the work of
-    # adding the peer, so that it is done later in the thread that owns the agent.
-
-    def add_remote_agent(self, nixl_agent_meta: object, remote_tp_rank: int, *more: object, **named: object) -> object:
-        return partial(super().add_remote_agent, nixl_agent_meta, remote_tp_rank, *more, **named)
-
-    def _add_notif_only_remote_agent(self, metadata: object, *more: object, **named: object) -> object:
-        return partial(super()._add_notif_only_remote_agent, metadata, *more, **named)
-
-    # Every handle comes to us, even that of a post that failed. vLLM neither polls nor releases one.
-
-    def _xfer_blocks(self, read_spec: object, *more: object, **named: object) -> None:
-        if (handle := super()._xfer_blocks(read_spec, *more, **named)) is not None:
-            self.handles.append(handle)
-
-    def _try_release_xfer_handle(self, req_id: str, handle: object) -> bool:
-        self.failed_handles.append(handle)
-        return False
+    agent_name: str
+    descriptors: Descriptors
+    prepared: tuple[object, object]  # NIXL's handles of the source's list and the target's
 
 
 class Rank:
@@ -68,31 +55,43 @@ class Rank:
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig) -> None:
         transfer = config.kv_transfer_config
         self.engine_id, self.settings = transfer.engine_id, transfer.kv_connector_extra_config
-        self.agent_lock = threading.Lock()  # whoever holds it owns the agent. Only on a stand-in do two threads ask
+        self.agent_lock = threading.Lock()  # whoever holds it owns the agent
         self.keeps_connections = self.settings.get("backends") == ["LIBFABRIC"]
         self.peer_slots_used = 0
-        require(NixlPushConnectorWorker, protocols.StockWorkerMethods)
-        with ExitStack() as stack:
-            if self.keeps_connections:
-                stack.enter_context(patch.object(base_worker, "NixlWrapper", _without_locks(base_worker.NixlWrapper)))
-            self.toolbox = ToolboxWorker(config, self.engine_id, cache_config)
-        self._stock = cast(StockWorker, self.toolbox)
-        require(self._stock, StockWorker)
-        require(self._stock.nixl_wrapper, protocols.NixlAgent)
+        self.drafter_outlasts_step = layout.drafter_outlasts_step(config)
+        self.toolbox = ToolboxWorker(config, cache_config, without_locks=self.keeps_connections)
+        self._stock, self._agent = self.toolbox.stock, self.toolbox.agent
         if self._stock.use_host_buffer:
             raise ValueError("KVPushConnector writes from the cache itself, and not by way of kv_buffer_device=cpu")
+        if self.keeps_connections:
+            self.toolbox.on_cache_made = self._make_read_buffer
         self.ranks, self.stages = self._stock.world_size, config.parallel_config.pipeline_parallel_size
         self.number = RankIndex(get_pp_group().rank_in_group * self.ranks + self._stock.tp_rank)
         self.stats = self._stock.xfer_stats = RankStats()
+        self._targets: dict[str, list[Target]] = {}  # by engine id
+        self._shapes: dict[str, list[BlockShape]] = {}
 
     def run_in_background(self, run: Callable[[threading.Event], None]) -> None:
         """Has vLLM run this in a thread once the cache is registered. vLLM sets the event at shutdown."""
 
         def on_this_gpu() -> None:
-            current_platform.set_device(self._stock.device_id)
+            self.use_gpu()
             run(self._stock._push_writer_stop)
 
         self.toolbox.run_in_background = on_this_gpu
+
+    def use_gpu(self) -> None:
+        """Each new thread must call it before it uses the agent."""
+        current_platform.set_device(self._stock.device_id)
+
+    @property
+    def gpu_may_still_use_free_blocks(self) -> bool:
+        """Whether work that was launched earlier may still touch the blocks that this step gives to a request.
+
+        A drafter's writes may. So may the offload tier's reads: since vLLM 0.36 only the GPU's own stream waits for
+        those, which holds back no write from a peer.
+        """
+        return self.drafter_outlasts_step or type(get_kv_transfer_group()).__name__ == MULTI_CONNECTOR
 
     def mark_gpu_work(self) -> GpuEvent:
         """Returns a GPU event that completes once all the work that this thread has launched so far has ended."""
@@ -109,95 +108,117 @@ class Rank:
         except Exception:
             self.stats.record_failed_handshake()
             raise
-        adders = cast(dict[tuple[int, int], Callable[[], str]], fetched)
+        ranks = cast(dict[tuple[int, int], tuple[AgentMetadata, Callable[[], str]]], fetched)
 
         def add_peer() -> None:
             if peer.engine_id in self._stock._remote_agents:
                 raise ValueError("KV goes only one way between two endpoints, and these are connected the other way")
-            self._stock._remote_agents[peer.engine_id] = {rank: add() for rank, add in adders.items()}
-            self.peer_slots_used += len(adders)
+            self._stock._remote_agents[peer.engine_id] = {rank: add() for rank, (_, add) in ranks.items()}
+            self.peer_slots_used += len(ranks)
             self.stats.record_peer_slots(self.peer_slots_used)
+            if to_write:
+                self._prepare_writes(peer, min(metadata.num_blocks for metadata, _ in ranks.values()))
 
         return add_peer
 
     def await_handshake(self, engine_id: str) -> None:
         for name in list(self._stock._remote_agents[engine_id].values()):
-            self._stock.nixl_wrapper.make_connection(name)
+            self._agent.make_connection(name)
+
+    def first_reads(self, engine_id: str) -> Sequence[Callable[[], Transfer]]:
+        return [partial(self._read_from, target) for target in self._targets.get(engine_id, ())]
+
+    def _read_from(self, target: Target) -> Transfer:
+        agent, ours, theirs = self._agent, target.descriptors.source, target.descriptors.target
+        first = next(each for group in target.descriptors.groups for each in group)
+        size = min(FIRST_READ_BYTES, first.target_stride * (theirs.blocks - 1))  # so that it stays within their cache
+        into = agent.get_xfer_descs([(self._read_buffer.data_ptr(), size, ours.device)], ours.kind)
+        out_of = agent.get_xfer_descs([(first.target, size, theirs.device)], theirs.kind)
+        return NixlTransfer(agent, agent.initialize_xfer("READ", into, out_of, target.agent_name), is_libfabric=True)
 
     def remove_peer(self, engine_id: str) -> None:
+        self._shapes.pop(engine_id, None)
+        for target in self._targets.pop(engine_id, ()):
+            for handle in target.prepared:
+                self._agent.release_dlist_handle(handle)
         self._stock._cleanup_remote_engine(engine_id)
+
+    def _make_read_buffer(self, cache: Tensor) -> None:
+        """NIXL chooses a transfer's rails by the GPU that its memory is on."""
+        self._read_buffer = cache.new_empty(FIRST_READ_BYTES)
+        self._agent.register_memory([self._read_buffer])
 
     # Prefill.
 
-    def block_shapes(self, peer: Peer) -> Sequence[BlockShape]:
-        kernel_blocks, shapes = self._stock._physical_blocks_per_logical_kv_block, []
-        for group in self._stock.kv_cache_config.transfer_groups:
-            layers = [self._stock._layer_specs[name] for name in group.layer_names]
-            holds_state = any(isinstance(layer, MambaSpec) for layer in layers)
-            parts = (DESCRIPTORS_IN_A_STATE if holds_state else kernel_blocks) * max(1, peer.ranks // self.ranks)
-            size = sum(layer.page_size_bytes for layer in layers)
-            shapes.append(BlockShape(self._stock.block_size * kernel_blocks, size, len(layers) * parts, holds_state))
+    def _prepare_writes(self, peer: Peer, their_kernel_blocks: int) -> None:
+        """If this fails, the peer stays added and its writes fail. Adding it again would only take more peer slots."""
+        try:
+            learned = self.toolbox.learn_descriptors(peer, their_kernel_blocks)
+            shapes = self._shapes_of(peer, list(learned.values()))
+            self._targets[peer.engine_id] = [self._prepare_target(*each) for each in learned.items()]
+        except Exception:
+            log.exception("kvpush: this engine's KV blocks cannot be mapped onto those of %r", peer.engine_id)
+        else:
+            self._shapes[peer.engine_id] = shapes
+
+    def _prepare_target(self, agent_name: str, descriptors: Descriptors) -> Target:
+        ours, theirs = descriptors.rows()
+        prepared = (
+            self._agent.prep_xfer_dlist("NIXL_INIT_AGENT", ours, descriptors.source.kind),
+            self._agent.prep_xfer_dlist(agent_name, theirs, descriptors.target.kind),
+        )
+        return Target(agent_name, descriptors, prepared)
+
+    def _shapes_of(self, peer: Peer, targets: Sequence[Descriptors]) -> list[BlockShape]:
+        shapes = []
+        for number, group in enumerate(self._stock.kv_cache_config.transfer_groups):
+            ranges = [each for target in targets for each in target.groups[number]]
+            # Decode would count the group as landed. Only where several ranks share a target may another write it.
+            if group.layer_names and not ranges and not (is_at_least("0.36") and self.ranks > peer.ranks):
+                raise UnknownVllm(f"this vLLM writes nothing for cache group {number}")
+            # A stage that has no layer of the group cannot tell, and so accepts a state's blocks too.
+            holds_state = all(isinstance(self._stock._layer_specs[name], MambaSpec) for name in group.layer_names)
+            shapes.append(BlockShape(sum(each.size for each in ranges), len(ranges), holds_state))
         return shapes
 
+    def block_shapes(self, peer: Peer) -> Sequence[BlockShape]:
+        if peer.engine_id not in self._shapes:
+            raise ValueError("its KV blocks could not be mapped onto ours")
+        return self._shapes[peer.engine_id]
+
     def post(self, peer: Peer, source: Blocks, target: Blocks, notify: str) -> tuple[list[Transfer], bool]:
-        stock, ours, key = self._stock, [list(group) for group in source], notify
-        notification = f"{notify}:{count_blocks(target)}"
-        theirs = RemoteMeta([list(group) for group in target], "", 0, peer.engine_id, notification)
-        in_kernel_blocks = stock._logical_to_kernel_block_ids(ours, stock._physical_blocks_per_logical_kv_block)
-        handles = self.toolbox.handles = list[object]()
-        failed = self.toolbox.failed_handles = list[object]()
+        notification, transfers = f"{notify}:{count_blocks(target)}:{self.ranks}".encode(), list[NixlTransfer]()
         try:
-            stock._xfer_blocks_for_req(key, ReqMeta(ours, in_kernel_blocks, self.ranks, remote=theirs))
-            is_whole = bool(handles) and key not in stock._send_failures
+            for to in self._targets[peer.engine_id]:
+                (ours, theirs), (sources, targets) = to.prepared, to.descriptors.indexes(source, target)
+                if len(sources):
+                    handle = self._agent.make_prepped_xfer("WRITE", ours, sources, theirs, targets, notification)
+                    transfers.append(NixlTransfer(self._agent, handle, self.keeps_connections))
+                else:  # other ranks hold these groups, but decode counts every block from each of its writers
+                    self._agent.send_notif(to.agent_name, notification)
         except Exception:
-            if not handles:
-                raise
-            is_whole = False
-        finally:
-            stock._send_failures.discard(key)
-        unknowable = failed if self.keeps_connections else []
-        return [NixlTransfer(stock.nixl_wrapper, handle, handle in unknowable) for handle in handles], is_whole
+            log.exception("kvpush: cannot write to %r", peer.engine_id)
+            return [*transfers], False
+        return [*transfers], all(transfer.was_posted for transfer in transfers)
 
     # Decode.
 
-    def begin_receive(self, request_id: str, blocks: Blocks, prefill: Peer) -> None:
-        source = {"remote_engine_id": prefill.engine_id, "remote_host": prefill.host, "remote_port": prefill.port}
-        more = {"tp_size": prefill.ranks, "remote_request_id": request_id, "remote_block_ids": ()}
-        metadata = NixlConnectorMetadata()
-        metadata.add_new_req_to_recv(request_id, [list(group) for group in blocks], source | more)
-        self._stock.start_load_kv(metadata)
+    def count_writers(self, prefill: Peer) -> int:
+        """How many of a connected peer's ranks write to this one. Since 0.36, replicated KV comes from only one."""
+        if is_at_least("0.36"):
+            return sum(self.toolbox.newer_stock._push_senders[prefill.engine_id].values())
+        return prefill.stages * max(1, prefill.ranks // self.ranks)
 
     def read_notifications(self) -> list[tuple[str, int]]:
         """Returns the request id and the block count of each slice that has landed."""
         landed = []
-        for notifications in self._stock.nixl_wrapper.get_new_notifs().values():
+        for notifications in self._agent.get_new_notifs().values():
             for notification in notifications:
-                request_id, *numbers = notification.decode(errors="replace").rsplit(":", 2)  # vLLM adds a rank count
+                request_id, *numbers = notification.decode(errors="replace").rsplit(":", 2)
                 if len(numbers) == 2 and numbers[0].isdecimal():
                     landed.append((request_id, int(numbers[0])))
         return landed
 
     def report_receives(self, landed: set[str], failed: set[str]) -> TransferResults:
-        """Lets vLLM convert the landed blocks as the layout needs, and returns its report of landed and failed
-        requests.
-        """
-        for request_id in landed:
-            self._stock._recving_transfers.setdefault(request_id, [])
-        for request_id in failed:
-            self._stock._recving_metadata.pop(request_id, None)
-        results = self._stock.get_transfer_results()
-        results.finished_recving |= failed
-        results.failed_recving |= failed
-        return results
-
-
-def _without_locks(make_agent: Callable[[str, object], object]) -> Callable[[str, object], object]:
-    """One thread at a time owns the agent, so NIXL's own lock guards nothing. But LIBFABRIC holds that lock while it
-    waits, for up to a minute, for a peer's handshake, and no other peer could be added meanwhile."""
-
-    def make(name: str, config: protocols.AgentConfig) -> object:
-        require(config, protocols.AgentConfig)
-        config.sync_mode = None
-        return make_agent(name, config)
-
-    return cast(Callable[[str, object], object], make)
+        """Landed blocks need no conversion, since a push is between blocks of one size and order."""
+        return KVConnectorTransferResults(finished_recving=landed | failed, failed_recving=failed)

@@ -31,6 +31,8 @@ class Server:
         self.ranks, self.stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         self.max_requests = config.scheduler_config.max_num_seqs
         self.kv_cache_tokens: int | None = getattr(config.cache_config, "kv_cache_size_tokens", None)
+        window = config.model_config.get_sliding_window()
+        self.has_sliding_window = bool(window and window < config.model_config.max_model_len)
         self.http_options = _http_options(app.state.args)
         self.logs_requests = not getattr(app.state.args, "disable_uvicorn_access_log", False)
 
@@ -69,8 +71,12 @@ def _http_options(flags: object) -> HttpOptions:
 
 @cache
 def is_qualified() -> bool:
+    """It can be false only beside a stock connector, which then runs without what needs vLLM's private parts."""
     try:
         check_vllm_version()
+        from kvpush_connector.vllm_adapter.expectations import check_vllm  # which needs a vLLM to be installed
+
+        check_vllm(with_engine=False)
     except UnknownVllm:
         return False
     return True

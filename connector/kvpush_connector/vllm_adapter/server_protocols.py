@@ -37,7 +37,6 @@ class RequestTimes(Protocol):
 
 
 class RequestOutput(Protocol):
-    prompt_token_ids: Sequence[int] | None
     metrics: RequestTimes | None
     kv_transfer_params: dict[str, object] | None
     outputs: Sequence[CompletionOutput]
@@ -50,6 +49,7 @@ Outputs = AsyncGenerator[RequestOutput, None]
 
 
 class Detokenizer(Protocol):
+    def num_output_tokens(self) -> int: ...
     def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None: ...
 
 
@@ -59,6 +59,8 @@ class LogprobsProcessor(Protocol):
 
 class RequestState(Protocol):
     is_prefilling: bool
+    prompt_len: int
+    request_index: int  # among its prompt's sequences
     parent_req: object  # set for each of several sequences
     detokenizer: Detokenizer
     logprobs_processor: LogprobsProcessor
@@ -87,8 +89,32 @@ class EngineClient(Protocol):
     def shutdown(self, timeout: float | None = None) -> None: ...
 
 
+class Refusals(Protocol):
+    """vLLM's exceptions for a request that it turns away, and that another engine may take."""
+
+    GracefulHTTPError: type[Exception]
+    RetryableRequestError: type[Exception]
+
+
+class RefusalsSince035(Protocol):
+    EngineUnhealthyError: type[Exception]
+
+
+class Flags(Protocol):
+    """Those of `vllm serve` that routers honour in its place."""
+
+    allowed_origins: object
+    allowed_methods: object
+    allowed_headers: object
+    allow_credentials: bool
+    sse_keep_alive_interval: float
+    disable_uvicorn_access_log: bool
+
+
 class AppState(Protocol):
-    args: object  # the flags of `vllm serve`
+    """It has no class to check. The first request reads all three, and that is the pod's startup probe."""
+
+    args: Flags
     vllm_config: VllmConfig
     engine_client: EngineClient
 

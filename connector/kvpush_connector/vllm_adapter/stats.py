@@ -59,9 +59,6 @@ class RankStats:
         with self._lock:
             self._stats.record_failed_handshake()
 
-    def record_failed_transfer(self) -> None:
-        """Does nothing. vLLM calls it for each failed post, but `record_write` counts a failed write once."""
-
     def record_peer_slots(self, used: int) -> None:
         updates = MetricUpdates()
         updates.record_peer_slots(used)

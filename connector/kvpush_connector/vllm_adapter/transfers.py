@@ -1,4 +1,4 @@
-"""One posted NIXL write, and when its handle may be released. It does not import vLLM."""
+"""One posted NIXL transfer, and when its handle may be released. It does not import vLLM."""
 
 import logging
 
@@ -9,13 +9,19 @@ log = logging.getLogger("vllm.kvpush")
 
 
 class NixlTransfer:
-    """One posted write. Its holder must poll it until it ends, because dropping it would release the handle."""
+    """Posts a transfer. Its holder must poll it until it ends, because dropping it would release the handle."""
 
     size, descriptors, post_seconds = 0, 0, 0.0
 
-    def __init__(self, agent: NixlAgent, handle: object, is_unknowable: bool) -> None:
-        """A LIBFABRIC post that fails may have started some of its parts, and NIXL then never says when they end."""
-        self._agent, self._handle, self._is_unknowable = agent, handle, is_unknowable
+    def __init__(self, agent: NixlAgent, handle: object, is_libfabric: bool) -> None:
+        self._agent, self._handle = agent, handle
+        try:
+            self.was_posted = agent.transfer(handle) != "ERR"
+        except Exception as error:
+            log.warning("kvpush: NIXL could not post a transfer: %r", error)
+            self.was_posted = False
+        # A LIBFABRIC post that fails may have started some of its parts, and NIXL then never says when they end.
+        self._is_unknowable = is_libfabric and not self.was_posted
 
     def poll(self) -> TransferState:
         if self._is_unknowable:
@@ -38,4 +44,4 @@ class NixlTransfer:
             self._agent.release_xfer_handle(self._handle)
         except Exception:  # UCX refuses while it cannot stop the write
             return TransferState.RUNNING
-        return TransferState.DONE if state == "DONE" else TransferState.FAILED
+        return TransferState.DONE if state == "DONE" and self.was_posted else TransferState.FAILED

@@ -1,8 +1,8 @@
-"""Puts a request ahead of the others that wait in vLLM's scheduler, under either of its policies.
+"""Puts requests ahead of the others that wait in vLLM's scheduler, under either of its policies.
 
-vLLM tells a connector of a request just before it joins the queue. So the move is made by a wrapper around the call
-that adds it, which the first request to arrive puts in place: the scheduler does not exist when the connector is made.
-vLLM still takes first the requests that it has preempted, or whose KV has come.
+The queue is reordered at most once for each step, just before vLLM reads it. Doing so for each arrival would cost the
+square of a request's sequences, of which there can be thousands. The first such request puts that wrapper in place,
+because the scheduler does not exist when the connector is made. vLLM still takes first the requests whose KV has come.
 """
 
 from kvpush_connector.vllm_adapter import protocols
@@ -12,27 +12,31 @@ FIRST_PRIORITY = -1  # routers give the others none, which is 0
 
 
 class WaitingLine:
-    def __init__(self, engine: protocols.BuiltEngineCore) -> None:
+    def __init__(self, engine: protocols.EngineCore) -> None:
         self._engine, self._is_hooked = engine, False
-        self._ahead: list[protocols.VllmRequest] = []  # those that have been moved and may still wait, in order
+        self._ahead: set[str] = set()  # the ids of those that go first, and may still wait
+        self._has_arrivals = False
 
-    def request_arrived(self, request: Request, goes_first: bool) -> None:
+    def put_first(self, request: Request) -> None:
+        """Call it as the request arrives. It keeps its place among the others that go first."""
         if not self._is_hooked:
             self._hook(self._engine.scheduler)
-        if goes_first:
-            request.raw.priority = FIRST_PRIORITY
-            self._ahead.append(request.raw)
+        request.raw.priority, self._has_arrivals = FIRST_PRIORITY, True
+        self._ahead.add(request.id)
 
     def _hook(self, scheduler: protocols.Scheduler) -> None:
-        add_request, self._is_hooked = scheduler.add_request, True
+        schedule, self._is_hooked = scheduler.schedule, True
 
-        def add_and_reorder(request: protocols.VllmRequest) -> None:
-            add_request(request)
-            if self._ahead and self._ahead[-1] is request:
-                waiting = set(map(id, scheduler.waiting))
-                self._ahead = [each for each in self._ahead if id(each) in waiting]
-                for each in reversed(self._ahead):
-                    scheduler.waiting.remove_request(each)
-                    scheduler.waiting.prepend_request(each)
+        def reorder_and_schedule(*args: object, **kwargs: object) -> protocols.SchedulerOutput:
+            if self._has_arrivals:
+                self._reorder(scheduler.waiting)
+            return schedule(*args, **kwargs)
 
-        scheduler.add_request = add_and_reorder  # type: ignore[method-assign]
+        scheduler.schedule = reorder_and_schedule
+
+    def _reorder(self, waiting: protocols.RequestQueue) -> None:
+        ahead = [each for each in waiting if each.request_id in self._ahead]
+        self._ahead, self._has_arrivals = {each.request_id for each in ahead}, False
+        waiting.remove_requests(ahead)
+        for each in reversed(ahead):
+            waiting.prepend_request(each)

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from kvpush_connector.caches import cache_variables
 from kvpush_connector.contract import SPAN_VARIABLE, Span
-from kvpush_connector.group.meeting import ROUTE, Guest, Host
-from kvpush_connector.group.roll import Report, Roll
+from kvpush_connector.group.group_status import GroupStatus, Report
+from kvpush_connector.group.rendezvous import ROUTE, Follower, Leader
 from kvpush_connector.group.servers import plan_servers
 from kvpush_connector.shape import Shape
 from kvpush_connector.transport.rank_channel import Addresses
@@ -71,13 +71,13 @@ def test_the_second_node_of_a_tensor_group_is_headless_and_its_ranks_listen_ther
 
 def test_an_engine_serves_only_while_every_pod_is_well_and_heard():
     well = reports(2, is_well=True)
-    assert Roll(well, {"set-1": 1}).problem is None
-    assert "set-1" in Roll([well[0], replace(well[1], is_well=False)], {}).problem
-    assert (Roll(well, {"set-1": 5}).problem, Roll(well, {"set-1": 5}).lost) == (
+    assert GroupStatus(well, {"set-1": 1}).problem is None
+    assert "set-1" in GroupStatus([well[0], replace(well[1], is_well=False)], {}).problem
+    assert (GroupStatus(well, {"set-1": 5}).problem, GroupStatus(well, {"set-1": 5}).lost) == (
         "pod set-1 of its engine is silent",
         None,
     )
-    assert Roll(well, {"set-1": 31}).lost == "set-1"
+    assert GroupStatus(well, {"set-1": 31}).lost == "set-1"
 
 
 async def until(condition):
@@ -87,10 +87,10 @@ async def until(condition):
 
 
 @pytest.fixture
-async def meeting():
+async def rendezvous():
     """The host of pods 3 to 5, and a function that has another pod attend."""
-    host, app = Host(reports(1, first=3)[0], Shape(tensor=3, pods=3)), web.Application()
-    app.router.add_get(ROUTE, host.receive_guest)
+    leader, app = Leader(reports(1, first=3)[0], Shape(tensor=3, pods=3)), web.Application()
+    app.router.add_get(ROUTE, leader.receive_follower)
     runner = web.AppRunner(app, shutdown_timeout=0.01)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -98,40 +98,40 @@ async def meeting():
         stack.push_async_callback(runner.cleanup)
 
         async def join(number):
-            guest = Guest(reports(1, first=number)[0], "set-3", f"http://127.0.0.1:{runner.addresses[0][1]}")
+            follower = Follower(reports(1, first=number)[0], "set-3", f"http://127.0.0.1:{runner.addresses[0][1]}")
             session = await stack.enter_async_context(aiohttp.ClientSession())
-            attending = asyncio.create_task(guest.attend(session))
+            attending = asyncio.create_task(follower.attend(session))
 
             async def leave():
                 attending.cancel()
                 await session.close()
 
             stack.push_async_callback(leave)
-            return guest, leave
+            return follower, leave
 
-        yield host, join
+        yield leader, join
 
 
-async def test_a_meeting_begins_only_with_all_of_its_own_pods_and_one_that_left_early_does_not_count(meeting):
-    host, join = meeting
+async def test_a_rendezvous_begins_only_with_all_of_its_own_pods_and_one_that_left_early_does_not_count(rendezvous):
+    leader, join = rendezvous
     await join(7)  # of the next engine, at an address that DNS still gives
     _, leave = await join(4)
-    await until(lambda: host.awaited() == "set-5")
+    await until(lambda: leader.awaited() == "set-5")
     await leave()
-    await until(lambda: host.awaited() == "set-4, set-5")
-    assert (host.roll(), host.left) == (None, None)
+    await until(lambda: leader.awaited() == "set-4, set-5")
+    assert (leader.status(), leader.left) == (None, None)
 
 
-async def test_a_pod_that_hangs_up_ends_the_meeting_and_its_successor_cannot_join_it(meeting):
-    host, join = meeting
-    (guest, _), (_, leave) = await join(4), await join(5)
-    await until(host.roll)
-    await host.send()
-    await until(guest.roll)
-    assert [each.pod for each in guest.roll().reports] == ["set-3", "set-4", "set-5"]
+async def test_a_pod_that_hangs_up_ends_the_rendezvous_and_its_successor_cannot_join_it(rendezvous):
+    leader, join = rendezvous
+    (follower, _), (_, leave) = await join(4), await join(5)
+    await until(leader.status)
+    await leader.send()
+    await until(follower.status)
+    assert [each.pod for each in follower.status().reports] == ["set-3", "set-4", "set-5"]
     await leave()
-    await until(lambda: host.left == "set-5")
-    async with aiohttp.ClientSession() as session, session.ws_connect(guest._url + ROUTE) as successor:
+    await until(lambda: leader.left == "set-5")
+    async with aiohttp.ClientSession() as session, session.ws_connect(follower._url + ROUTE) as successor:
         await successor.send_bytes(msgspec.json.encode(reports(1, first=5)[0]))
         assert (await successor.receive(5)).type is aiohttp.WSMsgType.CLOSE
 

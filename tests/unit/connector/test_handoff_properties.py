@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Fail, Send, StartAnswer, Unpin, Write
-from kvpush_connector.handoff.messages import Container, Envelope, Outcome, Peer, Prompt, SampledToken
+from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Container, Envelope, Outcome, Peer, Prompt, SampledToken
 from kvpush_connector.handoff.peers import Peers
 from kvpush_connector.handoff.prefill import PrefillSide
 
@@ -64,7 +64,7 @@ class World(RuleBasedStateMachine):
             effects, side.effects = side.effects, []
             for effect in effects:
                 if isinstance(effect, Send):
-                    self.network.append(Envelope(me, Container(), effect.to, effect.message))
+                    self.network.append(Envelope(me, Container(), effect.to, effect.message, PROTOCOL_VERSION))
                 elif isinstance(effect, Write):
                     self.writes.append(effect)
                 elif isinstance(effect, Unpin) and side is self.prefill:

@@ -6,8 +6,10 @@ import pytest
 from kvpush_connector.contract import Progress
 from kvpush_connector.handoff.effects import Ended, Reconnect
 from kvpush_connector.handoff.messages import (
+    OLDEST_VERSION,
     PROTOCOL_VERSION,
     Advancing,
+    Cached,
     Container,
     Envelope,
     NotMe,
@@ -176,15 +178,14 @@ def test_a_follow_up_turn_that_queues_on_decode_renews_its_lease(story):
     assert len(story.prefill_pinned) == PROMPT_BLOCKS
 
 
-def test_a_peer_of_the_first_release_is_read_and_is_sent_only_what_it_knows():
+def test_peers_of_the_last_release_and_of_later_ones_are_read_and_are_sent_only_what_they_know():
     peers, old, new = Peers(DECODE), Peer("old", "old", 1, 1), Peer("new", "new", 1, 1)
-    first_release = msgspec.to_builtins(Envelope(old, Container(), DECODE, Ping()))
-    del first_release["version"]
+    last_release = msgspec.to_builtins(Envelope(old, Container(), DECODE, Ping(), OLDEST_VERSION))
     later = msgspec.to_builtins(Envelope(new, Container(), DECODE, Ping(), PROTOCOL_VERSION + 1)) | {"unheard_of": 1}
-    for fields in (first_release, later):
+    for fields in (last_release, later):
         assert peers.open(msgspec.convert(fields, Envelope)).is_ours
-    assert [peers.understands(peer, Advancing("a", 1)) for peer in (old, new)] == [False, True]
-    assert peers.understands(old, Ping())
+    assert [peers.understands(peer, Cached("a", 1, None)) for peer in (old, new)] == [False, True]
+    assert peers.understands(old, Advancing("a", 1))
 
 
 def test_a_decode_that_is_full_keeps_its_kv_for_many_leases(story):
@@ -259,7 +260,7 @@ def test_a_report_from_kubernetes_names_only_the_process_of_that_container():
         new: Container("pod", 104),
         other: Container("pod2", 50),
     }.items():
-        peers.open(Envelope(peer, container, DECODE, Ping()))
+        peers.open(Envelope(peer, container, DECODE, Ping(), PROTOCOL_VERSION))
     assert peers.ended_with("pod", finished_at=100) == [old]
 
 
@@ -268,11 +269,13 @@ def test_a_prefill_endpoint_that_spans_pods_is_gone_only_when_each_of_them_has_e
 
     def knowing_it():
         peers = Peers(DECODE)
-        peers.open(Envelope(old, Container("first", 50, ("second",)), DECODE, Ping()))
+        peers.open(Envelope(old, Container("first", 50, ("second",)), DECODE, Ping(), PROTOCOL_VERSION))
         return peers
 
     def not_me(peers, second_pod):
-        return peers.open(Envelope(new, Container("first", 200, (second_pod,)), DECODE, NotMe(old))).gone
+        return peers.open(
+            Envelope(new, Container("first", 200, (second_pod,)), DECODE, NotMe(old), PROTOCOL_VERSION)
+        ).gone
 
     peers = knowing_it()
     assert (peers.ended_with("first", 100), peers.ended_with("second", 100)) == ([], [old])

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from itertools import pairwise
@@ -8,6 +9,8 @@ import pytest
 from kvpush_connector.contract import engine_name, mint_engine_id
 from kvpush_connector.fabric import visible_efas
 from kvpush_connector.launcher import vllm_arguments
+from kvpush_connector.payload import install_payload
+from kvpush_lab.processes import process_status, wait_until
 
 
 def test_each_start_has_a_new_id_and_the_same_name():
@@ -47,12 +50,33 @@ def test_a_pod_with_an_ipv6_address_listens_on_ipv6(address, given, hosts):
     assert [value for flag, value in pairwise(arguments) if flag == "--host"] == hosts
 
 
-def test_it_handles_sigterm_during_its_checks_since_the_kernel_would_drop_that_for_a_containers_first_process():
-    stopped_in_a_check = """
-import signal, sys
-from kvpush_connector import launcher
-launcher._check = lambda config: (signal.raise_signal(signal.SIGTERM), sys.exit("it went on"))
-launcher.main()
+VLLM = """
+import os, signal, sys, time
+from kvpush_connector.lone_server import note_first_request
+signal.signal(signal.SIGTERM, signal.SIG_IGN if sys.argv[1] == "loads" else lambda *_: sys.exit(7))
+if sys.argv[1] != "loads":
+    note_first_request()
+print(os.getpid(), flush=True)
+os.kill(os.getpid(), signal.SIGKILL) if sys.argv[1] == "crashes" else time.sleep(60)
 """
-    arguments = ["model", "--kv-transfer-config", '{"kv_connector": "KVPushConnector"}']
-    assert subprocess.run([sys.executable, "-c", stopped_in_a_check, *arguments], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(("stage", "status"), [("loads", 0), ("serves", 7), ("crashes", 137)])
+def test_a_server_is_killed_while_it_starts_and_drained_once_it_has_served(stage, status):
+    launch = "import sys; from kvpush_connector.lone_server import *; sys.exit(run_lone_server(sys.argv[1:]))"
+    command = [sys.executable, "-c", launch, sys.executable, "-c", VLLM, stage]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.readline()
+        if stage != "crashes":
+            wait_until(lambda: int(process_status(launcher.pid, "SigCgt"), 16) >> (signal.SIGTERM - 1) & 1, "a handler")
+            launcher.terminate()
+        assert launcher.communicate(timeout=10) == (b"", None)  # the pipe closes only when the server has ended too
+    assert launcher.returncode == status
+
+
+def test_it_handles_sigterm_before_its_imports_since_the_kernel_would_drop_that_for_a_containers_first_process(
+    tmp_path,
+):
+    script = install_payload(tmp_path)
+    (tmp_path / "kvpush_connector" / "launcher.py").write_text("import signal; signal.raise_signal(signal.SIGTERM)")
+    assert subprocess.run([sys.executable, script], check=False).returncode == 0

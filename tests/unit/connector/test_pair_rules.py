@@ -46,6 +46,20 @@ def test_near_misses_pair(sizes, layout):
     assert why(*sizes, **layout) is None
 
 
+@pytest.mark.parametrize("connector", [Connector.NIXL_PUSH, Connector.NIXL_PULL])
+def test_a_stock_connector_never_pairs_with_a_sliding_window_on_any_vllm(connector):
+    assert "wrong tokens" in why(1, 1, connector=connector, window_tokens=128)
+    unqualified = [replace(engine(role, 1, connector), layout=None, has_sliding_window=True) for role in Role]
+    assert "KVPush" in why_cannot_pair(*unqualified)
+    assert why(1, 1, window_tokens=128) is why(1, 1, connector=connector, window_tokens=4096) is None
+
+
+def test_engines_with_different_internal_keys_do_not_pair():
+    assert "restartToken" in why_cannot_pair(
+        replace(engine(Role.PREFILL, 1), key_fingerprint="a"), engine(Role.DECODE, 1)
+    )
+
+
 def test_engines_that_disagree_are_refused_with_the_flag():
     def why_not(**decodes):
         return why_cannot_pair(
@@ -62,13 +76,12 @@ def test_an_engine_of_the_first_release_pairs_as_it_did():
     assert why_cannot_pair(engine(Role.PREFILL, 1, kv_heads=1), old) is None
 
 
-@pytest.mark.parametrize("wide", [{"pipeline_parallel_size": 2}, {"pods": 2}])
-def test_a_wide_prefill_engine_needs_a_decode_engine_that_knows_of_stages_and_pods(wide):
-    prefill, decode = replace(engine(Role.PREFILL, 2), **wide), engine(Role.DECODE, 2)
+def test_an_engine_that_names_no_protocol_pairs_with_none_that_does():
+    prefill, decode = replace(engine(Role.PREFILL, 2), protocol_version=5), engine(Role.DECODE, 2)
     assert "restartToken" in why_cannot_pair(prefill, decode)
     assert why_cannot_pair(prefill, replace(decode, protocol_version=4)) is None
 
 
 def test_a_pipeline_cannot_push_a_sliding_window_to_more_ranks():
     prefill = replace(engine(Role.PREFILL, 1, window_tokens=128), pipeline_parallel_size=2)
-    assert "sliding window" in why_cannot_pair(prefill, replace(engine(Role.DECODE, 2), protocol_version=4))
+    assert "sliding window" in why_cannot_pair(prefill, engine(Role.DECODE, 2))

@@ -1,6 +1,6 @@
-from kvpush_connector.contract import PushTime
 from kvpush_connector.engine.push_times import FRESH_SECONDS, PushTimes
 from kvpush_connector.metrics import PushRecord
+from kvpush_connector.transfer_params import PushTime
 
 
 def test_only_the_latest_large_push_to_each_peer_is_listed_and_not_for_long():

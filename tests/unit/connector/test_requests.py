@@ -1,12 +1,12 @@
 from types import SimpleNamespace
 
-from kvpush_connector.handoff.requests import PrefillParams, handoff_id
-from kvpush_connector.vllm_adapter.request import Request, describe_prompt
+from kvpush_connector.transfer_params import TransferParams
+from kvpush_connector.vllm_adapter.request import Request, describe_prompt, read_transfer_params
 
 
 def request(**changes):
     plain = {"prompt_token_ids": [1, 2, 3], "lora_request": None, "mm_features": [], "cache_salt": None}
-    return Request(SimpleNamespace(request_id="id", **plain | changes))
+    return Request(SimpleNamespace(request_id="id", prefill_stats=None, **plain | changes))
 
 
 def image(identifier, offset=1):
@@ -32,5 +32,10 @@ def test_whatever_changes_the_kv_changes_the_digest():
 
 
 def test_with_no_id_of_its_own_a_handoff_goes_by_the_requests():
-    assert handoff_id(PrefillParams(), "cmpl-abc-0-9f3a77b1") == "cmpl-abc-0"
-    assert handoff_id(PrefillParams("given"), "cmpl-abc-0-9f3a77b1") == "given"
+    assert TransferParams().handoff("cmpl-abc-0-9f3a77b1") == "cmpl-abc-0"
+    assert TransferParams(handoff_id="given").handoff("cmpl-abc-0-9f3a77b1") == "given"
+
+
+def test_a_bad_parameter_never_makes_a_resume_start_afresh_or_a_decode_leg_compute_its_prompt():
+    params = read_transfer_params({"do_remote_prefill": True, "journal": [[[1], 1]], "first_token": None}, "id")
+    assert params == TransferParams(do_remote_prefill=True, journal=[[[1], 1]])

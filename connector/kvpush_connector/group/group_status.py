@@ -15,13 +15,15 @@ class Report(msgspec.Struct, frozen=True):
     pod: str
     uid: str
     address: str
+    weights: str = ""  # the fingerprint of those that it is to load
     is_well: bool = False  # each of its API servers passes its health check
     is_stopping: bool = False
     has_drained: bool = False  # it has no API server left
+    is_compiling: bool = False  # a kernel, for which the ranks of every pod wait
 
 
 @dataclass(frozen=True)
-class Roll:
+class GroupStatus:
     """The latest report of every pod, by place, as one of them knows it."""
 
     reports: Sequence[Report]

@@ -1,0 +1,153 @@
+"""Agents' clients, on one prefill and two decode engines behind two routers that have tenants and default settings.
+
+Only decode has the flags that shape usage and limit logprobs. The last test kills an engine.
+"""
+
+import asyncio
+import itertools
+import json
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+
+from kvpush_connector.contract import Role
+from kvpush_lab import client
+from kvpush_lab.engines import Model
+from kvpush_lab.processes import wait_until
+from kvpush_lab.scenarios.agents import agent_turn
+from kvpush_lab.scenarios.apis import Answer, Api
+from tests.support.asking import fresh_prompt, identity
+from tests.support.silent_proxy import silent_proxy
+
+QUICK_STEPS = json.dumps({"pace_base_ms": 10, "pace_token_ms": 0.01})
+FLAGS = [f"--hf-overrides={QUICK_STEPS}", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+FLAGS += [f"--served-model-name={Model.PACED.served_name}"]
+KEY = {"X-Api-Key": "a"}
+
+
+@pytest.fixture(scope="module")
+def fleet(stack):
+    stack.engine_variables = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    prefill = stack.start_engine(Role.PREFILL, Model.PACED_LONG, flags=FLAGS)
+    only_decode = ["--enable-prompt-tokens-details", "--max-logprobs=40"]
+    decodes = [stack.start_engine(Role.DECODE, Model.PACED_LONG, flags=FLAGS + only_decode) for _ in range(2)]
+    stack.wait_for_engines()
+    (keys := stack.folder / "keys").mkdir()
+    (keys / "a").write_text("a")
+    urls = [stack.start_router(f"--tenant-keys={keys}").url for _ in range(2)]
+    return SimpleNamespace(prefill=prefill, decodes=decodes, urls=urls)
+
+
+def ask(url, body=None):
+    with client.request(url, body, headers=KEY) as response:
+        return list(client.events(response)) if body and body.get("stream") else json.load(response), response.headers
+
+
+def read(events):
+    answer = Answer()
+    for event in events:
+        assert not event.get("error"), event
+        answer.add(event)
+    return answer.text, answer.output_tokens, len(answer.ids)
+
+
+@pytest.mark.parametrize("api", Api)
+def test_no_follow_up_changes_engine_and_only_the_first_turn_needs_prefill(fleet, api):
+    for session in range(4):
+        turns = [ask(fleet.urls[turn % 2] + api, agent_turn(api, f"{api} {session}", turn, 2))[1] for turn in range(4)]
+        assert len({each["X-KVPush-Engine"] for each in turns}) == 1
+        # A plain prompt shows no history, so a router knows that it is cached only once it has seen it.
+        follow_ups = turns[2 if api is Api.COMPLETIONS else 1 :]
+        assert {each["X-KVPush-Served"] for each in follow_ups} == {"local; reason=cached_prefix"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_usage_has_prefills_counts_though_only_decode_has_the_flag(fleet, stream):
+    def usage_of(api, question):
+        texts = f"{api} {stream} " + "word " * 900, "Yes.", question
+        messages = [
+            {"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), texts, strict=True)
+        ]
+        answer, headers = ask(fleet.urls[0] + api, api.body("", 2, stream) | {"messages": messages})
+        assert headers["X-KVPush-Served"] == "split"
+        return [each["usage"] for each in (answer if stream else [answer]) if each.get("usage")][-1]
+
+    unseen, partly_seen = usage_of(Api.CHAT, "Why?"), usage_of(Api.CHAT, "And? " * 900)
+    assert unseen["prompt_tokens_details"]["cached_tokens"] == 0
+    assert partly_seen["prompt_tokens_details"]["cached_tokens"] == unseen["prompt_tokens"] // 64 * 64
+    usage = usage_of(Api.MESSAGES, "Why?")
+    assert usage["cache_read_input_tokens"] == 0
+    assert usage["input_tokens"] + usage["cache_creation_input_tokens"] == pytest.approx(unseen["prompt_tokens"], abs=5)
+
+
+def test_a_stored_response_has_the_usage_that_its_client_was_given(fleet):
+    for ending in ("first " * 400, "second " * 600):
+        posted, _ = ask(fleet.urls[0] + Api.RESPONSES, Api.RESPONSES.body("stored " * 600 + ending, 2, False))
+        assert ask(f"{fleet.urls[1]}{Api.RESPONSES}/{posted['id']}")[0]["usage"] == posted["usage"]
+    assert 500 < posted["usage"]["input_tokens_details"]["cached_tokens"] < 700
+
+
+def test_a_limit_that_only_decode_has_raised_holds_for_a_long_prompt_too(fleet):
+    body = Api.CHAT.body("limit " * 900, 2, False) | {"logprobs": True, "top_logprobs": 30}
+    (choice,) = ask(fleet.urls[0] + Api.CHAT, body)[0]["choices"]
+    assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 30
+
+
+def test_thousands_of_sequences_that_go_first_hang_no_engine(fleet):
+    body = {"prompt": "hi", "n": 2048, "max_tokens": 1, "kv_transfer_params": {"goes_first": True}}
+    assert len(client.request_json(fleet.decodes[0].url + Api.COMPLETIONS, body, timeout=60)["choices"]) == 2048
+    assert identity(fleet.decodes[0])["problem"] is None
+
+
+def test_a_stream_that_is_left_early_is_charged_what_the_engine_made(fleet):
+    def charged(kind):
+        return client.Scrape(fleet.urls[0]).total("kvpush_router_tenant_tokens_total", kind=kind)
+
+    def made():
+        return sum(client.Scrape(each.url).total("vllm:generation_tokens_total") for each in fleet.decodes)
+
+    before = charged("prompt"), charged("completion"), made()
+    body = {"prompt": [fresh_prompt(150), fresh_prompt(50)], "n": 2, "max_tokens": 9000, "stream_interval": 50}
+    with client.request(fleet.urls[0] + Api.COMPLETIONS, body | {"stream": True}, headers=KEY) as response:
+        assert len([event for event, _ in zip(client.events(response), range(8), strict=False)]) == 8
+    assert wait_until(lambda: charged("prompt") - before[0], "the charge") == 200
+    assert 200 < charged("completion") - before[1] == pytest.approx(made() - before[2], abs=12)
+
+
+async def test_requests_whose_connections_die_silently_are_answered_all_the_same(stack, fleet):
+    bodies = [Api.CHAT.body(f"silence {stream} " * 200, 40, stream) for stream in (False, True)]
+    expected = [(await asyncio.to_thread(ask, fleet.prefill.url + Api.CHAT, body))[0] for body in bodies]
+    async with silent_proxy(fleet.decodes[0].url, after_bytes=1500) as proxy, aiohttp.ClientSession() as session:
+        members = [f"--prefill={fleet.prefill.url}", f"--decode={proxy.url}"]
+        router = await asyncio.to_thread(stack.start_router_for, members, "--fallback-policy=Fail")
+
+        async def answer(body):
+            async with session.post(router.url + Api.CHAT, json=body) as response:
+                lines = (await response.read()).splitlines()
+            return read(json.loads(line.removeprefix(b"data: ")) for line in lines if b"{" in line)
+
+        proxy.marks = {b"silence False", b"silence True"}
+        assert await asyncio.gather(*map(answer, bodies)) == [read([expected[0]]), read(expected[1])]
+        assert not proxy.marks
+    router.daemon.kill()
+
+
+def test_every_agents_stream_survives_its_engine(fleet):
+    """Sessions are tried until each API has one on the engine that is killed."""
+    victim, streams = fleet.decodes[0], {}
+    with ExitStack() as opened:
+        for api, session in itertools.product(Api, range(32)):
+            if api not in streams:
+                body = agent_turn(api, f"kill {session}", 2, max_tokens=400)
+                response = opened.enter_context(client.request(fleet.urls[len(streams) % 2] + api, body, 60, KEY))
+                if response.headers["X-KVPush-Engine"] == victim.name:
+                    streams[api] = body, response
+                else:
+                    response.close()
+        victim.daemon.kill()
+        unbroken = {api: opened.enter_context(client.request(fleet.prefill.url + api, streams[api][0])) for api in Api}
+        for api in Api:
+            assert read(client.events(streams[api][1])) == read(client.events(unbroken[api]))
+    assert sum(client.Scrape(url).total("kvpush_router_resumed_streams_total") for url in fleet.urls) == len(Api)
