@@ -1,12 +1,16 @@
 """The router: one OpenAI-compatible server in front of a resource's prefill and decode engines.
 
-A request goes through four packages. Each may import only those below it.
+Start at `http.server.Server._handle`, which shows a request from top to bottom. Each package may import only those
+below it.
 
-    api         HTTP in and out: the server, the key check, and one codec for each of the four APIs.
-    execution   Sends the request where it was placed, and asks for a new placement after a failure.
+    http        The server, the key check and the reply. Its `limits` bound what a client can cost.
+    request     Sends a request where it was placed, asks for a new placement after a failure, and resumes streams.
+    codecs      Reads and writes the bodies of each API. It does no I/O.
+    telemetry   Metrics, logs and traces. It decides nothing.
     scheduling  Decides who serves each attempt, and when to stop trying. It does no I/O.
     fleet       Knows which endpoints and pairs exist, and how they are.
 
-They share `budget`, which bounds the memory of bodies; `clock`, which leaves out the time when the router itself was
-stalled; and `supervisor`, which keeps background tasks alive. `router.Router` wires them together, and `main` runs it.
+A lower package reaches a higher one only through the events that `router.Router` connects. They share `budget`, which
+bounds the memory of bodies; `clock`, which leaves out the time when the router itself was stalled; and `supervisor`,
+which keeps background tasks alive. `main` runs it all.
 """

@@ -6,8 +6,10 @@ Each holder has a `Lease`. There are two ways to make one larger:
 - `reserve` is for a large body, and waits in line. The whole size is taken before the upload goes on, so that half-read
   bodies cannot fill the budget and wait for each other. A share is kept back, so small requests always have room.
 
-A running stream keeps its request only in case it must be resumed. Such a lease is *optional*: when room is short, the
-largest are taken back, and those streams go on without that protection.
+A running stream keeps its request only in case it must be resumed. Such a lease is *optional*: when room is short it is
+taken back, and that stream goes on without the protection. So is the lease of a client that does not read, which is
+then cut off. Of the tenants that have such leases, the one that holds the most loses its largest first, and its readers
+only when it has nothing else to lose.
 
 A tenant's required leases may take only a part of the budget, and its large bodies wait in a line of their own first.
 """
@@ -31,7 +33,7 @@ class Budget:
         self.used = 0
         self._total, self._kept_back = total_bytes, int(total_bytes * KEPT_BACK)
         self._optional: dict[Lease, Callable[[], None]] = {}  # each with what makes its holder let go
-        self._optional_bytes = 0
+        self._optional_bytes = Counter[str]()  # by tenant
         self._line, self._freed = asyncio.Lock(), asyncio.Event()
         self._required, self._waiting = Counter[str](), Counter[str]()  # by tenant, as is the next
         self._own_lines: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -47,18 +49,22 @@ class Budget:
     def _make_room(self, size: int, kept_back: int) -> bool:
         """Takes optional leases back until `size` more bytes fit. If that would not be enough, it takes none."""
         limit = self._total - kept_back - size
-        if self.used - max(0, self._optional_bytes - min(kept_back, self._kept_back)) > limit:
+        if self.used <= limit:
+            return True
+        if self.used - max(0, self._optional_bytes.total() - min(kept_back, self._kept_back)) > limit:
             return False
         while self.used > limit:
-            largest = max(self._optional, key=lambda lease: lease.size)
+            tenant = max(+self._optional_bytes, key=lambda each: self._optional_bytes[each] + self._required[each])
+            own = (each for each in self._optional if each._tenant == tenant and each.size)
+            largest = max(own, key=lambda lease: (not lease.is_for_reader, lease.size))
             self._optional[largest]()
             largest.release()
         return True
 
 
 class Lease:
-    def __init__(self, budget: Budget, tenant: str = "") -> None:
-        self.size, self._budget, self._tenant = 0, budget, tenant
+    def __init__(self, budget: Budget, tenant: str = "", is_for_reader: bool = False) -> None:
+        self.size, self.is_for_reader, self._budget, self._tenant = 0, is_for_reader, budget, tenant
 
     def try_grow(self, more: int, may_take_last: bool = True) -> bool:
         """Without `may_take_last`, it leaves what is kept back.
@@ -93,21 +99,23 @@ class Lease:
 
     def make_optional(self, let_go: Callable[[], None]) -> None:
         self._budget._optional[self] = let_go
-        self._budget._optional_bytes += self.size
+        self._budget._optional_bytes[self._tenant] += self.size
         self._budget._required[self._tenant] -= self.size
         self._budget._freed.set()
 
     def make_required(self) -> None:
         if self._budget._optional.pop(self, None):
-            self._budget._optional_bytes -= self.size
+            self._budget._optional_bytes[self._tenant] -= self.size
             self._budget._required[self._tenant] += self.size
 
     def resize(self, size: int) -> None:
         """Sets the size, whether or not there is room."""
         budget, change, self.size = self._budget, size - self.size, size
+        if not change:
+            return
         budget.used += change
         if self in budget._optional:
-            budget._optional_bytes += change
+            budget._optional_bytes[self._tenant] += change
         else:
             budget._required[self._tenant] += change
         if change < 0:

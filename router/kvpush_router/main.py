@@ -5,17 +5,20 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 
 import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from kvpush_common.open_files import allow_most_open_files
-from kvpush_router.api.connections import Connections
-from kvpush_router.execution.http_pool import IDLE_SECONDS
 from kvpush_router.fleet.monitor import POLL_TIMEOUT_SECONDS
+from kvpush_router.http.limits.connections import Connections
+from kvpush_router.http.tls import Certificate
+from kvpush_router.request.http_pool import IDLE_SECONDS
 from kvpush_router.router import Router
 from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
 
@@ -25,6 +28,7 @@ CONNECT_SECONDS = POLL_TIMEOUT_SECONDS  # an engine that takes no connection in 
 IDLE_CONNECTION_SECONDS = IDLE_SECONDS
 READ_BUFFER_BYTES = 2**15  # for each connection. These buffers are outside the budget, so they are kept small
 UNSENT_BYTES = 2**16  # or the kernel would hold megabytes for each client that does not read
+HANDSHAKE_SECONDS = 5  # for TLS. Until then a connection is not counted as unclaimed
 LAST_WRITE_SECONDS = 0.25  # for the errors that end a drain
 
 
@@ -49,39 +53,59 @@ async def serving(settings: Settings) -> AsyncIterator[Router]:
         read_bufsize=READ_BUFFER_BYTES,
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
-        router = Router(settings, session)
-        runner = web.AppRunner(
-            router.application(),
-            access_log=None,
-            handler_cancellation=True,  # a client that leaves is noticed in every phase
-            max_field_size=MAX_HEADER_BYTES,
-            max_line_size=MAX_HEADER_BYTES,
-            max_headers=MAX_HEADERS,
-            auto_decompress=False,
-            read_bufsize=READ_BUFFER_BYTES,
-            shutdown_timeout=LAST_WRITE_SECONDS,
-        )
-        await runner.setup()
-        assert runner.server
-        connections = Connections(runner.server, router.budget, router.clock, settings.client_stall_seconds)
-        router.start()
-        router.supervisor.keep_running("connection sweeper", connections.close_stalled)
-        try:
-            with closing(await _listen(connections, settings)):
-                yield router
-        finally:
+        router, cert_file, key_file = Router(settings, session), settings.tls_cert_file, settings.tls_key_file
+        certificate = Certificate(cert_file, key_file) if cert_file and key_file else None
+        ports = [(router.application(), settings.port, certificate.context if certificate else None)]
+        if settings.monitoring_port:
+            ports.append((router.monitoring_application(), settings.monitoring_port, None))
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(router.close)
+            router.start()
+            if certificate:
+                router.supervisor.keep_running("certificate reader", certificate.follow)
+            servers = [await stack.enter_async_context(_server_of(app)) for app, _, _ in ports]
             # Not aiohttp's own drain, which stops reading uploads, and waits for its timeout twice.
-            await router.drain.run(settings.drain_seconds)
-            await runner.cleanup()
-            await router.close()
+            stack.push_async_callback(router.drain.run, settings.drain_seconds)
+            for server, (_, port, tls) in zip(servers, ports, strict=True):
+                stack.enter_context(closing(await _listen(router.connections, server, settings.host, port, tls)))
+            yield router
 
 
-async def _listen(connections: Connections, settings: Settings) -> asyncio.Server:
-    loop = asyncio.get_running_loop()
-    listener = await loop.create_server(connections.new_connection, settings.host or None, settings.port, backlog=4096)
+@asynccontextmanager
+async def _server_of(app: web.Application) -> AsyncIterator[web.Server]:
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,  # a client that leaves is noticed in every phase
+        max_field_size=MAX_HEADER_BYTES,
+        max_line_size=MAX_HEADER_BYTES,
+        max_headers=MAX_HEADERS,
+        auto_decompress=False,
+        read_bufsize=READ_BUFFER_BYTES,
+        shutdown_timeout=LAST_WRITE_SECONDS,
+    )
+    await runner.setup()
+    assert runner.server
+    try:
+        yield runner.server
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(
+    connections: Connections, server: web.Server, host: str, port: int, tls: ssl.SSLContext | None
+) -> asyncio.Server:
+    listener = await asyncio.get_running_loop().create_server(
+        partial(connections.new_connection, server),
+        host or None,
+        port,
+        backlog=4096,
+        ssl=tls,
+        ssl_handshake_timeout=HANDSHAKE_SECONDS if tls else None,
+    )
     for each in listener.sockets:  # connections inherit it
         each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-    log.info("listening on %s:%d", settings.host, settings.port)
+    log.info("listening on %s:%d", host, port)
     return listener
 
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from kvpush_connector.contract import Connector
+from kvpush_connector.internal_key import InternalKey
 
 MAX_BODY_BYTES = 64 * 2**20  # after decompression
 MAX_JSON_DEPTH = 128
@@ -14,6 +15,8 @@ MAX_JSON_FIELDS = 250_000  # enough for a logit bias on every token
 MAX_FIELD_NAME_BYTES = 4 * 2**20  # all of them together
 MAX_OPTION_BYTES = 4096  # of a field such as `n` or `max_tokens`, which the router reads or rewrites
 MAX_MESSAGE_VALUES = 50_000  # JSON values in a conversation's messages; a request with more is not split
+MAX_SEQUENCES = 2**14  # of one request, over all its prompts. vLLM allows as many for each of them
+MAX_COPIED_TOKENS = 2**24  # since an engine copies a prompt and its options for each further sequence
 MAX_HEADER_BYTES = 16 * 2**10
 MAX_HEADERS = 128
 MAX_QUEUED_BYTES = 256 * 2**20  # however large the memory budget is made
@@ -30,14 +33,14 @@ class Settings:
     port: int = 8000
     connector: Connector = Connector.KV_PUSH  # of engines that serve no identity
     fallback_policy: FallbackPolicy = FallbackPolicy.LOCAL
-    min_remote_prefill_tokens: int = 256  # see docs/performance.md
+    min_remote_prefill_tokens: int = 256  # see docs/results.md
     api_key: str | None = None
     max_queued_requests: int = 4096
-    queue_seconds: float = 120
+    queue_seconds: float = 120  # in the router's queue, for room for a large body, and in an engine's queue
     handoff_seconds: float = 5  # the fixed part of each deadline
     engine_silence_seconds: float = 10  # after which an engine's requests are given up
     probes_per_minute: float = 60  # 0 also turns warming off
-    drain_seconds: float = 120
+    drain_seconds: float = 1800  # it exits sooner, once it is idle
     resume_streams: bool = True
     resume_seconds: float = 10  # how long a stream waits for an engine that can resume it
     body_memory_mib: int = 192  # for all the bytes that are being read, held and sent
@@ -47,15 +50,30 @@ class Settings:
     api_key_file: Path | None = None  # of keys, one a line. It is read again whenever it changes
     tenant_keys_folder: Path | None = None  # of such files, each named after its tenant
     tenant_weights: Mapping[str, int] = field(default_factory=dict, hash=False)
-    isolate_tenant_caches: bool = False
+    isolate_tenant_caches: bool = True
     # Unless they are set, these three are as the engines' own flags say.
     allowed_origins: tuple[str, ...] | None = None
     keep_alive_seconds: float | None = None
     traces_endpoint: str | None = None
 
+    internal_key: InternalKey | None = None  # opens the engines, and the router's own internal routes
+    tls_cert_file: Path | None = None  # with the next, it makes `port` serve HTTPS
+    tls_key_file: Path | None = None
+    monitoring_port: int | None = None  # serves only the router's own routes, always as plain HTTP
+
     @property
     def has_objectives(self) -> bool:
         return bool(self.ttft_seconds or self.tpot_seconds)
+
+    @property
+    def long_wait_seconds(self) -> float:
+        """After which a queued request must get its turn, if it is to be served before the queue's timeout."""
+        return self.queue_seconds / 4
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long a first token may take."""
+        return self.ttft_seconds or self.long_wait_seconds
 
     @property
     def has_tenants(self) -> bool:

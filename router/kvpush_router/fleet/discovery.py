@@ -10,6 +10,7 @@ from kvpush_common.kinds import Manifest
 from kvpush_common.plan import config_map_name, read_plan
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.monitor import Fleet
+from kvpush_router.fleet.snapshot import Intent
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ async def follow_cluster(namespace: str, instance: str, fleet: Fleet) -> None:
         def has(label: str) -> bool:
             return any(kinds.label(each, label) for each in slices.values())
 
-        fleet.set_members(membership.update(slices.values()), has(labels.SUSPENDED), has(labels.ASLEEP))
+        intent = Intent(has(labels.SUSPENDED), has(labels.ASLEEP), has(labels.ONE_ROLE))
+        fleet.set_members(membership.update(slices.values()), intent)
 
     membership = Membership()
     engines = f"{labels.INSTANCE}={instance},{labels.ROLE} in ({','.join(Role)})"

@@ -1,40 +1,21 @@
-"""When an endpoint was last heard from, and the requests that are waiting on it."""
+"""When an endpoint was last heard from, and why the fleet may come to doubt it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-
-
-class ConnectionFailed(Exception):
-    """One connection to an endpoint could not be opened, or broke."""
-
-    def __init__(self, message: str, is_refused: bool = False, errno: int | None = None) -> None:
-        super().__init__(message)
-        self.is_refused, self.errno = is_refused, errno  # both are about opening it
+from dataclasses import dataclass
+from enum import StrEnum
 
 
-class EndpointUnreachable(Exception):
-    """The connection broke, or the endpoint fell silent, hung or was replaced."""
+class Cause(StrEnum):
+    """Why a wait on an endpoint ended early."""
 
-    def __init__(self, message: str, had_request: bool = True) -> None:
-        super().__init__(message)
-        self.had_request = had_request  # false if it has not been heard from since before the request was sent
-
-
-@dataclass(eq=False, slots=True)
-class Wait:
-    cut: Callable[[], None]  # makes the waiting code fail at once
-    is_movable: Callable[[], bool]  # whether another endpoint could take over, unseen by the client
+    BROKEN = "its connection broke"
+    SILENT = "it fell silent or restarted"
+    HUNG = "it hung"
+    DEAD_CONNECTION = "it is well, but this request's connection fell silent"
 
 
-@dataclass(eq=False)
+@dataclass(slots=True)
 class Liveness:
     """Its times are by the responsive clock."""
 
-    heard_at: float
+    heard_at: float  # by a poll, or in an answer
     hung_since: float | None = None
-    waits: set[Wait] = field(default_factory=set)
-
-    def cut_waits_short(self, only_movable: bool = False) -> None:
-        for wait in [wait for wait in self.waits if not only_movable or wait.is_movable()]:
-            self.waits.discard(wait)
-            wait.cut()

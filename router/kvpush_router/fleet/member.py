@@ -1,7 +1,8 @@
 """One address that the router polls, and when its next poll is due."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from kvpush_common.router_contract import Contact
 from kvpush_router.fleet.endpoint import Endpoint
@@ -23,6 +24,7 @@ class Member:
 
     url: str
     liveness: Liveness
+    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
     endpoint: Endpoint | None = None  # none until it has answered
     is_polling: bool = False
     polled_at: float = -math.inf  # when its last poll ended
@@ -47,6 +49,7 @@ class Member:
         if reports_load and now - self.polled_at >= self.stagger * load_poll_seconds(members):
             return True
         pause = POLL_SECONDS if self.has_answered else RETRY_SECONDS
-        if self.liveness.waits and (not self.has_answered or now - self.liveness.heard_at >= pause):
+        is_in_use = self.endpoint and self.endpoint.requests
+        if is_in_use and (not self.has_answered or now - self.liveness.heard_at >= pause):
             return now - self.polled_at >= pause
         return now - self.polled_at >= max(pause, self.stagger * members / POLLS_PER_SECOND)

@@ -4,8 +4,9 @@ A member is a URL that discovery or the command line has listed.
 
 - The first answer makes an Endpoint. An answer with another engine id is a restart, and makes a new Endpoint.
 - A failed poll, a refused connection or a reported problem makes the endpoint unusable, until a poll finds it well.
-- An endpoint that hangs, stays silent or is replaced has the requests that wait on it cut short. Those that can move
-  to another endpoint are cut first, since a false alarm costs them little.
+  One whose problem is only with handoffs stays a last resort.
+- An endpoint that hangs, stays silent or is replaced is *doubted*, which cuts short the requests that wait on it. Those
+  that can move to another endpoint are cut first, since a false alarm costs them little.
 - A member that is no longer listed gets no new requests, but is polled until its last one has ended.
 """
 
@@ -15,22 +16,21 @@ import logging
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import NoReturn
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from kvpush_common.plan import Plan
 from kvpush_common.router_contract import Contact
 from kvpush_connector.contract import IDENTITY_ROUTE, NO_ENDPOINT_STATUS, Identity, Role
 from kvpush_connector.load_report import LOAD_QUERY, LoadReport
 from kvpush_router.clock import ResponsiveClock
-from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
-from kvpush_router.fleet.liveness import ConnectionFailed, EndpointUnreachable, Liveness, Wait
+from kvpush_router.fleet.liveness import Cause, Liveness
 from kvpush_router.fleet.member import Member
-from kvpush_router.fleet.snapshot import Snapshot, SnapshotCache
+from kvpush_router.fleet.snapshot import SERVING, Intent, Snapshot, SnapshotCache
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
 
@@ -56,10 +56,11 @@ class Fleet:
         supervisor: Supervisor,
         on_change: Callable[[], None],
         on_load: Callable[[Endpoint, LoadReport, float], None],
+        on_doubt: Callable[[Endpoint, Cause, bool], None],
     ) -> None:
-        """`on_load` also gets the time at which the report was asked for."""
+        """`on_load` also gets the time at which the report was asked for. `on_doubt` is told if it may yet recover."""
         self._settings, self._session, self._on_change = settings, session, on_change
-        self._clock, self._supervisor, self._on_load = clock, supervisor, on_load
+        self._clock, self._supervisor, self._on_load, self._on_doubt = clock, supervisor, on_load, on_doubt
         self._route = f"{IDENTITY_ROUTE}?{LOAD_QUERY}" if settings.uses_load_reports else IDENTITY_ROUTE
         self._listed: Mapping[str, Role] = {}
         self._members: dict[str, Member] = {}  # by URL
@@ -77,7 +78,7 @@ class Fleet:
 
     @property
     def is_suspended(self) -> bool:
-        return self._snapshots.is_suspended
+        return self._snapshots.intent.is_suspended
 
     @property
     def plan(self) -> Plan | None:
@@ -95,13 +96,22 @@ class Fleet:
         members = (self._members[url] for url in self._listed if url not in (self._unasked or ()))
         return {member.url: member.contact for member in members}
 
-    def set_members(self, members: Mapping[str, Role], is_suspended: bool = False, is_asleep: bool = False) -> None:
+    def credentials(self, url: str) -> Mapping[str, str]:
+        """The headers that open a member's port."""
+        return member.credentials if (member := self._members.get(url)) else {}
+
+    def liveness_of(self, endpoint: Endpoint) -> Liveness | None:
+        """Returns None for an endpoint that has left."""
+        return member.liveness if (member := self._member_of(endpoint)) else None
+
+    def set_members(self, members: Mapping[str, Role], intent: Intent = SERVING) -> None:
         """Takes the role of each member, by its URL."""
-        self._listed, self._snapshots.is_suspended, self._snapshots.is_asleep = members, is_suspended, is_asleep
+        self._listed, self._snapshots.intent = members, intent
         self._unasked = self._unasked or set()
         for url in members.keys() - self._members.keys():
             self._unasked.add(url)
-            self._members[url] = Member(url, Liveness(self._clock.now()))
+            credentials = key.headers_for(URL(url).host or "") if (key := self._settings.internal_key) else {}
+            self._members[url] = Member(url, Liveness(self._clock.now()), credentials)
             self._start_poll(self._members[url])
         self._publish()
 
@@ -116,28 +126,9 @@ class Fleet:
             self._set_usable(endpoint, False)
             self._start_poll(member)
 
-    @contextmanager
-    def waiting_on(self, endpoint: Endpoint, wait: Wait) -> Iterator[Liveness]:
-        """Wraps I/O with an endpoint. Raises EndpointUnreachable if the connection breaks or the wait is cut short."""
-        if (member := self._member_of(endpoint)) is None:
-            raise EndpointUnreachable(f"{endpoint.name} is gone", had_request=False)
-        liveness, began = member.liveness, self._clock.now()
-        liveness.waits.add(wait)
-        try:
-            yield liveness
-        except ConnectionFailed as error:
-            if error.errno in OWN_ERRORS:
-                raise Overloaded("The router cannot open a connection now. Try again shortly.") from error
-            if error.is_refused:
-                self.set_aside(endpoint)
-            else:
-                self._start_poll(member)
-            was_cut = wait not in liveness.waits
-            was_gone_already = error.is_refused or (was_cut and liveness.heard_at < began)
-            why = "it hung, fell silent or restarted" if was_cut else error
-            raise EndpointUnreachable(f"{endpoint.name}: {why}", had_request=not was_gone_already) from error
-        finally:
-            liveness.waits.discard(wait)
+    def poll_now(self, endpoint: Endpoint) -> None:
+        if member := self._member_of(endpoint):
+            self._start_poll(member)
 
     async def run(self) -> NoReturn:
         """Starts the polls that are due, and drops the members that are neither listed nor in use."""
@@ -192,7 +183,8 @@ class Fleet:
 
     async def _fetch_identity(self, url: str) -> Identity | None:
         """Returns None for a plain vLLM, which does not have the route."""
-        async with self._clock.timeout(POLL_TIMEOUT_SECONDS), self._session.get(url + self._route) as response:
+        route, headers = url + self._route, self.credentials(url)
+        async with self._clock.timeout(POLL_TIMEOUT_SECONDS), self._session.get(route, headers=headers) as response:
             if response.status == 404:
                 return None
             if response.status == NO_ENDPOINT_STATUS:
@@ -212,10 +204,10 @@ class Fleet:
             log.warning("engine reports a problem", extra={"engine": endpoint.name, "error": problem})
         endpoint.identity = identity  # its topology may arrive late
         member.has_answered, member.is_headless, liveness.heard_at = True, False, now
-        self._set_usable(endpoint, not problem)
+        self._set_usable(endpoint, not problem, is_last_resort=bool(identity and identity.serves_alone))
         liveness.hung_since = (liveness.hung_since or now) if identity and identity.is_hung else None
         if liveness.hung_since:
-            liveness.cut_waits_short(only_movable=now - liveness.hung_since <= HUNG_PATIENCE_SECONDS)
+            self._on_doubt(endpoint, Cause.HUNG, now - liveness.hung_since <= HUNG_PATIENCE_SECONDS)
 
     def _missed_poll(self, member: Member, error: Exception) -> None:
         member.has_answered = False
@@ -225,7 +217,7 @@ class Fleet:
             self._set_usable(endpoint, False)
             silence, most = self._clock.now() - member.liveness.heard_at, self._settings.engine_silence_seconds
             if silence > most / 2:
-                member.liveness.cut_waits_short(only_movable=silence <= most)
+                self._on_doubt(endpoint, Cause.SILENT, silence <= most)
 
     def _add_endpoint(self, member: Member, identity: Identity | None) -> None:
         url, connector = member.url, identity.connector if identity else self._settings.connector
@@ -252,20 +244,21 @@ class Fleet:
     def _remove_endpoint(self, member: Member) -> None:
         if endpoint := member.endpoint:
             log.info("engine left", extra={"engine": endpoint.name})
-            member.liveness.cut_waits_short()
+            self._on_doubt(endpoint, Cause.SILENT, False)
             member.endpoint, member.liveness = None, Liveness(self._clock.now())
             for other in self._endpoints():
                 other.pair_health.pop(endpoint, None)
             self._publish()
 
-    def _set_usable(self, endpoint: Endpoint, usable: bool) -> None:
-        if endpoint.usable != usable:
-            endpoint.usable = usable
+    def _set_usable(self, endpoint: Endpoint, usable: bool, is_last_resort: bool = False) -> None:
+        if (endpoint.usable, endpoint.is_last_resort) != (usable, is_last_resort):
+            endpoint.usable, endpoint.is_last_resort = usable, is_last_resort
             self._publish()
 
     def _publish(self) -> None:
-        usable = [endpoint for endpoint in self._endpoints() if endpoint.usable and endpoint.url in self._listed]
-        self._snapshots.set_endpoints(usable, self.settled)
+        listed = [endpoint for endpoint in self._endpoints() if endpoint.url in self._listed]
+        last_resorts = [endpoint for endpoint in listed if endpoint.is_last_resort]
+        self._snapshots.set_endpoints([endpoint for endpoint in listed if endpoint.usable], self.settled, last_resorts)
         self._on_change()
 
 

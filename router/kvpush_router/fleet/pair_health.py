@@ -27,8 +27,9 @@ class PairHealth:
     awaits_probe_since: float | None = None
     # The rest is kept by `push_times`.
     push_number: int = 0  # of the last push whose time is known
+    evidence: float = 0.0  # that the link is slow, counted in very slow pushes
     slow_until: float = 0.0  # the router steps aside until then
-    seconds_per_token: float = 0.0  # of the push that made it do so
+    slowdown: float = 1.0  # of the push that made it do so, against what the plan expects
     surprises: int = 0  # pushes in a row that the plan did not expect
     wants_probe: bool = False  # at once
 

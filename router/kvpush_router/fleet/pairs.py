@@ -24,7 +24,6 @@ class Pair:
     health: PairHealth  # what this router has seen. The remaining fields are what the operator's plan says.
     weight: float
     cost: float
-    seconds_per_token: float
     state: PairState
 
     @property
@@ -48,11 +47,10 @@ def build_pairs(endpoints: Sequence[Endpoint], plan: Plan | None, now: float) ->
     rows: dict[Endpoint, dict[Endpoint, PlannedPair | None]] = {}
     for (prefill, decode), planned in entries.items():
         rows.setdefault(prefill, {})[decode] = planned
-    usual_seconds = (plan and plan.seconds_per_token) or 0.0
 
     def pair(prefill: Endpoint, decode: Endpoint, planned: PlannedPair) -> Pair:
         health = prefill.health_with(decode, now)
-        return Pair(prefill, decode, health, planned.weight, planned.cost, usual_seconds * planned.cost, planned.state)
+        return Pair(prefill, decode, health, planned.weight, planned.cost, planned.state)
 
     return {
         prefill: [pair(prefill, decode, planned or PlannedPair(1 / len(row))) for decode, planned in row.items()]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
@@ -12,12 +11,9 @@ from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.probe_schedule import ProbeSchedule
-from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.settings import Settings
 
-MOST_AT_ONCE = 16
 TICK_SECONDS = 0.5
-PAIRS_REVIEWED_PER_SECOND = 2000
 
 
 class Prober:
@@ -30,12 +26,8 @@ class Prober:
     ) -> None:
         """`send_probe` returns whether the probe passed. `on_tick` is called after each probe, and twice a second."""
         self._fleet, self._send_probe, self._on_tick = fleet, send_probe, on_tick
-        self._schedule = ProbeSchedule(settings.probes_per_minute, time.monotonic())
-        self._uses_stand_ins = settings.has_objectives
-        self._running: set[tuple[Endpoint, Endpoint]] = set()
+        self._schedule = ProbeSchedule(settings.probes_per_minute, time.monotonic(), settings.has_objectives)
         self._woken = asyncio.Event()
-        self._reviewed: Snapshot | None = None
-        self._review_at = 0.0
 
     def wake(self) -> None:
         """Looks for due probes now, without waiting for the next tick."""
@@ -49,27 +41,17 @@ class Prober:
         return any(pair.health.awaits_probe(now) for pair in pairs) or _endpoints_of(tested) != _endpoints_of(pairs)
 
     async def run(self) -> NoReturn:
-        self._running.clear()  # after a failure, which cancelled them all
+        self._schedule.end_all()  # after a failure, which cancelled them all
         async with asyncio.TaskGroup() as group:
             while True:
                 self._woken.clear()
                 now = time.monotonic()
-                self._review_if_due(now)
-                for pair in self._schedule.take(MOST_AT_ONCE - len(self._running), now):
-                    self._running.add((pair.prefill, pair.decode))
+                for pair in self._schedule.take(self._fleet.snapshot(now), now):
                     group.create_task(self._probe(pair))
                 self._on_tick()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(TICK_SECONDS):  # not wait_for, which can swallow a cancellation
                         await self._woken.wait()
-
-    def _review_if_due(self, now: float) -> None:
-        snapshot = self._fleet.snapshot(now)
-        if snapshot is not self._reviewed or now >= self._review_at:
-            pairs = itertools.chain(snapshot.pairs(), snapshot.stand_in_pairs() if self._uses_stand_ins else ())
-            idle = [pair for pair in pairs if (pair.prefill, pair.decode) not in self._running]
-            self._schedule.review(idle, now)
-            self._reviewed, self._review_at = snapshot, now + len(idle) / PAIRS_REVIEWED_PER_SECOND
 
     async def _probe(self, pair: Pair) -> None:
         try:
@@ -80,7 +62,7 @@ class Prober:
         except Overloaded:  # the router's own trouble says nothing about the pair
             await asyncio.sleep(TICK_SECONDS)
         finally:
-            self._running.remove((pair.prefill, pair.decode))
+            self._schedule.end(pair)
             self.wake()
 
 

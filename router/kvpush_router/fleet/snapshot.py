@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from kvpush_common.plan import LATENCY_POLICY, Plan
@@ -15,6 +16,18 @@ from kvpush_router.fleet.stand_ins import build_stand_in_pairs
 NO_SHARE = 1e-9  # the weight of an endpoint that the plan sends nothing to
 
 
+@dataclass(frozen=True)
+class Intent:
+    """Why engines are missing on purpose, if they are."""
+
+    is_suspended: bool = False
+    is_asleep: bool = False  # or waking: the operator stopped the engines for want of requests
+    has_one_role: bool = False  # the other is to have no engines, so serving unsplit is no fault
+
+
+SERVING = Intent()
+
+
 class Snapshot:
     """Its endpoints, pairs and weights never change. Load and health do: they are read from each endpoint and pair."""
 
@@ -24,16 +37,15 @@ class Snapshot:
         plan: Plan | None,
         settled: bool,
         now: float,
-        is_suspended: bool = False,
-        is_asleep: bool = False,
+        intent: Intent = SERVING,
+        last_resorts: Sequence[Endpoint] = (),
     ) -> None:
-        self.endpoints, self.is_suspended = endpoints, is_suspended
-        self.is_asleep = is_asleep  # or waking: the operator stopped the engines for want of requests
+        self.endpoints, self.last_resorts, self.intent = endpoints, last_resorts, intent
         self._members, self._built_at = frozenset(endpoints), now
         layouts = (each.identity.layout for each in endpoints if each.identity and each.identity.layout)
         self.most_tokens = max((layout.max_tokens for layout in layouts), default=sys.maxsize)  # of one request
         self.settled = settled  # false while some address has yet to be asked for its identity
-        self.seconds_per_token = (plan and plan.seconds_per_token) or 0.0  # of a usual push
+        self.typical_tokens = plan.typical_tokens if plan and plan.seconds_per_token else None  # of a push, if measured
         self.follows_latency = plan is None or plan.policy == LATENCY_POLICY
 
         self.pairs_from = build_pairs(endpoints, plan, now)
@@ -96,17 +108,20 @@ class SnapshotCache:
 
     def __init__(self) -> None:
         self.endpoints: Sequence[Endpoint] = ()
+        self._last_resorts: Sequence[Endpoint] = ()
         self.plan: Plan | None = None
-        self._settled = self.is_suspended = self.is_asleep = False
+        self._settled, self.intent = False, SERVING
         self._snapshot: Snapshot | None = None
 
-    def set_endpoints(self, endpoints: Sequence[Endpoint], settled: bool = True) -> None:
-        self.endpoints, self._settled, self._snapshot = endpoints, settled, None
+    def set_endpoints(
+        self, endpoints: Sequence[Endpoint], settled: bool = True, last_resorts: Sequence[Endpoint] = ()
+    ) -> None:
+        self.endpoints, self._settled, self._last_resorts, self._snapshot = endpoints, settled, last_resorts, None
 
     def set_plan(self, plan: Plan | None) -> None:
         self.plan, self._snapshot = plan, None
 
     def at(self, now: float) -> Snapshot:
         if self._snapshot is None or now >= self._snapshot.expires_at:
-            self._snapshot = Snapshot(self.endpoints, self.plan, self._settled, now, self.is_suspended, self.is_asleep)
+            self._snapshot = Snapshot(self.endpoints, self.plan, self._settled, now, self.intent, self._last_resorts)
         return self._snapshot

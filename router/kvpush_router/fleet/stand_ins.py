@@ -55,4 +55,4 @@ def _ordinal(engine: str) -> int:
 
 def _pair(stand_in: Endpoint, decode: Endpoint, weight: float, now: float) -> Pair:
     health = stand_in.health_with(decode, now)
-    return Pair(stand_in, decode, health, weight, cost=1.0, seconds_per_token=0.0, state=PairState.OK)
+    return Pair(stand_in, decode, health, weight, cost=1.0, state=PairState.OK)

@@ -13,8 +13,8 @@ from kvpush_router.scheduling.prefixes import Prefix, PrefixMemory
 class Affinity:
     """What the endpoints' prefix caches probably hold of one prompt."""
 
-    head: int | None  # see Prefix, for this and the next
-    conversation: int | None
+    head: int | None  # see Prefix
+    conversation: int | None  # its session's hash, or else its conversation's
     shared_tokens: int  # that an earlier prompt began with too
     new_tokens: int  # that its decode endpoint probably lacks
     last_decode: str | None  # where the prompt that this one continues was sent
@@ -23,12 +23,14 @@ class Affinity:
 def estimate_affinity(prefix: Prefix, tokens: int, memory: PrefixMemory) -> Affinity:
     seen, decode = memory.recall(prefix)
     size, cached = max(prefix.size, 1), max(seen, prefix.history)
-    # A prompt continues an earlier one only if half of it, or half of its history, was seen. Otherwise a long system
-    # prompt would draw every conversation that shares it to one decode endpoint.
-    earlier_part = size if prefix.conversation == prefix.head else prefix.history
-    continues = bool(earlier_part) and 2 * seen >= earlier_part
+    # A long system prompt must not draw all that share it to one decode endpoint. So a conversation follows only its
+    # own earlier turns, and a plain prompt follows another only if half of it was seen.
+    if prefix.own_key is not None:
+        decode = memory.decode_of(prefix.own_key)
+    elif 2 * seen < size:
+        decode = None
     shared, new = tokens * cached // size, tokens * (size - cached) // size
-    return Affinity(prefix.head, prefix.conversation, shared, new, decode if continues else None)
+    return Affinity(prefix.head, prefix.conversation if prefix.session is None else prefix.session, shared, new, decode)
 
 
 def preferred_decode(affinity: Affinity, decodes: HashOrder, handoff_tokens: int) -> Endpoint | None:

@@ -1,13 +1,14 @@
 """Decides whose fault a failed attempt was: the request's, an endpoint's, or a pair's. Blame needs evidence.
 
-Engines that kvpush launches say whose fault an error is. One from an earlier release, or a plain vLLM, just gives a
-5xx, and then the request's other attempts are the evidence:
+Engines that kvpush launches say whose fault an error is. A plain vLLM just gives a 5xx, and then the request's other
+attempts are the evidence:
 
 - If it succeeds elsewhere, the pair that failed was at fault.
 - If two endpoints fail it with no link involved, the request is at fault. It gets that error, and nothing is blamed.
 
 An engine that dies cannot say why. So each loss counts a little against every request that it had, and a request that
-has been present at too many is not given to another.
+has been present at too many is not given to another. One of very many sequences gets no second chance, because it is
+by far the likeliest cause.
 """
 
 from dataclasses import dataclass
@@ -26,9 +27,10 @@ from kvpush_router.scheduling.outcome import (
 from kvpush_router.scheduling.placement import Placement, Reason, Split
 from kvpush_router.scheduling.request import RequestState
 
-# A request is stopped after two crashes or three losses. A crash weighs more, as requests seldom make a node fail.
-SUSPICION = {Trouble.CRASHED: 3, Trouble.LOST: 2}
+# A request is stopped after two crashes or hangs, or three losses. A request seldom makes a node fail.
+SUSPICION = {Trouble.CRASHED: 3, Trouble.HUNG: 3, Trouble.LOST: 2, Trouble.DISCONNECTED: 2}
 MOST_SUSPICION = 6
+MANY_SEQUENCES = 128  # the most that OpenAI's API allows
 HARMLESS_SECONDS = 60  # a stream that has run on one engine for this long did not cause the losses before it
 
 ERRORS = {Role.PREFILL: Reason.PREFILL_ERROR, Role.DECODE: Reason.DECODE_ERROR}
@@ -55,7 +57,7 @@ def record_outcome(request: RequestState, placement: Placement, outcome: Outcome
             assert pair
             request.failed_pairs.append(pair)
             request.unsplit_reason = reason
-            if reason is not Reason.PROMPT_MISMATCH:
+            if reason not in (Reason.PROMPT_MISMATCH, Reason.UNSPLITTABLE):
                 pair.health.record_failure(now)
                 return [FailedHandoff(pair, reason)]
         case EndpointFailed():
@@ -82,12 +84,14 @@ def blame_suspects(request: RequestState, now: float) -> list[FailedHandoff]:
 def _record_endpoint_failure(request: RequestState, pair: Pair | None, failure: EndpointFailed) -> list[FailedHandoff]:
     endpoint, trouble = failure.endpoint, failure.trouble
     note_loss(request, failure)
+    if trouble is Trouble.DISCONNECTED:
+        return []  # the same endpoints will do, on new connections
     may_be_the_link = trouble is Trouble.UNEXPLAINED and pair is not None and endpoint is pair.decode
     if not may_be_the_link:
         request.avoided.append(endpoint)
         request.unexplained_errors += trouble is Trouble.UNEXPLAINED
     if pair is None:
-        request.unsplit_failures += 1
+        request.unsplit_failures += trouble is not Trouble.LACKS_MEDIA
         return []
     request.unsplit_reason = reason = reason_for(failure)
     request.failed_pairs.append(pair)
@@ -102,8 +106,12 @@ def note_loss(request: RequestState, failure: EndpointFailed, streamed_seconds: 
         request.suspicion, request.doubted = 0, []
     if failure.endpoint in request.doubted:
         return
-    request.suspicion += SUSPICION.get(failure.trouble, 0)
-    if failure.trouble in (Trouble.ABSENT, Trouble.LOST, Trouble.CRASHED):
+    # A stream that was under way is seldom what hung its engine, and must outlive the request that was.
+    trouble = Trouble.LOST if failure.trouble is Trouble.HUNG and streamed_seconds else failure.trouble
+    has_ended_engine = trouble in (Trouble.LOST, Trouble.HUNG, Trouble.CRASHED)
+    is_likely_cause = has_ended_engine and request.facts.sequences > MANY_SEQUENCES
+    request.suspicion += MOST_SUSPICION if is_likely_cause else SUSPICION.get(trouble, 0)
+    if has_ended_engine or trouble is Trouble.ABSENT:
         request.doubted += failure.endpoint.siblings
 
 

@@ -14,6 +14,9 @@ class DemandMeter:
         self.counts, self.open_requests = Counter[str](), 0  # the first by the fields of `Demand`
         self.last_ended_at: float | None = None
 
+    def count_ended(self, how: str) -> None:
+        self.counts[f"{how}_requests"] += 1
+
     def report(self, now: float) -> Demand:
         idle_seconds = None if self.last_ended_at is None else now - self.last_ended_at
         return Demand(0.0 if self.open_requests else idle_seconds, **self.counts)
@@ -30,15 +33,15 @@ class MeteredDemand:
         self._add(1, "queued", "unplaced")
 
     def note_placed(self, placement: Placement) -> None:
-        self._is_placed, counts = True, self._meter.counts
-        if not self._request.facts.generates:
+        """Only its first placement counts."""
+        if self._is_placed or not self._request.facts.generates:
             return
+        self._is_placed, counts = True, self._meter.counts
         self._add(-1, "queued", "unplaced")
         reason = placement.reason if isinstance(placement, Unsplit) else None
         counts["placed_requests"] += 1
         counts["whole_on_decode"] += reason is Reason.PREFILL_BUSY
         counts["whole_on_prefill"] += reason is Reason.DECODE_BUSY
-        counts["late_requests"] += placement.is_late
         if isinstance(placement, Split) and placement.pair.has_stand_in:
             counts["on_stand_ins"] += 1
             counts["moved_tokens"] += self._tokens

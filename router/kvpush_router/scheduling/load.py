@@ -9,6 +9,7 @@ OVERLOAD_REQUESTS = 2
 OVERLOAD_SHARE = 0.25
 SIBLING_SHARE = 0.1
 SAMPLE = 16  # the most endpoints that a choice looks at, so that its cost does not grow with the fleet
+FEW = 4  # likewise, where each of them is costly to look at
 
 
 def has_room(endpoint: Endpoint, handoff_tokens: int = 0, tokens_per_estimate: float = 1.0) -> bool:
@@ -16,6 +17,8 @@ def has_room(endpoint: Endpoint, handoff_tokens: int = 0, tokens_per_estimate: f
 
     A request that waits for KV holds its blocks and cannot be preempted, so such requests may fill only half the cache.
     The counts are the router's estimates. From load reports it learns how far off they are.
+
+    This sees only one router's requests. With load reports, `latency_model` also predicts the room that all leave.
     """
     if not endpoint.identity or not endpoint.requests:
         return True

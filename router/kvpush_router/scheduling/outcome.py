@@ -37,7 +37,10 @@ class HandoffFailed:
 class Trouble(Enum):
     DECLINED = auto()  # it is well, but turned the request away
     ABSENT = auto()  # it is draining, or was gone before the request came
-    LOST = auto()  # it vanished, hung or fell silent while it had the request
+    LACKS_MEDIA = auto()  # it is well, but the request names media by a uuid that is not in its cache
+    DISCONNECTED = auto()  # it is well, but the request's own connection died
+    LOST = auto()  # it vanished or fell silent while it had the request
+    HUNG = auto()  # its steps stopped while it had the request
     CRASHED = auto()  # its core died while it had the request
     UNEXPLAINED = auto()  # it gave an error, and cannot say whose fault that is
 

@@ -1,4 +1,4 @@
-"""Chooses a pair or a single endpoint from a snapshot. The scheduler decides which of these choices to ask for."""
+"""Chooses a pair or a single endpoint from a snapshot. `candidates` decides which of these choices to ask for."""
 
 import random
 from collections.abc import Collection, Sequence
@@ -14,8 +14,10 @@ from kvpush_router.scheduling.load import SAMPLE, has_room, is_ahead_of_siblings
 from kvpush_router.scheduling.placement import Busy
 from kvpush_router.scheduling.request import RequestState
 
-SECONDS_PER_OPEN_REQUEST = 0.005  # what one more request on a decode endpoint is taken to cost the next
-WORTH_LEAVING_THE_PLAN_SECONDS = 0.02
+# A decode endpoint's load is counted in open requests.
+IDLE_LOAD = 16  # a step has a cost of its own, so a few requests more or fewer matter little
+LOAD_OF_A_HANDOFF = 4  # of a typical prompt that it has yet to receive
+WORTH_LEAVING_THE_PLAN = 1.25  # times the other pair's load and cost, multiplied together
 
 
 class Picker:
@@ -54,7 +56,7 @@ class Picker:
             pairs = snapshot.pairs_from[prefill]
             working = self._working(pairs, now)
             if has_room(prefill) and (free := [pair for pair in working if has_room(pair.decode, tokens)]):
-                return self._draw(snapshot, free, tokens, now)
+                return self._draw(snapshot, free, now)
             if working or (self._probing and any(pair.health.awaits_probe(now) for pair in pairs)):
                 is_worth_waiting = True
         if is_worth_waiting:
@@ -63,7 +65,7 @@ class Picker:
 
     def pair_for_retry(self, snapshot: Snapshot, request: RequestState, now: float) -> Pair | None:
         """Returns another working pair, if possible with other endpoints. A retry was admitted, so it needs no room."""
-        failed, tokens = request.failed_pairs, request.facts.tokens
+        failed = request.failed_pairs
         suspects = {endpoint for pair in failed for endpoint in (pair.prefill, pair.decode)}
         tried = {(pair.prefill, pair.decode) for pair in failed}
         prefills = self._by_load(snapshot, snapshot.prefills, last=suspects)
@@ -73,9 +75,7 @@ class Picker:
             allowed = [pair for pair in snapshot.pairs_from[prefill] if request.may_answer_on(pair.decode)]
             working = [] if request.avoids(prefill) else self._working(allowed, now)
             if untried := [pair for pair in working if (prefill, pair.decode) not in tried]:
-                return self._draw(
-                    snapshot, [pair for pair in untried if pair.decode not in suspects] or untried, tokens, now
-                )
+                return self._draw(snapshot, [pair for pair in untried if pair.decode not in suspects] or untried, now)
         return None
 
     def unpaired_decode(self, snapshot: Snapshot) -> Endpoint | None:
@@ -136,28 +136,27 @@ class Picker:
         working = [pair for pair in pairs if pair.health.works(now, self._probing)]
         return [pair for pair in working if pair.state is not PairState.QUARANTINED] or working
 
-    def _draw(self, snapshot: Snapshot, pairs: list[Pair], tokens: int, now: float) -> Pair:
-        """Draws two pairs by the plan's weights, and takes the one whose decode endpoint has the shorter queue.
+    def _draw(self, snapshot: Snapshot, pairs: list[Pair], now: float) -> Pair:
+        """Draws two pairs by the plan's weights, and takes the one whose decode endpoint has less load.
 
-        It leaves the plan when another pair is clearly quicker, even with its slower link counted. A pair that this
-        router has just seen to be slow has no weight, and nor has one whose decode endpoint is ahead of its siblings.
+        It leaves the plan for a pair whose load is less by a clearly larger ratio than its link is slower. Ratios hold
+        on any fabric, and at any number of streams. A pair that this router has just seen to be slow has no weight, and
+        nor has one whose decode endpoint is ahead of its siblings.
         """
 
-        def queue_seconds(pair: Pair) -> float:
-            receiving = snapshot.seconds_per_token * pair.decode.handoff_tokens
-            return SECONDS_PER_OPEN_REQUEST * pair.decode.requests + receiving
+        def load(pair: Pair) -> float:
+            handoffs = pair.decode.handoff_tokens / snapshot.typical_tokens if snapshot.typical_tokens else 0
+            return IDLE_LOAD + pair.decode.requests + LOAD_OF_A_HANDOFF * handoffs
 
-        def total_seconds(pair: Pair) -> float:
-            known = pair.health if pair.health.slow_until > now else pair
-            return queue_seconds(pair) + known.seconds_per_token * tokens
+        def burden(pair: Pair) -> float:
+            return load(pair) * pair.cost * (pair.health.slowdown if pair.health.slow_until > now else 1)
 
         weights = [0 if pair.health.slow_until > now else pair.weight for pair in pairs]
         if pairs[0].decode.siblings:
             even = [0 if is_ahead_of_siblings(pair.decode) else each for pair, each in zip(pairs, weights, strict=True)]
             weights = even if any(even) else weights
         if not any(weights):
-            return min(pairs, key=lambda pair: (total_seconds(pair), self._chance.random()))
-        planned = min(self._chance.choices(pairs, weights, k=2), key=queue_seconds)
-        quieter = [pair for pair in pairs if queue_seconds(pair) < queue_seconds(planned)]
-        other = min(quieter, key=total_seconds, default=planned)
-        return other if total_seconds(other) + WORTH_LEAVING_THE_PLAN_SECONDS < total_seconds(planned) else planned
+            return min(pairs, key=lambda pair: (burden(pair), self._chance.random()))
+        planned = min(self._chance.choices(pairs, weights, k=2), key=load)
+        other = min((pair for pair in pairs if load(pair) < load(planned)), key=burden, default=planned)
+        return other if WORTH_LEAVING_THE_PLAN * burden(other) < burden(planned) else planned

@@ -16,6 +16,7 @@ class Reason(StrEnum):
     CACHED_PREFIX = "cached_prefix"
     PREFILL_BUSY = "prefill_busy"
     DECODE_BUSY = "decode_busy"
+    ONE_ROLE = "one_role"
     NO_PAIR = "no_pair"
     PREFILL_UNREACHABLE = "prefill_unreachable"
     PREFILL_ERROR = "prefill_error"
@@ -31,7 +32,14 @@ class Reason(StrEnum):
         return self not in BY_CHOICE
 
 
-BY_CHOICE = {Reason.UNSPLITTABLE, Reason.SHORT_PROMPT, Reason.CACHED_PREFIX, Reason.PREFILL_BUSY, Reason.DECODE_BUSY}
+BY_CHOICE = {
+    Reason.UNSPLITTABLE,
+    Reason.SHORT_PROMPT,
+    Reason.CACHED_PREFIX,
+    Reason.PREFILL_BUSY,
+    Reason.DECODE_BUSY,
+    Reason.ONE_ROLE,
+}
 
 
 @dataclass(slots=True)
@@ -81,6 +89,10 @@ def served_as(unsplit_reason: Reason | None, prefill: Endpoint | None) -> str:
 
 class Busy(Exception):
     """There are endpoints for this request, but none can take it now. It should wait in the queue."""
+
+
+class Asleep(Busy):
+    """The request should wait for the engines to start, and not be put on the first that does."""
 
 
 class Late(Busy):

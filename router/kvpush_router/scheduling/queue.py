@@ -2,7 +2,7 @@
 
 Requests wait here and not on an engine, because a request that waits on an engine may hold KV, and cannot be moved.
 
-Tenants take turns as `shares` says. Without tenants, all requests belong to one. A tenant's requests go by their
+Tenants take turns as `fair_share` says. Without tenants, all requests belong to one. A tenant's requests go by their
 priority, and then in order of arrival, in three lines.
 """
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from operator import attrgetter
 
-from kvpush_router.scheduling.shares import Shares
+from kvpush_router.scheduling.fair_share import FairShare
 
 _place = attrgetter("priority", "number")
 
@@ -60,8 +60,8 @@ class _Lines:
 
 
 class Queue:
-    def __init__(self, max_requests: int, max_bytes: int, shares: Shares) -> None:
-        self._max_requests, self._max_bytes, self._shares = max_requests, max_bytes, shares
+    def __init__(self, max_requests: int, max_bytes: int, fair_share: FairShare) -> None:
+        self._max_requests, self._max_bytes, self._fair_share = max_requests, max_bytes, fair_share
         self._lines: dict[str, _Lines] = {}  # of the tenants that have a request waiting
         self._count = self._bytes = 0
         self._numbers = itertools.count()
@@ -81,7 +81,7 @@ class Queue:
 
     def is_turn_of(self, tenant: str) -> bool:
         """Whether no tenant that is waiting has had less for its weight than this one."""
-        standing = self._shares.standing
+        standing = self._fair_share.standing
         return all(standing(tenant) <= standing(other) for other in self._wanting_turns())
 
     def join(self, waiter: Waiter) -> None:
@@ -119,7 +119,7 @@ class Queue:
             if lines.pinned:
                 lines.pinned[0].wake()
         if tenants := self._wanting_turns():
-            lines = self._lines[min(tenants, key=self._shares.standing)]
+            lines = self._lines[min(tenants, key=self._fair_share.standing)]
             for waiter in (*lines.on_time[:1], *lines.late[:1]):
                 waiter.wake()
 
@@ -127,7 +127,9 @@ class Queue:
         return [tenant for tenant, lines in self._lines.items() if lines.on_time or lines.late]
 
     def _shed(self, amount: Callable[[_Lines], int]) -> None:
-        lines = self._lines[max(self._lines, key=lambda each: amount(self._lines[each]) / self._shares.weight(each))]
+        lines = self._lines[
+            max(self._lines, key=lambda each: amount(self._lines[each]) / self._fair_share.weight(each))
+        ]
         last = max((line[-1] for line in lines.by_kind.values() if line), key=_place)
         self._remove(last)
         last.is_shed = True

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.scheduling.affinity import Affinity
 from kvpush_router.scheduling.placement import Reason
@@ -22,6 +22,13 @@ class RequestFacts:
     stored_id: str | None = None  # the id of an earlier request, if this one needs what that one's endpoint stored
     tenant: str = ""  # empty without tenants
     priority: int = 0
+    prompts: int = 1
+    sequences: int = 1  # over all its prompts
+    cites_media: bool = False  # by uuid alone, so only an endpoint that has been sent that media can serve it
+
+    def tokens_within(self, most_tokens: int) -> int:
+        """Its prompts' tokens, given that no engine takes a prompt of more than that."""
+        return min(self.tokens, most_tokens * self.prompts)
 
 
 @dataclass(slots=True)
@@ -33,13 +40,12 @@ class RequestState:
     unsplit_reason: Reason | None  # why it should not be split, or why its last handoff failed
     arrived_at: float = 0.0
     is_owed: bool = False  # it came when its tenant had had less than its share, and had no other request waiting
-    charged_tokens: float = 0.0  # to its tenant, once it has been placed
     failed_pairs: list[Pair] = field(default_factory=list)
     avoided: list[Endpoint] = field(default_factory=list)
     doubted: list[Endpoint] = field(default_factory=list)  # the siblings of lost endpoints, which are a last resort
     unsplit_failures: int = 0
     prefilled_on: Endpoint | None = None  # where its prompt is probably still cached
-    resumes_in: PairingGroup | None = None  # set once its stream has begun: only the same model can go on with it
+    resumes_from: Endpoint | None = None  # set once its stream has begun
     # The evidence that `blame` keeps.
     suspects: list[tuple[Pair, Reason]] = field(default_factory=list)
     unexplained_errors: int = 0
@@ -47,12 +53,17 @@ class RequestState:
 
     @property
     def is_retry(self) -> bool:
-        return bool(self.failed_pairs or self.avoided or self.resumes_in)
+        return bool(self.failed_pairs or self.avoided or self.resumes_from or self.suspicion)
+
+    def forget_failures(self) -> None:
+        """Lets it start afresh. The suspicion on it stays."""
+        self.failed_pairs, self.avoided, self.doubted, self.unsplit_failures = [], [], [], 0
+        self.unsplit_reason = None if self.unsplit_reason and self.unsplit_reason.is_fallback else self.unsplit_reason
 
     def avoids(self, endpoint: Endpoint) -> bool:
         return endpoint in self.avoided or endpoint in self.doubted
 
     def may_answer_on(self, endpoint: Endpoint) -> bool:
-        if self.resumes_in and not (endpoint.pairing_group == self.resumes_in and endpoint.keeps_journals):
+        if self.resumes_from and not endpoint.can_go_on_from(self.resumes_from):
             return False
         return not self.avoids(endpoint)

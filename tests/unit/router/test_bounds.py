@@ -14,11 +14,13 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvpush_connector import journal
+from kvpush_connector.journal import mark
 from kvpush_router import settings
-from kvpush_router.api import json_size
-from kvpush_router.api.turns import Turns
 from kvpush_router.budget import Budget, Lease
+from kvpush_router.codecs import json_size
 from kvpush_router.errors import Overloaded
+from kvpush_router.http.limits.loop_budget import LoopBudget
 from tests.support.scripted_engines import event, open_stream
 
 MIB = 2**20
@@ -29,11 +31,10 @@ async def post(rig, data, **headers):
         return response.status, await response.read()
 
 
-async def connect(rig, body, promised_bytes=None):
+async def connect(rig, body, promised_bytes=None, version=b"1.1"):
     reader, writer = await asyncio.open_connection("127.0.0.1", rig.router.settings.port)
-    writer.write(
-        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % (promised_bytes or len(body))
-    )
+    size = promised_bytes or len(body)
+    writer.write(b"POST /v1/completions HTTP/%b\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % (version, size))
     writer.write(body)
     rig.at_end(lambda: reader and writer.transport.abort())  # which also keeps the connection open until then
     return reader, writer
@@ -128,7 +129,9 @@ async def test_an_upload_that_stalls_gets_408(rig):
 
 
 @pytest.mark.parametrize("is_first_request", [True, False])
-async def test_headers_that_never_end_are_on_the_budget_until_their_connection_is_closed(rig, is_first_request):
+async def test_headers_that_never_end_are_counted_apart_from_the_budget_until_their_connection_is_closed(
+    rig, is_first_request
+):
     await rig.start(client_stall_seconds=0.3)
     (idle, _), (stalled, writer) = [await connect(rig, b'{"prompt": "a"}') for _ in range(2)]
     for reader in (idle, stalled):
@@ -136,20 +139,28 @@ async def test_headers_that_never_end_are_on_the_budget_until_their_connection_i
     if is_first_request:
         stalled, writer = await asyncio.open_connection("127.0.0.1", rig.router.settings.port)
     writer.write(b"POST /v1/completions HTTP/1.1" + (b"\r\nA: " + b"a" * 10_000) * 100)
-    await rig.until(lambda: rig.router.budget.used > MIB)
-    assert (await stalled.read(), idle.at_eof(), rig.router.budget.used) == (b"", False, 0)
+    unclaimed = rig.router.connections.unclaimed
+    await rig.until(lambda: unclaimed.used > MIB)
+    assert rig.router.budget.used == 0
+    assert (await stalled.read(), idle.at_eof(), unclaimed.used < MIB) == (b"", False, True)
     writer.close()
 
 
 async def test_work_that_keeps_coming_goes_behind_what_is_waiting():
-    turns, done = Turns(), []
+    budget, done = LoopBudget(), []
 
     async def work(name, pieces):
         for _ in range(pieces):
-            await turns.run(lambda: (turns.charge(1), done.append(name)))
+            await budget.run(lambda: (budget.charge(1), done.append(name)))
 
     await asyncio.gather(work("long", 5), work("short", 1))
     assert done.index("short") <= 2
+
+
+async def assert_the_reader_is_cut_off_and_leaves_nothing(rig):
+    await rig.until(lambda: rig.metric("stalled_clients_total", phase="read"))
+    await rig.until_idle()
+    assert (rig.router.budget.used, rig.metric("requests_total", status="499")) == (0, 1)
 
 
 @pytest.mark.parametrize("is_stream", [False, True])
@@ -165,9 +176,45 @@ async def test_a_client_that_stops_reading_is_cut_off_and_frees_its_engine(rig, 
 
     rig.decode[0].alone = endless
     await connect(rig, b'{"prompt": "a"}')
-    await rig.until(lambda: rig.metric("stalled_clients_total", phase="read"))
-    await rig.until_idle()
-    assert (rig.router.budget.used, rig.metric("requests_total", status="499")) == (0, 1)
+    await assert_the_reader_is_cut_off_and_leaves_nothing(rig)
+
+
+@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
+async def test_steps_that_come_one_at_a_time_are_framed_as_the_clients_http_needs(rig, version):
+    await rig.start(0, 1, identity={"keeps_journals": True})
+    taken = asyncio.Queue()
+
+    async def in_step(request, seen):
+        response = await open_stream(request)
+        for n in range(3):
+            await response.write(mark(journal.OPEN) * (n == 0) + event(n=n) + mark(journal.STEP, b"[[1],1]"))
+            await taken.get()
+        await response.write(mark(journal.END))
+        return response
+
+    rig.decode[0].alone = in_step
+    reader, _ = await connect(rig, b'{"prompt": "a", "stream": true}', version=version)
+    await reader.readuntil(b"\r\n\r\n")
+    for each in (event(n=n) for n in range(3)):
+        expected = each if version == b"1.0" else b"%x\r\n%b\r\n" % (len(each), each)
+        assert await reader.readexactly(len(expected)) == expected
+        taken.put_nowait(None)
+
+
+async def test_a_client_that_stops_reading_whole_steps_is_cut_off_too(rig):
+    await rig.start(0, 1, client_stall_seconds=0.1, identity={"keeps_journals": True})
+
+    async def endless(request, seen):
+        response = await open_stream(request)
+        await response.write(mark(journal.OPEN))
+        for _ in range(2**14):
+            await response.write(event(text="x" * 2**13) + mark(journal.STEP, b"[[1],1]"))
+            await asyncio.sleep(0)  # so that the router reads each step by itself
+        return response
+
+    rig.decode[0].alone = endless
+    await connect(rig, b'{"prompt": "a", "stream": true}')
+    await assert_the_reader_is_cut_off_and_leaves_nothing(rig)
 
 
 @pytest.mark.parametrize("mib", [1, 20])
@@ -225,4 +272,4 @@ def test_json_is_measured_exactly_wherever_a_window_ends(value, window):
         size = json_size.measure(json.dumps(value, separators=(",", ":")).encode())
     depths, names, lengths = zip(*walk(value), strict=True)
     name_bytes = sum(len(json.dumps(name)) + 1 for each in names for name in each)
-    assert size == json_size.JsonSize(max(depths), sum(lengths), sum(map(len, names)), name_bytes)
+    assert size == json_size.JsonSize(max(depths), sum(lengths), sum(map(len, names)), name_bytes, len(value))

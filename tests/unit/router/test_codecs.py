@@ -1,14 +1,16 @@
 """What each API's codec reads from a request, and from an answer."""
 
+import base64
 import json
+import random
 import tracemalloc
 
 import pytest
 
-from kvpush_router.api import routes
-from kvpush_router.api.codecs.conversation import MEDIA_TOKENS
-from kvpush_router.api.request import ApiRequest
-from kvpush_router.execution.sse import Event
+from kvpush_router.codecs import routes
+from kvpush_router.codecs.api_request import ApiRequest
+from kvpush_router.codecs.conversation import MEDIA_TOKENS
+from kvpush_router.codecs.sse import Event
 from kvpush_router.settings import MAX_MESSAGE_VALUES
 
 URL, INLINE = "https://example.com/cat.png", "A" * 40_000
@@ -44,6 +46,35 @@ def test_remote_media_is_not_split_and_inline_media_is_not_counted_as_text(route
     read = saying(route, {"type": "text", "text": "Look."}, part)
     guessed = 0 if part.get("type") == "tool_use" else MEDIA_TOKENS
     assert (read.can_split, 0 < read.tokens - guessed < 100) == (splits, True)
+
+
+@pytest.mark.parametrize(
+    "escapes", [{}, {"/": r"\/"}, {"+": r"\u002B", "=": r"\u003d"}], ids=["plain", "php", "dotnet and gson"]
+)
+def test_a_conversation_that_grows_by_large_images_is_still_split_and_still_the_same(escapes):
+    def showing(size):
+        data = base64.b64encode(random.Random(size).randbytes(size)).decode()
+        return {"role": "user", "content": [{"image_url": {"url": f"data:image/png;base64,{data}"}}]}
+
+    def read(*messages):
+        raw = json.dumps({"messages": messages}).translate(str.maketrans(escapes))
+        return ApiRequest.of(routes.CHAT, raw.encode()).facts
+
+    opening, answer = showing(100_000), {"role": "assistant", "content": f'A tool said "{INLINE}".'}
+    first, later = read(opening), read(opening, answer, showing(5_000_000), answer, showing(5_000_002))
+    assert later.can_split and 3 * MEDIA_TOKENS < later.tokens < 3 * MEDIA_TOKENS + len(INLINE)
+    assert escapes or later.prefix.conversation == first.prefix.conversation
+
+
+@pytest.mark.parametrize(
+    ("kind", "splits"),
+    [*((kind, True) for kind in ("function", "namespace", "custom", "local_shell", "web_search")), ("mcp", False)],
+)
+def test_only_a_tool_that_vllm_itself_runs_needs_one_engine(kind, splits):
+    tools = [{"type": kind}]
+    for fields in ({"input": "Hi", "tools": tools}, {"input": [{"type": "additional_tools", "tools": tools}]}):
+        read = facts(routes.RESPONSES, stream=True, **fields)
+        assert (read.can_split, read.can_resume) == (splits, splits)
 
 
 def test_an_image_in_a_tools_output_is_found():

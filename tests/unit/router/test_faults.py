@@ -86,12 +86,21 @@ async def test_with_policy_fail_there_is_no_fallback(rig):
 async def test_a_4xx_is_passed_on_and_counts_against_nothing(rig, role):
     await rig.start()
     engine = getattr(rig, role)[0]
-    engine.script = status(422, "too long")
+    engine.script = rig.decode[0].alone = status(422, "too long")
     for _ in range(3):
         response = await rig.ask()
         assert (response.status, json.loads(response.content_bytes)["error"]["message"]) == (422, "too long")
     engine.script = engine.answer
     assert (await rig.ask()).headers["X-KVPush-Served"] == "split"
+
+
+@pytest.mark.parametrize("policy", FallbackPolicy)
+async def test_what_only_prefills_flags_refuse_is_served_by_decode(rig, policy):
+    await rig.start(fallback_policy=policy)
+    rig.prefill[0].script = status(400, "more logprobs than --max-logprobs")
+    response = await rig.ask()
+    assert (response.status, response.headers["X-KVPush-Served"]) == (200, "local; reason=unsplittable")
+    assert (response.headers["X-KVPush-Engine"], rig.metric("handoffs_total")) == ("decode-0", 0)
 
 
 @pytest.mark.parametrize("progress", [Progress.GENERATING, Progress.QUEUED])

@@ -6,10 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvpush_router.execution import http_pool
-from kvpush_router.execution.http_exchange import UNREAD_BYTES
-from kvpush_router.execution.http_pool import HttpPool
-from kvpush_router.fleet.liveness import ConnectionFailed
+from kvpush_router.request import http_pool
+from kvpush_router.request.http_exchange import UNREAD_BYTES, ConnectionFailed
+from kvpush_router.request.http_pool import HttpPool
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from kvpush_connector.serving.request import WatchedRequest
 from kvpush_connector.vllm_adapter.frontend import Submission
-from kvpush_router.execution.marked_stream import MarkedStream
+from kvpush_router.request.marked_stream import MarkedStream
 
 WORDS = ["", "a", "é", "\n:kvpush S[[1],0]\n\n", '"id":"x"', "\n\n"]  # by token. The first opens a new item
 MODEL = SimpleNamespace(max_model_len=100, get_vocab_size=lambda: len(WORDS))
@@ -24,7 +24,7 @@ engines_started = itertools.count(1_800_000_000)
 
 def output(tokens, is_last=False, cached=0):
     completion = SimpleNamespace(token_ids=tokens, logprobs=None, finish_reason="length" if is_last else None)
-    figures = {"num_cached_tokens": cached, "num_cache_creation_tokens": 0, "prompt_token_ids": [1], "metrics": None}
+    figures = {"num_cached_tokens": cached, "num_cache_creation_tokens": 0, "metrics": None}
     return SimpleNamespace(outputs=[completion], finished=is_last, kv_transfer_params=None, **figures)
 
 
@@ -61,7 +61,9 @@ async def serve(steps, journal):
     raw = SimpleNamespace(request_id="r", sampling_params=sampling, prompt_embeds=None, **prompt)
     state = SimpleNamespace(
         parent_req=None,
-        detokenizer=SimpleNamespace(update=lambda *_: None),
+        request_index=0,
+        prompt_len=1,
+        detokenizer=SimpleNamespace(update=lambda *_: None, num_output_tokens=lambda: 1),
         logprobs_processor=SimpleNamespace(logprobs=None),
         make_request_output=lambda tokens, *_: output(tokens),
     )
@@ -124,3 +126,29 @@ def test_a_stream_with_no_journal_passes_in_whole_events_up_to_its_fault(events,
     before = b"".join(events)
     seen, stream = read(before + b"\n:kvpush Fcrashed\n\ndata: error\n\n", chunk_bytes)
     assert (seen, stream.fault, stream.unfinished()) == (before, "crashed", b"")
+
+
+@given(
+    steps=st.lists(st.lists(st.integers(0, len(WORDS) - 1), min_size=1, max_size=3), min_size=2, max_size=5),
+    chance=st.randoms(use_true_random=False),
+)
+def test_the_shortcut_for_whole_steps_changes_nothing_whether_or_not_the_client_can_take_them(steps, chance):
+    wire = asyncio.run(serve(steps, b""))
+    ends = [found.end() for found in re.finditer(rb"\n:kvpush .*\n\n", wire)]
+    cuts = sorted({0, len(wire), *chance.sample(ends, len(ends) - 1), chance.randrange(len(wire))})
+    stream, seen = MarkedStream(), bytearray()
+
+    def try_write(events):
+        seen.extend(events if (can_take := chance.random() < 0.7) else b"")
+        return can_take
+
+    for chunk in (wire[start:end] for start, end in itertools.pairwise(cuts)):
+        if not stream.pass_step(chunk, try_write):
+            seen += stream.feed(chunk)
+    expected, fed = read(wire, 1)
+    assert (seen, stream.steps, stream.commits, stream.step_tokens) == (
+        expected,
+        fed.steps,
+        fed.commits,
+        fed.step_tokens,
+    )

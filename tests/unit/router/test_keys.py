@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from kvpush_router.api import key_files
-from kvpush_router.api.key_files import read_keys
-from kvpush_router.metrics import MOST_TENANT_LABELS, Metrics, Result
+from kvpush_router.http import key_files
+from kvpush_router.http.key_files import read_keys
 from kvpush_router.settings import Settings
+from kvpush_router.telemetry.metrics import MOST_TENANT_LABELS, Metrics, Result
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +81,7 @@ async def test_a_tenant_is_counted_and_gives_engines_neither_its_key_nor_a_prior
 async def test_with_isolation_no_salt_that_a_client_gives_reaches_another_tenants_cache(rig, tmp_path, padding):
     for name in "ab":
         (tmp_path / name).write_text(name)
-    await rig.start(tenant_keys_folder=tmp_path, isolate_tenant_caches=True)
+    await rig.start(tenant_keys_folder=tmp_path)
 
     async def salt_of(tenant, **body):
         await rig.ask(headers=key(tenant), user="x" * padding, **body)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -9,9 +10,11 @@ import pytest
 from kvpush_connector.contract import Role
 from kvpush_connector.load_report import LoadReport, Stream, Totals
 from kvpush_lab.goodput import Objectives, summarise
-from kvpush_lab.serving_model.fleet import System, simulate
-from kvpush_lab.traces import TracedRequest, Workload, fitted, synthetic_trace
+from kvpush_lab.simulator.fleet import System, simulate
+from kvpush_lab.traces.requests import TracedRequest, fitted
+from kvpush_lab.traces.synthetic import Workload, synthetic_trace
 from kvpush_router.errors import Unservable
+from kvpush_router.fleet.snapshot import Intent
 from kvpush_router.scheduling.placement import Busy, Late, Reason, Split
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.settings import FallbackPolicy
@@ -33,9 +36,9 @@ def fleet_with(prefills, decodes, **settings):
 
 
 def place(fleet, now=0, arrived_at=None, tokens=2000):
-    request = fleet.scheduler.begin(RequestFacts(tokens), now if arrived_at is None else arrived_at)
-    placement = fleet.scheduler.schedule(request, fleet.snapshot, now)
-    fleet.scheduler.reserve(request, placement, now)
+    request = fleet.placer.begin(RequestFacts(tokens), now if arrived_at is None else arrived_at)
+    placement = fleet.placer.place(request, fleet.snapshot, now)
+    fleet.placer.reserve(request, placement, now)
     return placement
 
 
@@ -61,6 +64,13 @@ def test_the_role_that_has_room_takes_the_whole_request(prefills, decodes, name,
 def test_the_policy_fail_still_refuses_a_request_that_has_no_pair():
     with pytest.raises(Unservable):
         place(fleet_with([], [IDLE], fallback_policy=FallbackPolicy.FAIL))
+
+
+def test_under_the_policy_fail_a_fleet_that_wakes_does_not_serve_on_its_first_engine():
+    fleet = fleet_with([], [IDLE], fallback_policy=FallbackPolicy.FAIL)
+    fleet.snapshot.intent = Intent(is_asleep=True)
+    with pytest.raises(Busy):
+        place(fleet)
 
 
 def test_a_request_with_no_pair_is_a_fallback_wherever_it_is_put():
@@ -101,12 +111,12 @@ def test_engines_that_make_no_reports_are_routed_as_without_objectives():
 
 def test_an_objective_that_no_engine_can_meet_stops_no_request():
     trace, impossible = fitted(synthetic_trace(Workload.CODE, 30), 1), Objectives(0.001, 0.001)
-    fixed, ours = (summarise(simulate(System(1, 1, aims), trace), 1, impossible) for aims in (None, impossible))
+    fixed, ours = (summarise(simulate(System(1, 1, aims), trace).served, 1, impossible) for aims in (None, impossible))
     assert not ours.failed and ours.slowest_ttft_ms < 2 * fixed.slowest_ttft_ms
 
 
 def met(system, trace, seed=1):
-    return summarise(simulate(system, trace, seed=seed), 1, Objectives()).met
+    return summarise(simulate(system, trace, seed=seed).served, 1, Objectives()).met
 
 
 @pytest.mark.parametrize(("workload", "prefills", "rate"), [(Workload.CODE, 1, 4), (Workload.CHAT, 3, 5)])
@@ -125,10 +135,10 @@ def test_eight_routers_do_nearly_as_well_as_one():
 
 def test_under_lasting_overload_many_meet_the_objectives_and_a_long_prompt_does_not_starve():
     trace = [TracedRequest(n / 10, 3900 if n % 50 == 49 else 1000, 20) for n in range(600)]
-    served = simulate(System(1, 1, Objectives()), trace)
-    summary = summarise(served, 60, Objectives())
-    assert summary.goodput > 2.5 and not summary.failed  # a fixed split meets them for the first few requests alone
-    assert served[49].ttft < 30  # and so well before the load ends
+    runs = [simulate(System(1, 1, Objectives()), trace, seed=seed).served for seed in (1, 2, 3)]
+    for summary in (summarise(served, 60, Objectives()) for served in runs):
+        assert summary.goodput > 2.5 and not summary.failed  # a fixed split meets them for the first few requests alone
+    assert statistics.fmean(served[49].ttft for served in runs) < 30  # and so well before the load ends
 
 
 async def test_a_late_request_waits_and_is_served_when_a_report_shows_room(rig):

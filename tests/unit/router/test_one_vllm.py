@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 
 from kvpush_connector.contract import HttpOptions
-from kvpush_router.api import routes
-from kvpush_router.api.request import ApiRequest
+from kvpush_router.codecs import routes
+from kvpush_router.codecs.api_request import ApiRequest
 from tests.support.scripted_engines import drop_the_connection, event, hang, status
 
 PAGE = "https://chat.example"
@@ -93,7 +93,7 @@ def test_stream_is_read_as_vllm_reads_it():
 
 async def test_a_quick_error_keeps_its_status_though_keep_alives_are_on(rig):
     await rig.start(keep_alive_seconds=30)
-    rig.prefill[0].script = rig.decode[0].script = status(400)
+    rig.prefill[0].script = rig.decode[0].script = rig.decode[0].alone = status(400)
     assert (await rig.ask(stream=True)).status == 400
 
 

@@ -4,9 +4,10 @@ import asyncio
 import errno
 import time
 
-from kvpush_connector.contract import Role
+from kvpush_connector.contract import Connector, Role
 from kvpush_router import supervisor
 from kvpush_router.fleet import monitor
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import Liveness
 from kvpush_router.fleet.member import POLLS_PER_SECOND, Member
 
@@ -56,7 +57,7 @@ async def test_a_prober_that_fails_is_restarted_and_fails_health_if_that_does_no
 
 def test_idle_members_share_a_budget_of_polls_and_one_that_keeps_a_request_waiting_does_not():
     idle, awaited = (Member("", Liveness(heard_at=0), polled_at=0, has_answered=True) for _ in range(2))
-    awaited.liveness.waits.add(object())
+    awaited.endpoint = Endpoint("", Role.DECODE, Connector.KV_PUSH, requests=1)
     members = 10 * POLLS_PER_SECOND
     assert [idle.is_due(members, now) for now in (1, 9, 10)] == [False, False, True]
     assert awaited.is_due(members, now=1)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvpush_common.logs import JsonFormatter
-from kvpush_router.api import routes
-from kvpush_router.api.request import ApiRequest
+from kvpush_router.codecs import routes
+from kvpush_router.codecs.api_request import ApiRequest
 from kvpush_router.errors import BadRequest
 from kvpush_router.settings import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_JSON_DEPTH
 from tests.support.scripted_engines import status

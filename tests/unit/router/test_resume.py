@@ -103,6 +103,15 @@ async def test_a_stream_goes_on_elsewhere_by_a_handoff_from_the_same_prefill(rig
     await rig.until(lambda: not rig.router.budget.used)
 
 
+async def test_an_engine_with_other_weights_gets_no_handoff_and_resumes_no_stream(rig):
+    await rig.start(1, 1, identity=JOURNALS | {"weights": "old"})
+    other = await rig.add(Role.DECODE, **JOURNALS, weights="new")
+    await rig.announce(*rig.prefill, *rig.decode)
+    asked = counting(rig, hung)
+    assert (await rig.ask(stream=True)).content_bytes == WHOLE
+    assert (asked, other.seen) == ([rig.decode[0], rig.prefill[0]], [])
+
+
 async def test_a_stream_survives_a_second_loss_and_then_goes_on_with_prefill_alone(rig):
     await rig.start(1, 2, identity=JOURNALS)
     asked = counting(rig, hung, hung)

@@ -10,12 +10,12 @@ from tests.support.fleets import fleet_of
 
 
 def attempts_of_a_failing_request(fleet):
-    scheduler, request = fleet.scheduler, fleet.scheduler.begin(RequestFacts(1000))
+    placer, request = fleet.placer, fleet.placer.begin(RequestFacts(1000))
     while True:
-        placement = scheduler.schedule(request, fleet.snapshot, now=0)
+        placement = placer.place(request, fleet.snapshot, now=0)
         refused = EndpointFailed(placement.endpoint, Trouble.ABSENT, "refused")
         outcome = HandoffFailed(Reason.DECODE_ERROR) if isinstance(placement, Split) else refused
-        scheduler.report(request, placement, outcome, now=0)
+        placer.report(request, placement, outcome, now=0)
         yield placement
 
 
@@ -37,7 +37,7 @@ def test_only_a_reservation_counts_as_load_and_each_phase_gives_its_part_back():
 
     placement = fleet.place(1000)
     assert loads() == [(0, 0), (0, 0)]
-    reservation = fleet.scheduler.reserve(fleet.scheduler.begin(RequestFacts(1000)), placement)
+    reservation = fleet.placer.reserve(fleet.placer.begin(RequestFacts(1000)), placement)
     assert loads() == [(1, 1000), (1, 1000)]
     reservation.end_prefill()
     assert loads() == [(0, 0), (1, 1000)]

@@ -7,6 +7,7 @@ import pytest
 from kvpush_common.plan import PlannedPair, plan_of
 from kvpush_connector.contract import Connector, Role, Topology
 from kvpush_router.fleet.discovery import Membership
+from kvpush_router.fleet.snapshot import Intent
 from kvpush_router.settings import FallbackPolicy
 from tests.support.scripted_engines import event, open_stream
 
@@ -151,7 +152,7 @@ async def test_ready_fails_exactly_when_a_request_would_and_health_does_not(rig,
 
 async def test_a_suspended_model_says_so_and_that_is_no_server_error(rig):
     await rig.start()
-    rig.router.fleet.set_members({}, is_suspended=True)
+    rig.router.fleet.set_members({}, Intent(is_suspended=True))
     response = await rig.ask()
     assert (response.status, rig.metric("server_errors_total")) == (503, 0)
     assert b"suspended" in response.content_bytes

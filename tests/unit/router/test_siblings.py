@@ -37,8 +37,8 @@ def test_popular_conversations_do_not_make_an_engine_uneven():
     fleet, chance, running, busiest = MadeUpFleet([*engine("p", Role.PREFILL, 8), *decodes]), random.Random(1), [], []
     for _ in range(3000):
         key = chance.choice([1, 1, 1, 2, 3, chance.randrange(10**6)])
-        request = fleet.scheduler.begin(RequestFacts(1000, conversation(key)))
-        running.append(fleet.scheduler.reserve(request, fleet.scheduler.schedule(request, fleet.snapshot, 0)))
+        request = fleet.placer.begin(RequestFacts(1000, conversation(key)))
+        running.append(fleet.placer.reserve(request, fleet.placer.place(request, fleet.snapshot, 0)))
         running[-1].end_prefill()
         if len(running) > 16 * 20:
             running.pop(chance.randrange(len(running))).release()
@@ -58,18 +58,18 @@ def test_a_conversation_keeps_its_endpoint_while_the_engine_is_even():
 def test_a_request_that_lost_an_endpoint_tries_none_of_its_siblings():
     fleet = MadeUpFleet([*engine("p", Role.PREFILL, 1), *engine("d", Role.DECODE, 8), *engine("e", Role.DECODE, 8)])
     for _ in range(20):
-        request = fleet.scheduler.begin(RequestFacts(1000))
-        first = fleet.scheduler.schedule(request, fleet.snapshot, 0)
-        fleet.scheduler.report(request, first, EndpointFailed(first.endpoint, Trouble.LOST, ""), 0)
-        assert fleet.scheduler.schedule(request, fleet.snapshot, 0).endpoint.engine != first.endpoint.engine
+        request = fleet.placer.begin(RequestFacts(1000))
+        first = fleet.placer.place(request, fleet.snapshot, 0)
+        fleet.placer.report(request, first, EndpointFailed(first.endpoint, Trouble.LOST, ""), 0)
+        assert fleet.placer.place(request, fleet.snapshot, 0).endpoint.engine != first.endpoint.engine
 
 
 def test_unless_it_would_be_refused_and_then_the_engines_loss_counts_once():
     fleet = MadeUpFleet(engine("d", Role.DECODE, 8))
-    request = fleet.scheduler.begin(RequestFacts(1000))
+    request = fleet.placer.begin(RequestFacts(1000))
     for _ in range(3):
-        placement = fleet.scheduler.schedule(request, fleet.snapshot, 0)
-        fleet.scheduler.report(request, placement, EndpointFailed(placement.endpoint, Trouble.CRASHED, ""), 0)
+        placement = fleet.placer.place(request, fleet.snapshot, 0)
+        fleet.placer.report(request, placement, EndpointFailed(placement.endpoint, Trouble.CRASHED, ""), 0)
     assert len(set(request.avoided)) == 3 and not blame.is_harmful(request)
 
 
@@ -84,5 +84,5 @@ def test_a_sibling_with_no_pair_does_not_make_all_the_others_look_busy():
 
 def test_with_no_plan_a_pipeline_still_gets_few_enough_peers():
     prefills = engine("p", Role.PREFILL, 16, pipeline_parallel_size=16)
-    fleet = MadeUpFleet([*prefills, *engine("d", Role.DECODE, 16, protocol_version=4)])
+    fleet = MadeUpFleet([*prefills, *engine("d", Role.DECODE, 16)])
     assert max(map(len, fleet.snapshot.pairs_to.values())) * 16 < 255 / 2

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from kvpush_connector.contract import Connector, Identity, PushTime, Role, Topology
+from kvpush_connector.contract import Connector, Identity, Role, Topology
 from kvpush_connector.load_report import LoadReport
+from kvpush_connector.transfer_params import PushTime
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.probe_schedule import IDLE_SECONDS, Urgency, next_probe
 from kvpush_router.fleet.push_times import PushTimes
@@ -15,7 +16,7 @@ from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.outcome import HandedOff
 from kvpush_router.scheduling.placement import Split
 from kvpush_router.scheduling.request import RequestFacts
-from kvpush_router.scheduling.triage import SWAMPED_SECONDS
+from kvpush_router.scheduling.slo_policy import SWAMPED_SECONDS
 from tests.support.fleets import MadeUpFleet, endpoint
 from tests.unit.router.test_objectives import AIMS, IDLE, NO_SLACK, PACE, SWAMPED, place
 
@@ -132,15 +133,15 @@ def test_streams_are_not_kept_off_it_while_decode_needs_its_cache():
 def test_a_receiver_does_not_seem_full_because_the_router_overestimates_prompts():
     fleet = fleet_with(SWAMPED, IDLE, IDLE)
     handed_off = HandedOff(is_timed=True, prompt_tokens=50_000)
-    request = fleet.scheduler.begin(RequestFacts(100_000))
-    fleet.scheduler.report(request, Split(next(fleet.snapshot.pairs())), handed_off, 0)
+    request = fleet.placer.begin(RequestFacts(100_000))
+    fleet.placer.report(request, Split(next(fleet.snapshot.pairs())), handed_off, 0)
     fleet.endpoints["d0"].handoff_tokens = 16_000  # which would be half of its cache
     assert names(place(fleet)) == ["d1", "d0"]
 
 
 def test_its_prompts_count_as_a_need_for_prefill():
     fleet = fleet_with(IDLE, IDLE, IDLE)
-    demand = MeteredDemand(fleet.scheduler.demand, fleet.scheduler.begin(RequestFacts(700)), fleet.snapshot)
+    demand = MeteredDemand(fleet.scheduler.demand, fleet.placer.begin(RequestFacts(700)), fleet.snapshot)
     demand.note_placed(Split(fleet.snapshot.stand_ins[fleet.endpoints["d1"]][0]))
     counted = fleet.scheduler.demand.report(0)
     assert (counted.moved_tokens, counted.decodes_own_tokens, counted.on_stand_ins) == (700, 0, 1)

@@ -11,14 +11,15 @@ from pathlib import Path
 import pytest
 
 from kvpush_connector.load_report import LoadReport, Stream
-from kvpush_lab.serving_model.fleet import System, simulate
-from kvpush_lab.traces import Workload, fitted, synthetic_trace
+from kvpush_lab.simulator.fleet import System, simulate
+from kvpush_lab.traces.requests import fitted
+from kvpush_lab.traces.synthetic import Workload, synthetic_trace
 from kvpush_router.budget import MOST_WAITING, Budget, Lease
 from kvpush_router.errors import Overloaded
+from kvpush_router.scheduling.fair_share import BURST_TOKENS, DEBT_TOKENS, FairShare
 from kvpush_router.scheduling.placement import Busy
 from kvpush_router.scheduling.queue import Line, Queue, Waiter
 from kvpush_router.scheduling.request import RequestFacts
-from kvpush_router.scheduling.shares import BURST_TOKENS, DEBT_TOKENS, Shares
 from tests.support.fleets import fleet_of
 
 
@@ -26,7 +27,7 @@ class ServedQueue:
     """A queue, with a server that takes whichever request is woken."""
 
     def __init__(self, weights, max_requests=1000, max_bytes=10**9):
-        self.shares, self.woken = Shares(weights), None
+        self.shares, self.woken = FairShare(weights), None
         self.queue = Queue(max_requests, max_bytes, self.shares)
 
     def add(self, tenant, priority=0, size=1):
@@ -94,12 +95,16 @@ def fleet_with(*prefills, **settings):
     for endpoint, report in zip(fleet.endpoints.values(), [*prefills, decode], strict=True):
         fleet.scheduler.learn_load(endpoint, report, 0, 0)
     for _ in range(BURST_TOKENS // 1000):
-        fleet.scheduler.charge(fleet.scheduler.begin(facts_of("greedy")), fleet.snapshot)
+        fleet.scheduler.fair_share.charge("greedy", 2000)
     return fleet
 
 
 def facts_of(tenant, tokens=2000):
     return RequestFacts(tokens, tenant=tenant)
+
+
+def must_wait(fleet, facts):
+    return fleet.submit(facts).next(fleet.snapshot, 0) is None
 
 
 @pytest.mark.parametrize("aims", [{}, OBJECTIVES], ids=["no objectives", "objectives"])
@@ -117,34 +122,34 @@ def test_what_is_idle_is_lent_to_a_greedy_tenant():
 
 @pytest.mark.parametrize("aims", [{}, OBJECTIVES], ids=["no objectives", "objectives"])
 def test_no_kind_of_request_overtakes_a_tenant_that_has_had_less(aims):
-    scheduler = fleet_with(IDLE, min_remote_prefill_tokens=256, **aims).scheduler
-    scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1))
-    assert all(scheduler.must_queue(scheduler.begin(facts_of("greedy", tokens))) for tokens in (10, 2000))
+    fleet = fleet_with(IDLE, min_remote_prefill_tokens=256, **aims)
+    fleet.scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1))
+    assert all(must_wait(fleet, facts_of("greedy", tokens)) for tokens in (10, 2000))
 
 
 @pytest.mark.parametrize("aims", [{}, OBJECTIVES], ids=["no objectives", "objectives"])
 def test_no_kind_of_request_overtakes_a_more_urgent_one_of_its_own_tenant(aims):
-    scheduler = fleet_with(IDLE, min_remote_prefill_tokens=256, **aims).scheduler
-    scheduler.queue.join(Waiter(lambda: None, "greedy", -5, 1))
-    assert all(scheduler.must_queue(scheduler.begin(facts_of("greedy", tokens))) for tokens in (10, 2000))
+    fleet = fleet_with(IDLE, min_remote_prefill_tokens=256, **aims)
+    assert not must_wait(fleet, facts_of("greedy"))
+    fleet.scheduler.queue.join(Waiter(lambda: None, "greedy", -5, 1))
+    assert all(must_wait(fleet, facts_of("greedy", tokens)) for tokens in (10, 2000))
 
 
 def test_a_request_that_is_pinned_to_a_full_engine_holds_up_nobody():
-    scheduler = fleet_with(IDLE).scheduler
-    scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1, line=Line.PINNED))
-    assert not any(scheduler.must_queue(scheduler.begin(facts_of(tenant))) for tenant in ("greedy", "quiet"))
+    fleet = fleet_with(IDLE)
+    fleet.scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1, line=Line.PINNED))
+    assert not any(must_wait(fleet, facts_of(tenant)) for tenant in ("greedy", "quiet"))
 
 
 def test_a_charge_that_passes_the_turn_on_wakes_the_next_tenant():
-    fleet, woken = fleet_with(IDLE), []
+    fleet, woken = fleet_with(IDLE, **OBJECTIVES), []
     for tenant in "ab":
         fleet.scheduler.queue.join(Waiter(lambda tenant=tenant: woken.append(tenant), tenant, 0, 1))
-    fleet.scheduler.charge(fleet.scheduler.begin(facts_of("a")), fleet.snapshot)
-    assert woken[-1] == "b"
+    assert not must_wait(fleet, facts_of("a")) and woken[-1] == "b"
 
 
 def test_long_answers_on_idle_engines_leave_little_debt():
-    shares = Shares({})
+    shares = FairShare({})
     for charged in [shares.charge("alone", 10) for _ in range(64)]:
         shares.correct("alone", charged, 10, 8000)
     served = 0
@@ -174,7 +179,7 @@ def test_in_simulation_a_flood_hardly_delays_a_quiet_tenant_and_the_engines_stay
 
     quiet = trace("quiet", 0.6, 1)
     both = sorted(quiet + trace("greedy", 12, 2), key=lambda each: each.at)
-    shared, unshared = (simulate(System(2, 2, has_tenants=each), both) for each in (True, False))
+    shared, unshared = (simulate(System(2, 2, has_tenants=each), both).served for each in (True, False))
 
     def quiet_median(served):
         return statistics.median(it.ttft for each, it in zip(both, served, strict=True) if each.tenant == "quiet")
@@ -182,14 +187,14 @@ def test_in_simulation_a_flood_hardly_delays_a_quiet_tenant_and_the_engines_stay
     def last_start(served):
         return max(each.at + it.ttft for each, it in zip(both, served, strict=True))
 
-    alone = statistics.median(each.ttft for each in simulate(System(2, 2, has_tenants=True), quiet))
+    alone = statistics.median(each.ttft for each in simulate(System(2, 2, has_tenants=True), quiet).served)
     assert quiet_median(shared) < 3 * alone < quiet_median(unshared) / 3
     assert last_start(shared) < last_start(unshared) / 0.95
 
 
 async def test_both_legs_of_a_tenant_that_is_owed_service_go_first(rig, tmp_path):
     (tmp_path / "a").write_text("a")
-    await rig.start(tenant_keys_folder=tmp_path, identity={"load": LoadReport()})
+    await rig.start(tenant_keys_folder=tmp_path, identity={"load": LoadReport(), "keeps_journals": True})
     rig.decode[0].usage = {"prompt_tokens": BURST_TOKENS + 1}
     for _ in range(2):
         await rig.ask(headers={"X-Api-Key": "a"}, prompt="word " * BURST_TOKENS)

@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from kvpush_connector.contract import HttpOptions
 from kvpush_connector.receipt import KvWait, Receipt, Steps
-from kvpush_router.execution.timeline import Stage, Timeline
+from kvpush_router.telemetry.timeline import Stage, Timeline
 from tests.support.scripted_engines import hang, status
 
 

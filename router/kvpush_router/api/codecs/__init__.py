@@ -1,6 +1,0 @@
-"""One codec for each of the four APIs: `completions`, `chat`, `responses` and `messages`.
-
-A codec reads the facts that the scheduler needs from a request, writes each leg's body, and interprets the answer.
-`base` defines that interface. `conversation` is shared by the three APIs whose prompt is a list of messages.
-`invocations`, `one_engine` and `models` serve vLLM's lesser routes.
-"""

@@ -1,0 +1,43 @@
+"""What is noted of one request, for the log, the metrics and its trace. It is plain data."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.telemetry.timeline import Timeline
+from kvpush_router.telemetry.tracing import RequestTrace
+
+CLIENT_LEFT = 499
+
+
+class Tokens(NamedTuple):
+    prompt: int = 0
+    answer: int = 0
+    are_estimated: bool = False
+
+
+class Served(NamedTuple):
+    """The attempt that gave the client its first byte, or the last one if none did."""
+
+    how: str  # the value of X-KVPush-Served
+    endpoint: Endpoint
+    prefill: Endpoint | None  # if it was split
+
+
+@dataclass(slots=True)
+class Record:
+    # The server writes these.
+    client_id: str
+    route: str
+    timeline: Timeline
+    trace: RequestTrace | None
+    status: int = 500  # to count, which keep-alives may have kept from the client's headers
+    tenant: str = ""
+    generates: bool = False  # it has a valid key, and is for a route that generates
+    refusal: str | None = None  # the router's own error, if the request ended with one
+    # The request's `history` writes these.
+    served: Served | None = None
+    resumed_on: Endpoint | None = None
+    attempt_ids: list[str] = field(default_factory=list)
+    tokens: Tokens = field(default_factory=Tokens)
+    has_error_event: bool = False
