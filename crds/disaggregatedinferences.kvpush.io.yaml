@@ -78,7 +78,8 @@ spec:
                     maxLength: 253
                     pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$
                     type: string
-                    description: 'The hub commit. For other sources, a tag of your own: change it when the weights change.'
+                    description: 'A hub commit, tag or branch, which is resolved only once. Elsewhere, any tag: change it
+                      with the files.'
                   servedNames:
                     description: The model's names in the API. The default is the hub repository, or the last part of the
                       path.
@@ -162,6 +163,9 @@ spec:
                         message: context parallelism is not supported
                     maxItems: 128
                     type: array
+                    x-kubernetes-validations:
+                    - rule: size(self) == 0 || !(!self[0].startsWith('-'))
+                      message: 'give only flags: kvpush supplies `vllm serve`, and the model comes from model.uri'
                   env:
                     description: Environment variables for both roles.
                     items:
@@ -174,7 +178,7 @@ spec:
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
-                              "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -271,7 +275,7 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -553,6 +557,9 @@ spec:
                         message: context parallelism is not supported
                     maxItems: 128
                     type: array
+                    x-kubernetes-validations:
+                    - rule: size(self) == 0 || !(self[0] in ['vllm', 'serve', 'python', 'python3'])
+                      message: 'give only flags: kvpush supplies `vllm serve`, and the model comes from model.uri'
                   env:
                     description: Environment variables for this role only.
                     items:
@@ -565,7 +572,7 @@ spec:
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
-                              "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -663,7 +670,7 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -983,6 +990,9 @@ spec:
                         message: context parallelism is not supported
                     maxItems: 128
                     type: array
+                    x-kubernetes-validations:
+                    - rule: size(self) == 0 || !(self[0] in ['vllm', 'serve', 'python', 'python3'])
+                      message: 'give only flags: kvpush supplies `vllm serve`, and the model comes from model.uri'
                   env:
                     description: Environment variables for this role only.
                     items:
@@ -995,7 +1005,7 @@ spec:
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
-                              "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -1093,7 +1103,7 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -1303,7 +1313,7 @@ spec:
                     type: string
                     description: The zone's ID, such as usw2-az1, which is the same in every AWS account.
                 type: object
-                description: The one zone that all engines run in. The default is wherever the first one lands.
+                description: The one zone that all engines run in. The default is wherever they first serve.
                 x-kubernetes-validations:
                 - rule: '!(has(self.zone) && has(self.zoneID))'
                   message: set zone or zoneID, not both
@@ -1316,8 +1326,8 @@ spec:
                     - NixlPull
                     type: string
                     default: KVPush
-                    description: 'KVPush, or one of vLLM''s stock connectors: for comparison, and for vLLM versions that are
-                      not qualified.'
+                    description: KVPush, or a stock one of vLLM's, for comparison or an unqualified vLLM. Those cannot split
+                      a sliding window.
                   backend:
                     enum:
                     - LIBFABRIC
@@ -1479,10 +1489,21 @@ spec:
                     - rule: self.all(a, self.exists_one(b, b.name == a.name))
                       message: a tenant is listed twice
                   isolateTenantCaches:
-                    default: false
+                    default: true
                     description: Keeps tenants out of each other's prefix cache, so that response times show none what another
                       has sent.
                     type: boolean
+                  tlsSecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: A Secret with tls.crt and tls.key. The Service's port then serves HTTPS. It is read live.
                   cors:
                     properties:
                       allowedOrigins:
@@ -1517,7 +1538,8 @@ spec:
                     type: integer
                   queueTimeoutSeconds:
                     default: 120
-                    description: How long a request may wait for room before it gets 429.
+                    description: How long a request may wait for room before it gets 429, or for sleeping engines before it
+                      gets 503.
                     maximum: 3600
                     minimum: 1
                     type: integer
@@ -1525,6 +1547,12 @@ spec:
                     default: true
                     description: A stream goes on elsewhere when its engine is lost. If false, it ends with an error event.
                     type: boolean
+                  drainTimeoutSeconds:
+                    default: 1800
+                    description: How long a stopping router may take to finish its requests. It exits sooner, once it is idle.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
                   logLevel:
                     default: info
                     description: At info there is a line for each request, and warning turns those off. No level logs a prompt
@@ -1701,16 +1729,16 @@ spec:
                   service:
                     type: ClusterIP
                     port: 8000
-                  isolateTenantCaches: false
+                  isolateTenantCaches: true
                   fallbackPolicy: Local
                   maxQueuedRequests: 4096
                   queueTimeoutSeconds: 120
                   resumeStreams: true
+                  drainTimeoutSeconds: 1800
                   logLevel: info
                 x-kubernetes-validations:
-                - rule: has(self.tenantKeysSecretRef) || !(self.isolateTenantCaches || (has(self.tenants) && size(self.tenants)
-                    > 0))
-                  message: tenants and isolateTenantCaches need tenantKeysSecretRef, which says whose each request is
+                - rule: has(self.tenantKeysSecretRef) || !has(self.tenants) || size(self.tenants) == 0
+                  message: tenants need tenantKeysSecretRef, which says whose each request is
               objectives:
                 properties:
                   timeToFirstTokenMilliseconds:
@@ -1785,7 +1813,8 @@ spec:
                     type: integer
                   quarantineSeconds:
                     default: 300
-                    description: An engine that has held KV blocks for a silent peer for this long is drained and restarted.
+                    description: An engine that has held a tenth of its cache for a silent peer for this long is drained and
+                      restarted.
                     maximum: 86400
                     minimum: 1
                     type: integer
@@ -1803,8 +1832,7 @@ spec:
                       metricsFrom.
                     type: boolean
                   metricsFrom:
-                    description: NetworkPolicy peers that may scrape the engines. Metrics share vLLM's API port, so these
-                      can use that too.
+                    description: NetworkPolicy peers that may scrape the engines. They can read only /metrics and /health.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -2142,7 +2170,7 @@ spec:
                     description: Requests for which one decode engine did prefill's job, and pushed the KV to another.
                     type: integer
                   latePercent:
-                    description: Requests that were placed too late to meet the objectives.
+                    description: The same as measured.latePercent.
                     type: integer
                 required:
                 - toDecodePercent
@@ -2150,6 +2178,122 @@ spec:
                 - latePercent
                 type: object
                 description: 'With objectives: how the last minute''s requests were placed.'
+              measured:
+                properties:
+                  requests:
+                    default: 0
+                    description: Requests to generate that ended in the last minute. Invalid ones, and those left early, do
+                      not count.
+                    type: integer
+                  goodPercent:
+                    default: 0
+                    description: Those that were served, within the objectives if there are any.
+                    type: integer
+                  latePercent:
+                    default: 0
+                    description: Those that missed an objective, even if their clients then left.
+                    type: integer
+                  shedPercent:
+                    default: 0
+                    description: Those that got 429.
+                    type: integer
+                  failedPercent:
+                    default: 0
+                    description: Those that got a 5xx, or whose streams broke.
+                    type: integer
+                  engines:
+                    description: The engines that serve.
+                    items:
+                      properties:
+                        name:
+                          description: The engine's first pod. The figures need KVPush, and are over all of its endpoints.
+                          type: string
+                        stepMilliseconds:
+                          type: number
+                          description: How long a step takes, with its present streams and no prompt.
+                        streams:
+                          type: integer
+                          description: Answers that it is writing.
+                        cacheUsePercent:
+                          type: integer
+                          description: The share of its KV cache that running requests hold.
+                        cacheHitPercent:
+                          type: integer
+                          description: The share of its latest prompts' tokens that it found cached. Those whose KV it received
+                            do not count.
+                      required:
+                      - name
+                      type: object
+                    type: array
+                type: object
+                description: How requests have ended, and how each engine is doing. It is renewed once a minute.
+              restarts:
+                properties:
+                  count:
+                    default: 0
+                    description: Crashes and restarts since the resource was created. Rollouts, scaling and node drains do
+                      not count.
+                    type: integer
+                  latest:
+                    description: The latest of them, newest first.
+                    items:
+                      properties:
+                        pod:
+                          description: The engine's or router's pod.
+                          type: string
+                        at:
+                          description: When it ended, or was evicted.
+                          type: string
+                        reason:
+                          description: Crashed, Evicted, NodeLost, or the reason for which kvpush restarted it.
+                          type: string
+                        cause:
+                          description: What happened, for people.
+                          type: string
+                      required:
+                      - pod
+                      - at
+                      - reason
+                      - cause
+                      type: object
+                    type: array
+                type: object
+                description: Crashes and restarts, with their causes.
+              notices:
+                items:
+                  properties:
+                    reason:
+                      description: ConnectorOutOfDate, DoubtfulSetting, ObjectivesMissed or RestartDue.
+                      type: string
+                    message:
+                      description: What it is, and what to do.
+                      type: string
+                  required:
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: What is worth knowing, though the resource is not Degraded by it.
+              model:
+                properties:
+                  uri:
+                    description: The model.uri that the commit is of.
+                    type: string
+                  revision:
+                    type: string
+                    description: The model.revision that it was resolved from.
+                  commit:
+                    description: The hub commit that every engine loads, until model.uri or model.revision changes.
+                    type: string
+                required:
+                - uri
+                - commit
+                type: object
+                description: 'For a model on the hub: the commit that the resource began with.'
+              operatorLease:
+                type: string
+                description: The namespace and name of the operator's Lease. This status is current only while that is being
+                  renewed.
             type: object
             description: What is running, and what needs attention.
             default:

@@ -105,6 +105,17 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - secrets
+  resourceNames:
+  - kvpush-internal-keys
+  verbs:
+  - get
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - ''
+  resources:
   - events
   verbs:
   - list
@@ -267,6 +278,25 @@ rules:
   - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kvpush-operator.kvpush-system.see-lease
+  namespace: kvpush-system
+  labels:
+    app.kubernetes.io/name: kvpush
+    app.kubernetes.io/instance: kvpush
+    app.kubernetes.io/version: '0.1.0'
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  resourceNames:
+  - kvpush-operator
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: kvpush-operator.kvpush-system.lease
@@ -283,6 +313,24 @@ subjects:
 - kind: ServiceAccount
   name: kvpush-operator
   namespace: kvpush-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kvpush-operator.kvpush-system.see-lease
+  namespace: kvpush-system
+  labels:
+    app.kubernetes.io/name: kvpush
+    app.kubernetes.io/instance: kvpush
+    app.kubernetes.io/version: '0.1.0'
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: kvpush-operator.kvpush-system.see-lease
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:authenticated
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -23,7 +23,7 @@ spec:
         service.beta.kubernetes.io/aws-load-balancer-listener-attributes.TCP-8000: tcp.idle_timeout.seconds=3600
     podTemplate:
       spec:
-        terminationGracePeriodSeconds: 255  # this pause, then decode.drainTimeoutSeconds, then time to exit
+        terminationGracePeriodSeconds: 1935  # this pause, then router.drainTimeoutSeconds, then time to exit
         containers:
           - name: router
             lifecycle:

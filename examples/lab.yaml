@@ -8,7 +8,7 @@ spec:
     uri: hf://HuggingFaceTB/SmolLM2-135M-Instruct
     cacheClaimName: models  # `kvpush-lab up` makes this claim, with the weights on it
   engine:
-    image: localhost/vllm:0.35.0-lab
+    image: localhost/vllm:0.36.0-lab
     args:
       - --enforce-eager
       - --disable-uvicorn-access-log

@@ -17,4 +17,7 @@ spec:
       metadata:
         # The operator reads each router's /metrics, on the port that clients use. With strict mutual TLS, put the
         # operator in the mesh too, or pairing will not hear of failed handoffs.
-        annotations: {config.linkerd.io/skip-outbound-ports: "8000", traffic.sidecar.istio.io/excludeOutboundPorts: "8000"}
+        # Routers dial each data-parallel endpoint at a port of its own.
+        annotations:
+          config.linkerd.io/skip-outbound-ports: 8000-8007
+          traffic.sidecar.istio.io/excludeOutboundPorts: "8000,8001,8002,8003,8004,8005,8006,8007"

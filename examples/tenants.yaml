@@ -9,4 +9,3 @@ spec:
   router:
     tenantKeysSecretRef: {name: qwen-tenants}
     tenants: [{name: search, weight: 6}, {name: support, weight: 3}, {name: batch, weight: 1}]
-    isolateTenantCaches: true

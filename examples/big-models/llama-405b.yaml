@@ -12,5 +12,9 @@ spec:
   engine:
     image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2
     args: [--max-model-len=65536]
-  prefill: {parallelism: {tensor: 16}}
-  decode: {parallelism: {tensor: 16}}
+  prefill:
+    parallelism: {tensor: 16}
+    resources: {requests: {ephemeral-storage: 800Gi}}
+  decode:
+    parallelism: {tensor: 16}
+    resources: {requests: {ephemeral-storage: 800Gi}}

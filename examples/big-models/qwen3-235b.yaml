@@ -8,5 +8,11 @@ spec:
   engine:
     image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2
     args: [--max-model-len=131072]
-  prefill: {replicas: 2, parallelism: {tensor: 4, expert: true}}
-  decode: {replicas: 1, parallelism: {tensor: 2, data: 4, expert: true}}
+  prefill:
+    replicas: 2
+    parallelism: {tensor: 4, expert: true}
+    resources: {requests: {ephemeral-storage: 250Gi}}
+  decode:
+    replicas: 1
+    parallelism: {tensor: 2, data: 4, expert: true}
+    resources: {requests: {ephemeral-storage: 250Gi}}

@@ -8,5 +8,11 @@ spec:
   engine:
     image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2
     args: [--max-model-len=65536, --limit-mm-per-prompt.image=8, --limit-mm-per-prompt.video=0]
-  prefill: {replicas: 2, parallelism: {tensor: 2}}
-  decode: {replicas: 1, parallelism: {tensor: 4}}
+  prefill:
+    replicas: 2
+    parallelism: {tensor: 2}
+    resources: {requests: {ephemeral-storage: 160Gi}}
+  decode:
+    replicas: 1
+    parallelism: {tensor: 4}
+    resources: {requests: {ephemeral-storage: 160Gi}}

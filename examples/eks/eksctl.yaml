@@ -24,7 +24,19 @@ managedNodeGroups:
     desiredCapacity: 2
     privateNetworking: true
     disablePodIMDS: true
-    volumeSize: 1000  # GiB, for the image and downloaded weights
+    volumeSize: 200  # GiB
+    # Puts images and downloaded weights on the local NVMe disks. The root disk writes only 125 MiB a second.
+    overrideBootstrapCommand: |
+      apiVersion: node.eks.aws/v1alpha1
+      kind: NodeConfig
+      spec:
+        instance:
+          localStorage: {strategy: RAID0}
+    # The Cluster Autoscaler cannot grow a group from zero for resources that it has not been told of.
+    propagateASGTags: true
+    tags:
+      k8s.io/cluster-autoscaler/node-template/resources/vpc.amazonaws.com/efa: "16"
+      k8s.io/cluster-autoscaler/node-template/resources/ephemeral-storage: 25Ti
     # Attaches every EFA interface. It also makes a cluster placement group, unless the nodes use a reservation. From
     # Kubernetes 1.33 it adds no security group: EFA relies on the cluster's own, which allows all traffic within itself.
     efaEnabled: true

@@ -16,7 +16,11 @@ spec:
   healthCheckExprs:
     - apiVersion: kvpush.io/v1alpha1
       kind: DisaggregatedInference
-      inProgress: status.observedGeneration != metadata.generation || status.conditions.exists(c, c.type == 'Reconciling')
-      failed: status.conditions.exists(c, c.type == 'Stalled')
+      # The CRD gives a new resource a status, which has no conditions yet.
+      inProgress: >-
+        !has(status.conditions) || status.observedGeneration != metadata.generation ||
+        status.conditions.exists(c, c.type == 'Reconciling')
+      failed: has(status.conditions) && status.conditions.exists(c, c.type == 'Stalled')
       current: >-
+        has(status.conditions) &&
         status.conditions.exists(c, c.type == 'Ready' && (c.status == 'True' || c.reason in ['Suspended', 'ScaledToZero']))

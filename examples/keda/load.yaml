@@ -1,5 +1,17 @@
 # Sizes each role of the resource `qwen` by its load. It needs the chart's PodMonitors, and has not been run.
-# Each query is a total, and its threshold is what one engine should carry.
+# Each query is a total, and its threshold is what one engine should carry. By default KEDA reads no result as 0,
+# and would scale down under load if the metrics went missing. So each trigger turns that off.
+apiVersion: kvpush.io/v1alpha1
+kind: DisaggregatedInference
+metadata:
+  name: qwen
+spec:
+  model: {uri: hf://Qwen/Qwen3-8B}
+  engine: {image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2}
+  networkPolicy:
+    metricsFrom:  # or Prometheus cannot reach the engines
+      - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -19,6 +31,7 @@ spec:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: >-
           sum(rate(vllm:prompt_tokens_by_source_total{namespace="default", resource="qwen", source="local_compute"}[2m]))
+        ignoreNullValues: "false"
         threshold: "20000"
 ---
 apiVersion: keda.sh/v1alpha1
@@ -38,4 +51,5 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: sum(vllm:kv_cache_usage_perc{namespace="default", resource="qwen", role="decode"})
+        ignoreNullValues: "false"
         threshold: "0.7"

@@ -57,6 +57,19 @@ class Engine:
         return "+".join(pod.uid for pod in self.pods)
 
     @property
+    def run(self) -> str:
+        """Also changes when one of its containers restarts, which may then load other weights."""
+        return f"{self.uid}+{sum(each.restart_count for pod in self.pods for each in pod.status.container_statuses)}"
+
+    @property
+    def zone(self) -> str | None:
+        return next((place.zone for pod in self.pods if (place := pod.topology)), None)
+
+    @property
+    def priority(self) -> int:
+        return self.pods[0].spec.priority
+
+    @property
     def role(self) -> Role:
         return Role(self.pods[0].role)
 

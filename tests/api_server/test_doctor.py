@@ -52,8 +52,8 @@ def plugin(kubectl, name, image="any"):
         kubectl("delete", "daemonset", name)
 
 
-def test_a_sound_cluster_lacks_only_a_ready_operator_pod_and_it_works_as_a_kubectl_plugin(kubectl):
-    assert list(doctor(kubectl)) == ["Operator"]  # these nodes run nothing
+def test_a_sound_cluster_lacks_only_a_network_plugin_and_a_ready_operator_pod_and_it_works_as_a_kubectl_plugin(kubectl):
+    assert list(doctor(kubectl)) == ["NetworkPolicy", "Operator"]  # these nodes run nothing
     env = kubectl.environment()
     env["PATH"] += f":{KVPUSH.parent}"
     printed = subprocess.run(["kubectl", "kvpush", "doctor"], env=env, capture_output=True, text=True).stdout

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import msgspec
 import pytest
 
-from kvpush_common.router_contract import ACCOUNT_ROUTE, Account, Contact
+from kvpush_common.router_contract import REPORT_ROUTE, Contact, RouterReport
 from kvpush_connector.contract import METRICS_ROUTE
 from kvpush_lab.client import Scrape
+from kvpush_lab.cluster import layout
 from kvpush_lab.pretend_pods import pod_address, pretend_pods
-from kvpush_operator.views.nodes import OUT_OF_SERVICE_TAINT
+from kvpush_operator.views.nodes import KARPENTER_FINALIZER, OUT_OF_SERVICE_TAINT
 from kvpush_operator.views.pods import Pod
 from tests.support.cluster_state import ENGINES, engine_uids, events, message, reason, settle
-from tests.support.pretend_nodes import PretendKubelet
+from tests.support.pretend_nodes import PretendKubelet, add_nodes
 from tests.support.resources import resource
 
 SPEC = {"placement": {"zone": "us-west-2a"}, "recovery": {"lostNodeSeconds": 2}}
@@ -58,8 +59,8 @@ def answering(kubectl, eventually):
             PretendKubelet(kubectl).report(name, {"podIP": address, "containerStatuses": started})
 
         def say(decode, prefill, refusal=None):
-            account = Account(refusal, dict(zip((pod.url for pod in engines), (decode, prefill), strict=True)))
-            server.pages |= {(address, ACCOUNT_ROUTE): msgspec.json.encode(account) for address in addresses.values()}
+            account = RouterReport(refusal, dict(zip((pod.url for pod in engines), (decode, prefill), strict=True)))
+            server.pages |= {(address, REPORT_ROUTE): msgspec.json.encode(account) for address in addresses.values()}
 
         engines = pods(kubectl)
         say(Contact.SERVING, Contact.SERVING)
@@ -80,8 +81,8 @@ def test_a_partition_is_left_alone_until_the_engine_falls_silent_and_the_taint_i
     (server, say), (decode, prefill) = answering, pods(kubectl)
     with unreachable(kubectl, prefill.spec.node_name) as kubelet:
         eventually(lambda: reason(kubectl, "Degraded") == "NodeUnreachable")
-        rounds = server.requests[ACCOUNT_ROUTE]
-        eventually(lambda: server.requests[ACCOUNT_ROUTE] >= rounds + 6)  # which takes longer than lostNodeSeconds
+        rounds = server.requests[REPORT_ROUTE]
+        eventually(lambda: server.requests[REPORT_ROUTE] >= rounds + 6)  # which takes longer than lostNodeSeconds
         assert (reason(kubectl, "Ready"), engine_uids(kubectl)) == ("Serving", {decode.uid, prefill.uid})
         assert kubectl.get("service", "qwen-prefill")["spec"]["publishNotReadyAddresses"]
         assert kubectl.get("pdb", "qwen-engines")["spec"]["unhealthyPodEvictionPolicy"] == "IfHealthyBudget"
@@ -93,6 +94,8 @@ def test_a_partition_is_left_alone_until_the_engine_falls_silent_and_the_taint_i
         eventually(lambda: [pod.uid != prefill.uid for pod in pods(kubectl) if pod.is_ready] == [True, True], kubelet)
         assert prefill.spec.node_name in events(kubectl, "LostPodRemoved")[0]["message"]
         assert not server.posted  # it may still write
+        restarts = eventually(lambda: kubectl.get("di", "qwen")["status"].get("restarts"))
+        assert [(each["pod"], each["reason"]) for each in restarts["latest"]] == [(prefill.name, "NodeLost")]
 
         kubectl("taint", "node", prefill.spec.node_name, f"{OUT_OF_SERVICE_TAINT}:NoSchedule")
         eventually(lambda: server.posted)
@@ -111,6 +114,36 @@ def test_an_outage_that_only_the_routers_see_is_reported(kubectl, eventually, op
     eventually(lambda: (reason(kubectl, "Ready"), reason(kubectl, "Degraded")) == ("Serving", "AsExpected"))
 
 
+@pytest.mark.parametrize("proof", ["an Event", pytest.param("a finalizer", marks=pytest.mark.qualify)])
+def test_a_deleted_node_is_proof_only_if_its_instance_went_first(kubectl, admin, eventually, answering, proof):
+    (server, _), (_, prefill) = answering, pods(kubectl)
+    name = prefill.spec.node_name
+    kubectl.patch("node", name, {"metadata": {"finalizers": [KARPENTER_FINALIZER] * (proof == "a finalizer")}})
+    node = {"kind": "Node", "name": name, "uid": kubectl.get("node", name)["metadata"]["uid"]}
+
+    def wait_until_it_has_read_the_node_again():
+        rounds = server.requests[REPORT_ROUTE]
+        eventually(lambda: server.requests[REPORT_ROUTE] >= rounds + 8)
+
+    with unreachable(kubectl, name):
+        eventually(lambda: reason(kubectl, "Degraded") == "NodeUnreachable")
+        kubectl("delete", "node", name, "--wait=false")
+        try:
+            wait_until_it_has_read_the_node_again()
+            assert not server.posted
+            if proof == "a finalizer":
+                kubectl.patch("node", name, {"metadata": {"finalizers": None}})
+            else:
+                said = {"reason": "DeletingNode", "source": {"component": "cloud-node-lifecycle-controller"}}
+                admin.apply(
+                    {"apiVersion": "v1", "kind": "Event", "metadata": {"name": name}, "involvedObject": node, **said}
+                )
+            eventually(lambda: server.posted)
+        finally:
+            add_nodes(admin, [each for each in layout.NODES if each.name == name])
+    wait_until_it_has_read_the_node_again()  # or it takes the next test's pod for one on a deleted node
+
+
 def test_a_quarantine_that_does_not_end_restarts_its_engine_alone(kubectl, eventually, answering):
     (server, _), (decode, prefill) = answering, pods(kubectl)
     kubectl.patch("di", "qwen", {"spec": {"recovery": {"quarantineSeconds": 2}}})
@@ -118,3 +151,5 @@ def test_a_quarantine_that_does_not_end_restarts_its_engine_alone(kubectl, event
     server.pages[prefill.status.pod_ip, METRICS_ROUTE] = b"kvpush_quarantined_blocks 0.0\n"
     eventually(lambda: events(kubectl, "QuarantineRestart"))
     assert [pod.is_terminating for pod in pods(kubectl)] == [True, False]
+    restarts = eventually(lambda: kubectl.get("di", "qwen")["status"].get("restarts"))
+    assert [(each["pod"], each["reason"]) for each in restarts["latest"]] == [(decode.name, "QuarantineRestart")]

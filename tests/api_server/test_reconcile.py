@@ -1,8 +1,10 @@
 import json
+import uuid
 
-from kvpush_lab import paths
+from kvpush_lab import deploy, paths
 from kvpush_lab.processes import run
 from kvpush_lab.stack import KVPUSH
+from kvpush_operator.manifests.internal_key import SECRET_NAME
 from tests.support.cluster_state import CHILDREN, ENGINES, engine_uids, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
 from tests.support.resources import conditions, named, resource
@@ -41,7 +43,7 @@ def test_the_operator_writes_nothing_on_the_resource_but_its_status(kubectl, eve
     settle(kubectl, eventually)
     metadata = json.loads(kubectl("get", "di", "qwen", "-o", "json", "--show-managed-fields"))["metadata"]
     assert not metadata.keys() & {"annotations", "labels", "finalizers"}
-    assert [m.get("subresource") for m in metadata["managedFields"] if m["manager"] == "kvpush"] == ["status"]
+    assert {m.get("subresource") for m in metadata["managedFields"] if m["manager"] == "kvpush"} == {"status"}
 
 
 def test_engines_stay_in_one_zone_and_are_told_their_topology(kubectl, eventually):
@@ -129,3 +131,23 @@ def test_the_router_may_read_its_members_and_its_plan_and_nothing_else(kubectl, 
     eventually(lambda: may("watch", "endpointslices") and may("watch", "configmaps/qwen-pairing"))
     denied = [("list", "configmaps"), ("get", "secrets"), ("list", "pods"), ("patch", "configmaps/qwen-pairing")]
     assert not any(may(*what) for what in denied)
+
+
+def test_each_resource_has_an_internal_key_that_lasts_and_the_operator_may_touch_no_other_secret(kubectl, eventually):
+    def keys():
+        return {name: deploy.internal_key(kubectl, name) for name in ("qwen", "other")}
+
+    def may(*what):
+        return kubectl.succeeds("auth", "can-i", *what, "--as=system:serviceaccount:kvpush-system:kvpush-operator")
+
+    kubectl.apply(resource(), resource("other"))
+    made = eventually(lambda: all((found := keys()).values()) and found)
+    assert made["qwen"] != made["other"]
+    secret = kubectl.get("secret", SECRET_NAME)["metadata"]
+    assert {each["name"] for each in secret["ownerReferences"]} == set(made)
+    verbs = ("get", "list", "watch", "create", "patch", "update", "delete")
+    assert not any(may(verb, what) for verb in verbs for what in ("secrets", "secrets/hub-token"))
+
+    kubectl("delete", "secret", SECRET_NAME)
+    nudge = ["annotate", "di", "--all", "--overwrite"]  # or it would wait for the next resync
+    eventually(lambda: kubectl(*nudge, f"nudge={uuid.uuid4()}") and keys() == made)

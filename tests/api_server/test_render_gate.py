@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 import pytest
 from hypothesis import given, settings
 
-from kvpush_cli.gate.refusals import find_refusals
+from kvpush_cli.validation.refusals import find_refusals
 from kvpush_common import kinds
+from kvpush_operator.act.applier import KINDS_BY_NAME
 from kvpush_operator.api.resource import InvalidResource, read_inference
-from kvpush_operator.runtime.applier import KINDS_BY_NAME
 from tests.support.resources import children
 from tests.support.templates import PIECES, mixed_resources, resource_with
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from kvpush_common import labels
-from kvpush_common.router_contract import ACCOUNT_ROUTE, Account, Demand
+from kvpush_common.router_contract import REPORT_ROUTE, Demand, RouterReport
 from kvpush_lab import deploy, paths
 from kvpush_lab.pretend_pods import pod_address, pretend_pods
 from tests.support.cluster_state import engine_uids, events, reason, settle
@@ -84,11 +84,13 @@ def test_an_idle_model_frees_its_gpus_stays_ready_and_is_woken_by_a_request(kube
     with pretend_pods([address]) as server:
 
         def say(idle_seconds):
-            server.pages[address, ACCOUNT_ROUTE] = msgspec.json.encode(Account(demand=Demand(idle_seconds)))
+            server.pages[address, REPORT_ROUTE] = msgspec.json.encode(RouterReport(demand=Demand(idle_seconds)))
 
         say(None)
         router = kubectl.items("pods", f"{labels.ROLE}={labels.ROUTER_ROLE}")[0]
         kubelet.report(router["metadata"]["name"], {"podIP": address})
+        # The autoscaler's first write would undo the next one.
+        eventually(lambda: kubectl.get("di", "qwen")["status"].get("autoscaling", {}).get("state"))
         kubectl.patch("di", "qwen", {"status": {"autoscaling": {"state": "Asleep"}}}, "--subresource=status")
         eventually(lambda: not engine_uids(kubectl) and reason(kubectl, "Progressing") == "UpToDate", kubelet)
         conditions = deploy.current_conditions(kubectl, "qwen")

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from contextlib import contextmanager
 
+import yaml
+
 from kvpush_common import labels
 from kvpush_lab import paths
 from kvpush_lab.cluster.layout import Node
@@ -36,16 +38,15 @@ def pods(kubectl, selector=ENGINES):
     return list(map(Pod.parse, kubectl.items("pods", selector)))
 
 
-def test_the_scheduler_places_the_rendered_deepseek_deployment_with_no_operator(kubectl):
+def test_the_scheduler_places_the_rendered_deepseek_deployment_with_no_operator(kubectl, tmp_path):
+    wider = yaml.safe_load((paths.CHECKOUT / "examples/big-models/deepseek-r1.yaml").read_text())
+    wider["spec"]["prefill"]["replicas"] = 2
+    wider["spec"]["decode"] |= TWO_NODES
+    (file := tmp_path / "wider.yaml").write_text(yaml.safe_dump(wider))
     with more_nodes(kubectl, 2, zone="a"):
         kubectl("cordon", "p5en-b1")  # or the first pod might land in the zone that has one node
         try:
-            kubectl(
-                "apply",
-                "-f",
-                "-",
-                stdin=run(KVPUSH, "render", "-f", paths.CHECKOUT / "examples/big-models/deepseek-r1.yaml"),
-            )
+            kubectl("apply", "-f", "-", stdin=run(KVPUSH, "render", "-f", file))
             wait_until(lambda: len({pod.spec.node_name for pod in pods(kubectl)} - {None}) == 4, "four nodes", 30)
         finally:
             kubectl("uncordon", "p5en-b1")

@@ -1,8 +1,10 @@
 import base64
 import json
 import re
+import tarfile
 import uuid
 from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import yaml
@@ -13,6 +15,7 @@ from kvpush_lab.engines import Model, default_backend
 from kvpush_lab.processes import run, wait_until
 from kvpush_lab.stack import KVPUSH
 from tests.support.asking import complete, computed_tokens, pushes, unsplit
+from tests.support.doors import assert_side_channel_is_closed, stranger
 from tests.support.prometheus import prometheus
 from tests.support.resources import conditions
 
@@ -86,11 +89,13 @@ def test_kv_over_tcp_on_a_p5en_profile_is_noticed_and_shown(kubectl):
     about_it = [event for event in kubectl.items("events") if event["involvedObject"]["name"] == "smol"]
     warned_of = {event["reason"] for event in about_it if event["type"] == "Warning"}
     is_expected = default_backend() == "LIBFABRIC"  # for which the spec itself asks for TCP
-    assert warned_of == (set() if is_expected else {"BandwidthLow"})
+    idle_gpus = {"DoubtfulSetting"}  # each engine takes a whole node, and uses one GPU
+    assert warned_of == idle_gpus | (set() if is_expected else {"BandwidthLow"})
     (pair,) = json.loads(run(KVPUSH, "status", "smol", "-o", "json", env=kubectl.environment()))["pairs"]
     assert (pair["weight"], pair["state"]) == (1, "active")
     assert 0 < pair["latencySeconds"] < 10
-    assert "100% active" in run(KVPUSH, "status", "smol", env=kubectl.environment())
+    shown = run(KVPUSH, "status", "smol", env=kubectl.environment())
+    assert "100% active" in shown and re.search(r"^decode-\S+ .* \d+% +\d+%$", shown, re.MULTILINE)
 
 
 def test_each_engine_sees_the_efas_that_it_asked_for_and_uses_the_labs_backend(kubectl):
@@ -105,6 +110,43 @@ def test_verify_passes_by_way_of_the_api_server(kubectl):
     (pair,) = json.loads(run(*command, env=kubectl.environment()))["pairs"]
     assert (pair["passed"], pair["backend"]) == (True, default_backend())
     assert (pair["prefill"], pair["decode"]) == tuple(only_engine(kubectl, role)[0] for role in ("prefill", "decode"))
+
+
+def test_diagnose_collects_from_every_pod_and_holds_no_key(kubectl, tmp_path):
+    run(KVPUSH, "diagnose", "smol", "-o", tmp_path / "report.tar.gz", env=kubectl.environment())
+    with tarfile.open(tmp_path / "report.tar.gz") as archive:
+        files = {each.name.partition("/")[2]: archive.extractfile(each).read().decode() for each in archive}
+    decode, key = only_engine(kubectl, "decode")[0], deploy.internal_key(kubectl, "smol")
+    assert "missing.yaml" not in files and {"resource.yaml", "events.yaml", "plan.json", "doctor.json"} <= files.keys()
+    commit = kubectl.get("di", "smol")["status"]["model"]["commit"]
+    assert json.loads(files[f"pods/{decode}/identity.json"])["commit"] == commit in files[f"pods/{decode}/vllm.log"]
+    assert sum(name.endswith("metrics.txt") for name in files) == 4
+    assert not any(secret in str(files) for secret in (key.text, key.metrics_token, "lighthouse"))
+
+
+def test_a_probe_of_a_closed_route_learns_only_the_engines_health(kubectl):
+    probe = Request(f"{only_engine(kubectl, 'decode')[1]}/v1/models", headers={"User-Agent": "kube-probe/1.34"})
+    with build_opener(ProxyHandler({})).open(probe) as response:
+        assert (response.status, response.read()) == (200, b"")
+
+
+def test_a_pod_of_another_namespace_is_refused_by_engines_and_by_the_routers_internal_routes(kubectl):
+    """No NetworkPolicy is enforced in the lab."""
+    with stranger(kubectl) as call:
+        for role in ("prefill", "decode"):
+            url = only_engine(kubectl, role)[1]
+            closed = ["/v1/models", "/kvpush/identity", "/kvpush/metrics", "/kvpush/requests", "/docs"]
+            posts = ["/v1/completions", "/kvpush/gone", "/kvpush/release/a", "/tokenize"]
+            assert (
+                call(*(("GET", url + path) for path in closed), *(("POST", url + path) for path in posts)) == [403] * 9
+            )
+            side_channel = url.replace("http", "tcp").replace("8000", "5600")
+            assert call(("GET", f"{url}/health"), ("GET", f"{url}/metrics"), ("ZMQ", side_channel)) == [200, 200, 403]
+            assert_side_channel_is_closed(
+                client.request_json(f"{url}/kvpush/identity"), deploy.internal_key(kubectl, "smol")
+            )
+        for url in (deploy.service_url(kubectl, "smol"), *deploy.pod_urls(kubectl, "smol", "router").values()):
+            assert call(("GET", f"{url}/kvpush/account"), ("GET", f"{url}/v1/models")) == [403, 200]
 
 
 def test_an_engine_has_no_api_token_and_serving_goes_on_with_the_operator_down(kubectl):
@@ -174,6 +216,7 @@ def test_every_query_of_the_alerts_and_the_dashboard_has_data_in_a_real_promethe
             return not queries
 
         wait_until(all_have_data, "data for every query", 90, interval=1)
+    assert not client.Scrape(shared_url).values_of("kvpush_router_tenant_tokens_total", "tenant")  # with no token
 
 
 def test_a_key_is_rotated_with_no_restart_and_routers_that_cannot_serve_leave_the_shared_service(kubectl, shared_url):
@@ -189,7 +232,8 @@ def test_a_key_is_rotated_with_no_restart_and_routers_that_cannot_serve_leave_th
     set_keys(kubectl, search="first\nsecond\n")
     wait_until(lambda: all_answer("second", 200), "the new key", 120)
     assert all_answer("first", 200) and ready_routers() == 2
-    set_keys(kubectl, search="")
+    kubectl("delete", "secret", "teams")
+    kubectl("annotate", "pods", "--selector", ROUTERS, "--overwrite", "nudge=deleted")
     wait_until(lambda: not ready_routers(), "the routers to leave the Service", 120)
     assert all_answer("first", 401) and all_answer("", 401)
     wait_until(lambda: "no API key" in str(conditions(kubectl.get("di", "smol"))), "the status to say why")

@@ -29,16 +29,20 @@ CASES = {
 }
 
 
+SLOW = ["crash"]  # which waits for the kubelet's back-off
+
+
 @pytest.fixture(scope="module")
-def kubectl(cluster):
+def kubectl(cluster, request):
+    chosen = {item.callspec.params.get("name") for item in request.session.items if hasattr(item, "callspec")}
     nothing_else = {"prefill": {"replicas": 0}, "router": {"replicas": 0}}
-    for name, (spec, _, _) in CASES.items():
-        cluster.kubectl.apply(deploy.lab_resource(name, Model.PACED, **nothing_else, **spec))
+    for name in CASES.keys() & chosen:
+        cluster.kubectl.apply(deploy.lab_resource(name, Model.PACED, **nothing_else, **CASES[name][0]))
     yield cluster.kubectl
     cluster.kubectl("delete", "di", *CASES, "--ignore-not-found")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.qualify] * (it in SLOW)) for it in CASES])
 def test_the_cause_reaches_the_status_and_one_event(kubectl, name):
     _, why, words = CASES[name]
     wait_until(lambda: reason(kubectl, "Degraded", name) == why and events(kubectl, why, name), why, 200, interval=1)

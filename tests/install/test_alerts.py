@@ -15,11 +15,14 @@ OUTAGES = {
     "KVPushServerErrors": (f"kvpush_router_server_errors_total{{{OURS}}}", "0+1x300", "310+10x300"),
 }
 FAULTS = OUTAGES | {
+    "KVPushLowGoodput": (f'kvpush_router_results_total{{{OURS}, result="late"}}', "0+5x300", "1505+20x300"),
+    "KVPushBrokenStreams": (f"kvpush_router_broken_streams_total{{{OURS}}}", "3x302", "4+1x298"),
+    "KVPushRestarts": (f"kvpush_resource_restarts_total{{{OURS}}}", "3x302", "4x110 5x187"),
     "KVPushSlowPair": (f'kvpush_resource_pairs{{{OURS}, state="slow"}}', "0x300", "1x300"),
     "KVPushFailingPair": (f'kvpush_resource_pairs{{{OURS}, state="failing"}}', "0x300", "2x300"),
     "KVPushTransferUnhealthy": (f'kvpush_resource_condition{{{OURS}, type="TransferHealthy"}}', "-1x300", "0x300"),
     "KVPushFallbacks": (f"kvpush_router_fallbacks_total{{{OURS}}}", "0+1x300", "301+20x300"),
-    "KVPushQuarantinedKV": (f'kvpush_quarantined_blocks{{{OURS}, pod="d-0"}}', "0x300", "9x300"),
+    "KVPushQuarantinedKV": (f'kvpush_resource_restarts_due{{{OURS}, reason="QuarantineRestart"}}', "0x300", "1x300"),
     "KVPushRolloutStuck": (f'kvpush_resource_condition{{{OURS}, type="Progressing"}}', "1x60 0x239", "1x300"),
     "KVPushDegraded": (f'kvpush_resource_condition{{{OURS}, type="Degraded"}}', "0x300", "1x300"),
     "KVPushOperatorDown": ("kvpush_operator_leader", "1x300", "_x300"),
@@ -37,11 +40,12 @@ def test_each_alert_fires_on_its_fault_and_only_then(tmp_path):
         promtool = fetch_promtool()
     assert [rule["alert"] for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]] == list(FAULTS)
     requests = {"series": f"kvpush_router_requests_total{{{OURS}}}", "values": "0+100x601"}
+    good = {"series": f'kvpush_router_results_total{{{OURS}, result="good"}}', "values": "0+100x601"}
     tests = [
         {
             "name": alert,
             "interval": "1m",
-            "input_series": [requests, {"series": series, "values": f"{healthy} {faulty}"}],
+            "input_series": [requests, good, {"series": series, "values": f"{healthy} {faulty}"}],
             "promql_expr_test": [
                 firing(alert, minute, minute > (301 if alert in OUTAGES else 302)) for minute in (59, 300, 302, 430)
             ],

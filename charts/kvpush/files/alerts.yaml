@@ -17,6 +17,28 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.resource }} answers over 2% of its requests with a 5xx."
+      - alert: KVPushLowGoodput
+        expr: >-
+          sum by (namespace, resource) (rate(kvpush_router_results_total{result=~"late|shed"}[5m]))
+          / sum by (namespace, resource) (rate(kvpush_router_results_total{result=~"good|late|shed"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} sheds, or is late with, over 10% of its requests."
+      - alert: KVPushBrokenStreams
+        expr: sum by (namespace, resource) (increase(kvpush_router_broken_streams_total[15m])) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} has cut answers short. The routers' logs say why."
+      - alert: KVPushRestarts
+        expr: >-
+          max by (namespace, resource) (kvpush_resource_restarts_total)
+          - min by (namespace, resource) (min_over_time(kvpush_resource_restarts_total[30m])) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} has had a crash or a restart. Its status has the cause."
       - alert: KVPushSlowPair
         expr: max by (namespace, resource) (kvpush_resource_pairs{state="slow"}) > 0
         for: 10m
@@ -44,11 +66,11 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.resource }} serves over 5% of its requests with no working pair."
       - alert: KVPushQuarantinedKV
-        expr: max by (namespace, resource, pod) (kvpush_quarantined_blocks) > 0
+        expr: max by (namespace, resource) (kvpush_resource_restarts_due{reason="QuarantineRestart"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds KV blocks for a silent peer, and was not restarted."
+          summary: "{{ $labels.namespace }}/{{ $labels.resource }} holds much KV for a silent peer, and waits for a restart."
       - alert: KVPushRolloutStuck
         expr: max by (namespace, resource) (kvpush_resource_condition{type="Progressing"}) == 1
         for: 2h

@@ -37,6 +37,8 @@ spec:
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_kvpush_io_instance], targetLabel: resource}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_kvpush_io_role], targetLabel: role}
+        # A router shows its tenants' series only to whoever can read this annotation on its pod.
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_annotation_kvpush_io_metrics_token], regex: (.+), targetLabel: __param_token}
       metricRelabelings:
         # kvpush_router_engines has a role of its own, which Prometheus moves aside to make room for the pod's.
         - {action: replace, sourceLabels: [exported_role], regex: (.+), targetLabel: role}

@@ -24,6 +24,12 @@
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
+# The one Secret in which it keeps its resources' internal keys. It creates that by server-side apply, which RBAC can
+# limit to a name. Changing its owners needs delete.
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [kvpush-internal-keys]
+  verbs: [get, create, patch, delete]
 # Only an Event says why a StatefulSet has no pod.
 - apiGroups: [""]
   resources: [events]
@@ -56,6 +62,13 @@
   verbs: [get]
 {{- end }}
 
+{{- define "kvpush.nodeEventRules" }}
+# The cloud controller's Event is the proof that a deleted node's instance has gone.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list]
+{{- end }}
+
 {{- define "kvpush.leaseRules" }}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
@@ -77,5 +90,32 @@ metadata:
 {{- include "kvpush.grant" (dict "root" $ "name" $name "namespace" . "rules" (include "kvpush.resourceRules" $)) }}
 {{- end }}
 {{- include "kvpush.grant" (dict "root" . "name" (print $name ".nodes") "rules" (include "kvpush.nodeRules" .)) }}
+{{- if and .Values.watchNamespaces (not (has "default" .Values.watchNamespaces)) }}
+{{- $events := include "kvpush.nodeEventRules" . }}
+{{- include "kvpush.grant" (dict "root" . "name" (print $name ".node-events") "namespace" "default" "rules" $events) }}
+{{- end }}
 {{- $lease := include "kvpush.leaseRules" . }}
 {{- include "kvpush.grant" (dict "root" . "name" (print $name ".lease") "namespace" .Release.Namespace "rules" $lease) }}
+---
+# So that `kvpush status` can tell any user whether an operator is running.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}.see-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kvpush.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "kvpush.name" . }}]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}.see-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kvpush.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}.see-lease}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kvpush_common.quantity import whole_number
 from kvpush_connector.shape import Shape
-from kvpush_operator.api.base import to_bytes
 from kvpush_operator.api.profiles import PROFILES, Backend
 from kvpush_operator.api.rule import Rule
 
@@ -28,7 +28,7 @@ def layout_rules() -> Iterator[Rule]:
             f"{role}.kvOffload.cpu",
             "give an amount of memory, such as 64Gi: at least 1Mi, and less than 1Pi",
             "[quantity(string(self))].all(q, !q.isLessThan(quantity('1Mi')) && q.isLessThan(quantity('1Pi')))",
-            lambda amount: 2**20 <= to_bytes(amount) < 2**50,
+            lambda amount: 2**20 <= whole_number(amount) < 2**50,
         )
     yield _one_backend()
 

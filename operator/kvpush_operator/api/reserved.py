@@ -45,7 +45,7 @@ OWNED_VARIABLES = {
     "kvpush sets this variable": (
         "VLLM_NIXL_SIDE_CHANNEL_HOST VLLM_NIXL_SIDE_CHANNEL_PORT"
         " KVPUSH_ENGINE_NAME KVPUSH_POD_UID KVPUSH_PAIRING_KEY KVPUSH_TOPOLOGY_FILE KVPUSH_EFAS"
-        " KVPUSH_CACHE KVPUSH_SHAPE KVPUSH_FIRST_POD_HOST"
+        " KVPUSH_CACHE KVPUSH_MODEL_COMMIT KVPUSH_SHAPE KVPUSH_FIRST_POD_HOST"
     ),
     "a key on the engines would lock the router out: use router.apiKeySecretRef": "VLLM_API_KEY",
     "kvpush numbers the data-parallel ranks: use parallelism.data": "VLLM_DP_SIZE VLLM_DP_RANK VLLM_DP_RANK_LOCAL",

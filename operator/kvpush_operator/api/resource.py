@@ -1,5 +1,6 @@
 """Turns a DisaggregatedInference, from a file or from the API server, into a checked value."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,9 @@ from kvpush_operator.api import rules
 from kvpush_operator.api.base import QUANTITY
 from kvpush_operator.api.spec import Recovery, Spec
 from kvpush_operator.api.status import Status
+
+# Pod templates may hold anything, and all resources share the operator's time. No example has 100 values.
+MOST_VALUES, MOST_DEPTH = 10_000, 32
 
 
 class InvalidResource(Exception):
@@ -39,6 +43,8 @@ def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
     problems = []
     if not isinstance(name, str) or not re.fullmatch(rules.NAME_PATTERN, name):
         problems.append(("metadata.name", rules.NAME_MESSAGE))
+    if _is_too_large(manifest.get("spec")):
+        raise InvalidResource([("spec", f"it may have {MOST_VALUES:,} values, nested up to {MOST_DEPTH} deep")])
     try:
         spec = Spec.model_validate(_as_stored(manifest.get("spec")), by_name=False)
     except ValidationError as error:
@@ -61,6 +67,16 @@ def read_status(stored: Manifest) -> Status:
         return Status.model_validate(stored.get("status", {}), extra="ignore")
     except ValidationError:
         return Status()
+
+
+def _is_too_large(spec: object) -> bool:
+    level, values = [spec], 0
+    for _ in range(MOST_DEPTH):
+        parts = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = list(itertools.islice(itertools.chain.from_iterable(parts), MOST_VALUES + 1))
+        if (values := values + len(level)) > MOST_VALUES:
+            return True
+    return bool(level)
 
 
 def _as_stored(value: Any) -> Any:

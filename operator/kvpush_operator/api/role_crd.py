@@ -5,9 +5,9 @@ from typing import Annotated
 from pydantic import Field
 
 from kvpush_common.kinds import INFERENCE_ROLE, Manifest
+from kvpush_operator.api.autoscaling import MOST_REPLICAS
 from kvpush_operator.api.base import Int, Part
 from kvpush_operator.api.crd import custom_resource_definition, structural_schema
-from kvpush_operator.api.spec import MOST_REPLICAS
 
 
 class ScaleSpec(Part):

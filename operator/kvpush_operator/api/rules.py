@@ -12,7 +12,7 @@ from typing import Any
 from kvpush_operator.api import reserved
 from kvpush_operator.api.autoscaling import autoscaling_rules
 from kvpush_operator.api.layout_rules import layout_rules
-from kvpush_operator.api.rule import Rule as Rule  # the alias keeps this released name public
+from kvpush_operator.api.rule import Rule
 from kvpush_operator.api.spec import Spec
 
 ENGINE_CONTAINER = "vllm"
@@ -20,6 +20,7 @@ INSTALLER_CONTAINER = "kvpush-connector"
 ROUTER_CONTAINER = "router"
 OWN_VOLUME_PREFIX = "kvpush-"
 OWN_FOLDER = "/kvpush"
+COMMAND_WORDS = ["vllm", "serve", "python", "python3"]
 EACH = "*"  # in a path, every item of a list
 
 # The resource names a Service, whose name must be one DNS label that starts with a letter.
@@ -55,9 +56,9 @@ def _spec_rules() -> Iterator[Rule]:
     )
     yield Rule(
         "router",
-        "tenants and isolateTenantCaches need tenantKeysSecretRef, which says whose each request is",
-        "has(self.tenantKeysSecretRef) || !(self.isolateTenantCaches || (has(self.tenants) && size(self.tenants) > 0))",
-        lambda router: "tenantKeysSecretRef" in router or not (router["isolateTenantCaches"] or router["tenants"]),
+        "tenants need tenantKeysSecretRef, which says whose each request is",
+        "has(self.tenantKeysSecretRef) || !has(self.tenants) || size(self.tenants) == 0",
+        lambda router: "tenantKeysSecretRef" in router or not router["tenants"],
     )
     yield Rule(
         "router.tenants",
@@ -131,6 +132,15 @@ def _engine_rules(part: str) -> Iterator[Rule]:
         "each item is one flag or one value: write --flag=value, or --flag and the value as two items",
         f"!self.matches('{unsplit}')",
         lambda item: not re.search(unsplit, item),
+    )
+    # A role's args may go on with the values of engine.args' last flag.
+    is_command = f"self[0] in {COMMAND_WORDS}" if is_role else "!self[0].startsWith('-')"
+    yield Rule(
+        f"{part}.args",
+        "give only flags: kvpush supplies `vllm serve`, and the model comes from model.uri",
+        f"size(self) == 0 || !({is_command})",
+        lambda args: not args or (args[0] not in COMMAND_WORDS if is_role else args[0].startswith("-")),
+        spares_stored=True,
     )
     for message, flags in reserved.OWNED_FLAGS.items():
         yield _none_of_the_flags(f"{part}.args.*", flags, message)

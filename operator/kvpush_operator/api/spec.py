@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from kvpush_common.quantity import whole_number
 from kvpush_common.router_contract import TENANT_NAME
 from kvpush_connector.contract import Connector, Role
 from kvpush_connector.shape import Shape
-from kvpush_operator.api.autoscaling import MOST_REPLICAS as MOST_REPLICAS  # the alias keeps it public
-from kvpush_operator.api.autoscaling import Autoscaling, Objectives, RoleAutoscaling
+from kvpush_operator.api.autoscaling import MOST_REPLICAS, Autoscaling, Objectives, RoleAutoscaling
 from kvpush_operator.api.base import (
     DNS_NAME,
     Bool,
@@ -21,7 +21,6 @@ from kvpush_operator.api.base import (
     Part,
     Quantity,
     Strings,
-    to_bytes,
 )
 from kvpush_operator.api.pod_template import PodTemplate
 from kvpush_operator.api.profiles import GPU_RESOURCE, NODE_GPUS, PROFILES, Backend, Profile, ProfileName
@@ -67,7 +66,7 @@ class Model(Part):
     uri: Annotated[str, Field(max_length=1024, pattern=MODEL_URI)]
     """Where the weights are: hf://org/name, s3://bucket/path or pvc://claim/path."""
     revision: Word | None = None
-    """The hub commit. For other sources, a tag of your own: change it when the weights change."""
+    """A hub commit, tag or branch, which is resolved only once. Elsewhere, any tag: change it with the files."""
     served_names: Annotated[list[ServedName], Field(max_length=16)] = []
     """The model's names in the API. The default is the hub repository, or the last part of the path."""
     token_secret_ref: SecretKeyRef | None = None
@@ -166,16 +165,16 @@ class RoleSpec(Part):
     def gpus(self) -> int:
         """In each engine: one for each rank, unless its pods ask for another number."""
         shape = self.shape
-        return shape.pods * (to_bytes(self.resources.limits.get(GPU_RESOURCE, 0)) or shape.pod_ranks)
+        return shape.pods * (whole_number(self.resources.limits.get(GPU_RESOURCE, 0)) or shape.pod_ranks)
 
     @property
     def offload_bytes(self) -> int:
         """In each pod."""
-        return to_bytes(self.kv_offload.cpu or 0)
+        return whole_number(self.kv_offload.cpu or 0)
 
     @property
     def is_wide(self) -> bool:
-        """Whether its engines are more than one pod's tensor group with one cache, which older connectors assume."""
+        """Whether its engines are more than one pod's tensor group with one cache."""
         return self.shape.is_group or self.parallelism.pipeline > 1 or bool(self.offload_bytes)
 
 
@@ -200,7 +199,7 @@ class ExtraConfig(OpenPart):
 
 class KVTransfer(Part):
     connector: Connector = Connector.KV_PUSH
-    """KVPush, or one of vLLM's stock connectors: for comparison, and for vLLM versions that are not qualified."""
+    """KVPush, or a stock one of vLLM's, for comparison or an unqualified vLLM. Those cannot split a sliding window."""
     backend: Backend | None = None
     """NIXL's backend. The default comes from the hardware profile."""
     push_while_prefilling: Bool = True
@@ -258,8 +257,10 @@ class Router(Part):
     """Each entry of this Secret is a tenant, and holds its keys, one a line. Tenants share the engines fairly."""
     tenants: Annotated[list[Tenant], Field(max_length=256)] = []
     """The tenants' weights. One that is not listed has the weight 1."""
-    isolate_tenant_caches: Bool = False
+    isolate_tenant_caches: Bool = True
     """Keeps tenants out of each other's prefix cache, so that response times show none what another has sent."""
+    tls_secret_ref: SecretName | None = None
+    """A Secret with tls.crt and tls.key. The Service's port then serves HTTPS. It is read live."""
     cors: Cors = Cors()
     """Which web pages may call the API from a browser."""
     fallback_policy: Literal["Local", "Fail"] = "Local"
@@ -269,9 +270,11 @@ class Router(Part):
     max_queued_requests: Annotated[Int, Field(ge=0, le=100_000)] = 4096
     """How many requests may wait in each router for room on an engine. More get 429."""
     queue_timeout_seconds: Annotated[Int, Field(ge=1, le=3600)] = 120
-    """How long a request may wait for room before it gets 429."""
+    """How long a request may wait for room before it gets 429, or for sleeping engines before it gets 503."""
     resume_streams: Bool = True
     """A stream goes on elsewhere when its engine is lost. If false, it ends with an error event."""
+    drain_timeout_seconds: Annotated[Int, Field(ge=0, le=86400)] = 1800
+    """How long a stopping router may take to finish its requests. It exits sooner, once it is idle."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """At info there is a line for each request, and warning turns those off. No level logs a prompt or a key."""
     pod_template: PodTemplate = PodTemplate()
@@ -291,14 +294,14 @@ class Recovery(Part):
     stuck_pod_seconds: Annotated[Int, Field(ge=1, le=86400)] = 600
     """How long a pod may be unable to start before a node drain stops waiting for it, and the resource is Stalled."""
     quarantine_seconds: Annotated[Int, Field(ge=1, le=86400)] = 300
-    """An engine that has held KV blocks for a silent peer for this long is drained and restarted."""
+    """An engine that has held a tenth of its cache for a silent peer for this long is drained and restarted."""
 
 
 class NetworkPolicy(Part):
     enabled: Bool = True
     """Whether engines accept connections only from their routers, each other, the operator and metricsFrom."""
     metrics_from: Annotated[list[FreeForm], Field(max_length=16)] = []
-    """NetworkPolicy peers that may scrape the engines. Metrics share vLLM's API port, so these can use that too."""
+    """NetworkPolicy peers that may scrape the engines. They can read only /metrics and /health."""
 
 
 class Spec(Part):
@@ -313,7 +316,7 @@ class Spec(Part):
     hardware: Hardware = Hardware()
     """The nodes that engines run on."""
     placement: Placement = Placement()
-    """The one zone that all engines run in. The default is wherever the first one lands."""
+    """The one zone that all engines run in. The default is wherever they first serve."""
     kv_transfer: KVTransfer = KVTransfer()
     """How the KV cache travels."""
     pairing: Pairing = Pairing()
@@ -339,6 +342,11 @@ class Spec(Part):
     def desired(self, role: Role) -> int:
         replicas = self.role(role).replicas
         return 0 if self.suspend else 1 if replicas is None else replicas
+
+    @property
+    def has_one_role(self) -> bool:
+        """Whether it is unsplit on purpose."""
+        return sum(bool(self.desired(role) or self.role(role).autoscaling) for role in Role) == 1 and not self.suspend
 
     @property
     def profile(self) -> Profile:

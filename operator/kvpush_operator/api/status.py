@@ -80,7 +80,69 @@ class MovedWorkStatus(Part):
     stand_in_percent: int = 0
     """Requests for which one decode engine did prefill's job, and pushed the KV to another."""
     late_percent: int
-    """Requests that were placed too late to meet the objectives."""
+    """The same as measured.latePercent."""
+
+
+class EngineStatus(Part):
+    name: str
+    """The engine's first pod. The figures need KVPush, and are over all of its endpoints."""
+    step_milliseconds: float | None = None
+    """How long a step takes, with its present streams and no prompt."""
+    streams: int | None = None
+    """Answers that it is writing."""
+    cache_use_percent: int | None = None
+    """The share of its KV cache that running requests hold."""
+    cache_hit_percent: int | None = None
+    """The share of its latest prompts' tokens that it found cached. Those whose KV it received do not count."""
+
+
+class MeasuredStatus(Part):
+    requests: int = 0
+    """Requests to generate that ended in the last minute. Invalid ones, and those left early, do not count."""
+    good_percent: int = 0
+    """Those that were served, within the objectives if there are any."""
+    late_percent: int = 0
+    """Those that missed an objective, even if their clients then left."""
+    shed_percent: int = 0
+    """Those that got 429."""
+    failed_percent: int = 0
+    """Those that got a 5xx, or whose streams broke."""
+    engines: list[EngineStatus] = []
+    """The engines that serve."""
+
+
+class Restart(Part):
+    pod: str
+    """The engine's or router's pod."""
+    at: str
+    """When it ended, or was evicted."""
+    reason: str
+    """Crashed, Evicted, NodeLost, or the reason for which kvpush restarted it."""
+    cause: str
+    """What happened, for people."""
+
+
+class RestartsStatus(Part):
+    count: int = 0
+    """Crashes and restarts since the resource was created. Rollouts, scaling and node drains do not count."""
+    latest: list[Restart] = []
+    """The latest of them, newest first."""
+
+
+class ModelStatus(Part):
+    uri: str
+    """The model.uri that the commit is of."""
+    revision: str | None = None
+    """The model.revision that it was resolved from."""
+    commit: str
+    """The hub commit that every engine loads, until model.uri or model.revision changes."""
+
+
+class Notice(Part):
+    reason: str
+    """ConnectorOutOfDate, DoubtfulSetting, ObjectivesMissed or RestartDue."""
+    message: str
+    """What it is, and what to do."""
 
 
 class Status(Part):
@@ -106,6 +168,16 @@ class Status(Part):
     """What the autoscaler has decided."""
     moved_work: MovedWorkStatus | None = None
     """With objectives: how the last minute's requests were placed."""
+    measured: MeasuredStatus | None = None
+    """How requests have ended, and how each engine is doing. It is renewed once a minute."""
+    restarts: RestartsStatus | None = None
+    """Crashes and restarts, with their causes."""
+    notices: list[Notice] | None = None
+    """What is worth knowing, though the resource is not Degraded by it."""
+    model: ModelStatus | None = None
+    """For a model on the hub: the commit that the resource began with."""
+    operator_lease: str | None = None
+    """The namespace and name of the operator's Lease. This status is current only while that is being renewed."""
 
     def condition(self, type: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)

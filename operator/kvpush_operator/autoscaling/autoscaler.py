@@ -12,7 +12,7 @@ from kvpush_operator.autoscaling.counts import Claim, next_counts
 from kvpush_operator.autoscaling.needs import LATEST_SECONDS, Need, need_of
 from kvpush_operator.autoscaling.samples import Readings, Sample, Sampler
 from kvpush_operator.autoscaling.sleep import Sleep
-from kvpush_operator.planning.counts import count_limits
+from kvpush_operator.plan.counts import count_limits
 
 PERIOD_SECONDS = 5
 # Every span of time follows the time that an engine takes to start, since that is what a mistake costs.
@@ -56,6 +56,10 @@ class Autoscaler:
     ) -> Decision:
         state, events = self._next_state(spec, before, engines, readings, now)
         counts, limit = dict(engines.counts), None
+        for role in (role for role in Role if spec.role(role).autoscaling and state is not Wakefulness.ASLEEP):
+            if (decided := getattr(before, role)) and decided != counts[role]:  # an edit of the limits has overruled it
+                reason = "ScaledUp" if counts[role] > decided else "ScaledDown"
+                events.append((reason, f"Scaled {role} from {decided} to {counts[role]}: its limits have changed."))
         if state is Wakefulness.ASLEEP:
             self._samples.clear()
             self._limited_at.clear()
@@ -69,9 +73,9 @@ class Autoscaler:
                 )
         if limit and limit != before.limit:
             events.append((LIMITED, limit))
-        decided = {str(role): counts[role] for role in Role if spec.role(role).autoscaling}
+        wanted = {str(role): counts[role] for role in Role if spec.role(role).autoscaling}
         message = " ".join(text for reason, text in events if reason != LIMITED) or before.message
-        return Decision(AutoscalingStatus(state=state, message=message, limit=limit, **decided), events)
+        return Decision(AutoscalingStatus(state=state, message=message, limit=limit, **wanted), events)
 
     def _next_state(
         self, spec: Spec, before: AutoscalingStatus, engines: Engines, readings: Readings, now: float

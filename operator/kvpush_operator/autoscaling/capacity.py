@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from kvpush_connector.contract import Identity, Role
-from kvpush_connector.load_report import LoadReport
+from kvpush_connector.contract import Role
+from kvpush_connector.step_time import UNREACHABLE, StepTimeModel
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.autoscaling.samples import Readings, Sample
 
 USUAL_WAIT_SECONDS = 2  # that a prompt may queue for, if there is no objective that can be met
-UNREACHABLE = 1.1  # an objective for each token is out of reach below this many empty steps
 FULLEST_STEP = 0.9  # of the time that the objective allows beyond an empty step
 FULLEST_CACHE = 0.9
 MOST_COMING = 0.25  # of decode's requests. If more wait for their KV, prefill is short of engines, and not decode
-TELLING_BATCH = 8  # a smaller one says too little about what each stream adds to a step
 
 
 @dataclass(frozen=True)
@@ -33,12 +31,11 @@ def capacity_of(role: Role, spec: Spec, readings: Readings, samples: Sequence[Sa
 
 
 def _of_prefill(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Capacity | None:
-    def seconds_per_token(identity: Identity, load: LoadReport) -> float:
-        return (load.seconds_per_token or 0) + (load.step_seconds or 0) / _chunk_tokens(identity)
-
     # With no prefill engine that serves, decode computes the prompts, and its pace is the best guess.
     reports = readings.reports(Role.PREFILL) or readings.reports(Role.DECODE)
-    if not (paces := [seconds_per_token(*each) for each in reports if each[1].seconds_per_token]):
+    if not (
+        paces := [StepTimeModel.of(each, load).prompt_seconds(1) for each, load in reports if load.seconds_per_token]
+    ):
         return None
     per_second = spec.prefill.parallelism.data / fmean(paces)
     if not (objective := spec.objectives.time_to_first_token_milliseconds):
@@ -54,9 +51,10 @@ def _of_prefill(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Ca
 def _of_decode(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Capacity | None:
     """Finds the most tokens that one step may have, in the present mix of streams and decode's own prompts."""
     reports = readings.reports(Role.DECODE) or readings.reports(Role.PREFILL)
-    if not (times := [_step_times(load) for _, load in reports if load.step_seconds is not None]):
+    if not (models := [StepTimeModel.of(each, load) for each, load in reports if load.step_seconds is not None]):
         return None
-    empty, for_a_stream = (fmean(each) for each in zip(*times, strict=True))
+    empty = fmean(each.empty_seconds for each in models)
+    for_a_stream = fmean(each.seconds_per_stream for each in models)
     steps, tokens = sum(each.answer_steps for each in samples), sum(each.decode_tokens for each in samples)
     of_streams = max(1e-6, steps / tokens) if tokens > 0 else 1.0
     for_a_token = of_streams * for_a_stream + (1 - of_streams) * _decodes_seconds_per_token(spec, readings)
@@ -64,7 +62,7 @@ def _of_decode(spec: Spec, readings: Readings, samples: Sequence[Sample]) -> Cap
     batch = fmean(
         min(each.max_requests or 1, FULLEST_CACHE * (each.kv_cache_tokens or math.inf) / held) for each, _ in reports
     )
-    in_a_step, limit = min(batch / of_streams, *(_chunk_tokens(each) for each, _ in reports)), None
+    in_a_step, limit = min(batch / of_streams, *(each.chunk_tokens for each in models)), None
     if objective := spec.objectives.time_per_output_token_milliseconds:
         allowed = objective / 1e3 * max(1.0, sum(each.answer_tokens for each in samples) / max(1, steps))
         if allowed < UNREACHABLE * empty:
@@ -91,14 +89,3 @@ def _decodes_seconds_per_token(spec: Spec, readings: Readings) -> float:
             ranks = spec.decode.parallelism.tensor
             return fmean(seconds * each.tensor_parallel_size / ranks for each, seconds in known)
     return 0.0
-
-
-def _chunk_tokens(identity: Identity) -> float:
-    return max(1, identity.layout.chunk_tokens) if identity.layout else math.inf
-
-
-def _step_times(load: LoadReport) -> tuple[float, float]:
-    """Returns the seconds of an empty step, and what each stream adds. On a GPU, much of that is reading its KV."""
-    fixed, per_token = load.step_seconds or 0, load.seconds_per_token or 0
-    empty = min(fixed, load.least_step_seconds or fixed)
-    return empty, per_token + (fixed - empty) / max(TELLING_BATCH, load.streams)

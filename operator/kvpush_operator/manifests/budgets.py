@@ -10,6 +10,12 @@ from kvpush_operator.api.rollout_limits import BOTH_ROLES, may_evict
 from kvpush_operator.manifests import meta
 
 
+def engine_budgets(inference: Inference) -> dict[str, list[str]]:
+    """Returns the roles of each budget that engines can have, by its full name."""
+    shared = {meta.child_name(inference, BOTH_ROLES): [str(role) for role in Role]}
+    return shared | {meta.child_name(inference, role): [str(role)] for role in Role}
+
+
 def build_budgets(inference: Inference, must_stay: Mapping[str, int], cut_off_roles: Collection[str]) -> list[Manifest]:
     """Builds the usual budgets, but for those in `must_stay`, which gives a least number of pods by a budget's name.
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from kvpush_common import kinds, labels, plan
 from kvpush_common.kinds import Manifest
 from kvpush_connector.contract import Role
+from kvpush_connector.internal_key import InternalKey
 from kvpush_connector.shape import Shape
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.manifests import engines, meta, router
@@ -13,14 +14,13 @@ from kvpush_operator.manifests.budgets import build_budgets
 from kvpush_operator.manifests.groups import build_peers_service
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.network_policy import build_network_policy
+from kvpush_operator.views.workloads import NO_PINS, Pins
 
 
 def build_children(
     inference: Inference,
     installation: Installation,
     replicas: Mapping[Role, int] | None = None,
-    connector_image: str | None = None,
-    stuck_roles: Collection[str] = (),
     *,
     must_stay: Mapping[str, int] | None = None,
     cut_off_roles: Collection[str] = (),
@@ -29,14 +29,16 @@ def build_children(
     running_shapes: Collection[tuple[Role, Shape]] = (),
     lifts_gates: bool = False,
     is_asleep: bool = False,
+    internal_key: InternalKey | None = None,
+    pins: Pins = NO_PINS,
 ) -> list[Manifest]:
     """Returns the children, in the order to apply them.
 
-    The arguments from `replicas` on describe what is running, and a new resource needs none of them. A drain may evict
-    all but one pod of each of `stuck_roles`, and `must_stay` gives such a number for any budget. The Services of
-    `cut_off_roles` list their pods whether they are ready or not. `running_shapes` has those of older revisions,
-    which must stay reachable. `lifts_gates` says that an operator will place the pods of each engine together.
-    `is_asleep` tells the routers to hold requests until there are engines.
+    The arguments from `replicas` on describe what is running, and a new resource needs none of them. `must_stay` gives
+    the pods that a drain must leave, by a budget's name. The Services of `cut_off_roles` list their pods whether they
+    are ready or not. `running_shapes` has those of older revisions, which must stay reachable. `lifts_gates` says that
+    an operator will place the pods of each engine together. `is_asleep` tells the routers to hold requests until there
+    are engines. `internal_key` is one that an operator has put in its Secret.
     """
     spec = inference.spec
     replicas = replicas or {role: spec.desired(role) for role in Role}
@@ -45,8 +47,11 @@ def build_children(
     ports = {role: max(shape.pod_endpoints for of, shape in shapes if of is role) for role in Role}
 
     def stateful_set(role: Role) -> Manifest:
-        own = replace(installation, image=(connector_images or {}).get(role) or connector_image or installation.image)
-        return engines.build_stateful_set(inference, role, replicas[role], own, versions[role], lifts_gates)
+        own = replace(installation, image=(connector_images or {}).get(role) or installation.image)
+        has_key = internal_key is not None
+        return engines.build_stateful_set(
+            inference, role, replicas[role], own, versions[role], lifts_gates, has_key, pins
+        )
 
     sets = [stateful_set(role) for role in Role]
     services = [engines.build_engine_service(inference, r, ports[r], r in cut_off_roles, is_asleep) for r in Role]
@@ -56,8 +61,8 @@ def build_children(
         *([*services, *sets] if is_asleep else [*sets, *services]),  # routers hear of it before the engines stop
         *router.build_router_access(inference),
         router.build_router_service(inference, labels.ROUTER_ROLE in cut_off_roles),
-        router.build_router_deployment(inference, installation),
-        *build_budgets(inference, dict.fromkeys(stuck_roles, 1) | dict(must_stay or {}), cut_off_roles),
+        router.build_router_deployment(inference, installation, internal_key),
+        *build_budgets(inference, must_stay or {}, cut_off_roles),
     ]
 
 

@@ -13,23 +13,21 @@ from kvpush_operator.api.rules import ENGINE_CONTAINER, INSTALLER_CONTAINER
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.manifests import groups, meta, pods
 from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.manifests.internal_key import add_internal_key
 from kvpush_operator.manifests.merge import merge_list, merge_templates
 from kvpush_operator.manifests.placement import build_resources, build_scheduling, offload_gib
 from kvpush_operator.manifests.weights import Weights, build_weights
 from kvpush_operator.revisions import pairing_key, revision
+from kvpush_operator.views.workloads import NO_PINS, Pins
 
 SIDE_CHANNEL_PORT = 5600
 CONNECTOR_PATH = "/kvpush/connector"
 POD_INFO_PATH = "/kvpush/pod"
 MODEL_LOAD_SECONDS = 2 * 3600
 # A StatefulSet keeps the version that it was made with, so that an upgrade changes no running revision's pods.
-# Version 2 spreads engines over nodes, and version 3 keeps their caches on a volume.
-TEMPLATE_VERSION = 3
-
-
-def template_version_beside(version: int) -> int:
-    """The template for a new StatefulSet that shares the connector of one of that version. Caches need its help."""
-    return TEMPLATE_VERSION if version >= 3 else 2
+# Version 2 spreads engines over nodes, 3 keeps their caches on a volume, and 4 adds the internal key and the pins.
+# A new one takes the version of those that it must pair with: an engine with the key cannot pair with one without.
+TEMPLATE_VERSION = 4
 
 
 def build_engine_service(
@@ -46,7 +44,11 @@ def build_engine_service(
         "ports": ports,
         "publishNotReadyAddresses": lists_unready or None,
     }
-    states = {labels.SUSPENDED: inference.spec.suspend, labels.ASLEEP: is_asleep}
+    states = {
+        labels.SUSPENDED: inference.spec.suspend,
+        labels.ASLEEP: is_asleep,
+        labels.ONE_ROLE: inference.spec.has_one_role,
+    }
     own_labels = selector | {label: "true" for label, holds in states.items() if holds}
     return meta.child(
         kinds.SERVICE, inference, meta.child_name(inference, role), own_labels, spec=pods.without_empty(spec)
@@ -60,20 +62,29 @@ def build_stateful_set(
     installation: Installation,
     version: int = TEMPLATE_VERSION,
     is_gated: bool = False,
+    has_internal_key: bool = False,
+    pins: Pins = NO_PINS,
 ) -> Manifest:
     """`replicas` counts engines. With `is_gated`, the pods of an engine that has several wait for the operator."""
     spec, own = inference.spec, inference.spec.role(role)
     spans_pods, shape = own.shape.pods > 1, {labels.SHAPE_ANNOTATION: own.shape.to_json()} if own.is_wide else {}
+    followed = pins if version >= 4 else NO_PINS
     selector = meta.selector(inference, role) | {labels.REVISION: revision(spec, role)}
     own_labels = selector | {labels.PAIRING_KEY: pairing_key(spec)}
     annotations = {
         "kubectl.kubernetes.io/default-container": ENGINE_CONTAINER,
         labels.RANKS_ANNOTATION: str(own.parallelism.tensor),
+        **pods.without_empty({labels.COMMIT_ANNOTATION: followed.commit}),
         **shape,
     }
     metadata = {"labels": own_labels | ({labels.SPANS_PODS: "true"} if spans_pods else {}), "annotations": annotations}
     gates = {"schedulingGates": [{"name": labels.GATE}]} if spans_pods and is_gated else {}
-    ours = {"metadata": metadata, "spec": _pod(inference, role, installation, version) | gates}
+    ours: Manifest = {"metadata": metadata, "spec": _pod(inference, role, installation, version, followed.zone) | gates}
+    if version >= 4:  # the kubelet reads the annotation whenever it starts the container
+        commit = pods.env_field(contract.COMMIT_VARIABLE, f"metadata.annotations['{labels.COMMIT_ANNOTATION}']")
+        ours["spec"]["containers"][0]["env"].append(commit)
+    if has_internal_key and version >= 4:
+        add_internal_key(ours["spec"], inference)
     stateful_set = meta.child(
         kinds.STATEFUL_SET,
         inference,
@@ -91,19 +102,20 @@ def build_stateful_set(
     stateful_set["metadata"]["annotations"] = {
         labels.IMAGE_ANNOTATION: installation.image,
         labels.TEMPLATE_VERSION_ANNOTATION: str(version),
+        **pods.without_empty({labels.ZONE_ANNOTATION: pins.zone, labels.COMMIT_ANNOTATION: pins.commit}),
         **shape,
     }
     return stateful_set
 
 
-def _pod(inference: Inference, role: Role, installation: Installation, version: int) -> Manifest:
+def _pod(inference: Inference, role: Role, installation: Installation, version: int, zone: str | None) -> Manifest:
     spec, weights = inference.spec, build_weights(inference.spec.model, keeps_caches=version >= 3)
     topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{labels.TOPOLOGY_ANNOTATION}']"}}
     own = spec.role(role)  # vLLM keeps its offload tier in /dev/shm
     shared_memory = f"{spec.profile_of(role).shared_memory_gib * own.shape.pod_ranks + offload_gib(own)}Gi"
     return pods.without_empty(
         {
-            **build_scheduling(inference, role, pairing_key(spec), spreads=version >= 2),
+            **build_scheduling(inference, role, pairing_key(spec), version, zone),
             "serviceAccountName": spec.engine.service_account_name,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT

@@ -1,10 +1,11 @@
 """Merges a user's pod template into ours, by Kubernetes' merge keys."""
 
 import copy
+import json
 from typing import Any
 
-from kvpush_common import labels
 from kvpush_common.kinds import Manifest
+from kvpush_common.labels import PREFIX
 from kvpush_operator.api.pod_template import PodTemplate
 
 MERGE_KEYS = {
@@ -35,11 +36,18 @@ PROBE_HANDLERS = {"exec", "grpc", "httpGet", "sleep", "tcpSocket"}  # likewise
 def merge_templates(ours: Manifest, *theirs: PodTemplate) -> Manifest:
     merged = ours
     for template in theirs:
-        merged = _merge(merged, _with_escalation_if_privileged(template.explicit()), "")
+        merged = _merge(merged, _with_escalation_if_privileged(_without_our_metadata(template.explicit())), "")
     merged = copy.deepcopy(merged)
     merged["metadata"]["labels"] |= ours["metadata"]["labels"]  # selectors depend on them
-    _keep_http_port(merged["spec"]["containers"])
+    _keep_first_ports_name(merged["spec"]["containers"], ours["spec"]["containers"][0]["ports"][0]["name"])
     return merged
+
+
+def _without_our_metadata(template: Manifest) -> Manifest:
+    """The operator reads an engine's shape and state from its own labels and annotations."""
+    for field, names in template.get("metadata", {}).items():
+        template["metadata"][field] = {name: value for name, value in names.items() if not name.startswith(PREFIX)}
+    return template
 
 
 def _with_escalation_if_privileged(template: Manifest) -> Manifest:
@@ -59,12 +67,12 @@ def _added_capabilities(context: Manifest) -> list[object]:
     return []
 
 
-def _keep_http_port(containers: list[Manifest]) -> None:
+def _keep_first_ports_name(containers: list[Manifest], name: str) -> None:
     """Undoes a renaming of the port by which Services find the pod, unless another port has taken that name."""
     lists = (container["ports"] for container in containers if isinstance(container.get("ports"), list))
     ports = [port for each in lists for port in each if isinstance(port, dict)]
-    if ports and all(port.get("name") != labels.HTTP_PORT_NAME for port in ports):
-        ports[0]["name"] = labels.HTTP_PORT_NAME
+    if ports and all(port.get("name") != name for port in ports):
+        ports[0]["name"] = name
 
 
 def merge_list(name: str, ours: list[Manifest], theirs: list[Manifest]) -> list[Manifest]:
@@ -85,5 +93,6 @@ def _merge(ours: Any, theirs: Any, name: str) -> Any:
         if name in MERGE_KEYS and all(isinstance(item, dict) for item in (*ours, *theirs)):
             return merge_list(name, ours, theirs)
         if name in APPENDED:
-            return ours + [item for item in theirs if item not in ours]
+            known = {json.dumps(item, sort_keys=True) for item in ours}
+            return ours + [item for item in theirs if json.dumps(item, sort_keys=True) not in known]
     return theirs

@@ -27,7 +27,7 @@ def selector_of_roles(inference: Inference, roles: list[str]) -> Manifest:
 
 
 def child(kind: Kind, inference: Inference, name: str, own_labels: dict[str, str], **body: object) -> Manifest:
-    metadata: Manifest = {"name": name, "labels": {"app.kubernetes.io/managed-by": "kvpush", **own_labels}}
+    metadata: Manifest = {"name": name, "labels": {labels.MANAGED_BY: labels.MANAGER, **own_labels}}
     if inference.namespace:
         metadata["namespace"] = inference.namespace
     if inference.uid:

@@ -1,4 +1,4 @@
-"""Builds the NetworkPolicy that limits who may reach the engines, whose ports trust anyone who connects."""
+"""Builds the NetworkPolicy that limits who may reach the engines. It also covers the ports that no key closes."""
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest

@@ -10,14 +10,19 @@ from kvpush_operator.api.spec import RoleSpec
 from kvpush_operator.manifests.pods import without_empty
 
 MOST_WEIGHT = 100  # of one affinity term
+# Karpenter first takes every preference as a rule, and would launch a node for each engine to keep them apart. When it
+# cannot meet them all, it drops the heaviest and tries again. So the lightest names a label that no node has, which
+# makes it drop them all. Kubernetes' own scheduler ignores that one, and still spreads engines over existing nodes.
+NO_NODES_LABEL = "kvpush.io/on-no-node"
 WORKING_GIB = 32  # for each rank: the least memory that is left to vLLM itself beside an offload tier
 
 
-def build_scheduling(inference: Inference, role: Role, pairing_key: str, spreads: bool) -> Manifest:
+def build_scheduling(inference: Inference, role: Role, pairing_key: str, version: int, zone: str | None) -> Manifest:
+    """`version` is the pod template's, and `zone` the one that the resource keeps to where its spec names none."""
     profile, placement = inference.spec.profile_of(role), inference.spec.placement
     node_selector = {
         profiles.INSTANCE_TYPE_LABEL: profile.instance_type,
-        profiles.ZONE_LABEL: placement.zone,
+        profiles.ZONE_LABEL: placement.zone or zone,
         profiles.ZONE_ID_LABEL: placement.zone_id,
     }
     peer_labels = {labels.INSTANCE: inference.name, labels.PAIRING_KEY: pairing_key}
@@ -36,17 +41,18 @@ def build_scheduling(inference: Inference, role: Role, pairing_key: str, spreads
         "preferredDuringSchedulingIgnoredDuringExecution": preferred,
     }
     apart = _spread(peer_labels, role, sum(term["weight"] for term in preferred) if profile.efas else None)
+    if version >= 4:
+        apart.append({"weight": 1, "podAffinityTerm": peers | {"topologyKey": NO_NODES_LABEL}})
+    anti_affinity = {"preferredDuringSchedulingIgnoredDuringExecution": apart} if version >= 2 else None
     gpu_toleration = {"key": profiles.GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
     return {
         "nodeSelector": without_empty(node_selector),
-        "affinity": without_empty(
-            {"podAffinity": without_empty(affinity), "podAntiAffinity": apart if spreads else None}
-        ),
+        "affinity": without_empty({"podAffinity": without_empty(affinity), "podAntiAffinity": anti_affinity}),
         "tolerations": [gpu_toleration] if profile.has_gpus else [],
     }
 
 
-def _spread(peer_labels: dict[str, str], role: Role, layers_weight: int | None) -> Manifest:
+def _spread(peer_labels: dict[str, str], role: Role, layers_weight: int | None) -> list[Manifest]:
     """Prefers a node that has none of the engine's peers, so that one node cannot take them all.
 
     A peer's own node shares every network layer with it, so this must outweigh all of those. The layers then choose
@@ -60,7 +66,7 @@ def _spread(peer_labels: dict[str, str], role: Role, layers_weight: int | None) 
     total = 50 if layers_weight is None else layers_weight + 10
     terms = [term(min(MOST_WEIGHT, total - given), peer_labels) for given in range(0, total, MOST_WEIGHT)]
     same_role = term(25, peer_labels | {labels.ROLE: str(role)})  # so that a lost node leaves a pair
-    return {"preferredDuringSchedulingIgnoredDuringExecution": [*terms, same_role]}
+    return [*terms, same_role]
 
 
 def offload_gib(role: RoleSpec) -> int:

@@ -1,19 +1,28 @@
 """Puts a plan into words: how healthy it is, and why it differs from the last."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from kvpush_common.plan import BROKEN_STATES, Health, PairState, Plan, PlannedPair
+from kvpush_common.plan import (
+    BROKEN_STATES,
+    PLAUSIBLE_FIXED_SECONDS,
+    Health,
+    PairState,
+    Plan,
+    PlannedPair,
+    in_milliseconds,
+)
+from kvpush_connector.pair_rules import PEER_SLOTS, WORN_PEER_SLOTS
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.engines import Endpoint
 from kvpush_operator.pairing.pool import Pair
 
-PEER_SLOTS = 255
-SLOTS_TO_WARN_AT = 200
 FABRIC_FAULTS = ("BandwidthLow", "PeerSlotsLow")
 MOST_NAMED = 3
 TO_RECOVER = 1.5  # times the bandwidth floor, so that noise around the floor causes no Events
+TO_SHOW_BANDWIDTH = 3  # times its fixed cost, that a push must spend on its bytes
 
 
 @dataclass(frozen=True)
@@ -44,9 +53,9 @@ def judge(plan: Plan, endpoints: Mapping[str, Endpoint], fabric: Fabric, peer_sl
         advice = misaligned if fabric.uses_libfabric else "KV is probably going over TCP: remove kvTransfer.backend."
         advice = "That is expected, since FI_PROVIDER is not efa." if fabric.avoids_efa else advice
         return Health(False, "BandwidthLow", f"{message} {advice}")
-    if fabric.uses_libfabric and (worn := [name for name, used in peer_slots.items() if used >= SLOTS_TO_WARN_AT]):
-        message = f"{_some(worn)} met over {SLOTS_TO_WARN_AT} peers, of about {PEER_SLOTS} that NIXL allows on EFA."
-        return Health(False, "PeerSlotsLow", f"{message} Delete those pods, one at a time, before they run out.")
+    if fabric.uses_libfabric and (worn := [name for name, used in peer_slots.items() if used >= WORN_PEER_SLOTS]):
+        message = f"{_some(worn)} met over {WORN_PEER_SLOTS} peers, of about {PEER_SLOTS} that NIXL allows on EFA."
+        return Health(False, "PeerSlotsLow", f"{message} kvpush restarts them in turn, if that frees slots.")
     if all(planned.seconds_per_token is None for planned in pairs.values()):
         return Health()
     if slow := [*plan.slow_engines, *(_arrow(pair) for pair, planned in pairs.items() if planned.slowdown > 1)]:
@@ -82,19 +91,30 @@ def _describe(pair: Pair, before: PlannedPair, after: PlannedPair, plan: Plan) -
     if after.state not in BROKEN_STATES and after.seconds_per_token:
         seconds = (after.fixed_seconds or 0) + after.seconds_per_token * plan.typical_tokens
         usual = (plan.seconds_per_token or 0) * plan.typical_tokens
-        figures.insert(0, f"{seconds * 1e3:.0f} ms for {plan.typical_tokens:.0f} tokens, usually {usual * 1e3:.0f} ms")
+        tokens = f"{plan.typical_tokens:.0f} tokens"
+        figures.insert(0, f"{in_milliseconds(seconds)} for {tokens}, usually {in_milliseconds(usual)}")
     state = "healthy again" if after.state is PairState.OK else after.state
     return f"{_arrow(pair)} is {state} ({', '.join(figures)})"
 
 
 def _below_the_fabric(plan: Plan, endpoints: Mapping[str, Endpoint], fabric: Fabric) -> list[str]:
     best: dict[str, float] = {}
+    margin = TO_RECOVER if plan.health.reason == "BandwidthLow" else 1
     for pair, planned in plan.pairs().items():
         if rate := plan.bytes_per_second(planned):
+            rate = rate if _shows_bandwidth(planned, plan.typical_tokens * margin) else math.inf
             rate /= min(endpoints[name].ranks * endpoints[name].stages for name in pair)
             best |= {name: max(rate, best.get(name, 0)) for name in pair}
-    floor = fabric.slowest_bytes_per_second * (TO_RECOVER if plan.health.reason == "BandwidthLow" else 1)
-    return [name for name, rate in best.items() if rate < floor]
+    return [name for name, rate in best.items() if rate < fabric.slowest_bytes_per_second * margin]
+
+
+def _shows_bandwidth(planned: PlannedPair, tokens: float) -> bool:
+    """Whether a push of that size takes too long for its fixed cost to explain, even if that is estimated badly.
+
+    On a fast link, a probe of a small KV is nearly all fixed cost. What is left of its time is noise, and no bandwidth.
+    """
+    fixed, transfer = planned.fixed_seconds or 0, (planned.seconds_per_token or 0) * tokens
+    return fixed + transfer > PLAUSIBLE_FIXED_SECONDS or 0 < TO_SHOW_BANDWIDTH * fixed < transfer
 
 
 def _arrow(pair: Pair) -> str:

@@ -29,7 +29,10 @@ class Pool:
 
     @cached_property
     def distances(self) -> NDArray[np.int64]:
-        """For each pair, the number of network layers that it does not share. Sharing a node counts for nothing."""
+        """For each pair, the number of network layers that it does not share.
+
+        Sharing a node counts for nothing, because EFA within a node is unproven.
+        """
         endpoints = (*self.prefills, *self.decodes)
         distances = np.zeros((len(self.prefills), len(self.decodes)), np.int64)
         for depth in range(1, max(len(endpoint.topology.network_layers) for endpoint in endpoints) + 1):

@@ -1,6 +1,8 @@
-"""All of the operator's I/O.
+"""Runs the operator.
 
-`watches` fills the `cache`, and adds each changed resource to the `work_queue`. On the replica that holds the `lease`,
-workers take resources from that queue and `reconcile` them, while `pairing_loop` keeps each one's plan up to date,
-and `reach_loop` replaces the pods of lost nodes. `main` wires these together.
+Each change that `observe` sees adds its resource to the `work_queue`. On the replica that holds the `lease`, workers
+take resources from that queue and `reconcile` them. Beside them, `rounds` runs each resource's three periodic jobs: the
+check for lost pods; `load_round`, which writes the autoscaler's counts into the status; and `pairing_round`, which
+publishes the pairing plan, and finds the due repairs in the same metrics. None touches a pod or a StatefulSet. `main`
+wires these together.
 """

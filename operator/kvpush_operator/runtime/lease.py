@@ -10,9 +10,10 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from kvpush_common import kinds
+from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, KubeError
 
@@ -25,7 +26,9 @@ TRY_SECONDS = 5
 
 
 class Lease:
-    def __init__(self, kube: Kube, namespace: str, name: str, identity: str) -> None:
+    def __init__(self, kube: Kube, namespace: str, name: str, identity: str, served: Sequence[str] = ()) -> None:
+        """`served` has the namespaces that the operator watches, which `kvpush status` looks at."""
+        self._notes = {"annotations": {labels.NAMESPACES_ANNOTATION: ",".join(served)}}
         self._kube, self._namespace, self._name, self._identity = kube, namespace, name, identity
         self._leads_until = -math.inf
         self._seen: tuple[str, float] = ("", 0.0)  # a version, and since when: no other machine's clock is trusted
@@ -72,7 +75,7 @@ class Lease:
         ours: Manifest = {"holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
         live = await self._kube.get(kinds.LEASE, self._namespace, self._name)
         if live is None:
-            metadata = {"name": self._name, "namespace": self._namespace}
+            metadata = {"name": self._name, "namespace": self._namespace, **self._notes}
             await self._kube.create(kinds.LEASE, {"metadata": metadata, "spec": ours | {"acquireTime": now}})
             return True
         if self._seen[0] != live["metadata"]["resourceVersion"]:
@@ -86,5 +89,5 @@ class Lease:
         return True
 
     async def _update(self, live: Manifest, spec: Manifest) -> None:
-        patch = {"metadata": {"resourceVersion": live["metadata"]["resourceVersion"]}, "spec": spec}
+        patch = {"metadata": {"resourceVersion": live["metadata"]["resourceVersion"], **self._notes}, "spec": spec}
         await self._kube.merge_patch(kinds.LEASE, self._namespace, self._name, patch)

@@ -8,37 +8,46 @@ import gc
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import aiohttp
 
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
-from kvpush_common.kube import TRANSIENT_ERRORS, Kube, KubeError, connect
+from kvpush_common.kube import TRANSIENT_ERRORS, Kube, KubeError, connect, pause_after
 from kvpush_common.open_files import allow_most_open_files
+from kvpush_operator.act.actor import Actor
+from kvpush_operator.act.applier import Applier
+from kvpush_operator.act.exit_notifier import ExitNotifier
+from kvpush_operator.act.internal_keys import InternalKeys
+from kvpush_operator.autoscaling import autoscaler
 from kvpush_operator.manifests.installation import Installation
-from kvpush_operator.runtime import monitoring, watches
-from kvpush_operator.runtime.applier import Applier
-from kvpush_operator.runtime.cache import WATCHED_KINDS, Cache, Key, Listed
-from kvpush_operator.runtime.events import follow_warnings
-from kvpush_operator.runtime.exit_notifier import ExitNotifier
-from kvpush_operator.runtime.identities import Identities
+from kvpush_operator.observe import watches
+from kvpush_operator.observe.cache import WATCHED_KINDS, Cache, Key
+from kvpush_operator.observe.gang_loop import GangLoop
+from kvpush_operator.observe.nodes import Nodes
+from kvpush_operator.observe.observer import Observer
+from kvpush_operator.observe.pod_client import PodClient, pod_session
+from kvpush_operator.observe.poller import Poller
+from kvpush_operator.observe.reachability_check import ReachabilityCheck
+from kvpush_operator.observe.resource_watch import follow_resources
+from kvpush_operator.observe.warnings import follow_warnings
+from kvpush_operator.runtime import monitoring
 from kvpush_operator.runtime.lease import Lease
-from kvpush_operator.runtime.load_loop import LoadLoop
-from kvpush_operator.runtime.pairing_loop import PairingLoop
-from kvpush_operator.runtime.placing_loop import PlacingLoop
-from kvpush_operator.runtime.pod_client import pod_session
-from kvpush_operator.runtime.reach_loop import ReachLoop
+from kvpush_operator.runtime.load_round import LoadRound
+from kvpush_operator.runtime.pairing_round import PairingRound
 from kvpush_operator.runtime.reconcile import Reconciler
-from kvpush_operator.runtime.scales import Scales, has_role_crd
+from kvpush_operator.runtime.rounds import Job, run_rounds
 from kvpush_operator.runtime.work_queue import WorkQueue
 from kvpush_operator.views.pods import Pod
 
 log = logging.getLogger(__name__)
 
-WORKERS = 8
+WORKERS = 40
 RESYNC_SECONDS = 300
 RETRY_SECONDS = 2
 STALLED_SECONDS = 300
@@ -63,21 +72,45 @@ async def run(settings: Settings) -> None:
         await Operator(settings, kube, session).run()
 
 
+async def _has_role_crd(kube: Kube, namespace: str | None) -> bool:
+    """Whoever installs the CRDs and the rights apart from the chart may not have these yet. All else still works."""
+    try:
+        await anext(kube.pages(kinds.INFERENCE_ROLE, namespace))
+    except KubeError as error:
+        if error.status not in (403, 404):
+            raise
+        log.warning("roles have no scale subresource until this is mended, and the operator restarted: %s", error)
+        return False
+    return True
+
+
+def _jobs(observer: Observer, actor: Actor) -> list[Job]:
+    """Each has its period in seconds, and then the reads of pods that it may make in a second."""
+    thread = ThreadPoolExecutor(1, "pairing")
+    return [
+        Job("watching for lost nodes", 2, 100, lambda key: partial(observer.reach.check, key)),
+        Job("following the load", autoscaler.PERIOD_SECONDS, 128, partial(LoadRound, observer, actor.kube)),
+        Job("publishing the pairing plan", 1, 128, partial(PairingRound, observer, actor, thread)),
+    ]
+
+
 class Operator:
     def __init__(self, settings: Settings, kube: Kube, session: aiohttp.ClientSession) -> None:
-        self._settings, self._kube, self._session = settings, kube, session
+        self._settings, self._kube, self._keys = settings, kube, InternalKeys(kube)
+        self._pods = PodClient(session, self._keys.find)
         self._cache, self._queue = Cache(), WorkQueue()
         home = settings.own_namespace or kube.namespace
         self._installation = Installation(settings.image, home, settings.pull_secrets)
-        self._lease = Lease(kube, home, settings.lease_name, settings.identity)
-        self._exit_notifier = ExitNotifier(self._cache, session)
+        self._lease = Lease(kube, home, settings.lease_name, settings.identity, settings.namespaces)
+        self._exit_notifier = ExitNotifier(self._cache, self._pods)
         self._scopes: Sequence[str | None] = settings.namespaces or (None,)
         self._watched = list(WATCHED_KINDS)
+        self._lease_path = f"{home}/{settings.lease_name}"
 
     async def run(self) -> None:
         settings = self._settings
         await self._kube.list(kinds.INFERENCE, self._scopes[0])  # a missing CRD or right ends it here, with the cause
-        if not await has_role_crd(self._kube, self._scopes[0]):
+        if not await _has_role_crd(self._kube, self._scopes[0]):
             self._watched.remove(kinds.INFERENCE_ROLE)
         log.info("operator started", extra={"image": settings.image, "namespaces": ",".join(settings.namespaces)})
         async with AsyncExitStack() as stack:
@@ -90,6 +123,7 @@ class Operator:
                 self._keep_resyncing(),
                 self._exit_notifier.run(),
                 *(follow_warnings(self._kube, self._cache, scope, self._queue.add) for scope in self._scopes),
+                *(follow_resources(self._kube, self._cache, scope, self._queue.add) for scope in self._scopes),
             ]
             # Made before kopf starts, which cancels every task that is younger than itself as it stops.
             tasks = [asyncio.create_task(loop) for loop in loops]
@@ -97,7 +131,8 @@ class Operator:
             for task in tasks:
                 task.add_done_callback(lambda _: stop.set())
             try:
-                await watches.watch(self._kube, self._cache, self._watched, self._on_change, settings.namespaces, stop)
+                children = [kind for kind in self._watched if kind is not kinds.INFERENCE]
+                await watches.watch(self._kube, self._cache, children, self._on_change, settings.namespaces, stop)
                 for task in tasks:
                     if task.done() and not task.cancelled():
                         task.result()
@@ -130,20 +165,18 @@ class Operator:
     async def _lead(self) -> None:
         await self._resync()  # kopf does not say when its first lists are complete, and a plan needs them all
         kube = self._kube.fenced(self._lease.seconds_left)
-        applier = Applier(kube, self._cache)
-        identities = Identities(self._session, self._queue.add)
-        reach = ReachLoop(kube, self._cache, self._session, self._exit_notifier, self._queue.add)
-        scales = Scales(kube, self._cache, applier) if kinds.INFERENCE_ROLE in self._watched else None
-        reconciler = Reconciler(
-            kube, self._cache, applier, self._installation, identities, reach, self._queue.add_after, scales
-        )
+        cache, queue = self._cache, self._queue
+        poller, nodes = Poller(self._pods, queue.add_after), Nodes(kube)
+        reach = ReachabilityCheck(cache, poller, nodes, self._exit_notifier.on_node_switched_off, queue.add)
+        observer = Observer(cache, nodes, poller, reach, GangLoop(cache, nodes, queue.add), queue.add)
+        actor = Actor(kube, cache, Applier(kube, cache), queue.add_after)
+        has_scales = kinds.INFERENCE_ROLE in self._watched
+        reconciler = Reconciler(observer, actor, self._installation, has_scales, self._keys, self._lease_path)
         async with asyncio.TaskGroup() as group:
             for _ in range(WORKERS):
-                group.create_task(self._queue.work(reconciler.reconcile))
-            group.create_task(reach.run())
-            group.create_task(PlacingLoop(kube, self._cache).run())
-            group.create_task(LoadLoop(kube, self._cache, self._session, reach, self._queue.add).run())
-            await PairingLoop(kube, self._cache, applier, self._session, reach).run()
+                group.create_task(queue.work(reconciler.reconcile))
+            group.create_task(observer.gang.run())
+            await run_rounds(cache, _jobs(observer, actor))
 
     async def _keep_resyncing(self) -> NoReturn:
         """Runs on a standby too, since a list is what lets the cache drop its tombstones."""
@@ -161,29 +194,13 @@ class Operator:
                 break
             except TRANSIENT_ERRORS as error:
                 log.warning("resync failed", extra={"error": repr(error)})
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(pause_after(error, RETRY_SECONDS))
         for key in self._cache.resources():
             self._queue.add(key)
 
     async def _list_if_there(self, kind: kinds.Kind, scope: str | None) -> None:
         try:
-            await self._list(kind, scope)
+            await watches.list_into_cache(self._kube, self._cache, kind, scope)
         except KubeError as error:
             if (kind, error.status) != (kinds.INFERENCE_ROLE, 404):  # that CRD may be deleted at any time
                 raise
-
-    async def _list(self, kind: kinds.Kind, scope: str | None) -> None:
-        """Takes a page at a time. All the pods of a large cluster at once would double the operator's memory."""
-        earlier_version, version = self._cache.listed_at(kind, scope), 0
-        present: set[Listed] = set()
-        restored: list[Manifest] = []  # swapped in all at once, so that no reconcile sees half of them
-        async for page in self._kube.pages(kind, scope, **watches.selectors(kind)):
-            if (version := int(page.version)) < earlier_version:
-                restored += page.items
-            else:
-                present |= self._cache.put_page(kind, page.items)
-        if version < earlier_version:
-            log.warning("resource versions have gone backwards, so the cache starts afresh", extra={"kind": kind.name})
-            self._cache.forget(kind, scope)
-            present = self._cache.put_page(kind, restored)
-        self._cache.end_list(kind, scope, present, version)

@@ -9,9 +9,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, Pr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvpush_common import labels
 from kvpush_common.plan import PairState
 from kvpush_connector.contract import Role
-from kvpush_operator.runtime.cache import Cache
+from kvpush_operator.observe.cache import Cache
+from kvpush_operator.plan.repairs import CAUSES
 from kvpush_operator.runtime.lease import Lease
 from kvpush_operator.runtime.work_queue import WorkQueue
 
@@ -44,6 +46,13 @@ class OperatorMetrics(Collector):
         engines = GaugeMetricFamily(
             "kvpush_resource_engines", "Engines that are desired, and ready.", labels=[*RESOURCE, "role", "state"]
         )
+        restarts = CounterMetricFamily("kvpush_resource_restarts", "Crashes, evictions and repairs.", labels=RESOURCE)
+        due = GaugeMetricFamily(
+            "kvpush_resource_restarts_due", "Engines that await a repair.", labels=[*RESOURCE, "reason"]
+        )
+        notices = GaugeMetricFamily(
+            "kvpush_resource_notice", "1 for each kind in the status.", labels=[*RESOURCE, "reason"]
+        )
         for key in self._cache.resources():
             status = (self._cache.resource(key) or {}).get("status", {})
             is_ready = any((each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", ()))
@@ -56,7 +65,13 @@ class OperatorMetrics(Collector):
                 pairs.add_metric([*key, state], status.get("pairing", {}).get(state, 0))
             for role, state in itertools.product(Role, ("desired", "ready")):
                 engines.add_metric([*key, role, state], status.get(role, {}).get(state, 0))
-        return conditions, pairs, down, engines
+            restarts.add_metric(key, status.get("restarts", {}).get("count", 0))
+            for reason in {each["reason"] for each in status.get("notices", ())}:
+                notices.add_metric([*key, reason], 1)
+            noted = [pod.annotation(labels.RESTART_DUE_ANNOTATION) for pod in self._cache.pods(key)]
+            for reason in CAUSES:
+                due.add_metric([*key, reason], noted.count(reason))
+        return conditions, pairs, down, engines, restarts, due, notices
 
 
 @asynccontextmanager

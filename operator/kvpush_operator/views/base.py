@@ -1,5 +1,8 @@
 """What the views of all kinds share."""
 
+import contextlib
+import re
+from datetime import datetime
 from functools import lru_cache
 from typing import Self
 
@@ -8,6 +11,9 @@ import msgspec
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
 from kvpush_connector.shape import Shape
+from kvpush_operator.api.layout_rules import MOST_GPUS
+
+LONGEST_ANNOTATION = 1000  # of ours. Anyone who may edit an object can write anything there
 
 
 class View(msgspec.Struct, frozen=True, rename="camel"):
@@ -31,6 +37,7 @@ class Metadata(View, frozen=True):
     deletion_grace_period_seconds: int | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    finalizers: tuple[str, ...] = ()
     owner_references: tuple[OwnerReference, ...] = ()
 
 
@@ -74,8 +81,18 @@ class Object(View, frozen=True):
     @property
     def shape(self) -> Shape:
         """That of the engines of a StatefulSet, or of the engine that a pod is part of."""
-        annotations = self.metadata.annotations
-        return _read_shape(annotations.get(labels.SHAPE_ANNOTATION, ""), annotations.get(labels.RANKS_ANNOTATION, ""))
+        return _read_shape(self.annotation(labels.SHAPE_ANNOTATION), self.annotation(labels.RANKS_ANNOTATION))
+
+    def annotation(self, name: str, form: str = ".*") -> str:
+        """Returns an empty string for one that is missing, too long, or not of that form."""
+        value = self.metadata.annotations.get(name, "")
+        return value if len(value) <= LONGEST_ANNOTATION and re.fullmatch(form, value) else ""
+
+    def noted_time(self, name: str) -> str | None:
+        try:
+            return self.annotation(name) if datetime.fromisoformat(self.annotation(name)).tzinfo else None
+        except ValueError:
+            return None
 
     def label(self, name: str) -> str:
         return self.metadata.labels.get(name, "")
@@ -86,7 +103,13 @@ class Object(View, frozen=True):
 
 @lru_cache(maxsize=256)
 def _read_shape(shape: str, ranks: str) -> Shape:
-    try:
-        return Shape.from_json(shape)
-    except ValueError:  # it is not wide
-        return Shape(tensor=max(1, int(ranks)) if ranks.isdecimal() else 1)
+    with contextlib.suppress(ValueError, RecursionError):  # it is not wide
+        wide = Shape.from_json(shape)
+        if wide.endpoint_ranks * wide.data <= MOST_GPUS and wide.pod_endpoints <= labels.MOST_POD_ENDPOINTS:
+            return wide
+    return Shape(tensor=min(max(1, small_number(ranks)), MOST_GPUS))
+
+
+def small_number(text: str) -> int:
+    """Returns 0 for anything but a few digits."""
+    return int(text) if text.isdecimal() and len(text) < 10 else 0

@@ -4,6 +4,7 @@ from kvpush_operator.views.base import Object, View
 
 
 class InvolvedObject(View, frozen=True):
+    name: str = ""
     uid: str = ""
 
 

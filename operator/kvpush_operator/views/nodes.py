@@ -5,6 +5,8 @@ from kvpush_operator.api import profiles
 from kvpush_operator.views.base import Condition, Object, View
 
 OUT_OF_SERVICE_TAINT = "node.kubernetes.io/out-of-service"
+SHUTDOWN_TAINT = "node.cloudprovider.kubernetes.io/shutdown"  # the cloud controller's, once the instance has stopped
+KARPENTER_FINALIZER = "karpenter.sh/termination"  # which holds the Node until its instance has been terminated
 
 
 class Taint(View, frozen=True):
@@ -32,9 +34,13 @@ class Node(Object, frozen=True):
         return any(each.type == "Ready" and each.status != "True" for each in self.status.conditions)
 
     @property
-    def is_out_of_service(self) -> bool:
-        """Whether someone has declared it switched off, which proves that nothing runs on it."""
-        return any(taint.key == OUT_OF_SERVICE_TAINT for taint in self.spec.taints)
+    def is_switched_off(self) -> bool:
+        """Whether a person or the cloud controller has declared it so, which proves that nothing runs on it."""
+        return any(taint.key in (OUT_OF_SERVICE_TAINT, SHUTDOWN_TAINT) for taint in self.spec.taints)
+
+    @property
+    def outlives_its_instance(self) -> bool:
+        return KARPENTER_FINALIZER in self.metadata.finalizers
 
     @property
     def topology(self) -> Topology:

@@ -7,8 +7,8 @@ import msgspec
 from kvpush_common import labels, node_rules
 from kvpush_connector.contract import ContainerEnded, Topology
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE
-from kvpush_operator.api.rules import ENGINE_CONTAINER
-from kvpush_operator.views.base import Condition, Object, View
+from kvpush_operator.api.rules import ENGINE_CONTAINER, ROUTER_CONTAINER
+from kvpush_operator.views.base import Condition, Object, View, small_number
 from kvpush_operator.views.nodes import Node
 
 
@@ -18,7 +18,7 @@ class Waiting(View, frozen=True):
 
 
 class Running(View, frozen=True):
-    pass
+    started_at: str | None = None
 
 
 class Terminated(View, frozen=True):
@@ -48,8 +48,14 @@ class Resources(View, frozen=True):
     limits: dict[str, str] = {}
 
 
+class Port(View, frozen=True):
+    name: str = ""
+
+
 class Container(View, frozen=True):
+    name: str = ""
     resources: Resources = Resources()
+    ports: tuple[Port, ...] = ()
 
 
 class Toleration(View, frozen=True, omit_defaults=True):
@@ -75,6 +81,7 @@ class Affinity(View, frozen=True):
 
 class PodSpec(View, frozen=True):
     node_name: str | None = None
+    priority: int = 0
     node_selector: dict[str, str] = {}
     tolerations: tuple[Toleration, ...] = ()
     containers: tuple[Container, ...] = ()
@@ -127,7 +134,7 @@ class Pod(Object, frozen=True):
 
     def _devices(self, resource: str) -> int:
         counts = (container.resources.limits.get(resource, "") for container in self.spec.containers)
-        return sum(int(count) for count in counts if count.isdecimal())
+        return sum(map(small_number, counts))
 
     def may_run_on(self, node: Node) -> bool:
         """Goes by its selector, node affinity and tolerations, and not by the room that is left there."""
@@ -152,8 +159,18 @@ class Pod(Object, frozen=True):
         return any(each.name == ENGINE_CONTAINER and each.started for each in self.status.container_statuses)
 
     @property
+    def loading_since(self) -> str | None:
+        """When its vLLM began, if that is starting for the first time."""
+        own = (each for each in self.status.container_statuses if each.name == ENGINE_CONTAINER)
+        first = (each.state.running for each in own if not (each.started or each.restart_count or self.is_terminating))
+        return next((running.started_at for running in first if running), None)
+
+    @property
     def url(self) -> str | None:
-        return self.url_at(labels.HTTP_PORT)
+        """Where it speaks plain HTTP."""
+        ports = (port.name for each in self.spec.containers if each.name == ROUTER_CONTAINER for port in each.ports)
+        has_tls = self.is_router and labels.HTTPS_PORT_NAME in ports
+        return self.url_at(labels.MONITORING_PORT if has_tls else labels.HTTP_PORT)
 
     def url_at(self, port: int) -> str | None:
         if (address := self.status.pod_ip) is None:
@@ -164,8 +181,8 @@ class Pod(Object, frozen=True):
     def topology(self) -> Topology | None:
         """Where its node is, once the operator has copied that into an annotation."""
         try:
-            return msgspec.json.decode(self.metadata.annotations[labels.TOPOLOGY_ANNOTATION], type=Topology)
-        except (KeyError, msgspec.DecodeError):
+            return msgspec.json.decode(self.annotation(labels.TOPOLOGY_ANNOTATION), type=Topology)
+        except (msgspec.DecodeError, RecursionError):
             return None
 
     def engine_exits(self) -> list[ContainerEnded]:

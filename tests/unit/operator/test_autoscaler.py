@@ -10,16 +10,16 @@ from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_connector.load_report import LoadReport, Totals
 from kvpush_lab.flaps import Change, count_flaps
 from kvpush_lab.goodput import Objectives
-from kvpush_lab.serving_model.day import arrivals, autoscaled_spec, serve_autoscaled
-from kvpush_lab.serving_model.fleet import System
-from kvpush_lab.traces import TracedRequest
+from kvpush_lab.simulator.day import arrivals, autoscaled_spec, serve_autoscaled
+from kvpush_lab.simulator.fleet import System
+from kvpush_lab.traces.requests import TracedRequest
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.api.status import AutoscalingStatus, Wakefulness
 from kvpush_operator.autoscaling.autoscaler import PERIOD_SECONDS, Autoscaler, Engines
 from kvpush_operator.autoscaling.counts import Claim, next_counts
-from kvpush_operator.autoscaling.moved_work import MovedWork
+from kvpush_operator.autoscaling.measured import LastMinute
 from kvpush_operator.autoscaling.samples import Readings, Sampler
-from kvpush_operator.autoscaling.start_time import start_seconds
+from kvpush_operator.autoscaling.start_time import longest_load_seconds, start_seconds
 from kvpush_operator.views.pods import Pod
 from tests.support.resources import resource
 
@@ -272,14 +272,27 @@ def test_a_router_that_does_not_answer_keeps_the_model_awake():
 
 
 def test_moved_work_is_summed_over_routers_once_a_minute_and_survives_a_restart_of_one():
-    moved = MovedWork(0)
+    moved = LastMinute(0)
     assert (
         moved.update({"a": Demand(placed_requests=50, whole_on_decode=50), "b": Demand(placed_requests=900)}, 5) is None
     )
-    later = Demand(placed_requests=250, whole_on_decode=100, on_stand_ins=20, late_requests=10)
-    figures = moved.update({"a": later, "b": Demand()}, 60)
+    later = Demand(placed_requests=250, whole_on_decode=100, on_stand_ins=20, late_requests=10, good_requests=190)
+    measured, figures = moved.update({"a": later, "b": Demand()}, 60)
     assert figures.stand_in_percent == 10
     assert (figures.to_decode_percent, figures.to_prefill_percent, figures.late_percent) == (25, 0, 5)
+    assert (measured.requests, measured.good_percent, measured.late_percent) == (200, 95, 5)
+
+
+def test_the_requests_of_a_router_that_missed_a_reading_still_count():
+    minute = LastMinute(0)
+    minute.update({"a": Demand()}, 5), minute.update({"a": None}, 10)
+    assert minute.update({"a": Demand(late_requests=21)}, 60)[0].late_percent == 100
+
+
+def test_lowering_a_limit_is_announced():
+    spec, engines = read_inference(resource(decode=AUTOSCALED)).spec, Engines({P: 1, D: 2}, {P: 1, D: 6}, 240)
+    decision = Autoscaler(0).decide(spec, AutoscalingStatus(decode=6), engines, Readings({}, {P: [], D: []}), 5)
+    assert decision.events == [("ScaledDown", "Scaled decode from 6 to 2: its limits have changed.")]
 
 
 def test_the_start_time_ignores_a_pod_that_became_ready_again_days_later():
@@ -288,6 +301,13 @@ def test_the_start_time_ignores_a_pod_that_became_ready_again_days_later():
         return Pod.parse({"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}, "status": {"conditions": [ready]}})
 
     assert start_seconds([pod("2026-01-01T00:05:00Z"), pod("2026-01-09T00:00:00Z"), pod("2026-01-08T00:00:00Z")]) == 300
+    assert start_seconds([pod("2026-01-01T01:28:00Z")]) == 88 * 60
+
+
+def test_a_start_takes_at_least_as_long_as_an_engine_has_been_loading():
+    loading = {"name": "vllm", "state": {"running": {"startedAt": "2026-01-01T00:00:00Z"}}}
+    pods = [Pod.parse({"metadata": {}, "status": {"containerStatuses": [loading]}})]
+    assert longest_load_seconds(pods, "2026-01-01T00:50:00Z") == 3000
 
 
 def test_with_the_real_scheduler_and_load_meter_a_fleet_that_is_too_small_grows_and_settles():

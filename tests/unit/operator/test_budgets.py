@@ -2,9 +2,9 @@ import pytest
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import read_inference
-from kvpush_operator.planning.budgets import must_stay
-from kvpush_operator.planning.engine_sets import EngineSet
-from kvpush_operator.planning.problems import Problem
+from kvpush_operator.plan.budgets import must_stay
+from kvpush_operator.plan.engine_sets import EngineSet
+from kvpush_operator.plan.problems import Problem
 from kvpush_operator.revisions import revision
 from tests.support.resources import resource
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvpush_common import kinds
-from kvpush_operator.runtime.cache import Cache, Key
+from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.views.base import Object
 
 KEY, KIND = Key("ns", "qwen"), kinds.SERVICE

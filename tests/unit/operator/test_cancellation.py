@@ -10,8 +10,8 @@ from kubernetes.aio.client import ApiClient, Configuration
 
 from kvpush_common import kinds
 from kvpush_common.kube import Kube, KubeError
-from kvpush_operator.runtime import pod_client
-from kvpush_operator.runtime.cache import Key
+from kvpush_operator.observe import pod_client
+from kvpush_operator.observe.cache import Key
 from kvpush_operator.runtime.work_queue import WorkQueue
 
 SECONDS = 0.2

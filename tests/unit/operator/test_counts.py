@@ -3,8 +3,8 @@ import pytest
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.api.status import AutoscalingStatus
-from kvpush_operator.planning.counts import note_of, winning_count, with_winning_counts
-from kvpush_operator.planning.observed import Observed
+from kvpush_operator.plan.counts import as_it_should_run, note_of, winning_count
+from kvpush_operator.plan.observed import Observed
 from kvpush_operator.revisions import revision
 from kvpush_operator.views.workloads import InferenceRole
 from tests.support.resources import resource
@@ -29,15 +29,15 @@ def test_an_object_from_before_the_notes_gets_the_specs_count():
 def test_a_count_keeps_to_the_limits_changes_no_revision_and_yields_to_suspend():
     observed = Observed([], [], scales={Role.DECODE: scale(None, 256)})
     written = read_inference(resource(decode={"parallelism": {"data": 8}}))
-    spec = with_winning_counts(written, observed).spec
+    spec = as_it_should_run(written, observed).spec
     assert (spec.desired(Role.PREFILL), spec.desired(Role.DECODE), spec.router.replicas) == (1, 64, 2)
     assert all(revision(spec, role) == revision(written.spec, role) for role in Role)
-    assert not with_winning_counts(read_inference(resource(suspend=True)), observed).spec.desired(Role.DECODE)
+    assert not as_it_should_run(read_inference(resource(suspend=True)), observed).spec.desired(Role.DECODE)
 
 
 def counts_of(status, scales=None, **spec):
     observed = Observed([], [], scales=scales or {}, autoscaling=AutoscalingStatus(**status))
-    counted = with_winning_counts(read_inference(resource(**spec)), observed).spec
+    counted = as_it_should_run(read_inference(resource(**spec)), observed).spec
     return tuple(map(counted.desired, Role))
 
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from kvpush_common.plan import CONFIG_MAP_KEY, read_plan
 from kvpush_connector.contract import PushKind, Role, Topology
+from kvpush_lab.scenarios import fast_links
 from kvpush_lab.scenarios.pairing_at_scale import ROUGH_FLEETS
-from kvpush_lab.simulation import Network, Simulation, Tally
+from kvpush_lab.simulator.pairing import Network, Simulation, Tally
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.engines import Endpoint
 from kvpush_operator.pairing.counters import Counters, Measurements, Pushes
@@ -268,10 +269,10 @@ def test_a_fabric_fault_that_comes_with_a_change_of_plan_is_still_told():
     assert update.why.startswith("Plan 1") and update.alarm.reason == "PeerSlotsLow"
 
 
-def push_on_every_pair(fleet, kind, tokens, seconds):
+def push_on_every_pair(fleet, kind, tokens, seconds, bytes_per_token=1e5):
     measured = Measurements()
     for pair in fleet.planner.plan.pairs():
-        measured.pushes[pair, kind] = Pushes(1, seconds, tokens, tokens * 1e5)
+        measured.pushes[pair, kind] = Pushes(1, seconds, tokens, tokens * bytes_per_token)
     fleet.tick(measured)
     return fleet.planner.plan.health.reason
 
@@ -282,6 +283,32 @@ def test_only_a_plausible_fixed_cost_excuses_a_slow_push(small, large, reason):
     fleet.tick()
     push_on_every_pair(fleet, PushKind.SMALL, 8, small)  # the warm-up, perhaps beside an engine that is starting
     assert {push_on_every_pair(fleet, PushKind.LARGE, 500, large) for _ in range(20)} == {reason}
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "reason"),
+    [
+        (None, 0.002, "Healthy"),
+        (0.0007, 0.002, "Healthy"),
+        (0.0005, 0.005, "BandwidthLow"),
+        (None, 0.012, "BandwidthLow"),
+    ],
+)
+def test_probes_that_may_be_nearly_all_fixed_cost_say_nothing_of_the_bandwidth(small, large, reason):
+    """Each probe is 3 MB, which takes 0.07 ms at 46 GB/s."""
+    fleet = Fleet(slowest_bytes_per_second=5e9)
+    fleet.tick()
+    if small:
+        push_on_every_pair(fleet, PushKind.SMALL, 8, small, 6e3)
+    assert {push_on_every_pair(fleet, PushKind.LARGE, 512, large, 6e3) for _ in range(5)} == {reason}
+
+
+def test_an_event_gives_times_below_a_millisecond():
+    fleet = Fleet()
+    fleet.tick()
+    push_for(fleet, 100, p0d0=0.15, p0d1=0.15, p1d0=0.15, p1d1=0.15)
+    push_for(fleet, 3, p0d0=0.45, p0d1=0.15, p1d0=0.15, p1d1=0.15)
+    assert "(0.45 ms for 1000 tokens, usually 0.15 ms," in fleet.whys[-1]
 
 
 def test_bandwidth_that_hovers_at_the_floor_is_one_event_until_it_really_recovers():
@@ -378,3 +405,11 @@ def test_a_simulated_fleet_is_near_the_best_when_rough_and_still_when_even(seed,
     assert sum(rough.tally.plans_vs_best) <= 1.05 * len(rough.tally.plans_vs_best)
     assert rough.tally.seconds <= 1.05 * rough.tally.best_seconds
     assert even.planner.plan.version <= 2
+
+
+@pytest.mark.parametrize(("seed", "probe_seconds"), [(4, 0.001), (5, 0.001), (8, 0.00015)])
+def test_a_simulated_fast_link_that_turns_slow_is_soon_avoided_under_hundreds_of_streams(seed, probe_seconds):
+    network = Network(fixed_seconds=0.0001, seconds_per_token=(probe_seconds - 0.0001) / 512)
+    figures = fast_links.simulate(fast_links.CASES["2"], seed, network)
+    assert figures["seconds_to_avoid"] <= 5 and figures["seconds_to_replan"] < fast_links.SLOW_SECONDS
+    assert figures["false_alarms"] == 0 and figures["load_imbalance"] <= 1.2

@@ -4,8 +4,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from kvpush_operator.runtime import pod_client
-from kvpush_operator.runtime.pod_client import Allowance, pod_session, read_page
+from kvpush_operator.observe import pod_client
+from kvpush_operator.observe.pod_client import Allowance, pod_session, read_page
 
 
 async def read_from(handler, *limits):

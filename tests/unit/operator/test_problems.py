@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvpush_operator.planning.observed import Observed
-from kvpush_operator.planning.problems import find_problems
+from kvpush_operator.plan.observed import Observed
+from kvpush_operator.plan.problems import find_problems
 from kvpush_operator.views.base import Metadata
 from kvpush_operator.views.events import Event
 from kvpush_operator.views.pods import Pod

@@ -1,5 +1,5 @@
 from kvpush_common.kube import KubeError
-from kvpush_operator.runtime.refusals import explain_refusal
+from kvpush_operator.act.refusals import explain_refusal
 
 
 def test_a_resize_that_kueue_refuses_says_how_to_avoid_it():

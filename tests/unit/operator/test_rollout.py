@@ -4,8 +4,8 @@ import pytest
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.rollout_limits import resolve_limits
-from kvpush_operator.planning.engine_sets import EngineSet, Goal
-from kvpush_operator.planning.rollout import next_step
+from kvpush_operator.plan.engine_sets import EngineSet, Goal
+from kvpush_operator.plan.rollout import next_step
 
 
 def counts(sets):

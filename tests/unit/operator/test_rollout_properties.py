@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.rollout_limits import resolve_limits
-from kvpush_operator.planning.engine_sets import EngineSet, Goal
-from kvpush_operator.planning.rollout import next_step
+from kvpush_operator.plan.engine_sets import EngineSet, Goal
+from kvpush_operator.plan.rollout import next_step
 
 limits = st.one_of(st.integers(0, 3), st.sampled_from(["0%", "25%", "50%", "100%"]))
 

@@ -6,65 +6,12 @@ import msgspec
 import pytest
 
 from kvpush_common.plan import PairState, PlannedPair, plan_of
-from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_operator.api.resource import read_inference
-from kvpush_operator.api.status import Status
-from kvpush_operator.planning.engine_sets import rollout_goals
-from kvpush_operator.planning.observed import Observed
-from kvpush_operator.planning.reach import Reach
-from kvpush_operator.planning.rollout import next_step
-from kvpush_operator.planning.status import StatusContext, build_status
-from kvpush_operator.revisions import revision
-from kvpush_operator.views.pods import Pod, PodStatus
-from kvpush_operator.views.workloads import StatefulSet
-from tests.support.resources import children, resource
-
-READY = {"conditions": [{"type": "Ready", "status": "True"}]}
-
-
-def tensors(prefill, decode, replicas=1):
-    sizes = {"prefill": prefill, "decode": decode}
-    return resource(**{role: {"replicas": replicas, "parallelism": {"tensor": n}} for role, n in sizes.items()})
-
-
-def running(*manifests, have_served=True):
-    """Every pod of these specs is ready, and the model has four KV heads."""
-    owners = {
-        each["metadata"]["name"]: each
-        for manifest in manifests
-        for each in children(manifest)
-        if "replicas" in each.get("spec", {})
-    }
-    pods = [
-        {
-            "metadata": owner["spec"]["template"]["metadata"] | dict.fromkeys(("name", "uid"), f"{name}-{n}"),
-            "spec": {"nodeName": "node-7"},
-            "status": READY,
-        }
-        for name, owner in owners.items()
-        for n in range(owner["spec"]["replicas"])
-    ]
-    identities, layout = {}, Layout(16, 2048, 4096, "bfloat16", kv_heads=4)
-    for manifest in manifests:
-        for role in Role:
-            ranks = manifest["spec"][role]["parallelism"]["tensor"]
-            identity = Identity("id", role, Connector.KV_PUSH, "host", 5600, ranks, layout=layout)
-            identities[role, revision(read_inference(manifest).spec, role)] = identity
-    stateful_sets = [each for each in owners.values() if each["kind"] == "StatefulSet"]
-    for stateful_set in stateful_sets:
-        stateful_set["metadata"]["uid"] = stateful_set["metadata"]["name"]
-        stateful_set["metadata"]["annotations"] |= {"kvpush.io/has-served": "true"} if have_served else {}
-    return Observed(list(map(StatefulSet.parse, stateful_sets)), list(map(Pod.parse, pods)), identities=identities)
-
-
-def status_of(manifest, observed, has_served=None):
-    context = StatusContext(Status(has_served=has_served), 1, "2026-01-01T00:00:00Z")
-    return build_status(context, read_inference(manifest), observed, None)
-
-
-def verdicts(manifest, observed, has_served=None):
-    status = status_of(manifest, observed, has_served)
-    return [(status.condition(type).status, status.condition(type).reason) for type in ("Ready", "Degraded")]
+from kvpush_operator.plan.engine_sets import rollout_goals
+from kvpush_operator.plan.reachability import Reach
+from kvpush_operator.plan.rollout import next_step
+from kvpush_operator.views.pods import PodStatus
+from tests.support.running import running, status_of, tensors, verdicts
 
 
 def test_engines_that_cannot_pair_are_not_ready():

@@ -9,8 +9,8 @@ from kvpush_connector.contract import ENDED_WITH_PEER, Role
 from kvpush_connector.shape import Shape
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.engines import endpoints_of
-from kvpush_operator.planning.observed import Observed
-from kvpush_operator.planning.problems import find_problems
+from kvpush_operator.plan.observed import Observed
+from kvpush_operator.plan.problems import find_problems
 from kvpush_operator.views.workloads import StatefulSet
 from tests.support.resources import child, children, engine_pod, named, resource
 from tests.support.wide_pods import pod
@@ -97,15 +97,18 @@ def test_caches_outlive_the_container_and_on_a_claim_the_pod():
 
 
 def test_a_role_that_becomes_wide_after_an_upgrade_gets_a_connector_that_can_run_it():
-    def running(image, role, **spec):
+    def running(image, template, role, **spec):
         manifest = child(resource(**spec), "StatefulSet", role)
-        manifest["metadata"]["annotations"][labels.IMAGE_ANNOTATION] = image
+        notes = {labels.IMAGE_ANNOTATION: image, labels.TEMPLATE_VERSION_ANNOTATION: template}
+        manifest["metadata"]["annotations"] |= notes
         return StatefulSet.parse(manifest)
 
-    spec, old = read_inference(resource(decode=TWO_NODES)).spec, [running("old", role) for role in Role]
+    spec, old = read_inference(resource(decode=TWO_NODES)).spec, [running("old", "1", role) for role in Role]
     assert [Observed(old, []).connector_source(spec, role) for role in Role] == [old[0], None]
-    later = Observed([*old, running("new", "decode", decode=TWO_NODES)], [])
+    later = Observed([*old, running("new", "4", "decode", decode=TWO_NODES)], [])
     assert [later.connector_source(spec, role).connector_image for role in Role] == ["old", "new"]
+    last_release = Observed([running("last", "3", role) for role in Role], [])  # whose connector runs wide engines
+    assert [last_release.connector_source(spec, role).connector_image for role in Role] == ["last", "last"]
 
 
 def test_only_a_whole_engine_has_endpoints_and_a_headless_pod_has_none():

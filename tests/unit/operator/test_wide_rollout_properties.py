@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from kvpush_common import labels
 from kvpush_connector.contract import Role
 from kvpush_connector.shape import Shape
-from kvpush_operator.planning.budgets import in_pods
-from kvpush_operator.planning.engine_sets import Goal
-from kvpush_operator.planning.observed import Observed
-from kvpush_operator.planning.rollout import next_step
+from kvpush_operator.plan.budgets import in_pods
+from kvpush_operator.plan.engine_sets import Goal
+from kvpush_operator.plan.observed import Observed
+from kvpush_operator.plan.rollout import next_step
 from kvpush_operator.views.workloads import StatefulSet
 from tests.support.wide_pods import NOW, READY, metadata, pod
 

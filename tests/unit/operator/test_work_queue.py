@@ -1,8 +1,9 @@
 import asyncio
 from itertools import pairwise
 
-from kvpush_operator.runtime.cache import Key
-from kvpush_operator.runtime.work_queue import WorkQueue
+from kvpush_common.kube import KubeError
+from kvpush_operator.observe.cache import Key
+from kvpush_operator.runtime.work_queue import AT_ONCE, WorkQueue
 
 BAD, GOOD = Key("ns", "bad"), Key("ns", "good")
 
@@ -77,3 +78,30 @@ async def test_a_reconcile_that_hangs_shows_and_a_cancelled_one_can_run_again():
         worker.cancel()
         await asyncio.wait([worker])
         assert queue.longest_running_seconds() == 0
+
+
+async def test_resources_that_wait_on_their_pods_do_not_hold_up_another():
+    queue, ran = WorkQueue(), asyncio.Event()
+
+    async def handle(key):
+        ran.set() if key == GOOD else await asyncio.Event().wait()
+
+    for key in (*(Key("ns", str(n)) for n in range(AT_ONCE)), GOOD):
+        queue.add(key)
+    workers = [asyncio.create_task(queue.work(handle)) for _ in range(AT_ONCE + 1)]
+    await asyncio.wait_for(ran.wait(), 30)
+    for worker in workers:
+        worker.cancel()
+
+
+async def test_a_retry_waits_for_as_long_as_the_api_server_asks(monkeypatch):
+    queue, delay = WorkQueue(), asyncio.Future()
+    monkeypatch.setattr(queue, "add_after", lambda key, seconds: delay.set_result(seconds))
+
+    async def handle(key):
+        raise KubeError(429, "too many requests", retry_after=7)
+
+    queue.add(BAD)
+    worker = asyncio.create_task(queue.work(handle))
+    assert await delay == 7
+    worker.cancel()
