@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from kvpush_cli.exits import fail, warn
-from kvpush_cli.gate.mistakes import find_mistakes
-from kvpush_cli.gate.refusals import find_refusals
+from kvpush_cli.validation.refusals import find_refusals
 from kvpush_common.kinds import INFERENCE, Manifest
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
+from kvpush_operator.manifests.built_pods import dotted
+from kvpush_operator.manifests.mistakes import find_mistakes
 
 EXTENSIONS = (".json", ".yaml", ".yml")  # of the files that kubectl reads from a folder
 
@@ -37,7 +38,7 @@ def read_inferences(filenames: Sequence[str], is_recursive: bool = False) -> lis
             except InvalidResource as error:
                 problems += [where + problem for problem in error.problems]
                 continue
-            warn(*(f"{where}{_dotted(path)}: {why}" for path, why in find_mistakes(inference)))
+            warn(*(f"{where}{dotted(path)}: {why}" for path, why in find_mistakes(inference)))
             if any((each.namespace, each.name) == (inference.namespace, inference.name) for each in inferences):
                 warn(f"{where}metadata.name: {inference.name} is given twice. In one namespace, the last would win")
             inferences.append(inference)
@@ -51,12 +52,8 @@ def _checked(resource: Manifest) -> Inference:
         raise InvalidResource([("apiVersion", f"must be {INFERENCE.api_version}, not {resource.get('apiVersion')!r}")])
     inference = replace(read_inference(resource), uid=None)  # an owner's uid holds in one cluster only
     if refusals := find_refusals(resource, inference):
-        raise InvalidResource([(_dotted(path), why) for path, why in refusals])
+        raise InvalidResource([(dotted(path), why) for path, why in refusals])
     return inference
-
-
-def _dotted(path: Sequence[str | int]) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
 
 
 def _files_at(filename: str, is_recursive: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Declares the command's options. Each subcommand's work is in a module of its own."""
 
 import os
+import signal
 import socket
 from enum import StrEnum
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from kvpush_cli.exits import fail
 from kvpush_common.logs import configure_logging
 from kvpush_common.router_contract import API_KEY_VARIABLE
 from kvpush_connector.contract import Connector
+from kvpush_connector.internal_key import KEY_FILE_VARIABLE
 from kvpush_operator.api.profiles import ProfileName
 from kvpush_router.settings import FallbackPolicy, Settings
 
@@ -152,7 +154,7 @@ def router(
     ] = Settings.client_stall_seconds,
     api_key_file: Annotated[
         Path | None,
-        Option(exists=True, dir_okay=False, help="Keys for clients, one a line. A change needs no restart."),
+        Option(dir_okay=False, help="Keys for clients, one a line. A change needs no restart."),
     ] = None,
     tenant_keys: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="A folder of such files, each named after its tenant.")
@@ -161,8 +163,18 @@ def router(
         list[str] | None, Option(metavar="NAME=WEIGHT", help="A tenant's share. The default is 1. Repeatable.")
     ] = None,
     isolate_tenant_caches: Annotated[
-        bool, Option("--isolate-tenant-caches", help="Keep tenants out of each other's prefix cache.")
-    ] = False,
+        bool, Option(help="Keep tenants out of each other's prefix cache.")
+    ] = Settings.isolate_tenant_caches,
+    tls_cert_file: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Serve HTTPS with this chain. A change needs no restart.")
+    ] = None,
+    tls_key_file: Annotated[Path | None, Option(exists=True, dir_okay=False, help="Its private key.")] = None,
+    monitoring_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Also serve /health, /ready and /metrics here, as plain HTTP.")
+    ] = None,
+    internal_key_file: Annotated[
+        Path | None, Option(envvar=KEY_FILE_VARIABLE, help="The key that its engines were launched with.")
+    ] = None,
     allowed_origin: Annotated[
         list[str] | None,
         Option(help="For CORS: an origin, * for all, or empty for none. Repeatable. The default is as the engines'."),
@@ -184,7 +196,8 @@ def router(
     log_level: LogLevel = LogLevel.INFO,
 ) -> None:
     """Run a router. If KVPUSH_API_KEY is set, clients must present it."""
-    from kvpush_cli.router import read_weights, run_router
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as a container's first process, it would else ignore it
+    from kvpush_cli.router import read_internal_key, read_weights, run_router
 
     settings = Settings(
         host=host,
@@ -207,6 +220,10 @@ def router(
         tenant_keys_folder=tenant_keys,
         tenant_weights=read_weights(tenant_weight or []),
         isolate_tenant_caches=isolate_tenant_caches,
+        internal_key=read_internal_key(internal_key_file),
+        tls_cert_file=tls_cert_file,
+        tls_key_file=tls_key_file,
+        monitoring_port=monitoring_port,
         allowed_origins=tuple(filter(None, allowed_origin)) if allowed_origin else None,
         keep_alive_seconds=sse_keep_alive_interval,
         traces_endpoint=otlp_traces_endpoint,
@@ -219,15 +236,18 @@ def router(
 def status(
     name: Annotated[str | None, Argument(help="With none, the namespace's resources are listed.")] = None,
     namespace: Namespace = None,
+    everywhere: Annotated[bool, Option("--all-namespaces", "-A", help="List those of every namespace.")] = False,
     watch: Annotated[bool, Option("--watch", "-w", help="Show it again whenever it changes.")] = False,
     output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
 ) -> None:
-    """Show a resource's conditions, and the weight, latency, bandwidth and state of each pair."""
+    """Show a resource's conditions, requests and restarts, and how each engine and pair is doing."""
     from kvpush_cli.status import show_status
 
     if watch and not name:
         fail("--watch needs a resource's name")
-    show_status(name, namespace, watch, as_json=output is Output.JSON)
+    if everywhere and name:
+        fail("give a resource's name or --all-namespaces, but not both")
+    show_status(name, namespace, everywhere, watch, as_json=output is Output.JSON)
 
 
 @app.command()
@@ -267,6 +287,20 @@ def doctor(
     from kvpush_cli.doctor.report import run_doctor
 
     run_doctor(filename, profile, namespace, as_json=output is Output.JSON)
+
+
+@app.command()
+def diagnose(
+    name: Annotated[str, Argument(help="A DisaggregatedInference.")],
+    namespace: Namespace = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", dir_okay=False, help="The default is kvpush-NAME-TIME.tar.gz.")
+    ] = None,
+) -> None:
+    """Write one archive for a bug report. It only reads, and leaves out keys, tokens and prompts."""
+    from kvpush_cli.diagnose.archive import write_archive
+
+    write_archive(name, namespace, output)
 
 
 @app.command(hidden=True)

@@ -1,6 +1,7 @@
 """What `kvpush status` shows, as plain data and as a drawing."""
 
 from collections import defaultdict
+from datetime import timedelta
 from typing import Any
 
 from rich import box
@@ -9,16 +10,23 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvpush_common.kinds import Manifest
-from kvpush_common.plan import PairState, Plan, PlannedPair
+from kvpush_common.plan import PairState, Plan, PlannedPair, in_milliseconds
 from kvpush_connector.contract import Role
 
 Summary = dict[str, Any]
 STATE_STYLES = {"active": "green", "spare": "dim", "slow": "yellow", "failing": "red", "quarantined": "red"}
 COLUMN_WIDTH = 22
 MOST_LISTED = 40
+MOST_RESTARTS = 5
+ENGINE_FIGURES = {
+    "STEP": ("stepMilliseconds", " ms"),
+    "STREAMS": ("streams", ""),
+    "CACHE USE": ("cacheUsePercent", "%"),
+    "CACHE HITS": ("cacheHitPercent", "%"),
+}
 
 
-def summarise(resource: Manifest, plan: Plan | None) -> Summary:
+def summarise(resource: Manifest, plan: Plan | None, stale: Summary | None = None) -> Summary:
     metadata, plan = resource["metadata"], plan or Plan()
     return {
         "name": metadata["name"],
@@ -26,6 +34,7 @@ def summarise(resource: Manifest, plan: Plan | None) -> Summary:
         "model": resource["spec"]["model"]["uri"],
         "policy": resource["spec"]["pairing"]["policy"],
         "status": resource.get("status", {}),
+        "stale": stale,
         "planVersion": plan.version,
         "typicalTokens": plan.typical_tokens,
         "pairs": [{"prefill": p, "decode": d, **_figures(pair, plan)} for (p, d), pair in plan.pairs().items()],
@@ -43,15 +52,26 @@ def _figures(pair: PlannedPair, plan: Plan) -> Summary:
     }
 
 
-def draw_list(summaries: list[Summary]) -> RenderableType:
-    table = Table("NAME", "READY", "PREFILL", "DECODE", "PROBLEM", "MODEL", box=None, pad_edge=False)
+def draw_list(summaries: list[Summary], with_namespaces: bool) -> RenderableType:
+    headings = ("NAME", "READY", "PREFILL", "DECODE", "GOOD", "RESTARTS", "PROBLEM", "MODEL")
+    table = Table(*["NAMESPACE"] * with_namespaces, *headings, box=None, pad_edge=False)
     for summary in summaries:
-        status = summary["status"]
+        status, stale = summary["status"], summary["stale"]
         true = {each["type"]: each["reason"] for each in status.get("conditions", ()) if each["status"] == "True"}
-        counts = (status.get(role, {}).get("summary", "") for role in Role)
-        table.add_row(
-            *map(Text, (summary["name"], str("Ready" in true), *counts, true.get("Degraded", ""), summary["model"]))
+        measured, notices = status.get("measured", {}), (each["reason"] for each in status.get("notices", ()))
+        cells = (
+            *[summary["namespace"]] * with_namespaces,
+            summary["name"],
+            "Unknown" if stale else str("Ready" in true),
+            *(status.get(role, {}).get("summary", "") for role in Role),
+            f"{measured['goodPercent']}%" if measured.get("requests") else "-",
+            str(status.get("restarts", {}).get("count", 0)),
+            f"NoOperator for {timedelta(seconds=stale['ageSeconds'])}"
+            if stale
+            else true.get("Degraded") or next(notices, ""),
+            summary["model"],
         )
+        table.add_row(*map(Text, cells))
     return table
 
 
@@ -63,11 +83,15 @@ def draw(summary: Summary, width: int) -> RenderableType:
     engines = (_counts(role, status[role]) for role in Role if role in status)
     parts: list[RenderableType] = [
         Text(f"{summary['namespace']}/{summary['name']}  {summary['model']}  {status.get('zone', '')}", "bold"),
+        *([Text(_staleness(summary["stale"]), "bold red")] if summary["stale"] else []),
         Text("; ".join(engines) or "The operator has not reported on it yet."),
+        *([Text("Commit {commit} of {uri}".format(**status["model"]))] if "model" in status else []),
         *map(Text, _following_the_load(status)),
         "",
         facts,
         "",
+        *_notices_and_restarts(status),
+        *_engines(summary),
     ]
     if not pairs:
         return Group(*parts, "There are no pairs yet.")
@@ -88,10 +112,40 @@ def _following_the_load(status: Summary) -> list[str]:
     scaling, moved = status.get("autoscaling", {}), status.get("movedWork")
     sentence = (
         "In the last minute, decode stood in for prefill on {standInPercent}% of requests, {toDecodePercent}% ran whole"
-        " on decode, {toPrefillPercent}% ran whole on prefill, and {latePercent}% were late."
+        " on decode, and {toPrefillPercent}% ran whole on prefill."
     )
+    ended = (
+        "Of the last minute's {requests} requests, {goodPercent}% were good, {latePercent}% were late, {shedPercent}%"
+        " were shed, and {failedPercent}% failed."
+    )
+    measured = defaultdict(int, status.get("measured", {}))
+    results = measured["requests"] and ended.format_map(measured)
     shares = moved and sentence.format_map(defaultdict(int, moved))
-    return list(filter(None, [scaling.get("message"), scaling.get("limit"), shares]))
+    return list(filter(None, [scaling.get("message"), scaling.get("limit"), results, shares]))
+
+
+def _staleness(stale: Summary) -> str:
+    return f"{stale['reason']}, so this status is {timedelta(seconds=stale['ageSeconds'])} old, and may be wrong."
+
+
+def _notices_and_restarts(status: Summary) -> list[RenderableType]:
+    rows = Table.grid(padding=(0, 2))
+    for notice in status.get("notices", ()):
+        rows.add_row(Text(notice["reason"], "yellow"), Text(notice["message"]))
+    restarts = status.get("restarts", {})
+    for each in restarts.get("latest", [])[:MOST_RESTARTS]:
+        rows.add_row(Text(each["at"], "yellow"), Text(f"{each['pod']} {each['cause']}"))
+    if (earlier := restarts.get("count", 0) - MOST_RESTARTS) > 0:
+        rows.add_row("", f"and {earlier} earlier restarts")
+    return [rows, ""] if rows.row_count else []
+
+
+def _engines(summary: Summary) -> list[RenderableType]:
+    table = Table("ENGINE", *(Column(name, justify="right") for name in ENGINE_FIGURES), box=None, pad_edge=False)
+    for engine in summary["status"].get("measured", {}).get("engines", ()):
+        figures = (f"{engine[field]}{unit}" if field in engine else "-" for field, unit in ENGINE_FIGURES.values())
+        table.add_row(_short(summary, engine["name"]), *figures)
+    return [table, ""] if table.row_count else []
 
 
 def _matrix(summary: Summary, prefills: list[str], decodes: list[str]) -> Table:
@@ -118,7 +172,7 @@ def _worst_first(summary: Summary) -> Table:
 def _cell(pair: Summary, separator: str) -> Text:
     latency, bandwidth = pair["latencySeconds"], pair["bytesPerSecond"]
     figures = [
-        f"{latency * 1e3:.1f} ms" if latency else "not measured",
+        in_milliseconds(latency, 1) if latency else "not measured",
         f"{bandwidth / 1e9:.2f} GB/s" if bandwidth else "",
     ]
     return Text.assemble(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kvpush_cli.doctor import devices
+from kvpush_cli.doctor import devices, node_fit
 from kvpush_cli.doctor.findings import Facts, Finding, Level
 from kvpush_cli.doctor.needs import Needs
 from kvpush_common import fit, kinds, labels, node_rules
@@ -23,6 +23,8 @@ def nodes(facts: Facts, needs: Needs) -> Iterator[Finding]:
     if are_usable:  # or it would say to add nodes
         by_name = {node["metadata"]["name"]: node for found in matching.values() for node in found}
         yield _room(facts, needs, list(by_name.values()))
+        yield from node_fit.disk(needs, list(by_name.values()))
+        yield from node_fit.spot(needs, list(by_name.values()))
 
 
 def _matching(facts: Facts, profile: Profile, pods: Sequence[Manifest]) -> list[Manifest]:
@@ -68,17 +70,17 @@ def _topology(matching: Sequence[Manifest], layers: int) -> Finding:
 def _room(facts: Facts, needs: Needs, matching: Sequence[Manifest]) -> Finding:
     """Packs the engines onto the nodes, largest first. The scheduler may do worse."""
     spec, own = needs.inference.spec, (needs.namespace, needs.inference.name)
-    free = {node["metadata"]["name"]: fit.allocatable(node) for node in matching}
+    held = {node["metadata"]["name"]: fit.Amounts() for node in matching}
     for pod in facts.all(kinds.POD):
-        if pod["spec"]["nodeName"] in free and (pod["metadata"]["namespace"], label(pod, labels.INSTANCE)) != own:
-            free[pod["spec"]["nodeName"]].subtract(fit.requests(pod["spec"]))
+        if pod["spec"]["nodeName"] in held and (pod["metadata"]["namespace"], label(pod, labels.INSTANCE)) != own:
+            held[pod["spec"]["nodeName"]] += fit.requests(pod["spec"])
     engines = [(pod, spec.role(role).shape.pods) for role, pod in needs.pods.items() for _ in range(spec.desired(role))]
     engines.sort(key=lambda engine: -fit.requests(engine[0])[GPU_RESOURCE])
     shares_a_zone = any(profile.efas for profile in needs.profiles) or any(count > 1 for _, count in engines)
     zones = defaultdict(list)
     for node in matching:
         zones[label(node, profiles.ZONE_LABEL) if shares_a_zone else ""].append(node)
-    placed = {zone: sum(_place(*each, members, free) for each in engines) for zone, members in sorted(zones.items())}
+    placed = {zone: sum(_place(*each, members, held) for each in engines) for zone, members in sorted(zones.items())}
     fitting = [zone for zone, count in placed.items() if count == len(engines)]
     if not fitting:
         best = max(placed, key=lambda zone: placed[zone])
@@ -90,17 +92,17 @@ def _room(facts: Facts, needs: Needs, matching: Sequence[Manifest]) -> Finding:
     return Finding("Room", Level.OK, f"{len(engines)} engines fit in {', '.join(fitting) or 'the cluster'}")
 
 
-def _place(pod: Manifest, count: int, members: Sequence[Manifest], free: dict[str, fit.Amounts]) -> bool:
+def _place(pod: Manifest, count: int, members: Sequence[Manifest], held: dict[str, fit.Amounts]) -> bool:
     """Places all of one engine's pods, or none."""
-    requests, taken = fit.requests(pod), list[fit.Amounts]()
-    for node in (node for node in members if node_rules.selects(pod, node) and node_rules.admits(node, pod)):
-        room = free[node["metadata"]["name"]]
-        while len(taken) < count and all(room[name] >= requests[name] for name in requests):
-            room.subtract(requests)
-            taken.append(room)
-    for room in taken if len(taken) < count else ():
-        room.update(requests)
-    return len(taken) == count
+    taken: list[fit.Amounts] = []
+    for node in members:
+        own = held[node["metadata"]["name"]]
+        taken += [own] * fit.how_many_fit(pod, node, own, count - len(taken))
+        if len(taken) == count:
+            for each in taken:
+                each.update(fit.requests(pod))
+            return True
+    return False
 
 
 def _shortage(facts: Facts, check: str, message: str, fix: str) -> Finding:

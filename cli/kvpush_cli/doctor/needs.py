@@ -9,9 +9,8 @@ from kvpush_common.kinds import Kind, Manifest
 from kvpush_connector.contract import Role
 from kvpush_operator.api.profiles import Profile
 from kvpush_operator.api.resource import Inference
-from kvpush_operator.manifests.engines import build_stateful_set
-from kvpush_operator.manifests.installation import Installation
-from kvpush_operator.manifests.router import build_router_deployment
+from kvpush_operator.api.rules import OWN_VOLUME_PREFIX
+from kvpush_operator.manifests.built_pods import build_pods
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,13 @@ class Needs:
     namespace: str
 
     @cached_property
+    def _every_pod(self) -> dict[str, Manifest]:
+        return {pod.role: pod.template["spec"] for pod in build_pods(self.inference)}
+
+    @cached_property
     def pods(self) -> dict[Role, Manifest]:
         """Each role's pod spec."""
-        stateful_sets = {role: build_stateful_set(self.inference, role, 1, Installation("")) for role in Role}
-        return {role: stateful_set["spec"]["template"]["spec"] for role, stateful_set in stateful_sets.items()}
+        return {role: self._every_pod[role] for role in Role}
 
     @cached_property
     def profiles(self) -> dict[Profile, list[Manifest]]:
@@ -40,8 +42,7 @@ class Needs:
 
     @cached_property
     def references(self) -> list[Reference]:
-        router = build_router_deployment(self.inference, Installation(""))["spec"]["template"]["spec"]
-        found = [reference for pod in (*self.pods.values(), router) for reference in _references(pod)]
+        found = [reference for pod in self._every_pod.values() for reference in _references(pod)]
         if account := self.inference.spec.engine.service_account_name:
             found.append(Reference(kinds.SERVICE_ACCOUNT, account))
         return list(dict.fromkeys(found))
@@ -54,7 +55,8 @@ def _references(pod: Manifest) -> Iterator[Reference]:
         if (secret := variable.get("valueFrom", {}).get("secretKeyRef")) and not secret.get("optional"):
             yield Reference(kinds.SECRET, secret.get("name", ""), secret.get("key"))
     for volume in pod.get("volumes", ()):
-        if (secret := volume.get("secret")) and not secret.get("optional"):
+        is_ours = volume["name"].startswith(OWN_VOLUME_PREFIX)  # routers start without their keys, but serve nobody
+        if (secret := volume.get("secret")) and (is_ours or not secret.get("optional")):
             for item in secret.get("items") or [{}]:
                 yield Reference(kinds.SECRET, secret.get("secretName", ""), item.get("key"))
         if claim := volume.get("persistentVolumeClaim"):

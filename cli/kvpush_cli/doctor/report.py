@@ -9,13 +9,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvpush_cli.doctor import capacity, checks
+from kvpush_cli.doctor import capacity, checks, network_policy
 from kvpush_cli.doctor.facts import gather_facts
 from kvpush_cli.doctor.findings import Facts, Finding, Level, Unreadable
 from kvpush_cli.doctor.needs import Needs
 from kvpush_cli.documents import read_inferences
 from kvpush_cli.exits import fail
-from kvpush_common.kube import TRANSIENT_ERRORS, connect
+from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
 from kvpush_operator.api.profiles import ProfileName
 from kvpush_operator.api.resource import Inference, read_inference
 
@@ -29,11 +29,16 @@ def run_doctor(filename: str | None, profile: ProfileName, namespace: str | None
     except TRANSIENT_ERRORS as error:
         fail(str(error) or "the API server did not answer")
     if as_json:
-        print(json.dumps([{"subject": s, **asdict(f)} for s, findings in reports.items() for f in findings], indent=2))
+        print(to_json(reports))
     else:
         _draw(reports)
     if any(finding.level is Level.ERROR for findings in reports.values() for finding in findings):
         raise SystemExit(1)
+
+
+def to_json(reports: dict[str, list[Finding]]) -> str:
+    findings = [{"subject": subject, **asdict(each)} for subject, found in reports.items() for each in found]
+    return json.dumps(findings, indent=2)
 
 
 def _smallest(profile: ProfileName) -> Inference:
@@ -43,9 +48,15 @@ def _smallest(profile: ProfileName) -> Inference:
 
 async def _examine(inferences: Sequence[Inference], namespace: str | None) -> dict[str, list[Finding]]:
     async with connect() as kube:
-        all_needs = [Needs(each, each.namespace or namespace or kube.namespace) for each in inferences]
-        facts = await gather_facts(kube, all_needs)
-    reports = {"cluster": list(_collect(checks.kubernetes(facts), checks.crd(facts)))}
+        return await examine(kube, [Needs(each, each.namespace or namespace or kube.namespace) for each in inferences])
+
+
+async def examine(kube: Kube, all_needs: Sequence[Needs]) -> dict[str, list[Finding]]:
+    """Returns the findings about the cluster, and about each resource."""
+    facts = await gather_facts(kube, all_needs)
+    reports = {
+        "cluster": list(_collect(checks.kubernetes(facts), checks.crd(facts), network_policy.enforcement(facts)))
+    }
     return reports | {f"{needs.namespace}/{needs.inference.name}": _judge(facts, needs) for needs in all_needs}
 
 
@@ -68,5 +79,5 @@ def _draw(reports: dict[str, list[Finding]]) -> None:
         table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
         for finding in findings:
             text = Text(finding.message + (f"\nFix: {finding.fix}" if finding.fix else ""))
-            table.add_row(Text(finding.level.ljust(7), STYLES[finding.level]), Text(finding.check.ljust(12)), text)
+            table.add_row(Text(finding.level.ljust(7), STYLES[finding.level]), Text(finding.check.ljust(13)), text)
         console.print(Text(subject, "bold"), table)

@@ -13,6 +13,7 @@ import msgspec
 from kvpush_cli.verify.comparison import Answer
 from kvpush_common.text import plain_text
 from kvpush_connector.contract import IDENTITY_ROUTE, RELEASE_ROUTE, Connector, Identity
+from kvpush_connector.transfer_params import TransferParams
 
 ANSWER_TOKENS = 4
 LIKELIEST = 5
@@ -103,7 +104,7 @@ class Engine:
         return Answer(tokens, likeliest)
 
     async def prefill(self, prompt: Sequence[int], handoff: str) -> dict[str, object]:
-        params = {"do_remote_decode": True, "handoff_id": handoff}
+        params = TransferParams.for_prefill(handoff).as_dict()
         body = _body(prompt, handoff) | {"max_tokens": 1, "kv_transfer_params": params}
         prefilled = await self.client.read(Prefilled, "/v1/completions", body, handoff)
         if not prefilled.kv_transfer_params:
@@ -119,17 +120,9 @@ async def split_answer(prefill: Engine, decode: Engine, prompt: Sequence[int]) -
     """Sends both legs as a router would. With KVPush they leave together, so KV is pushed while prefill runs."""
     handoff, source = new_id(), prefill.identity
     if source.connector is not Connector.KV_PUSH:
-        params = await prefill.prefill(prompt, handoff)
+        params = await prefill.prefill(prompt, handoff) | TransferParams.after_prefill(handoff).as_dict()
         return await decode.answer(prompt, handoff, handoff, kv_transfer_params=params)
-    params = {
-        "do_remote_prefill": True,
-        "handoff_id": handoff,
-        "remote_engine_id": source.engine_id,
-        "remote_host": source.side_channel_host,
-        "remote_port": source.side_channel_port,
-        "tp_size": source.tensor_parallel_size,
-        "pp_size": source.pipeline_parallel_size,
-    }
+    params = TransferParams.pushed_from(source).for_decode(handoff).as_dict()
     try:
         async with asyncio.TaskGroup() as legs:
             legs.create_task(prefill.prefill(prompt, handoff))

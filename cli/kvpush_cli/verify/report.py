@@ -8,6 +8,7 @@ from rich.text import Text
 
 from kvpush_cli.verify.checker import PairResult
 from kvpush_cli.verify.comparison import HIGHEST_LIMIT
+from kvpush_common.plan import in_milliseconds
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def draw(report: Report) -> RenderableType:
         cells = (
             _pair(result),
             (result.backend or "-") + (f" over {result.provider}" if result.provider else ""),
-            "-" if fixed is None else f"{fixed * 1e3:.1f} ms",
+            "-" if fixed is None else in_milliseconds(fixed, 1),
             "-" if rate is None else f"{rate / 1e9:.3g} GB/s",
             *("-" if value is None else f"{value:.2g}" for value in (result.noise, result.difference, result.limit)),
         )

@@ -1,4 +1,7 @@
-"""Works out a pair's fixed cost and bandwidth from how an engine's counters grew while the pair was checked."""
+"""Works out a pair's fixed cost and bandwidth from how an engine's counters grew while the pair was checked.
+
+Users' pushes to that peer during the check count too.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping

@@ -142,3 +142,42 @@ def test_a_template_is_refused_or_warned_of_once_with_its_fields_path(spec, said
     result = render(yaml.safe_dump(resource(**spec)))
     assert (result.exit_code, result.stderr.count("\n")) == (said.startswith("error"), bool(said))
     assert result.stderr.startswith(said)
+
+
+def probed(probe, **spec):
+    return resource(
+        engine={"podTemplate": {"spec": {"containers": [{"name": "vllm", "livenessProbe": probe}]}}}, **spec
+    )
+
+
+SMALL_SHM = {"volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}]}
+PUBLIC = {
+    "type": "LoadBalancer",
+    "annotations": {"service.beta.kubernetes.io/aws-load-balancer-scheme": "internet-facing"},
+}
+PROBE = "spec.engine.podTemplate.spec.containers[0].livenessProbe.httpGet"
+
+
+@pytest.mark.parametrize(
+    ("manifest", "start"),
+    [
+        (probed({"httpGet": {"path": "/health", "port": 8200}}), f"warning: {PROBE}.port: the pod lists no port 8200"),
+        (probed({"httpGet": {"path": "/healthz", "port": 8000}}), f"warning: {PROBE}.path"),
+        (probed({"httpGet": {"port": "http"}}, decode={"parallelism": {"tensor": 16}}), f"warning: {PROBE}.port: only"),
+        (
+            resource(engine={"podTemplate": {"spec": SMALL_SHM}}, prefill={"kvOffload": {"cpu": "200Gi"}}),
+            "warning: spec.engine.podTemplate.spec.volumes[0].emptyDir.sizeLimit",
+        ),
+        (resource(engine={"args": ["serve", "Qwen/Qwen3-8B"]}), "error: spec.engine.args: give only flags"),
+        (resource(decode={"args": ["vllm", "serve"]}), "error: spec.decode.args: give only flags"),
+        (resource(router={"service": PUBLIC}), "warning: spec.router.service.type"),
+        (
+            resource(objectives={"timeToFirstTokenMilliseconds": 9}, kvTransfer={"connector": "NixlPull"}),
+            "warning: spec.objectives: with NixlPull they are only measured",
+        ),
+        (resource(decode={"podTemplate": {"metadata": {"labels": {"kvpush.io/role": "a"}}}}), "warning: spec.decode"),
+    ],
+    ids=range(9),
+)
+def test_a_setting_that_undoes_ours_or_does_nothing_is_named(manifest, start):
+    assert any(line.startswith(start) for line in render(yaml.safe_dump(manifest)).stderr.splitlines())

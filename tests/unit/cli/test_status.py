@@ -12,9 +12,9 @@ RESOURCE = {
 }
 
 
-def drawn(decodes):
+def drawn(decodes, fixed_seconds=0.002, seconds_per_token=1e-4):
     pairs = {("qwen-prefill-0", f"qwen-decode-{n}"): PlannedPair(1 / decodes) for n in range(decodes)}
-    pairs["qwen-prefill-0", "qwen-decode-1"] = PlannedPair(0, PairState.SLOW, 4, 4, 0.002, 1e-4)
+    pairs["qwen-prefill-0", "qwen-decode-1"] = PlannedPair(0, PairState.SLOW, 4, 4, fixed_seconds, seconds_per_token)
     console = Console(width=100)
     with console.capture() as captured:
         console.print(
@@ -27,6 +27,10 @@ def test_the_matrix_shows_weight_state_latency_and_bandwidth():
     text = drawn(2)
     for expected in ("decode-0", "50% active", "not measured", "0% slow", "102.0 ms 1.00 GB/s", "[/bold] stays text"):
         assert expected in text
+
+
+def test_a_time_below_a_millisecond_keeps_two_digits():
+    assert "0.043 ms" in drawn(2, 0.00002, 2.3e-8)
 
 
 def test_a_matrix_too_wide_becomes_a_list_with_the_worst_first():

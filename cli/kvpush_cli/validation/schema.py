@@ -7,8 +7,8 @@ from typing import Any
 
 from kubernetes.aio.client import models
 
-Path = tuple[str | int, ...]
-Fault = tuple[Path, str]
+from kvpush_operator.manifests.built_pods import Fault, Path
+
 Rule = Callable[[Any], Iterator[Fault]]
 
 SCALARS: dict[str, tuple[tuple[type, ...], str]] = {

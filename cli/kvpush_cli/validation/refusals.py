@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from kvpush_cli.gate.checks import formatted, labelled
-from kvpush_cli.gate.pods import BuiltPod, build_pods, templates_of
-from kvpush_cli.gate.rules import RULES
-from kvpush_cli.gate.schema import Fault, Path, rule_faults, shape_faults
+from kvpush_cli.validation.checks import formatted, labelled
+from kvpush_cli.validation.rules import RULES
+from kvpush_cli.validation.schema import rule_faults, shape_faults
 from kvpush_common import labels
 from kvpush_common.kinds import Manifest
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
+from kvpush_operator.manifests.built_pods import BuiltPod, Fault, Path, build_pods, templates_of
 
 TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 

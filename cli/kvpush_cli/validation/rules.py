@@ -7,11 +7,21 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from kubernetes.utils.quantity import parse_quantity
-
-from kvpush_cli.gate.checks import FORMATS, exactly_one, formatted, given, in_range, labelled, one_of, reference, unique
-from kvpush_cli.gate.schema import Fault, Rule
+from kvpush_cli.validation.checks import (
+    FORMATS,
+    exactly_one,
+    formatted,
+    given,
+    in_range,
+    labelled,
+    one_of,
+    reference,
+    unique,
+)
+from kvpush_cli.validation.schema import Rule
 from kvpush_common.kinds import Manifest
+from kvpush_common.quantity import parse_quantity
+from kvpush_operator.manifests.built_pods import Fault
 from kvpush_operator.manifests.merge import PROBE_HANDLERS
 
 HOST_PATH_TYPES = ("Directory", "DirectoryOrCreate", "File", "FileOrCreate", "Socket", "CharDevice", "BlockDevice")

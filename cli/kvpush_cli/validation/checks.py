@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from kvpush_cli.gate.schema import Fault, Path
 from kvpush_common.kinds import Manifest
 from kvpush_operator.api.base import DNS_LABEL, DNS_NAME
+from kvpush_operator.manifests.built_pods import Fault, Path
 
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 FORMATS = {

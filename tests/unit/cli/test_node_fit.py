@@ -1,0 +1,24 @@
+import pytest
+
+from kvpush_cli.doctor import node_fit
+from kvpush_cli.doctor.needs import Needs
+from kvpush_operator.api.resource import read_inference
+from tests.support.resources import resource
+
+SPOT = {"karpenter.sh/capacity-type": "spot"}
+QUICK = {role: {"drainTimeoutSeconds": 90} for role in ("prefill", "decode")}
+
+
+@pytest.mark.parametrize(
+    ("disk", "labels", "spec", "warned"),
+    [
+        ("80Gi", {}, {}, ["Disk"]),
+        ("80Gi", {}, {"model": {"cacheClaimName": "models"}}, []),
+        ("25Ti", SPOT, {}, ["Spot"]),
+        ("25Ti", SPOT, QUICK, []),
+    ],
+)
+def test_a_small_disk_and_a_drain_that_outlasts_spots_notice_are_named(disk, labels, spec, warned):
+    nodes = [{"metadata": {"name": "n", "labels": labels}, "status": {"allocatable": {"ephemeral-storage": disk}}}]
+    needs = Needs(read_inference(resource(**spec)), "ns")
+    assert [it.check for it in (*node_fit.disk(needs, nodes), *node_fit.spot(needs, nodes)) if it.fix] == warned
