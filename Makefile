@@ -4,13 +4,10 @@ READY := .venv/ready
 BUILDER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/kvpush/Chart.yaml)
 VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import *; print(*QUALIFIED_VERSIONS)')
-SCENARIOS := bad-peer long-prompt chaos flood large-fleet 'slow-link --repeats=5' 'slow-link --repeats=5 --busy' \
-	rollout node-loss wide shifting-load autoscale 'day --hours=24' 'day --engines=256' tenants slow-request \
-	gitops fleet pairing-at-scale
-WITH_FAULTS := $(patsubst %,tests/api_server/test_%.py,operator_faults scaling)
+WITH_FAULTS := $(patsubst %,tests/api_server/test_%.py,operator_faults scaling stays_put)
 BESIDE_INSTALL := $(patsubst %,tests/api_server/test_%.py,argocd kstatus lost_nodes problems)
 
-.PHONY: demo test test-packaging test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
+.PHONY: demo test test-gpu test-packaging test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
@@ -35,28 +32,25 @@ test-operator-faults: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest $(BESIDE_INSTALL) tests/install tests/release/test_upgrade.py
 
+test-gpu:  ## split against unsplit answers on this machine's NVIDIA GPU, with a report to send us
+	$(if $(shell command -v nvidia-smi),,$(error These tests need an NVIDIA GPU, and this machine has no nvidia-smi))
+	@$(MAKE) --silent setup
+	@$(BIN)/kvpush-lab test-gpu
+
 test-compat: $(READY)  ## the connector's tests, on each vLLM that it is qualified for
 	for version in $(VLLM_VERSIONS); do \
 		echo "vLLM $$version"; KVPUSH_LAB_VLLM=$$version $(BIN)/pytest tests/engines/test_handoff.py || exit; \
 	done
 
-qualify: $(READY)  ## every layout, backend and vLLM version, then the scenarios. It takes hours, and goes on after a failure
-	@failed=; \
-	for version in $(VLLM_VERSIONS); do for backend in LIBFABRIC UCX; do \
-		echo "vLLM $$version on $$backend"; \
-		KVPUSH_LAB_VLLM=$$version KVPUSH_LAB_BACKEND=$$backend $(BIN)/pytest -m '' tests/engines \
-			|| failed="$$failed $$version/$$backend"; \
-	done; done; \
-	$(BIN)/pytest -m qualify tests/cluster || failed="$$failed cluster"; \
-	for scenario in $(SCENARIOS); do $(BIN)/kvpush-lab scenario $$scenario || failed="$$failed $$scenario"; done; \
-	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+qualify: $(READY)  ## every long test and scenario. It takes hours, and goes on where it was stopped. ONLY=part-of-a-name
+	$(BIN)/kvpush-lab qualify --only='$(ONLY)'
 
 check: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q tests/unit
+	$(BIN)/pytest -q --numprocesses=2 tests/unit
 
 bench: $(READY)
 	$(BIN)/kvpush-lab bench
@@ -76,7 +70,7 @@ $(READY): pyproject.toml requirements/dev.txt
 	@$(BIN)/uv pip install -q -p .venv -r requirements/dev.txt -e .
 	@touch $@
 
-generate: $(READY)  ## the CRD, the API reference and deploy/operator.yaml
+generate: $(READY)  ## the CRD, the API reference, the page of results and deploy/operator.yaml
 	$(BIN)/python -m kvpush_lab.generate
 
 LOCK := $(BIN)/uv pip compile -q --python-version 3.11 --no-header --no-annotate

@@ -1,4 +1,4 @@
-/* Preloaded into the lab's engines. It makes libfabric's tcp provider act as its efa provider does, in the four
+/* Preloaded into the lab's engines. It makes libfabric's tcp provider act as its efa provider does, in the five
  * ways that NIXL's LIBFABRIC backend relies on. NIXL itself is unchanged.
  *
  * 1. An endpoint needs no source address. This gives it the engine's side-channel address.
@@ -8,8 +8,11 @@
  *    works again, for which both ends must notice that their connection was lost.
  * 3. A write completes when it has landed, and not when the kernel has taken it.
  * 4. All peers share one send queue of 4,096 entries, which a peer that does not answer can fill.
+ * 5. A read or a write waits until its peer has answered a handshake of EFA's own. Only 16 may wait, for all peers
+ *    together, and a 17th gets "try again". NIXL's handshake does this for one rail alone, so here it does for none.
  *
- * Tests can also break the link: while the file that KVPUSH_LAB_LINK_DOWN names exists, whatever is sent fails.
+ * Tests can also break the link. While the file that KVPUSH_LAB_LINK_DOWN names exists, whatever is sent fails. While
+ * the one that KVPUSH_LAB_NO_ANSWERS names exists, no more peers answer.
  * The state is global, because an engine's rank has one endpoint.
  */
 #define _GNU_SOURCE
@@ -26,10 +29,10 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { QUEUE_ENTRIES = 4096, MAX_PEERS = 512 };
+enum { QUEUE_ENTRIES = 4096, MAX_PEERS = 512, MOST_BEFORE_ANSWER = 16 };
 static const double UNREACHABLE_SECONDS = 8, LINK_DOWN_SECONDS = 0.05;
 
-/* A send or a write. NIXL gives each one buffer. */
+/* A send, a write or a peer's first read. NIXL gives each one buffer. */
 struct operation {
     struct operation *next;
     uint64_t kind, flags, data;
@@ -45,8 +48,9 @@ struct queue {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct queue waiting[MAX_PEERS], failing;
-static int entries_in_use;
+static struct queue waiting[MAX_PEERS], failing, before_answer;
+static int entries_in_use, count_before_answer;
+static char has_answered[MAX_PEERS];
 static struct fid_ep *endpoint;
 
 /* The provider's own functions, where we have put ours in their place. */
@@ -78,8 +82,10 @@ static ssize_t give_to_tcp(struct operation *o) {
     if (o->kind == FI_SEND)
         return tcp_msg.senddata(
             endpoint, o->buffer.iov_base, o->buffer.iov_len, o->descriptor, o->data, o->peer, o->context);
-    struct fi_msg_rma write = {&o->buffer, &o->descriptor, 1, o->peer, &o->target, 1, o->context, o->data};
-    return tcp_rma.writemsg(endpoint, &write, o->flags | FI_DELIVERY_COMPLETE);
+    struct fi_msg_rma message = {&o->buffer, &o->descriptor, 1, o->peer, &o->target, 1, o->context, o->data};
+    if (o->kind == FI_READ)
+        return tcp_rma.readmsg(endpoint, &message, o->flags);
+    return tcp_rma.writemsg(endpoint, &message, o->flags | FI_DELIVERY_COMPLETE);
 }
 
 /* Hands on a peer's waiting operations, in order, for as long as tcp takes them. */
@@ -94,20 +100,32 @@ static void flush(struct queue *queue) {
     }
 }
 
+static int is_switched_on(const char *variable) {
+    const char *file = getenv(variable);
+    return file && access(file, F_OK) == 0;
+}
+
+static void start(struct operation *operation, int is_down) {
+    fi_addr_t peer = operation->peer;
+    has_answered[peer] |= operation->kind != FI_SEND && !is_down;
+    operation->fails_at = now() + (is_down ? LINK_DOWN_SECONDS : UNREACHABLE_SECONDS);
+    append(is_down ? &failing : &waiting[peer], operation);
+    flush(&waiting[peer]);
+}
+
 static ssize_t post(struct operation given) {
-    const char *switch_file = getenv("KVPUSH_LAB_LINK_DOWN");
-    int is_down = switch_file && access(switch_file, F_OK) == 0;
     if (given.peer >= MAX_PEERS)
         return -FI_EINVAL;
+    int is_down = is_switched_on("KVPUSH_LAB_LINK_DOWN");
     pthread_mutex_lock(&lock);
-    int has_room = entries_in_use < QUEUE_ENTRIES;
+    int awaits_answer = given.kind != FI_SEND && !has_answered[given.peer] && !is_down;
+    int has_room = entries_in_use < QUEUE_ENTRIES && !(awaits_answer && count_before_answer >= MOST_BEFORE_ANSWER);
     if (has_room) {
         struct operation *operation = malloc(sizeof given);
         *operation = given;
-        operation->fails_at = now() + (is_down ? LINK_DOWN_SECONDS : UNREACHABLE_SECONDS);
-        entries_in_use++;
-        append(is_down ? &failing : &waiting[given.peer], operation);
-        flush(&waiting[given.peer]);
+        entries_in_use += given.kind != FI_READ;
+        count_before_answer += awaits_answer;
+        awaits_answer ? append(&before_answer, operation) : start(operation, is_down);
     }
     pthread_mutex_unlock(&lock);
     return has_room ? 0 : -FI_EAGAIN;
@@ -120,10 +138,21 @@ static ssize_t post_send(
                                    .descriptor = descriptor, .context = context, .peer = peer});
 }
 
+static struct operation operation_of(uint64_t kind, const struct fi_msg_rma *message, uint64_t flags) {
+    return (struct operation){.kind = kind, .flags = flags, .data = message->data, .buffer = *message->msg_iov,
+                              .target = *message->rma_iov, .descriptor = *message->desc,
+                              .context = message->context, .peer = message->addr};
+}
+
 static ssize_t post_write(struct fid_ep *ep, const struct fi_msg_rma *write, uint64_t flags) {
-    return post((struct operation){.kind = FI_WRITE, .flags = flags, .data = write->data, .buffer = *write->msg_iov,
-                                   .target = *write->rma_iov, .descriptor = *write->desc,
-                                   .context = write->context, .peer = write->addr});
+    return post(operation_of(FI_WRITE, write, flags));
+}
+
+/* A later read goes straight to tcp and takes no entry, so that this library adds nothing to the cost of a pull. */
+static ssize_t post_read(struct fid_ep *ep, const struct fi_msg_rma *read, uint64_t flags) {
+    if (read->addr < MAX_PEERS && has_answered[read->addr])
+        return tcp_rma.readmsg(ep, read, flags);
+    return post(operation_of(FI_READ, read, flags));
 }
 
 static int has_failure(void) { return failing.first && now() > failing.first->fails_at; }
@@ -132,6 +161,9 @@ static int was_posted_here(uint64_t flags) { return (flags & (FI_SEND | FI_WRITE
 
 static ssize_t read_completions(struct fid_cq *cq, void *entries, size_t most) {
     pthread_mutex_lock(&lock);
+    if (before_answer.first && !is_switched_on("KVPUSH_LAB_NO_ANSWERS"))
+        for (; before_answer.first; count_before_answer--)
+            start(take_first(&before_answer), 0);
     for (int peer = 0; peer < MAX_PEERS; peer++)
         flush(&waiting[peer]);
     ssize_t count = has_failure() ? -FI_EAVAIL : tcp_cq.read(cq, entries, most);
@@ -197,6 +229,7 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
         endpoint = *ep;
         HOOK(endpoint->msg, tcp_msg, senddata, post_send);
         HOOK(endpoint->rma, tcp_rma, writemsg, post_write);
+        HOOK(endpoint->rma, tcp_rma, readmsg, post_read);
     }
     return error;
 }

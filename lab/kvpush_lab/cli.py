@@ -16,6 +16,7 @@ from kvpush_lab import paths
 from kvpush_lab.bench import Part
 from kvpush_lab.engines import Model
 from kvpush_lab.errors import LabError
+from kvpush_lab.gpu.machine import Device
 from kvpush_lab.scenarios.commands import scenario
 from kvpush_operator.api.profiles import Backend
 
@@ -40,8 +41,10 @@ def demo(keep: Annotated[bool, Option("--keep", help="Leave the cluster up, to e
 def fetch() -> None:
     """Download and build now what the other commands would on first use."""
     from kvpush_lab.cluster.lifecycle import fetch_cluster
+    from kvpush_lab.fetch.gpu import fetch_triton
 
     fetch_cluster()
+    fetch_triton()
 
 
 @app.command()
@@ -135,7 +138,9 @@ def bench(
     from kvpush_lab.bench.run import run_bench
     from kvpush_lab.bench.trace_bench import bench_trace
     from kvpush_lab.goodput import Objectives
-    from kvpush_lab.traces import Workload, fitted, some_requests
+    from kvpush_lab.traces.files import some_requests
+    from kvpush_lab.traces.requests import fitted
+    from kvpush_lab.traces.synthetic import Workload
 
     parts = only or ([] if trace else list(Part))
     replayed = fitted(some_requests(trace, Workload.CODE, skip, requests), rate)  # first, in case the file is bad
@@ -143,6 +148,44 @@ def bench(
         run_bench(others, repeats, output)
     if trace or Part.TRACE in parts:
         bench_trace(replayed, engines, Objectives(ttft_objective_ms / 1e3, tpot_objective_ms / 1e3), output)
+
+
+@app.command()
+def check_vllm(
+    vllm: Annotated[str, Argument(help="A version, such as 0.36.0, or the path of a wheel.")],
+    engines: Annotated[bool, Option(help="If the names are as expected, also run the engine tests on it.")] = True,
+) -> None:
+    """Report what a vLLM would break in kvpush. It exits 1 if it finds anything."""
+    from kvpush_lab.check_vllm import check_vllm
+
+    if not check_vllm(vllm, engines):
+        raise typer.Exit(1)
+
+
+@app.command()
+def qualify(
+    only: Annotated[str, Option(help="Run only the shards whose names contain this.")] = "",
+    again: Annotated[bool, Option("--again", help="Also run those that have passed on this code.")] = False,
+    show: Annotated[bool, Option("--list", help="Run nothing, and show each shard's last result.")] = False,
+) -> None:
+    """Run every long test and scenario, as shards. A later run goes on with those that have not passed."""
+    from kvpush_lab.qualify import qualify
+
+    if not qualify(only, again, show):
+        raise typer.Exit(1)
+
+
+@app.command("test-gpu")
+def test_gpu(
+    device: Annotated[Device, Option(help="`interpreter` needs no GPU.")] = Device.CUDA,
+    only: Annotated[str, Option(help="Run only the tests that match this, as with pytest's -k.")] = "",
+    output: Annotated[Path, Option(help="Where to save the report.")] = paths.LAB / "gpu-report.txt",
+) -> None:
+    """Check that split answers equal unsplit ones on this machine's NVIDIA GPU, and print a report to send us."""
+    from kvpush_lab.gpu.report import run_tests
+
+    if not run_tests(device, output, only):
+        raise typer.Exit(1)
 
 
 def main() -> None:

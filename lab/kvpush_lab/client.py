@@ -5,16 +5,27 @@ import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPException, HTTPResponse
 from typing import Any
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvpush_connector.internal_key import InternalKey
+
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # never through the machine's proxy
+internal_keys: dict[str, InternalKey] = {}  # by the address of a pod. `deploy.pod_urls` adds those that it lists
+
+
+def credentials(url: str) -> dict[str, str]:
+    """Returns the header with which the operator would call that pod."""
+    host = urlsplit(url).hostname or ""
+    return internal_keys[host].headers_for(host) if host in internal_keys else {}
 
 
 def request(url: str, body: object = None, timeout: float = 120, headers: dict[str, str] | None = None) -> HTTPResponse:
     data = None if body is None else json.dumps(body).encode()
     response: HTTPResponse = _opener.open(
-        urllib.request.Request(url, data, {"Content-Type": "application/json", **(headers or {})}), timeout=timeout
+        urllib.request.Request(url, data, {"Content-Type": "application/json", **credentials(url), **(headers or {})}),
+        timeout=timeout,
     )
     return response
 

@@ -91,16 +91,18 @@ def _ask_and_report(router_url: str, prefill_urls: Mapping[str, str]) -> None:
     if (served := response.headers["X-KVPush-Served"]) != "split":
         raise LabError(f"the answer's KV cache was not pushed: {served}")
 
-    table = Table("prefill", "decode", "backend", "pushes", "mean latency", "KV pushed", box=None, pad_edge=False)
+    table = Table(
+        "prefill", "decode", "vLLM", "backend", "pushes", "mean latency", "KV pushed", box=None, pad_edge=False
+    )
     for name, url in prefill_urls.items():
         scrape = wait_until(partial(_with_pushes, url), f"{name} to count its push")
         backend = client.request_json(url + IDENTITY_ROUTE)["backend"]
+        version = client.request_json(f"{url}/version")["version"]
         for peer in sorted(scrape.values_of(f"{PUSH_SECONDS_METRIC}_count", "peer")):
             count, seconds = (scrape.total(f"{PUSH_SECONDS_METRIC}_{part}", peer=peer) for part in ("count", "sum"))
             size = scrape.total(f"{PUSH_BYTES_METRIC}_total", peer=peer)
-            table.add_row(
-                name, peer, backend, f"{count:.0f}", f"{seconds / count * 1e3:.1f} ms", f"{size / 2**20:.1f} MiB"
-            )
+            figures = f"{count:.0f}", f"{seconds / count * 1e3:.1f} ms", f"{size / 2**20:.1f} MiB"
+            table.add_row(name, peer, version, backend, *figures)
     Console(width=120).print(table)
     print("(NIXL over TCP, on this machine's CPU. The counts include each router's two warm-up pushes.)", flush=True)
 

@@ -1,5 +1,6 @@
 """Installs the chart into the lab's cluster, and writes resources that run there."""
 
+import base64
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,8 @@ from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.labels import HTTP_PORT
 from kvpush_connector.contract import Role
-from kvpush_lab import paths
+from kvpush_connector.internal_key import InternalKey
+from kvpush_lab import client, paths
 from kvpush_lab.client import Scrape
 from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
@@ -20,6 +22,7 @@ from kvpush_lab.processes import wait_until
 from kvpush_operator.api.profiles import Backend
 from kvpush_operator.engines import endpoints_of
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
+from kvpush_operator.manifests.internal_key import SECRET_NAME
 from kvpush_operator.views.pods import Pod
 
 MODELS_CLAIM = "models"
@@ -133,7 +136,15 @@ def wait_for_problem(kubectl: Kubectl, name: str, reason: str, timeout: float = 
     return wait_until(message, f"{name} to report {reason}", timeout, interval=1)
 
 
+def internal_key(kubectl: Kubectl, name: str) -> InternalKey | None:
+    entries = (kubectl.get("secret", SECRET_NAME) or {}).get("data", {})
+    return InternalKey(base64.b64decode(entries[name]).decode()) if name in entries else None
+
+
 def pod_urls(kubectl: Kubectl, name: str, role: str) -> dict[str, str]:
+    """From here on, the lab's client calls those pods with their internal key."""
     pods = kubectl.items("pods", f"{labels.INSTANCE}={name},{labels.ROLE}={role}")
     running = [pod for pod in pods if "podIP" in pod["status"] and "deletionTimestamp" not in pod["metadata"]]
+    if key := internal_key(kubectl, name):
+        client.internal_keys |= {pod["status"]["podIP"]: key for pod in running}
     return {pod["metadata"]["name"]: f"http://{pod['status']['podIP']}:{HTTP_PORT}" for pod in running}

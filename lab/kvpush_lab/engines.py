@@ -4,6 +4,7 @@ import functools
 import json
 import os
 from enum import StrEnum
+from typing import Protocol
 
 from kvpush_lab import paths
 from kvpush_lab.errors import LabError
@@ -15,6 +16,19 @@ from kvpush_operator.api.profiles import Backend
 PACED_CACHE_BLOCKS = 127  # of 64 tokens; vLLM keeps one more for itself
 TINY_CACHE_BLOCKS = 159  # of 16 tokens
 ADAPTER = "tuned"  # the name of the LoRA model's adapter
+
+
+class Servable(Protocol):
+    """What it takes to start an engine of a model."""
+
+    @property
+    def is_tiny(self) -> bool: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def served_name(self) -> str: ...
+    @property
+    def flags(self) -> list[str]: ...
 
 
 class Model(StrEnum):

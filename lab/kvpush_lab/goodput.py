@@ -32,6 +32,10 @@ class Served:
     tpot: float = math.inf  # the mean, and 0 for an answer of one token
     how: str = "failed"  # as X-KVPush-Served says
 
+    @property
+    def has_answer(self) -> bool:
+        return math.isfinite(self.ttft)
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -48,7 +52,7 @@ class Summary:
 def summarise(served: Sequence[Served], seconds: float, objectives: Objectives) -> Summary:
     """`seconds` is the time over which the requests came."""
     met = sum(map(objectives.are_met, served))
-    answered = [each for each in served if math.isfinite(each.ttft)] or [Served(0, 0)]
+    answered = [each for each in served if each.has_answer] or [Served(0, 0)]
     ttfts = np.percentile([1e3 * each.ttft for each in answered], (50, 90, 100)).round().tolist()
     tpot = round(float(np.median([1e3 * each.tpot for each in answered])), 1)
     how = dict(Counter(each.how for each in served).most_common())

@@ -6,7 +6,10 @@ import time
 import uuid
 from contextlib import closing
 
-from kvpush_connector.contract import IDENTITY_ROUTE
+import msgspec
+
+from kvpush_connector.contract import IDENTITY_ROUTE, Identity
+from kvpush_connector.transfer_params import TransferParams
 from kvpush_lab import client
 
 Body = dict[str, object]
@@ -14,23 +17,18 @@ Body = dict[str, object]
 
 def leg_bodies(prefill_url: str, prompt: list[int]) -> tuple[Body, Body]:
     """Returns the bodies that a router would send to prefill and to decode."""
-    handoff, source = uuid.uuid4().hex, client.request_json(prefill_url + IDENTITY_ROUTE)
-    remote = {
-        "do_remote_prefill": True,
-        "remote_engine_id": source["engine_id"],
-        "remote_host": source["side_channel_host"],
-        "remote_port": source["side_channel_port"],
-        "tp_size": source["tensor_parallel_size"],
-    }
+    handoff, source = uuid.uuid4().hex, msgspec.convert(client.request_json(prefill_url + IDENTITY_ROUTE), Identity)
+    prefill, decode = TransferParams.for_prefill(handoff), TransferParams.pushed_from(source).for_decode(handoff)
     body: Body = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
-    prefill = body | {"kv_transfer_params": {"do_remote_decode": True, "handoff_id": handoff}}
-    return prefill, body | {"kv_transfer_params": remote | {"handoff_id": handoff}}
+    return body | {"kv_transfer_params": prefill.as_dict()}, body | {"kv_transfer_params": decode.as_dict()}
 
 
 def open_request(url: str, body: Body, timeout: float = 60) -> http.client.HTTPConnection:
     """Sends a request without waiting for it. Close the connection to leave, or call `getresponse`."""
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=timeout)
-    connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+    connection.request(
+        "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json", **client.credentials(url)}
+    )
     return connection
 
 

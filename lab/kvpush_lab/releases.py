@@ -10,7 +10,8 @@ from kvpush_lab import paths
 from kvpush_lab.errors import UnsupportedMachine
 from kvpush_lab.fetch.once import build_once
 
-RELEASES = ["5481e4d"]
+RELEASES = ["5481e4d", "acd01ac"]
+RELEASES_VLLM = "0.35.0"  # the newest that all of their connectors accept
 PRODUCT_FOLDERS = ("cli", "common", "connector", "operator", "router")
 
 

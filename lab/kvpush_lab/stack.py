@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -17,13 +18,15 @@ from yarl import URL
 
 from kvpush_common.plan import FULL_MESH
 from kvpush_connector import contract
+from kvpush_connector.compatibility import QUALIFIED_VERSIONS
 from kvpush_connector.contract import Connector, Role
+from kvpush_connector.internal_key import KEY_FILE_VARIABLE, InternalKey
 from kvpush_connector.launcher import CONFIG_FLAG
 from kvpush_connector.payload import install_payload
 from kvpush_connector.shape import Shape
 from kvpush_lab import paths
 from kvpush_lab.client import Scrape, try_json
-from kvpush_lab.engines import Model, backend_environment, default_backend, engine_environment
+from kvpush_lab.engines import Servable, backend_environment, default_backend, engine_environment
 from kvpush_lab.fetch import engine as engine_env
 from kvpush_lab.fetch.models import fetch_models, fetch_tiny_models
 from kvpush_lab.processes import Daemon, Word, free_port, wait_until
@@ -72,20 +75,33 @@ class Group:
         wait_until(self.is_serving, self.pods[0].name, ENGINE_START_SECONDS, [pod.daemon for pod in self.pods], 0.5)
 
 
+def install_connector(folder: Path) -> Path:
+    """Returns the launcher of a copy of the connector. On a vLLM that is on trial, the copy accepts any version."""
+    launcher = install_payload(folder)
+    if engine_env.chosen_vllm() not in QUALIFIED_VERSIONS:
+        with (folder / "kvpush_connector" / "compatibility.py").open("a") as module:
+            module.write("\n\ndef check_vllm_version(version=None):\n    pass\n")
+    return launcher
+
+
 class Stack:
     def __init__(self, folder: Path, backend: Backend) -> None:
         self.folder, self.backend = folder, backend
         self.pod_address: str | None = None  # with one, engines choose where to listen, as they do in a pod
         self.engines: dict[Role, list[Server]] = {role: [] for role in Role}
         self.servers: list[Server] = []
+        self.python = engine_env.PYTHON
         self.engine_variables: dict[str, str] = {}
         self.keep_logs, self._group_numbers = False, itertools.count()
-        self.launcher = install_payload(folder / "connector")
+        self.launcher = install_connector(folder / "connector")
+        # As in a pod. It closes the side channels, while HTTP on loopback stays open.
+        self.internal_key, self.key_file = InternalKey(secrets.token_hex(32)), folder / "internal-key"
+        self.key_file.write_text(self.internal_key.text)
 
     def start_engine(
         self,
         role: Role,
-        model: Model,
+        model: Servable,
         connector: Connector = Connector.KV_PUSH,
         flags: Sequence[str] = (),
         offload_bytes: int = 0,
@@ -102,7 +118,7 @@ class Stack:
     def start_group(
         self,
         role: Role,
-        model: Model,
+        model: Servable,
         shape: Shape,
         connector: Connector = Connector.KV_PUSH,
         flags: Sequence[str] = (),
@@ -129,21 +145,31 @@ class Stack:
         return group
 
     def _launch(
-        self, name: str, model: Model, config: object, flags: Sequence[str], host: str, port: int, more: dict[str, str]
+        self,
+        name: str,
+        model: Servable,
+        config: object,
+        flags: Sequence[str],
+        host: str,
+        port: int,
+        more: dict[str, str],
     ) -> Server:
         if model.is_tiny:
             fetch_tiny_models()
-        command: list[Word] = [engine_env.PYTHON, self.launcher, model.source, CONFIG_FLAG, json.dumps(config)]
+        command: list[Word] = [self.python, self.launcher, model.source, CONFIG_FLAG, json.dumps(config)]
         command += ["--served-model-name", model.served_name, "--port", port, *model.flags, *flags]
         env = engine_environment("lo") | {
             **engine_env.vllm_overlay(),
             **backend_environment(self.backend),
-            "PATH": f"{engine_env.PYTHON.parent}:{os.defpath}",
+            "PATH": f"{self.python.parent}:{os.defpath}",
             "HOME": str(self.folder),
             "HF_HOME": str(paths.MODELS),
             "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
             contract.ENGINE_NAME_VARIABLE: name,
+            KEY_FILE_VARIABLE: str(self.key_file),
             "KVPUSH_LAB_LINK_DOWN": str(self.link_switch(name)),
+            "KVPUSH_LAB_NO_ANSWERS": str(self.no_answers_switch(name)),
+            "KVPUSH_LAB_COMPILE": str(self._compile_switch(name)),
             **more,
             **self.engine_variables,
         }
@@ -152,6 +178,18 @@ class Stack:
     def link_switch(self, engine_name: str) -> Path:
         """Returns a file's path. On LIBFABRIC, all that the engine sends by NIXL fails while that file exists."""
         return self.folder / f"{engine_name}.link-down"
+
+    def no_answers_switch(self, engine_name: str) -> Path:
+        """Likewise: while that file exists, no new peer answers the engine's first read or write."""
+        return self.folder / f"{engine_name}.no-answers"
+
+    def stall_next_step(self, engine_name: str, kind: str, seconds: float) -> None:
+        """Has a paced engine's next step run `nvcc` or `torch.compile` for that long, or else `spin`."""
+        (draft := self.folder / f"{engine_name}.draft").write_text(f"{kind} {seconds}")
+        draft.rename(self._compile_switch(engine_name))
+
+    def _compile_switch(self, engine_name: str) -> Path:
+        return self.folder / f"{engine_name}.compile"
 
     def wait_for_engines(self) -> None:
         for engine in (engine for engines in self.engines.values() for engine in engines):
@@ -166,7 +204,8 @@ class Stack:
     def start_router_for(self, members: Sequence[str], *flags: Word) -> Server:
         """Takes the members as `--prefill=URL` and `--decode=URL`."""
         port = free_port()
-        router = self.start(f"router-{port}", port, [KVPUSH, "router", "--port", port, *members, *flags])
+        command: list[Word] = [KVPUSH, "router", "--port", port, "--internal-key-file", self.key_file]
+        router = self.start(f"router-{port}", port, [*command, *members, *flags])
         counts = {role: sum(member.startswith(f"--{role}=") for member in members) for role in Role}
 
         def has_all() -> bool:

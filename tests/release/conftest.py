@@ -20,6 +20,10 @@ class Tree:
     root: Path
 
     @property
+    def is_first_release(self):
+        return self.root.name == RELEASES[0]
+
+    @property
     def variables(self):
         return {"PYTHONPATH": import_path(self.root)}
 

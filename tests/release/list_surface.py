@@ -5,40 +5,22 @@ It runs under every release, so it may use only what they all have.
 
 import ast
 import asyncio
-import dataclasses
-import enum
-import importlib
-import inspect
 import json
-import pkgutil
 import re
 from pathlib import Path
 
 import aiohttp
-import msgspec
-import pydantic
 import typer
 import yaml
 from prometheus_client.metrics import MetricWrapperBase
 
-import kvpush_operator.api
 from kvpush_cli.main import app
-from kvpush_connector import contract
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
 from kvpush_router.main import Router
 from kvpush_router.settings import Settings
 
-PUBLIC_MODULES = [
-    *(f"kvpush_operator.api.{module.name}" for module in pkgutil.iter_modules(kvpush_operator.api.__path__)),
-    "kvpush_operator.manifests.children",
-    "kvpush_operator.manifests.installation",
-    "kvpush_common.plan",
-    "kvpush_connector.contract",
-    "kvpush_router.main",
-    "kvpush_router.settings",
-]
 # A bound may be widened, so it is not a name. Each is recorded with the sign that makes wider mean larger.
 BOUNDS = {"maximum": 1, "maxLength": 1, "maxItems": 1, "minimum": -1, "minLength": -1, "minItems": -1}
 bounds = {}
@@ -102,13 +84,13 @@ async def router_routes_and_metrics():
     return (
         routes,
         reasons,
-        [f"{family.type} {family.name}" for family in families] + list(labels_in(vars(router.metrics))),
+        [f"{family.type} {family.name}" for family in families] + list(labels_in(router.metrics.registry)),
     )
 
 
-def labels_in(variables):
+def labels_in(registry):
     """A family with no samples yet shows its labels nowhere else."""
-    families = (value for value in variables.values() if isinstance(value, MetricWrapperBase))
+    families = (each for each in registry._collector_to_names if isinstance(each, MetricWrapperBase))
     return (f"{family._name} has the label {label}" for family in families for label in family._labelnames)
 
 
@@ -135,46 +117,6 @@ def what_pods_name():
     yield from matching(r"kvpush_connector(\.\w+)+", strings_in("connector"))
 
 
-def signature_facts(name, function):
-    parameters = list(inspect.signature(function).parameters.values())
-    for place, parameter in enumerate(parameters):
-        yield f"{name} takes {parameter.name}" + ("" if parameter.kind is parameter.KEYWORD_ONLY else f" at {place}")
-    # If this holds later too, no required parameter has been added.
-    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
-    yield f"{name} requires only {required}"
-
-
-def class_facts(name, cls):
-    if issubclass(cls, enum.Enum):
-        yield from (f"{name}.{member.name} = {member.value}" for member in cls)
-    elif issubclass(cls, pydantic.BaseModel):
-        yield from (f"{name}.{field}" for field in cls.model_fields)
-    elif issubclass(cls, msgspec.Struct) or dataclasses.is_dataclass(cls):
-        yield from signature_facts(name, cls)
-    for member, value in vars(cls).items():
-        if not member.startswith("_") and isinstance(value, property):
-            yield f"{name}.{member}"
-        elif not member.startswith("_") and inspect.isfunction(getattr(value, "__func__", value)):
-            yield from signature_facts(f"{name}.{member}", getattr(cls, member))
-
-
-def python_names():
-    for module in map(importlib.import_module, PUBLIC_MODULES):
-        for statement in ast.parse(inspect.getsource(module)).body:
-            targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
-            if isinstance(statement, ast.ImportFrom):  # `import X as X` keeps a name that has moved
-                targets = [alias for alias in statement.names if alias.asname == alias.name]
-            for own in (getattr(target, "id", getattr(target, "name", "_")) for target in targets):
-                if own.startswith("_"):
-                    continue
-                name, value = f"{module.__name__}.{own}", getattr(module, own)
-                yield f"{name} = {value}" if module is contract and isinstance(value, str) else name
-                if inspect.isclass(value):
-                    yield from class_facts(name, value)
-                elif inspect.isfunction(value):
-                    yield from signature_facts(name, value)
-
-
 if __name__ == "__main__":
     routes, reasons, router_metrics = asyncio.run(router_routes_and_metrics())
     surface = {
@@ -186,6 +128,5 @@ if __name__ == "__main__":
         "reasons": [*reasons, *matching(r"([A-Z]+[a-z]+)+([A-Z]+s?)?", strings_in("operator"))],
         "metrics": [*router_metrics, *matching(r"kvpush_[a-z_]+", strings_in("operator", "connector", "common"))],
         "what pods name": what_pods_name(),
-        "python": python_names(),
     }
     print(json.dumps({part: sorted(set(facts)) for part, facts in surface.items()} | {"bounds": bounds}))

@@ -1,4 +1,7 @@
-"""Today's router in front of real engines that run a release's launcher and connector."""
+"""Today's router in front of real engines that run a release's launcher and connector.
+
+`make test` runs the last release's, and `make qualify` every release's.
+"""
 
 from urllib.error import HTTPError
 
@@ -7,20 +10,27 @@ import pytest
 from kvpush_connector.contract import IDENTITY_ROUTE, Role
 from kvpush_lab import client
 from kvpush_lab.engines import Model
+from kvpush_lab.fetch.engine import vllm_overlay
 from kvpush_lab.processes import wait_until
+from kvpush_lab.releases import RELEASES, RELEASES_VLLM
 from tests.support.asking import kv_use
 from tests.support.stacks import stack_for
 
 INSTALL = "import pathlib, sys, kvpush_connector.payload as p; print(p.install_payload(pathlib.Path(sys.argv[1])))"
+OLDER = [pytest.param(release, marks=pytest.mark.qualify) for release in RELEASES[:-1]]
+
+pytestmark = pytest.mark.parametrize("released", [*OLDER, RELEASES[-1]], indirect=True, scope="package")
 
 
 @pytest.fixture(scope="module")
 def served(request, released):
     with stack_for(request) as stack:
         stack.launcher = released.python("-c", INSTALL, stack.folder / "released").strip()
+        stack.engine_variables = vllm_overlay(RELEASES_VLLM)
         prefill, decode = (stack.start_engine(role, Model.PACED) for role in Role)
         stack.wait_for_engines()
-        assert "layout" not in client.request_json(prefill.url + IDENTITY_ROUTE)  # or this is today's connector
+        assert ("layout" not in client.request_json(prefill.url + IDENTITY_ROUTE)) == released.is_first_release
+        assert "Using LBHNC KV cache layout" in prefill.log.read_text()  # or this is today's connector
         yield stack.start_router("--fallback-policy=Fail").url, prefill.url
         wait_until(lambda: not kv_use(prefill.url) and not kv_use(decode.url), "both caches to empty", 5)
 

@@ -15,11 +15,13 @@ PUBLISH_A_PLAN = """
 import json
 from kvpush_connector.contract import PushKind, Role
 from kvpush_operator.api.spec import PairingPolicy
-from kvpush_operator.pairing.counters import News, Pushes
+from kvpush_operator.pairing import counters, pool
+from kvpush_operator.pairing.counters import Pushes
 from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner
-from kvpush_operator.pairing.pool import Member
 
+News = getattr(counters, "News", None) or counters.Measurements
+Member = getattr(pool, "Member", None) or pool.Endpoint
 planner, members = Planner(), [Member(f"{role[0]}{n}", role) for role in Role for n in range(4)]
 for second in range(30):
     news = News()

@@ -22,11 +22,15 @@ class MadeUpFleet:
         self.snapshot = Snapshot(endpoints, pairs and plan_of(pairs, seconds_per_token=1e-4), settled=True, now=0)
         settings = {"probes_per_minute": 0, "min_remote_prefill_tokens": 0} | settings
         self.scheduler = Scheduler(Settings(**settings), random.Random(1))
+        self.placer = self.scheduler.placer
+
+    def submit(self, facts, wake=lambda: None):
+        return self.scheduler.submit(facts, self.snapshot, 0, wake)
 
     def place(self, facts):
         """Takes a request's facts, or just its number of tokens."""
-        request = self.scheduler.begin(facts if isinstance(facts, RequestFacts) else RequestFacts(facts))
-        return self.scheduler.schedule(request, self.snapshot, now=0)
+        request = self.submit(facts if isinstance(facts, RequestFacts) else RequestFacts(facts)).request
+        return self.placer.place(request, self.snapshot, now=0)
 
 
 def fleet_of(prefills, decodes, pairs=None, **settings):

@@ -4,6 +4,7 @@
 def add_nodes(kubectl, nodes):
     for node in nodes:
         room = {"cpu": str(node.cpus), "memory": f"{node.memory_mib}Mi", "pods": "2000", **node.devices}
+        room["ephemeral-storage"] = "1000Gi"  # the examples of big models ask for it
         labels = node.labels | {"kubernetes.io/hostname": node.name, "kubernetes.io/arch": "amd64"}
         kubectl.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name, "labels": labels}})
         status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}

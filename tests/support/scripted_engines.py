@@ -68,8 +68,10 @@ class ScriptedEngine:
         self.script = self.answer  # for every leg
         self.alone = self.answer  # for a request that is not split
         self.usage, self.progress = {"prompt_tokens": 3}, Progress.WAITING
-        self.asked = 0  # for a request's progress
+        self.asked = self.checks = 0  # for a request's progress, and for its open requests
         self.answers_polls = True
+        self.receipt = None  # of any request that is asked about
+        self.sent_bytes = None  # it claims to have sent that many for each request. With None, it cannot be asked
 
     async def start(self):
         app = web.Application(client_max_size=2**27)
@@ -107,6 +109,13 @@ class ScriptedEngine:
         if request.path.startswith(contract.PROGRESS_ROUTE):
             self.asked += 1
             return web.json_response(self.progress)
+        if request.path.startswith(contract.RECEIPT_ROUTE):
+            return web.Response(body=msgspec.json.encode(self.receipt))
+        if request.path == contract.OPEN_REQUESTS_ROUTE:
+            if self.sent_bytes is None:
+                return web.Response(status=404)
+            self.checks += 1
+            return web.json_response({seen.headers["X-Request-Id"]: self.sent_bytes for seen in self.seen})
         if request.method == "POST":
             self.released.append(request.path.rpartition("/")[2])
         return web.Response(body=msgspec.json.encode(self.identity))

@@ -1,5 +1,5 @@
-from kvpush_router.api.routes import ROUTES
-from kvpush_router.api.withheld import WITHHELD
+from kvpush_router.codecs.routes import ROUTES
+from kvpush_router.codecs.withheld import WITHHELD
 
 THE_ROUTERS_OWN = {"/health", "/ready", "/ping", "/metrics"}
 

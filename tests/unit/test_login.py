@@ -6,7 +6,7 @@ import ssl
 import pytest
 
 from kvpush_common.kube import KubeError, connect
-from kvpush_operator.runtime.watches import ConnectionInfo
+from kvpush_operator.observe.watches import ConnectionInfo
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from kvpush_lab.paths import CHECKOUT
 from kvpush_router.scheduling.placement import Reason
 
-PAGES = [*sorted(CHECKOUT.glob("docs/*.md")), CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md"]
+PAGES = [*sorted(CHECKOUT.glob("docs/*.md")), *sorted(CHECKOUT.glob("*.md"))]
 
 
 def anchors(page):

@@ -11,53 +11,58 @@ from dataclasses import asdict, dataclass
 from kvpush_connector.contract import Role
 from kvpush_lab.bench.replay import replay, served
 from kvpush_lab.bench.systems import start_load_balancer
+from kvpush_lab.client import Scrape
 from kvpush_lab.engines import Model
 from kvpush_lab.goodput import Objectives, Summary, summarise
+from kvpush_lab.hardware.paced_model import ProfiledModel
+from kvpush_lab.hardware.profiles import PACED, Hardware
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import End, Exchange
-from kvpush_lab.serving_model.engine import Hardware
-from kvpush_lab.serving_model.fleet import System, expected_share
+from kvpush_lab.simulator.balancer import Policy
+from kvpush_lab.simulator.fleet import System, Unsplit, expected_share
 from kvpush_lab.stack import Server, Stack, process_stack
-from kvpush_lab.traces import Trace
+from kvpush_lab.traces.requests import Trace
 
-POLICIES = ("power_of_two", "cache_aware", "round_robin")  # of vllm-router
-HARDWARE = Hardware()
 # This model's KV is small, because two cores could not copy an 8B model's for four busy engines.
 MODEL = Model.PACED_LONG
 ENGINE_FLAGS = [
-    "--max-model-len=4096",
-    f"--max-num-batched-tokens={HARDWARE.chunk_tokens}",
-    f"--max-num-seqs={HARDWARE.max_requests}",
-    f"--kv-cache-memory-bytes={2048 * HARDWARE.cache_tokens}",
+    f"--max-model-len={PACED.most_tokens}",
+    f"--max-num-batched-tokens={PACED.chunk_tokens}",
+    f"--max-num-seqs={PACED.max_requests}",
+    f"--kv-cache-memory-bytes={2048 * PACED.cache_tokens}",
 ]
 
 
 @dataclass(frozen=True)
 class Run:
-    name: str
+    system: System | Unsplit
     real: Summary
-    simulated_met: float | None  # none for a policy of vllm-router, which the simulation does not have
+    simulated_met: float
+    computed_tokens: int  # of prompts, by the engines' own count
     exchanges: list[Exchange]
 
+    @property
+    def name(self) -> str:
+        return str(self.system)
+
     def figures(self) -> dict[str, object]:
-        return asdict(self.real) | {"simulated_met": self.simulated_met}
+        return asdict(self.real) | {"simulated_met": self.simulated_met, "computed_tokens": self.computed_tokens}
 
 
 class Contest:
-    def __init__(self, stack: Stack, engines: int, objectives: Objectives) -> None:
-        self._stack, self.objectives = stack, objectives
+    def __init__(self, stack: Stack, engines: int, objectives: Objectives, hardware: Hardware) -> None:
+        self._stack, self._hardware, self.objectives = stack, hardware, objectives
         self.ours = System(engines // 2, engines - engines // 2, objectives)
         self.fixed_splits = fixed_splits(engines)
 
     def split(self, system: System, trace: Trace) -> Run:
         engines, flags = self._engines(system), system.objectives.router_flags if system.objectives else []
         routers = [self._stack.start_router(*flags, engines=engines) for _ in range(system.routers)]
-        name = f"{system.prefills}P{system.decodes}D, {'with objectives' if system.objectives else 'fixed'}"
-        return self._run(name, trace, routers, expected_share(system, trace, self.objectives))
+        return self._run(system, trace, routers)
 
-    def unsplit(self, policy: str, trace: Trace) -> Run:
-        balancer = start_load_balancer(self._stack, self._engines(self.ours), policy)
-        return self._run(f"unsplit, {policy}", trace, [balancer], None)
+    def unsplit(self, policy: Policy, trace: Trace) -> Run:
+        engines = self._engines(self.ours)
+        return self._run(Unsplit(len(engines), policy), trace, [start_load_balancer(self._stack, engines, policy)])
 
     def restarts(self) -> int:
         """Nothing here starts an engine again, so one that would have restarted has ended."""
@@ -67,12 +72,19 @@ class Contest:
         started = self._stack.engines
         return [*started[Role.PREFILL][: system.prefills], *started[Role.DECODE][: system.decodes]]
 
-    def _run(self, name: str, trace: Trace, routers: list[Server], simulated: float | None) -> Run:
-        with step(f"Replay {len(trace)} requests against {name}"):
+    def _computed_tokens(self) -> int:
+        scrapes = (Scrape(engine.url) for role in Role for engine in self._stack.engines[role])
+        return round(sum(each.total("vllm:prompt_tokens_by_source_total", source="local_compute") for each in scrapes))
+
+    def _run(self, system: System | Unsplit, trace: Trace, routers: list[Server]) -> Run:
+        computed_before = self._computed_tokens()
+        with step(f"Replay {len(trace)} requests against {system}"):
             exchanges = replay(trace, [router.url for router in routers])
         for router in routers:
             router.daemon.kill()
-        run = Run(name, summarise(list(map(served, exchanges)), trace[-1].at, self.objectives), simulated, exchanges)
+        real = summarise(list(map(served, exchanges)), trace[-1].at, self.objectives)
+        simulated = expected_share(system, trace, self.objectives, self._hardware)
+        run = Run(system, real, simulated, self._computed_tokens() - computed_before, exchanges)
         console.print(f"  {run.figures()}", markup=False, soft_wrap=True)
         return run
 
@@ -82,13 +94,14 @@ def fixed_splits(engines: int) -> list[System]:
 
 
 @contextmanager
-def contest(engines: int, objectives: Objectives) -> Iterator[Contest]:
+def contest(engines: int, objectives: Objectives, hardware: Hardware = PACED) -> Iterator[Contest]:
+    model, flags = (MODEL, ENGINE_FLAGS) if hardware is PACED else (ProfiledModel(hardware), [])
     with process_stack() as stack:
         with step("Start the engines"):
             for role in [*Role] * (engines - 1):
-                stack.start_engine(role, MODEL, flags=ENGINE_FLAGS)
+                stack.start_engine(role, model, flags=flags)
             stack.wait_for_engines()
-        yield Contest(stack, engines, objectives)
+        yield Contest(stack, engines, objectives, hardware)
 
 
 def best(runs: list[Run]) -> Run:

@@ -10,7 +10,16 @@ import uvloop
 from aiohttp import web
 
 from kvpush_common.open_files import allow_most_open_files
-from kvpush_connector.contract import IDENTITY_ROUTE, PROGRESS_ROUTE, Connector, Identity, Progress, Role
+from kvpush_connector.contract import (
+    IDENTITY_ROUTE,
+    OPEN_REQUESTS_ROUTE,
+    PROGRESS_ROUTE,
+    Connector,
+    Identity,
+    Progress,
+    Role,
+)
+from kvpush_connector.handoff.messages import PROTOCOL_VERSION
 from kvpush_connector.journal import END, OPEN, STEP, WATCH_HEADER, Watch, mark
 from kvpush_lab.client import try_json
 from kvpush_lab.processes import free_port, wait_until
@@ -66,11 +75,14 @@ def application(role: Role) -> web.Application:
         return response
 
     async def anything_else(request: web.Request) -> web.Response:
+        if request.path == OPEN_REQUESTS_ROUTE:
+            return web.Response(status=404)
         if request.path == "/finish":
             finish.set()
             finish.clear()
+        name, version = f"{role}-{request.url.port}.1", PROTOCOL_VERSION
         identity = Identity(
-            f"{role}-{request.url.port}.1", role, Connector.KV_PUSH, "127.0.0.1", 1, 1, keeps_journals=True
+            name, role, Connector.KV_PUSH, "127.0.0.1", 1, 1, keeps_journals=True, protocol_version=version
         )
         answer: object = (
             identity if request.path == IDENTITY_ROUTE else Progress.WAITING if PROGRESS_ROUTE in request.path else {}

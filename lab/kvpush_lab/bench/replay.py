@@ -1,4 +1,4 @@
-"""Sends a trace's requests at their times, as streamed chats, and notes what each client saw."""
+"""Sends a trace's requests as streamed chats, and notes what each client saw."""
 
 import asyncio
 import random
@@ -9,19 +9,11 @@ import aiohttp
 
 from kvpush_lab.goodput import Served
 from kvpush_lab.scenarios.apis import Api
-from kvpush_lab.scenarios.chaos_load import WORDS
 from kvpush_lab.scenarios.load import End, Exchange, stream
-from kvpush_lab.traces import BLOCK_TOKENS, Trace, TracedRequest
+from kvpush_lab.traces.requests import Trace, Turns, by_session
+from kvpush_lab.traces.text import messages_for
 
-TEMPLATE_TOKENS = 30  # that the paced models' chat template adds
 LONGEST_REQUEST_SECONDS = 300  # well beyond the router's queue timeout
-
-
-def prompt_for(traced: TracedRequest, number: int) -> str:
-    """Returns words of one token each. Equal block numbers give equal words, and the rest is the request's own."""
-    count = max(1, traced.prompt_tokens - TEMPLATE_TOKENS)
-    shared = [word for block in traced.blocks for word in random.Random(block).choices(WORDS, k=BLOCK_TOKENS)][:count]
-    return " ".join(shared + random.Random(f"request {number}").choices(WORDS, k=count - len(shared)))
 
 
 def replay(trace: Trace, urls: Sequence[str]) -> list[Exchange]:
@@ -30,15 +22,24 @@ def replay(trace: Trace, urls: Sequence[str]) -> list[Exchange]:
 
 
 async def _replay(trace: Trace, urls: Sequence[str]) -> list[Exchange]:
-    chance, prompts = random.Random(1), [prompt_for(traced, number) for number, traced in enumerate(trace)]
-    salt, began, tasks = f"replay {time.monotonic()}", time.monotonic(), []
+    chance, salt, began = random.Random(1), f"replay {time.monotonic()}", time.monotonic()
+    chosen_urls = [chance.choice(urls) for _ in trace]
+
+    async def play(turns: Turns) -> list[Exchange]:
+        exchanges: list[Exchange] = []
+        for number, traced in turns:
+            due = began + traced.at if traced.pause is None else exchanges[-1].ended + traced.pause
+            await asyncio.sleep(due - time.monotonic())
+            exchange = Exchange("", traced.answer_tokens, Api.CHAT, cache_salt=salt, began=due)
+            exchange.fields = {"messages": messages_for(traced, number)}
+            exchange.headers = {"X-Session-ID": f"{salt} {traced.session}"} if traced.session else {}
+            exchanges.append(await stream(http, chosen_urls[number], exchange, LONGEST_REQUEST_SECONDS))
+            exchange.fields = {}  # a long replay's prompts would not fit in memory
+        return exchanges
+
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, read_bufsize=2**20) as session:
-        for traced, prompt in zip(trace, prompts, strict=True):
-            await asyncio.sleep(began + traced.at - time.monotonic())
-            exchange = Exchange(prompt, traced.answer_tokens, Api.CHAT, cache_salt=salt, began=began + traced.at)
-            tasks.append(asyncio.create_task(stream(session, chance.choice(urls), exchange, LONGEST_REQUEST_SECONDS)))
-        return await asyncio.gather(*tasks)
+    async with aiohttp.ClientSession(connector=connector, read_bufsize=2**20) as http:
+        return [each for session in await asyncio.gather(*map(play, by_session(trace))) for each in session]
 
 
 def served(exchange: Exchange) -> Served:

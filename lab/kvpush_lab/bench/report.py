@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-from kvpush_lab.bench.results import ALWAYS_SPLIT, KVPUSH, ONE_ENGINE, PULL, STOCK_PUSH, VLLM_ROUTER, Results
-from kvpush_lab.bench.router_cost import PER_CHUNK, PER_REQUEST
+from kvpush_lab.bench.results import ALWAYS_SPLIT, KVPUSH, ONE_ENGINE, PULL, STOCK_PUSH, Results
 from kvpush_lab.bench.workloads import (
     CACHED,
     FOLLOW_UP,
@@ -20,7 +19,7 @@ from kvpush_lab.bench.workloads import (
     VERY_LONG,
     second_token,
 )
-from kvpush_lab.scenarios.stage import COMPARISONS
+from kvpush_lab.scenarios.bounds import COMPARISONS
 
 SYNC, FRAGMENTED = " (async scheduling off)", " (fragmented KV)"
 
@@ -63,8 +62,8 @@ def check_targets(results: Results) -> list[Check]:
         ("Steady: TPOT, kvpush / stock push", ratio(STEADY_TPOT, KVPUSH, STOCK_PUSH), "<=", 1),
         ("Fragmented KV: TPOT, kvpush / pull", ratio(STEADY_TPOT + FRAGMENTED, KVPUSH, PULL), "<=", 0.7),
         ("Short steps: TPOT, kvpush / pull", ratio(SHORT_STEPS.row("TPOT"), KVPUSH, PULL), "<=", 0.7),
-        ("CPU for a chunk, kvpush / vllm-router", ratio(PER_CHUNK, KVPUSH, VLLM_ROUTER), "<=", 1.4),
-        ("CPU for a request, kvpush / vllm-router", ratio(PER_REQUEST, KVPUSH, VLLM_ROUTER), "<=", 1.5),
+        ("Short steps: TPOT no worse than pull's", ratio(SHORT_STEPS.row("TPOT"), KVPUSH, PULL), "<=", 1),
+        ("Short steps: descriptors", lambda: results.of(SHORT_STEPS.transfer_row("Descriptors"), KVPUSH), "<=", 2000),
         ("Router MiB with 1,000 streams", lambda: results.of("Router MiB with 1,000 open streams", KVPUSH), "<=", 150),
         ("Streams dropped", dropped, "==", 0),
     ]

@@ -1,9 +1,12 @@
 """Measures a router's own CPU and memory, in front of mock engines."""
 
+import argparse
 import asyncio
+import inspect
 import io
 import random
 import resource
+import secrets
 import sys
 import time
 from functools import partial
@@ -22,14 +25,36 @@ from kvpush_lab.errors import LabError
 from kvpush_lab.processes import free_port, wait_until
 from kvpush_lab.stack import Server, Stack
 
-PER_REQUEST, PER_CHUNK = "Router CPU µs: a request", "Router CPU µs: a streamed chunk"
 STREAM_COUNTS, PROMPT_KILOBYTES = (1000, 10_000), (100, 1000)
 RELAYS = ("aiohttp", "granian", "httptools")
+CHAT_BYTES, TOOL_RESULT_BYTES = 400_000, 6000
 
 
 def body(prompt_bytes: int, max_tokens: int) -> bytes:
     prompt = random.randbytes(prompt_bytes // 2).hex()
     return msgspec.json.encode({"model": "paced", "prompt": prompt, "max_tokens": max_tokens, "stream": True})
+
+
+def agents_chat() -> bytes:
+    """A coding agent's turn: many tool calls, whose results are source code, with its quotes, brackets and lines."""
+    code, messages = inspect.getsource(argparse) * 5, list[object]()
+    messages += [{"role": "system", "content": "You write code."}, {"role": "user", "content": secrets.token_hex()}]
+    for start in range(0, len(code), TOOL_RESULT_BYTES):
+        read = {"name": "read_file", "arguments": f'{{"path": "argparse.py", "offset": {start}}}'}
+        call = {"id": f"call_{start}", "type": "function", "function": read}
+        result = {"role": "tool", "tool_call_id": call["id"], "content": code[start : start + TOOL_RESULT_BYTES]}
+        messages += [{"role": "assistant", "content": "I will read on.", "tool_calls": [call]}, result]
+        if start > CHAT_BYTES / 2 and len(msgspec.json.encode(messages)) >= CHAT_BYTES:
+            break
+    return msgspec.json.encode({"model": "paced", "messages": messages, "max_tokens": 1, "stream": True})
+
+
+async def cpu_microseconds(session: aiohttp.ClientSession, router: Server) -> dict[str, float]:
+    """Each request is split, and streamed."""
+    request = await cpu_per_request(session, router, count=3000, clients=8, prompt_bytes=2048, chunks=1)
+    stream = await cpu_per_request(session, router, count=100, clients=100, prompt_bytes=2048, chunks=201)
+    chat = await _cpu_per_body(session, router, "/v1/chat/completions", [agents_chat() for _ in range(300)], 4, 1)
+    return {"request": 1e6 * request, "event": 1e6 * (stream - request) / 200, "chat_400_kb": 1e6 * chat}
 
 
 async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
@@ -46,13 +71,8 @@ async def measure_routers(stack: Stack, results: Results, repeats: int) -> None:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         for _ in range(repeats + 2):  # these are quick, and noisier than the rest
             for name, router in routers.items():
-                request = await cpu_per_request(session, router, count=3000, clients=8, prompt_bytes=2048, chunks=1)
-                stream = await cpu_per_request(session, router, count=100, clients=100, prompt_bytes=2048, chunks=201)
-                results.add(PER_REQUEST, name, 1e6 * request)
-                results.add(PER_CHUNK, name, 1e6 * (stream - request) / 200)
-                for kilobytes in PROMPT_KILOBYTES:
-                    cost = await cpu_per_request(session, router, 50_000 // kilobytes, 4, 1000 * kilobytes, chunks=1)
-                    results.add(f"Router CPU µs: a {kilobytes:,} KB prompt", name, 1e6 * cost)
+                for what, cost in (await cpu_microseconds(session, router)).items():
+                    results.add(f"Router CPU µs: {what}", name, cost)
         for count in STREAM_COUNTS:
             # New ones, for their peak memory. A stream takes two files, so a low limit on those needs more routers.
             fresh = [stack.start_router_for(members) for _ in range(-(-(2 * count + 500) // most_files))]
@@ -71,16 +91,19 @@ async def cpu_per_request(
     session: aiohttp.ClientSession, router: Server, count: int, clients: int, prompt_bytes: int, chunks: int
 ) -> float:
     bodies = [body(prompt_bytes, chunks) for _ in range(count)]
+    return await _cpu_per_body(session, router, "/v1/completions", bodies, clients, chunks)
 
+
+async def _cpu_per_body(
+    session: aiohttp.ClientSession, router: Server, path: str, bodies: list[bytes], clients: int, chunks: int
+) -> float:
     async def client() -> None:
         while bodies:
-            async with session.post(
-                f"{router.url}/v1/completions", data=io.BytesIO(bodies.pop()), headers=JSON
-            ) as response:
+            async with session.post(router.url + path, data=io.BytesIO(bodies.pop()), headers=JSON) as response:
                 if (await response.read()).count(b"data: {") != chunks:
                     raise LabError(f"{router.name} answered {response.status}, without all its chunks")
 
-    before = router.daemon.cpu_seconds()
+    count, before = len(bodies), router.daemon.cpu_seconds()
     await asyncio.gather(*(client() for _ in range(clients)))
     return (router.daemon.cpu_seconds() - before) / count
 

@@ -16,6 +16,7 @@ from kvpush_lab.processes import Word, free_port, run, wait_until
 from kvpush_lab.stack import Server, Stack
 
 VLLM_ROUTER_VERSION = "0.1.17"
+VLLM_ROUTER_PACKAGES = f"vllm-router=={VLLM_ROUTER_VERSION}", "orjson==3.13.0"  # vLLM brings the rest that it needs
 VLLM_ROUTER_FOLDER = paths.LAB / "vllm-router"
 CONNECTORS = {PULL: Connector.NIXL_PULL, STOCK_PUSH: Connector.NIXL_PUSH, KVPUSH: Connector.KV_PUSH}
 
@@ -33,8 +34,10 @@ def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> Systems:
     }
     alone = stack.start_engine(Role.DECODE, model, Connector.NIXL_PULL, flags)  # its connector is never used
     stack.wait_for_engines()
-    urls = {ONE_ENGINE: alone.url}
-    urls |= {name: start_vllm_router(stack, *(engine.url for engine in pairs[name])).url for name in (PULL, STOCK_PUSH)}
+    urls = {ONE_ENGINE: alone.url, PULL: start_vllm_router(stack, *(engine.url for engine in pairs[PULL])).url}
+    # vLLM 0.36's push needs a `transfer_id`, which vllm-router does not send. So ours drives it, and splits everything.
+    always_split = "--min-remote-prefill-tokens=0", "--probes-per-minute=0"
+    urls[STOCK_PUSH] = stack.start_router("--connector=NixlPush", *always_split, engines=pairs[STOCK_PUSH]).url
     # Pull's engines serve a request whole when it has no transfer parameters.
     urls |= {name: start_load_balancer(stack, pairs[PULL], policy).url for name, policy in TWO_UNSPLIT.items()}
     urls[KVPUSH] = stack.start_router(engines=pairs[KVPUSH]).url
@@ -68,9 +71,9 @@ def _start_vllm_router(stack: Stack, flags: Sequence[str]) -> Server:
     ]
 
     def build() -> None:
-        run(*install, f"vllm-router=={VLLM_ROUTER_VERSION}")
+        run(*install, *VLLM_ROUTER_PACKAGES)
 
-    build_once(VLLM_ROUTER_FOLDER, f"Install vllm-router {VLLM_ROUTER_VERSION}", VLLM_ROUTER_VERSION, build)
+    build_once(VLLM_ROUTER_FOLDER, f"Install vllm-router {VLLM_ROUTER_VERSION}", " ".join(VLLM_ROUTER_PACKAGES), build)
     port = free_port()
     command: list[Word] = [PYTHON, "-m", "vllm_router.launch_router", "--host", "127.0.0.1", "--port", port]
     command += flags

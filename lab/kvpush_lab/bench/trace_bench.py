@@ -5,19 +5,20 @@ from pathlib import Path
 
 from rich.table import Table
 
-from kvpush_lab.bench.contest import POLICIES, contest
+from kvpush_lab.bench.contest import contest
 from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import console
-from kvpush_lab.traces import Trace
+from kvpush_lab.simulator.balancer import Policy
+from kvpush_lab.traces.requests import Trace
 
 
 def bench_trace(trace: Trace, engines: int, objectives: Objectives, output: Path) -> None:
     with contest(engines, objectives) as it:
         runs = [it.split(system, trace) for system in (it.ours, *it.fixed_splits)]
-        runs += [it.unsplit(policy, trace) for policy in POLICIES]
+        runs += [it.unsplit(policy, trace) for policy in Policy]
     table = Table("System", "Met", "Simulated", "Goodput /s", "TTFT ms: median, p90", "TPOT ms", "Failed")
     for run in runs:
-        real, simulated = run.real, "" if run.simulated_met is None else f"{run.simulated_met:.0%}"
+        real, simulated = run.real, f"{run.simulated_met:.0%}"
         ttfts = f"{real.median_ttft_ms:,.0f}, {real.p90_ttft_ms:,.0f}"
         table.add_row(
             run.name,

@@ -58,6 +58,9 @@ class Steady:
     def row(self, figure: str) -> str:
         return f"{figure} ms: {self.title}"
 
+    def transfer_row(self, figure: str) -> str:
+        return f"{figure}, for one request: {self.title}"
+
 
 STEADY = Steady(Model.PACED, 2, 1024, 64)
 SHORT_STEPS = Steady(Model.PACED_DEEP, 1, 4096, 128)
@@ -146,8 +149,10 @@ class Workloads:
         before = transfer_totals(pair) if pair else {}
         yield
         after = transfer_totals(pair) if pair else {}
+        if pair and after == before:
+            raise LabError(f"{system} moved no KV, so its decode engine computed every prompt")
         for figure, total in after.items():
-            row = f"{figure}, for one request: {load.title}{self._suffix}"
+            row = load.transfer_row(figure) + self._suffix
             self._results.add(row, system, (total - before[figure]) / load.requests)
 
     async def _time_two_tokens(self, row: str, system: str, prompts: list[list[int]]) -> None:

@@ -17,13 +17,14 @@ from kvpush_lab import paths
 from kvpush_lab.engines import backend_environment, default_backend, engine_environment
 from kvpush_lab.errors import LabError
 from kvpush_lab.fetch import debian
-from kvpush_lab.fetch.engine import VLLM_VERSION
+from kvpush_lab.fetch.engine import VLLM_VERSION, overlay_folder
 from kvpush_lab.processes import run
-from kvpush_lab.releases import RELEASES, import_path, release_folder
+from kvpush_lab.releases import RELEASES, RELEASES_VLLM, import_path, release_folder
 
 PAUSE = "localhost/pause:lab"
 KVPUSH_REPOSITORY, KVPUSH_TAG = "localhost/kvpush", "lab"
 VLLM = f"localhost/vllm:{VLLM_VERSION}-lab"
+OLDER_VLLM = f"localhost/vllm:{RELEASES_VLLM}-lab"  # it works once `vllm_overlay` has installed that version
 
 
 def shared_mounts() -> list[dict[str, object]]:
@@ -49,6 +50,7 @@ def write_images(archive: Path) -> None:
     links |= {"lib": "usr/lib", "lib64": "usr/lib64"}
     layer = _tar({"bin/busybox": busybox.read_bytes()}, links, folders=("tmp",))
     engine = engine_environment("eth0") | backend_environment(default_backend())
+    engine |= {"PATH": f"{paths.ENGINE_ENV}/bin:/bin:/usr/bin", "HOME": "/tmp"}
     kvpush = {"PATH": f"{sys.prefix}/bin:/bin"}
     environments = {
         PAUSE: {"PATH": "/bin"},
@@ -58,7 +60,8 @@ def write_images(archive: Path) -> None:
             f"{KVPUSH_REPOSITORY}:{each}": kvpush | {"PYTHONPATH": import_path(release_folder(each))}
             for each in RELEASES
         },
-        VLLM: {"PATH": f"{paths.ENGINE_ENV}/bin:/bin:/usr/bin", "HOME": "/tmp", **engine},
+        VLLM: engine,
+        OLDER_VLLM: engine | {"PYTHONPATH": str(overlay_folder(RELEASES_VLLM))},
     }
     files, manifest = {"layer.tar": layer}, []
     for number, (name, environment) in enumerate(environments.items()):

@@ -68,14 +68,26 @@ class Kubectl:
             return False
         return True
 
-    def _read(self, path: str) -> Any:
+    def status_of_post(self, path: str, body: str) -> int:
+        try:
+            with self._open(path, body.encode()) as response:
+                return int(response.status)
+        except HTTPError as error:
+            return error.code
+
+    def _open(self, path: str, body: bytes | None = None) -> Any:
         config = json.loads(self.kubeconfig.read_text())
         cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
         tls = ssl.create_default_context(cafile=cluster["certificate-authority"])
         tls.load_cert_chain(user["client-certificate"], user["client-key"])
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls))
+        return opener.open(
+            urllib.request.Request(cluster["server"] + path, body, {"Content-Type": "application/json"}), timeout=60
+        )
+
+    def _read(self, path: str) -> Any:
         try:
-            with opener.open(cluster["server"] + path, timeout=60) as response:
+            with self._open(path) as response:
                 return json.load(response)
         except OSError as error:
             if isinstance(error, HTTPError) and error.code == 404:

@@ -1,1 +1,1 @@
-"""Fault and rollout stories on the local cluster. Each returns figures, and the promises that it found broken."""
+"""Long stories: on the local cluster, on plain processes, or simulated. Each returns a verdict on its figures."""

@@ -19,7 +19,8 @@ from kvpush_lab.scenarios.apis import Api
 from kvpush_lab.scenarios.chaos_load import WORDS
 from kvpush_lab.scenarios.load import Exchange, background_load
 from kvpush_lab.scenarios.reference import count_wrong_answers
-from kvpush_lab.scenarios.stage import Verdict, count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.stage import count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 
 NAME, IDLE_SECONDS, MOST_GPUS = "autoscale", 20, 3

@@ -20,7 +20,8 @@ from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios.faults import Pod, kept_dead, kubelet_of
 from kvpush_lab.scenarios.load import random_tokens
-from kvpush_lab.scenarios.stage import Verdict, deployed
+from kvpush_lab.scenarios.stage import deployed
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_operator.api.profiles import Backend
 
 NAME = "bad-peer"
@@ -52,8 +53,10 @@ def bad_peer(kubectl: Kubectl) -> Verdict:
     figures |= {"usual_push_ms": round(median(usual) * 1e3), "failed_pushes": run.failed}
     figures |= {"writes_hit": sum(run.writes_hit)}
     figures |= {"missed": [fault for fault, hit in zip((*FAULTS, "frozen"), run.writes_hit, strict=True) if not hit]}
-    targets |= {"failed_pushes": ("==", 0), "writes_hit": ("==", len(FAULTS) + 1), "new_peer_slots": ("==", 0)}
-    return Verdict(figures, targets | {"induced_failures": (">=", FAILURES), "seconds_to_work_again": ("<=", 60)})
+    invariants = {"failed_pushes": ("==", 0), "writes_hit": ("==", len(FAULTS) + 1), "new_peer_slots": ("==", 0)}
+    return Verdict(
+        figures, invariants | {"induced_failures": (">=", FAILURES), "seconds_to_work_again": ("<=", 60)}, targets
+    )
 
 
 class Run:

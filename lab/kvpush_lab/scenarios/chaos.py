@@ -20,8 +20,9 @@ from kvpush_lab.scenarios.chaos_router import kill_a_router
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import End, Exchange, background_load
 from kvpush_lab.scenarios.reference import count_wrong_answers
-from kvpush_lab.scenarios.stage import Verdict, deployed
-from kvpush_router.metrics import FAILED_HANDOFF, RESUME_CAUSES
+from kvpush_lab.scenarios.stage import deployed
+from kvpush_lab.scenarios.verdict import Verdict
+from kvpush_router.telemetry.metrics import FAILED_HANDOFF, RESUME_CAUSES
 
 RESUMES = "kvpush_router_resumed_streams_total"
 NAME = "chaos"
@@ -31,14 +32,16 @@ DRAIN_SECONDS = 2
 PAIRS = 4
 HEALING_SECONDS = 60
 NEVER = ("wrong_answers", "hung_requests", "leaked_blocks", "unhealed_pairs", "failed_before_first_byte")
-TARGETS = {
+INVARIANTS = {
     **dict.fromkeys((*NEVER, "broken_streams", "silent_cuts", "decode_faults_with_no_resume"), ("==", 0)),
     "requests": (">=", REQUESTS),
     "split_share": (">=", 0.9),
     "longest_resume_gap_seconds": ("<=", 15),
-    "longest_resume_gap_after_a_kill_seconds": ("<=", 2),
     "requests_lost_with_a_router": (">=", 1),  # or the kill hit nothing
     "seconds_of_failures_after_it": ("<=", 15),
+}
+TARGETS = {
+    "longest_resume_gap_after_a_kill_seconds": ("<=", 2),
 }
 
 
@@ -83,7 +86,7 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
 
     figures = {"connector": connector, **_figures(load, turns, late_failures), "resumed_streams": resumes}
     figures |= {"wrong_answers": count_wrong_answers([*load.sent, *kill.exchanges]), **kill.figures}
-    return Verdict(figures | {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed}, TARGETS)
+    return Verdict(figures | {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed}, INVARIANTS, TARGETS)
 
 
 def _figures(load: ChaosLoad, turns: list[Turn], late_failures: int) -> dict[str, object]:

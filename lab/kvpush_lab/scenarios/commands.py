@@ -7,13 +7,15 @@ import typer
 from typer import Option
 
 from kvpush_connector.contract import Connector
+from kvpush_lab.hardware.profiles import Profile
 
 Chat = Annotated[Path | None, Option(help="A trace of chat. The default is synthetic.")]
 Code = Annotated[Path | None, Option(help="A trace of code completion. Likewise.")]
+Agents = Annotated[Path | None, Option(help="Agents' sessions, in a folder or a tar archive. Likewise.")]
 Skip = Annotated[int, Option(min=0, help="The requests of each trace to leave out.")]
 
 scenario = typer.Typer(
-    no_args_is_help=True, help="Run one story. Its last line is JSON; it exits 1 if a promise broke."
+    no_args_is_help=True, help="Run one story. Its last line is JSON; it exits 1 if an invariant broke."
 )
 
 
@@ -56,6 +58,24 @@ def bad_peer() -> None:
 
 
 @scenario.command()
+def fabric(
+    block_size: Annotated[int | None, Option(min=16, max=256, help="In tokens. The default is vLLM's.")] = None,
+) -> None:
+    """Run the real writer against a model of EFA, with big models' KV in a fragmented cache. Needs no cluster."""
+    from kvpush_lab.scenarios.fabric import fabric
+
+    fabric(block_size).announce()
+
+
+@scenario.command()
+def router_cost(rounds: Annotated[int, Option(min=1, help="Each figure is their median.")] = 5) -> None:
+    """Measure the router's CPU for a request, an event and a long chat, against vllm-router's. Needs no cluster."""
+    from kvpush_lab.scenarios.router_cost import router_cost
+
+    router_cost(rounds).announce()
+
+
+@scenario.command()
 def long_prompt() -> None:
     """Send 32k tokens over a link that needs 30 s, and a prompt whose prefill steps take 10 s each."""
     from kvpush_lab.scenarios.long_prompt import long_prompt
@@ -75,6 +95,17 @@ def rollout() -> None:
 
     with lab_cluster(RELEASES[0]) as kubectl:
         verdict = rollout(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def day_two(rolls: Annotated[int, Option(min=1, max=50, help="How many rollouts.")] = 10) -> None:
+    """Roll, stop, scale and crash a deployment that names no zone and no commit, beside hostile resources."""
+    from kvpush_lab.scenarios.day_two import day_two
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = day_two(kubectl, rolls)
     verdict.announce()
 
 
@@ -110,10 +141,41 @@ def shifting_load(
 ) -> None:
     """Serve chat, code and chat again on four engines, against each fixed split and unsplit. Needs no cluster."""
     from kvpush_lab.scenarios.shifting_load import shifting_load
-    from kvpush_lab.traces import Workload, some_requests
+    from kvpush_lab.traces.files import some_requests
+    from kvpush_lab.traces.synthetic import Workload
 
     chats = some_requests(chat, Workload.CHAT, skip, 2 * requests)
     shifting_load(chats, some_requests(code, Workload.CODE, skip, requests), rate).announce()
+
+
+@scenario.command()
+def profiles(runs: Annotated[Path, Option(help="AIConfigurator's silicon_sample.csv, or a part of it.")]) -> None:
+    """Fit the hardware profiles to measured runs, and check them on the runs that each fit has not seen."""
+    from kvpush_lab.scenarios.profiles import profiles
+
+    profiles(runs).announce()
+
+
+@scenario.command()
+def yardstick(
+    profile: Annotated[list[Profile] | None, Option(help="Use only this hardware. Repeatable.")] = None,
+    chat: Chat = None,
+    code: Code = None,
+    agents: Agents = None,
+    seed: int = 1,
+) -> None:
+    """Simulate chat, code and agents on four engines of real hardware, split and unsplit. Needs no cluster."""
+    from kvpush_lab.scenarios.yardstick import yardstick
+
+    yardstick(profile or list(Profile), chat, code, agents, seed).announce()
+
+
+@scenario.command()
+def simulator(chat: Chat = None, agents: Agents = None) -> None:
+    """Check the simulator against real vLLM, paced to the 70B's profile in slow motion. Needs no cluster."""
+    from kvpush_lab.scenarios.simulator import simulator
+
+    simulator(chat, agents).announce()
 
 
 @scenario.command()
@@ -125,6 +187,14 @@ def tenants(
     from kvpush_lab.scenarios.tenants import tenants
 
     tenants(seconds, objectives).announce()
+
+
+@scenario.command()
+def neighbours() -> None:
+    """Send costly requests as one tenant beside two others, while prefill is frozen and thawed. Needs no cluster."""
+    from kvpush_lab.scenarios.neighbours import neighbours
+
+    neighbours().announce()
 
 
 @scenario.command()
@@ -160,7 +230,9 @@ def day(
 ) -> None:
     """Simulate the router's scheduler and the autoscaler over a day-shaped load. Needs no cluster."""
     from kvpush_lab.scenarios.day import day
-    from kvpush_lab.traces import Workload, fitted, some_requests
+    from kvpush_lab.traces.files import some_requests
+    from kvpush_lab.traces.requests import fitted
+    from kvpush_lab.traces.synthetic import Workload
 
     parts = some_requests(chat, Workload.CHAT, skip, 2000), some_requests(code, Workload.CODE, skip, 1000)
     day([request for part in parts for request in fitted(part, 1)], engines, hours, seed).announce()
@@ -208,3 +280,13 @@ def pairing_at_scale(
     from kvpush_lab.scenarios.pairing_at_scale import pairing_at_scale
 
     pairing_at_scale(seeds).announce()
+
+
+@scenario.command()
+def fast_links(
+    seeds: Annotated[int, Option(min=1, max=100, help="How many fleets of each kind. Each figure is the worst.")] = 20,
+) -> None:
+    """Simulate a link that turns three times as slow, at EFA's speed and under 200 streams. Needs no cluster."""
+    from kvpush_lab.scenarios.fast_links import fast_links
+
+    fast_links(seeds).announce()

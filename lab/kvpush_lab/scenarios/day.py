@@ -5,12 +5,12 @@ import math
 from kvpush_lab.flaps import count_flaps
 from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import step
-from kvpush_lab.scenarios.stage import Verdict
-from kvpush_lab.serving_model.day import Day, arrivals, autoscaled_spec, serve_autoscaled
-from kvpush_lab.serving_model.fleet import System
-from kvpush_lab.serving_model.hindsight import engines_for_one_a_second, full_rate, measure_table
-from kvpush_lab.traces import Trace
-from kvpush_operator.api.spec import MOST_REPLICAS
+from kvpush_lab.scenarios.verdict import Verdict
+from kvpush_lab.simulator.day import Day, arrivals, autoscaled_spec, serve_autoscaled
+from kvpush_lab.simulator.fleet import System
+from kvpush_lab.simulator.hindsight import engines_for_one_a_second, full_rate, measure_table
+from kvpush_lab.traces.requests import Trace
+from kvpush_operator.api.autoscaling import MOST_REPLICAS
 
 OBJECTIVES, START_SECONDS, SHARE = Objectives(), 240, 0.95
 PEAK_LOAD = 0.75  # of what the engines could serve if they were never idle. The peak then needs about all of them
@@ -39,4 +39,4 @@ def day(lengths: Trace, engines: int, hours: float, seed: int) -> Verdict:
         "changes": len(ours.changes),
         "flaps": count_flaps(ours.changes, 2 * START_SECONDS),
     }
-    return Verdict(figures, TARGETS)
+    return Verdict(figures, targets=TARGETS)

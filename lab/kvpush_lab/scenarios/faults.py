@@ -45,7 +45,7 @@ class Pod:
         return sorted(found)
 
     def server(self) -> int:
-        """The container's first process, which is vLLM's API server."""
+        """The container's first process, which is the launcher."""
         return next(each for each in self.processes() if process_status(each, "NSpid").split()[-1] == "1")
 
     def signal(self, number: int, only: list[int] | None = None) -> None:

@@ -18,7 +18,7 @@ from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, connect
 from kvpush_common.open_files import allow_most_open_files
-from kvpush_common.router_contract import ACCOUNT_ROUTE
+from kvpush_common.router_contract import REPORT_ROUTE
 from kvpush_connector.contract import METRICS_ROUTE
 from kvpush_lab import deploy
 from kvpush_lab.cluster.control_plane import control_plane
@@ -29,12 +29,12 @@ from kvpush_lab.pretend_pods import PretendPods, pod_address, pretend_pods
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios import fleet_pods
-from kvpush_lab.scenarios.stage import Verdict
+from kvpush_lab.scenarios.verdict import Verdict
+from kvpush_operator.act.applier import KINDS_BY_NAME
 from kvpush_operator.api.profiles import Backend
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.manifests.children import build_children
 from kvpush_operator.manifests.installation import Installation
-from kvpush_operator.runtime.applier import KINDS_BY_NAME
 
 FEW, MANY = 50, 500
 SINGLES = 15
@@ -42,23 +42,26 @@ NAMESPACE = "default"
 QUIET_SECONDS = 10
 IDLE_SECONDS = 60
 PATIENCE_SECONDS = 900
+INVARIANTS = {
+    "rss_mib": ("<=", 300),
+    "idle_writes_per_minute": ("==", 0),
+}
 TARGETS = {
     "median_ms_to_statefulsets": ("<=", 200),
     "seconds_to_converge": ("<=", 90),
     "growth_vs_linear": ("<=", 1.5),
-    "rss_mib": ("<=", 300),
-    "idle_writes_per_minute": ("==", 0),
 }
-TARGETS_WITH_PODS = {f"{name}_with_pods": target for name, target in TARGETS.items()}
 
 
 def fleet(with_controllers: bool) -> Verdict:
     fetch_kubernetes()
     few, many = (_measure(count, with_controllers) for count in (FEW, MANY))
-    for suffix in ("",) if with_controllers else ("", "_with_pods"):
+    suffixes = ("",) if with_controllers else ("", "_with_pods")
+    for suffix in suffixes:
         growth = many[f"seconds_to_converge{suffix}"] / few[f"seconds_to_converge{suffix}"] / (MANY / FEW)
         many[f"growth_vs_linear{suffix}"] = round(growth, 2)
-    return Verdict({**many, f"with_{FEW}": few}, TARGETS if with_controllers else TARGETS | TARGETS_WITH_PODS)
+    bounds = ({name + suffix: it for name, it in each.items() for suffix in suffixes} for each in (INVARIANTS, TARGETS))
+    return Verdict({**many, f"with_{FEW}": few}, *bounds)
 
 
 def _measure(count: int, with_controllers: bool) -> dict[str, float]:
@@ -83,7 +86,7 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
             seconds = asyncio.run(_become_ready(count, server))
             began, before = time.monotonic(), server.requests.copy()
             with_pods = _figures(operator, seconds, "another")
-            for name, route in (("scrapes", METRICS_ROUTE), ("accounts", ACCOUNT_ROUTE)):
+            for name, route in (("scrapes", METRICS_ROUTE), ("accounts", REPORT_ROUTE)):
                 rounds = (server.requests[route] - before[route]) / (2 * count)  # each resource has two such pods
                 with_pods[f"seconds_between_{name}"] = round((time.monotonic() - began) / rounds, 1)
         with step("Restart the operator, which then lists everything at once"):

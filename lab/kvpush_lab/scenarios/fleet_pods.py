@@ -10,11 +10,11 @@ from prometheus_client import generate_latest
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube
-from kvpush_common.router_contract import ACCOUNT_ROUTE, Account, Contact
+from kvpush_common.router_contract import REPORT_ROUTE, Contact, RouterReport
 from kvpush_connector.contract import IDENTITY_ROUTE, METRICS_ROUTE, Connector, Identity, Role
 from kvpush_connector.metrics import PushMetrics, PushRecord
 from kvpush_lab.pretend_pods import PretendPods, pod_address
-from kvpush_router.metrics import Metrics
+from kvpush_router.telemetry.metrics import Metrics
 
 PODS_EACH = 4  # a prefill engine, a decode engine and two routers
 PODS_PER_NODE = 16
@@ -71,7 +71,7 @@ async def create_pods(kube: Kube, namespace: str, pods: list[Manifest]) -> None:
 
 def _router_pages(own: list[Manifest], metrics: bytes) -> Iterator[tuple[str, bytes]]:
     engines = (f"http://{pod['status']['podIP']}:{labels.HTTP_PORT}" for pod in own if _role(pod) != labels.ROUTER_ROLE)
-    yield ACCOUNT_ROUTE, msgspec.json.encode(Account(None, dict.fromkeys(engines, Contact.SERVING)))
+    yield REPORT_ROUTE, msgspec.json.encode(RouterReport(None, dict.fromkeys(engines, Contact.SERVING)))
     yield "/metrics", metrics
 
 

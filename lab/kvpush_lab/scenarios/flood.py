@@ -22,7 +22,7 @@ from kvpush_lab.errors import LabError
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios.flood_bodies import KINDS, Body
-from kvpush_lab.scenarios.stage import Verdict
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import Server, mock_stack
 
 MIB = 2**20
@@ -53,7 +53,7 @@ def flood() -> Verdict:
                 delays.append(round(1000 * delay))
                 results[name] = figures | {"peak_mib": peaks[-1], "delay_ms": delays[-1]}
     totals: Figures = {"peak_mib": max(peaks), "longest_delay_ms": max(delays)}
-    return Verdict({**results, **totals}, {"peak_mib": ("<=", 511), "longest_delay_ms": ("<=", 250)})
+    return Verdict({**results, **totals}, {"peak_mib": ("<=", 511)}, {"longest_delay_ms": ("<=", 250)})
 
 
 async def _beside_streams(
@@ -88,10 +88,10 @@ async def _send(session: aiohttp.ClientSession, router: Server, body: Body) -> i
 
 async def _send_together(session: aiohttp.ClientSession, router: Server, bodies: list[Body]) -> Figures:
     """Some may be turned away with a 429."""
-    statuses = Counter(await asyncio.gather(*(_send(session, router, body) for body in bodies)))
-    if statuses.keys() - {200, 429}:
-        raise LabError(f"the flood got the statuses {dict(statuses)}")
-    return {"at_once": len(bodies), "served": statuses[200]}
+    statuses = await asyncio.gather(*(_send(session, router, body) for body in bodies))
+    if wrong := Counter(got for got, body in zip(statuses, bodies, strict=True) if got not in (body.status, 429)):
+        raise LabError(f"the flood got the statuses {dict(wrong)}")
+    return {"at_once": len(bodies), "served": statuses.count(200)}
 
 
 def _mix(size: str) -> list[Body]:
@@ -104,7 +104,7 @@ async def _send_bodies(size: str, session: aiohttp.ClientSession, router: Server
     await _send(session, router, KINDS["text"](2 * MIB))  # which starts the parser's process
     for kind, body in zip(KINDS, bodies, strict=False):
         began = time.monotonic()
-        if (status := await _send(session, router, body)) != 200:
+        if (status := await _send(session, router, body)) != body.status:
             raise LabError(f"a body of {kind} got {status}")
         milliseconds[kind] = round(1000 * (time.monotonic() - began))
     return {"milliseconds": milliseconds} | await _send_together(session, router, bodies)

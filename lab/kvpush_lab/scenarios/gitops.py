@@ -25,7 +25,8 @@ from kvpush_lab.processes import Daemon, wait_until
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios.chaos_load import ChaosLoad
 from kvpush_lab.scenarios.load import background_load
-from kvpush_lab.scenarios.stage import Verdict, count_failures
+from kvpush_lab.scenarios.stage import count_failures
+from kvpush_lab.scenarios.verdict import Verdict
 
 NAME = "qwen"
 EXAMPLES = paths.CHECKOUT / "examples" / "argocd"

@@ -11,7 +11,7 @@ from kvpush_lab.bench.router_cost import cpu_per_request
 from kvpush_lab.client import Scrape
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import step
-from kvpush_lab.scenarios.stage import Verdict
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import Server, mock_stack
 
 SMALL, LARGE = 2, 256
@@ -43,8 +43,8 @@ def large_fleet() -> Verdict:
         "request_cost_ratio": max(map(median, ratios.values())),
         "fallbacks": fallbacks,
     }
-    targets = {"request_cost_ratio": ("<=", 1.3), "idle_share_of_a_core": ("<=", 0.05), "fallbacks": ("==", 0)}
-    return Verdict(figures, targets | {"warm_pairs_when_healthy": (">=", LARGE)})
+    targets = {"request_cost_ratio": ("<=", 1.3), "idle_share_of_a_core": ("<=", 0.05)}
+    return Verdict(figures, {"fallbacks": ("==", 0), "warm_pairs_when_healthy": (">=", LARGE)}, targets)
 
 
 def _warm_pairs(router: Server) -> float:

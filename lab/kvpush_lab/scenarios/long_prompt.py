@@ -11,7 +11,8 @@ from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.engines import Model
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios.faults import Pod
-from kvpush_lab.scenarios.stage import Verdict, deployed
+from kvpush_lab.scenarios.stage import deployed
+from kvpush_lab.scenarios.verdict import Verdict
 
 LONG_TOKENS, MEGABITS = 32_768, 17  # 64 MiB of KV, which takes 32 s
 STEP_TOKENS, TOKEN_MS = 2048, 5  # the model's chunk, which takes 10.2 s

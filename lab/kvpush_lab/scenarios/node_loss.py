@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from kvpush_common import labels
-from kvpush_common.router_contract import ACCOUNT_ROUTE
+from kvpush_common.router_contract import REPORT_ROUTE
 from kvpush_connector.contract import QUARANTINED_BLOCKS_METRIC, Role
 from kvpush_lab import client, deploy
 from kvpush_lab.cluster import layout
@@ -26,7 +26,8 @@ from kvpush_lab.scenarios import faults
 from kvpush_lab.scenarios.chaos_load import ChaosLoad
 from kvpush_lab.scenarios.load import Exchange, background_load
 from kvpush_lab.scenarios.reference import count_wrong_answers
-from kvpush_lab.scenarios.stage import Verdict, count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.stage import count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_operator.api.spec import Recovery
 from kvpush_operator.views.nodes import OUT_OF_SERVICE_TAINT, Node
 from kvpush_operator.views.pods import Pod
@@ -51,9 +52,9 @@ ZEROES = (
     "old_engines_used_after_return",
     "quarantined_blocks_at_end",
 )
-TARGETS = {"seconds_to_degraded": ("<=", 20), "seconds_to_replacement_pods": ("<=", 120)} | dict.fromkeys(
-    ZEROES, ("==", 0)
-)
+TARGETS = {"seconds_to_degraded": ("<=", 20), "seconds_to_replacement_pods": ("<=", 120)}
+# The last shows that the quarantine was tried at all.
+INVARIANTS = dict.fromkeys(ZEROES, ("==", 0)) | {"quarantined_blocks_at_most": (">=", 1)}
 
 
 class Story:
@@ -76,7 +77,7 @@ class Story:
 
             def have_stopped() -> bool:
                 routers = deploy.pod_urls(self._kubectl, NAME, labels.ROUTER_ROLE).values()
-                used.update(url for each in routers for url in client.request_json(each + ACCOUNT_ROUTE)["endpoints"])
+                used.update(url for each in routers for url in client.request_json(each + REPORT_ROUTE)["endpoints"])
                 return self._is_reachable(FIRST) and not any(client.try_json(f"{pod.url}/version") for pod in lost)
 
             wait_until(have_stopped, "the old engines to stop", PATIENCE_SECONDS)
@@ -239,4 +240,4 @@ def node_loss(kubectl: Kubectl) -> Verdict:
         "failed_requests_with_a_survivor": count_failures(with_a_survivor),
         "wrong_answers": count_wrong_answers(exchanges),
     }
-    return Verdict(figures, TARGETS | {"quarantined_blocks_at_most": (">=", 1)})  # or the quarantine was never tried
+    return Verdict(figures, INVARIANTS, TARGETS)

@@ -8,8 +8,8 @@ from statistics import mean
 
 from kvpush_common.plan import CONFIG_MAP_KEY
 from kvpush_lab.progress import console, step
-from kvpush_lab.scenarios.stage import Verdict
-from kvpush_lab.simulation import Network, Simulation, Tally
+from kvpush_lab.scenarios.verdict import Verdict
+from kvpush_lab.simulator.pairing import Network, Simulation, Tally
 
 PLAN_MILLISECONDS = {8: 100, 64: 100, 256: 1000}
 ROUGH = Network(layer_costs=(1, 1.3, 1.6, 2), bad_links=0.05, bad_node=True, churn_seconds=60)
@@ -20,7 +20,7 @@ LEARNING_SECONDS, MEASURED_SECONDS = 120, 600
 def pairing_at_scale(seeds: int) -> Verdict:
     """Each figure is the worst of the seeds."""
     figures: dict[str, object] = {"simulated": True, "seeds": seeds}
-    targets: dict[str, tuple[str, float]] = {}
+    bounds: dict[str, tuple[str, float]] = {}
     with ProcessPoolExecutor() as processes:
         for size, milliseconds in PLAN_MILLISECONDS.items():
             with step(f"Simulate {size} by {size} engines"):
@@ -29,8 +29,9 @@ def pairing_at_scale(seeds: int) -> Verdict:
             for name in runs[0]:
                 console.print(f"{name}_{size}, by seed:", *(run[name] for run in runs))
                 figures[f"{name}_{size}"] = max(run[name] for run in runs)
-                targets[f"{name}_{size}"] = "<=", most.get(name, 1.05)
-    return Verdict(figures, targets)
+                bounds[f"{name}_{size}"] = "<=", most.get(name, 1.05)
+    timed = {name: bound for name, bound in bounds.items() if name.startswith("slowest_plan_ms")}
+    return Verdict(figures, {name: bound for name, bound in bounds.items() if name not in timed}, timed)
 
 
 def simulate(size: int, seed: int) -> dict[str, float]:

@@ -16,7 +16,8 @@ from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import Exchange, background_load, random_tokens
 from kvpush_lab.scenarios.reference import count_wrong_answers
-from kvpush_lab.scenarios.stage import Verdict, count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.stage import count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_operator.views.pods import Pod
 
 NAME = "rollout"
@@ -26,7 +27,7 @@ PROMISES = (
     "failed_requests",
     "wrong_answers",
     "cross_key_pairs",
-    "engine_restarts_on_upgrade",
+    "unsafe_engines_after_upgrade",
     "engines_stopped_for_no_node",
 )
 STUCK_POD_SECONDS = 30  # so that the drain does not wait for ten minutes
@@ -40,9 +41,9 @@ class Story:
         self._note_keys()
 
     def tell(self) -> int:
-        """Returns how many engines the operator's upgrade restarted."""
-        restarts = self._upgrade_the_operator()
-        self._edit("Change the pairing key at 2P2D, with no spare GPU", model={"revision": "second"})
+        """Returns how many of the first release's engines outlasted the upgrade, which should roll them all."""
+        left = self._upgrade_the_operator()
+        self._edit("Move to the newest vLLM at 2P2D, with no spare GPU", engine={"image": images.VLLM})
         self._break_and_revert()
         self._edit("Scale down to 1P1D", prefill={"replicas": 1}, decode={"replicas": 1})
         self._edit("Scale up to 1P2D", decode={"replicas": 2})
@@ -54,7 +55,7 @@ class Story:
         with step("Restart the routers"):
             self._kubectl("rollout", "restart", f"deployment/{NAME}-router")
             self._wait_for_routers()
-        return restarts
+        return left
 
     def _edit(self, title: str, **spec: Any) -> None:
         with step(title):
@@ -101,7 +102,7 @@ class Story:
             deploy.install_chart(self._kubectl, "--wait", "--timeout=200s")
             wait_until(lambda: router_image().endswith(images.KVPUSH_TAG), "the new operator to lead", interval=1)
             self._wait_for_routers()
-            return len(before - deploy.engine_containers(self._kubectl, NAME))
+            return len(before & deploy.engine_containers(self._kubectl, NAME))
 
     def _patch(self, **spec: Any) -> None:
         self._kubectl.patch("di", NAME, {"spec": spec})
@@ -122,13 +123,14 @@ class Story:
 
 def rollout(kubectl: Kubectl) -> Verdict:
     two = HALF_A_NODE | {"replicas": 2}
-    settings = {"placement": {"zone": "us-west-2a"}, "router": {"minRemotePrefillTokens": 0}}
+    settings: dict[str, Any] = {"placement": {"zone": "us-west-2a"}, "router": {"minRemotePrefillTokens": 0}}
+    settings["engine"] = {"image": images.OLDER_VLLM}
     with (
         deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, (), prefill=two, decode=two, **settings)) as url,
         background_load(url, _requests(), clients=4) as exchanges,
     ):
         story = Story(kubectl, exchanges)
-        restarts = story.tell()
+        left = story.tell()
 
     def key_of(pod: str) -> str:
         return story.keys[pod.rpartition("-")[0]]
@@ -139,7 +141,7 @@ def rollout(kubectl: Kubectl) -> Verdict:
         "failed_requests": count_failures(exchanges),
         "wrong_answers": count_wrong_answers(exchanges),
         "cross_key_pairs": sum(key_of(exchange.prefill) != key_of(exchange.engine) for exchange in split),
-        "engine_restarts_on_upgrade": restarts,
+        "unsafe_engines_after_upgrade": left,
         "engines_stopped_for_no_node": story.stopped_for_nothing,
         "served_on_one_engine": len(exchanges) - len(split),
         "slowest_first_token_seconds": round(max(exchange.ttft for exchange in exchanges), 1),

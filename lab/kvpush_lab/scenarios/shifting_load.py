@@ -1,15 +1,19 @@
 """Four engines serve chat, then code, then chat again. kvpush moves the work, and its rivals cannot."""
 
-from kvpush_lab.bench.contest import POLICIES, Run, best, contest, count_differences, fixed_splits
+from kvpush_lab.bench.contest import Run, best, contest, count_differences, fixed_splits
 from kvpush_lab.errors import LabError
 from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import console, step
-from kvpush_lab.scenarios.stage import Verdict
-from kvpush_lab.serving_model.fleet import expected_share
-from kvpush_lab.traces import Trace, fitted, in_turn
+from kvpush_lab.scenarios.verdict import Verdict
+from kvpush_lab.simulator.balancer import Policy
+from kvpush_lab.simulator.fleet import expected_share
+from kvpush_lab.traces.requests import Trace, fitted, in_turn
 
 ENGINES, OBJECTIVES = 4, Objectives()
 FIXED_SPLIT_MEETS = 0.7  # the middle of the range that the rate is chosen for
+INVARIANTS = {
+    **dict.fromkeys(("engine_restarts", "wrong_answers", "failed_requests"), ("==", 0)),
+}
 TARGETS = {
     "best_fixed_split_met": (">=", 0.6),
     "best_fixed_split_missed": (">=", 0.2),
@@ -17,7 +21,6 @@ TARGETS = {
     "goodput_vs_unsplit": (">=", 1.25),
     "worst_single_trace_vs_best": (">=", 0.97),
     "worst_simulation_error": ("<=", 0.1),
-    **dict.fromkeys(("engine_restarts", "wrong_answers", "failed_requests"), ("==", 0)),
 }
 
 
@@ -46,7 +49,7 @@ def shifting_load(chat: Trace, code: Trace, per_second: float | None) -> Verdict
         for name, trace in traces.items():
             console.print(f"The {name} trace, at {per_second} requests a second")
             ours[name], *others = runs = [it.split(system, trace) for system in (it.ours, *it.fixed_splits)]
-            fixed[name], unsplit[name] = best(others), best([it.unsplit(policy, trace) for policy in POLICIES])
+            fixed[name], unsplit[name] = best(others), best([it.unsplit(policy, trace) for policy in Policy])
             if unsplit[name].real.failed:
                 raise LabError(f"{unsplit[name].name} failed requests, so their answers cannot be checked")
             wrong += sum(count_differences(run, unsplit[name]) for run in runs)
@@ -56,7 +59,7 @@ def shifting_load(chat: Trace, code: Trace, per_second: float | None) -> Verdict
     def ratio(name: str, *rivals: dict[str, Run]) -> float:
         return round(ours[name].real.met / max(1e-3, *(each[name].real.met for each in rivals)), 3)
 
-    errors = [abs((run.simulated_met or 0) / max(1e-3, run.real.met) - 1) for run in split_runs]
+    errors = [abs(run.simulated_met / max(1e-3, run.real.met) - 1) for run in split_runs]
     figures: dict[str, object] = {
         "requests_per_second": per_second,
         "met": ours["shifting"].real.met,
@@ -72,4 +75,4 @@ def shifting_load(chat: Trace, code: Trace, per_second: float | None) -> Verdict
         "wrong_answers": wrong,
         "failed_requests": sum(run.real.failed for run in ours.values()),
     }
-    return Verdict(figures, TARGETS)
+    return Verdict(figures, INVARIANTS, TARGETS)

@@ -24,7 +24,8 @@ from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import Exchange, background_load
 from kvpush_lab.scenarios.pairing_watch import PairingWatch, watching_pairing
 from kvpush_lab.scenarios.slow_link_figures import Phase, Repeat, Story, draw
-from kvpush_lab.scenarios.stage import Verdict, count_failures, deployed
+from kvpush_lab.scenarios.stage import count_failures, deployed
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import KVPUSH
 
 NAME = "slow-link"
@@ -43,10 +44,9 @@ MOST = {
     "even_links_vs_uniform": (1.03, 1.05),
     "load_imbalance": (1.2, 1.2),
     "false_alarms": (0, 0),
-    "failed_requests": (0, 0),
 }
-# These show that the fault hurts when nothing avoids it. Without them, a link that was never slowed would pass.
-LEAST = {"slowed_pair_vs_healthy": 3, "p90_uniform_vs_latency": 2}
+# The first shows that the fault hurts. Without it, a link that was never slowed would pass.
+INVARIANTS = {"slowed_pair_vs_healthy": (">=", 3), "failed_requests": ("==", 0)}
 
 
 @dataclass
@@ -118,7 +118,7 @@ def slow_link(kubectl: Kubectl, repeats: int, is_busy: bool, plot: Path | None, 
         "busy": is_busy,
     }
     targets = {name: ("<=", float(most[is_busy])) for name, most in MOST.items()}
-    return Verdict(figures, targets | {name: (">=", least) for name, least in LEAST.items()})
+    return Verdict(figures, INVARIANTS, targets | {"p90_uniform_vs_latency": (">=", 2)})
 
 
 @contextlib.contextmanager

@@ -21,8 +21,9 @@ from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.apis import Api, Json
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import Exchange, background_load, stream
-from kvpush_lab.scenarios.stage import Verdict, count_failures, deployed
-from kvpush_router.execution.timeline import Stage
+from kvpush_lab.scenarios.stage import count_failures, deployed
+from kvpush_lab.scenarios.verdict import Verdict
+from kvpush_router.telemetry.timeline import Stage
 
 NAME, SLOTS = "timed", 2
 USUAL_TOKENS, LONG_TOKENS, ANSWER_TOKENS = 1024, 20_000, 8

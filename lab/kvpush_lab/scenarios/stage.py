@@ -1,50 +1,27 @@
-"""The set-up and the verdict that all scenarios share."""
+"""The set-up that all scenarios share."""
 
-import json
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
 from kvpush_common.kinds import Manifest
 from kvpush_lab import deploy, paths
 from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.cluster.lifecycle import Cluster
+from kvpush_lab.fetch.engine import fetch_engine, vllm_overlay
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import console, step
-from kvpush_lab.releases import unpack_release
+from kvpush_lab.releases import RELEASES_VLLM, unpack_release
 from kvpush_lab.scenarios.load import End, Exchange
-
-COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {"==": operator.eq, "<=": operator.le, ">=": operator.ge}
-
-
-@dataclass
-class Verdict:
-    figures: dict[str, object]
-    targets: Mapping[str, tuple[str, float]] = field(default_factory=dict)
-
-    @property
-    def broken(self) -> list[str]:
-        return [
-            f"{name} is {self.figures[name]}, and should be {sign} {target:g}"
-            for name, (sign, target) in self.targets.items()
-            if self.figures[name] is None or not COMPARISONS[sign](self.figures[name], target)
-        ]
-
-    def announce(self) -> None:
-        for promise in self.broken:
-            console.print(f"Broken: {promise}")
-        print(json.dumps(self.figures), flush=True)
-        if self.broken:
-            raise SystemExit(1)
 
 
 @contextmanager
 def lab_cluster(release: str | None = None, has_small_nodes: bool = False) -> Iterator[Kubectl]:
     """Yields the running cluster, or else a new one, with today's chart installed, or that release's with its code."""
     chart = unpack_release(release) / "charts" / "kvpush" if release else paths.CHART
+    if release:  # its vLLM is fetched now, because the cluster's network has no way out
+        fetch_engine()
+        vllm_overlay(RELEASES_VLLM)
     cluster = Cluster(has_small_nodes=has_small_nodes)
     kubectl = cluster.kubectl
     with cluster.network() if cluster.hub_pid else cluster.running():

@@ -13,10 +13,12 @@ from kvpush_lab.bench.contest import ENGINE_FLAGS, MODEL
 from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import End
-from kvpush_lab.scenarios.stage import Verdict, count_failures
+from kvpush_lab.scenarios.stage import count_failures
 from kvpush_lab.scenarios.tenant_load import TenantKeys, TenantLoad
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import Stack, process_stack
-from kvpush_lab.traces import Trace, Workload, fitted, synthetic_trace
+from kvpush_lab.traces.requests import Trace, fitted
+from kvpush_lab.traces.synthetic import Workload, synthetic_trace
 
 QUIET, GREEDY, HEAVY = "quiet", "greedy", "heavy"
 HEAVY_WEIGHT = 3
@@ -24,13 +26,15 @@ FLOOD, QUIET_SHARE = 10, 0.1  # of the capacity
 PROBING_RATE, PROBING_SECONDS = 25, 25  # more than the engines can serve, to find their capacity
 WARM_SECONDS = 10  # which no throughput counts
 QUIET_PATIENCE_SECONDS = 10  # after a run's end. A request that has no token by then counts with its time so far
-TARGETS = {
-    "quiet_tenant_p90_ttft_vs_alone": ("<=", 2),
+INVARIANTS = {
     "share_error": ("<=", 0.1),
-    "throughput_vs_no_tenants": (">=", 0.95),
     "failed_during_key_rotation": ("==", 0),
     "key_rotations": (">=", 4),
     "quiet_p90_vs_alone_with_no_tenants": (">=", 5),  # or the flood was none
+}
+TARGETS = {
+    "quiet_tenant_p90_ttft_vs_alone": ("<=", 2),
+    "throughput_vs_no_tenants": (">=", 0.95),
 }
 
 
@@ -119,4 +123,4 @@ def tenants(seconds: float, has_objectives: bool) -> Verdict:
         "failed_during_key_rotation": sum(each("failed")),
         "key_rotations": story.keys.rotations,
     }
-    return Verdict(figures | {str(workload): flood for workload, flood in floods.items()}, TARGETS)
+    return Verdict(figures | {str(workload): flood for workload, flood in floods.items()}, INVARIANTS, TARGETS)

@@ -21,7 +21,8 @@ from kvpush_lab.processes import run, wait_until
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import End, Exchange, background_load
-from kvpush_lab.scenarios.stage import Verdict, count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.stage import count_failures, deployed, wait_for_split_requests
+from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.scenarios.wide_load import LONG_ANSWER_TOKENS, TIE, WideLoad, compare_with_one_rank
 from kvpush_lab.stack import KVPUSH
 from kvpush_operator.engines import Engine, engines_of
@@ -29,13 +30,15 @@ from kvpush_operator.views import pods
 
 CLIENTS, STEADY_REQUESTS = 6, 200
 NEVER = ("wrong_answers", "hung_requests", "failed_requests", "leaked_blocks", "pods_that_outlived_a_peer")
-TARGETS = {
+INVARIANTS = {
     **dict.fromkeys(NEVER, ("==", 0)),
-    "endpoint_imbalance": ("<=", 1.2),
     "split_share": (">=", 0.95),
     "engines_on_two_nodes": ("==", 3),
     "resumed_streams": (">=", 2),
     "verified": ("==", 2),
+}
+TARGETS = {
+    "endpoint_imbalance": ("<=", 1.2),
 }
 IN_THEIR_ZONE = {"zone": "us-west-2a"}  # the small nodes'. Or the first pod might take the others to another
 
@@ -173,4 +176,4 @@ def wide(kubectl: Kubectl) -> Verdict:
         "longest_gap_seconds": round(max(exchange.longest_gap for exchange in exchanges), 1),
         "slowest_first_token_seconds": round(max(exchange.ttft for exchange in exchanges), 1),
     }
-    return Verdict(figures, TARGETS)
+    return Verdict(figures, INVARIANTS, TARGETS)

@@ -4,6 +4,7 @@ It is installed only into the lab's engine environment. The API server, the sche
 the real ones; the plugin supplies a platform, an attention backend and the few kernels that the wheel lacks.
 """
 
+import os
 import sys
 import time
 from functools import partial, partialmethod
@@ -11,6 +12,8 @@ from unittest.mock import Mock
 
 
 def platform_class() -> str:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "kvpush_lab_vllm.gpu.platform.InterpretedPlatform"
     return "kvpush_lab_vllm.platform.LabPlatform"
 
 

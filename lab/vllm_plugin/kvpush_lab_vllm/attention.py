@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 # A GPU's results vary a little with the batch and the kernel. This adds that much relative noise to each output.
 NOISE = float(os.environ.get("KVPUSH_LAB_NOISE", "0"))
@@ -116,6 +117,10 @@ class TorchAttentionBackend(AttentionBackend):
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"  # vLLM accepts only the names in its AttentionBackendEnum
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, KVCacheLayout.BLHNC, KVCacheLayout.BHLNC
 
     @staticmethod
     def get_impl_cls() -> type[TorchAttention]:

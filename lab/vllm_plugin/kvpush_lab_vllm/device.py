@@ -16,6 +16,7 @@ class Device:
         self.idle_at = 0.0
         self._late_work: Callable[[], None] | None = None
         self._lock = threading.Lock()
+        self._awaited: list[Callable[[], None]] = []
 
     def book_step(self, seconds: float) -> None:
         self.output_ready_at = self.idle_at = max(self.launched_at, self.idle_at) + seconds
@@ -25,6 +26,16 @@ class Device:
         self.idle_at += seconds
         self._late_work = work
         threading.Timer(self.idle_at - time.monotonic(), self._finish, [work]).start()
+
+    def wait_for_other_stream(self, due_at: float, finish: Callable[[], None]) -> None:
+        """Orders later work and events after something that ends then. The thread that launches them does not wait."""
+        self.idle_at = max(self.idle_at, due_at)
+        self._awaited.append(finish)
+
+    def finish_awaited(self) -> None:
+        """Call it before a forward pass, which the CPU computes at once."""
+        while self._awaited:
+            self._awaited.pop(0)()
 
     def finish_late_work(self) -> None:
         """Does the late work now, because something that a GPU would queue behind it needs the result."""
@@ -46,6 +57,10 @@ class Event:
 
     def record(self) -> None:
         self._due = DEVICE.idle_at
+
+    def synchronize(self) -> None:
+        time.sleep(max(0.0, self._due - time.monotonic()))
+        self.query()
 
     def query(self) -> bool:
         if time.monotonic() < self._due:

@@ -30,6 +30,16 @@ class LatentBatchBuilder(BatchBuilder):
 
 
 class LatentAttention(CPUMLAImpl):
+    def do_kv_cache_update(
+        self, latent: Any, rotary: Any, kv_cache: torch.Tensor, slot_mapping: torch.Tensor, *more: Any, **named: Any
+    ) -> None:
+        """vLLM's own for the CPU assumes that a layer's blocks are side by side."""
+        if kv_cache.numel():
+            tokens = torch.nonzero(slot_mapping.flatten() >= 0).flatten()  # padding has a negative slot
+            slots, block_size = slot_mapping.flatten()[tokens], kv_cache.shape[-2]
+            values = torch.cat((latent[tokens], rotary[tokens].squeeze(1)), dim=-1)
+            kv_cache.view(-1, *kv_cache.shape[-2:])[slots // block_size, slots % block_size] = values
+
     def forward_mqa(self, q: Any, kv_cache: torch.Tensor, attn_metadata: Batch, layer: Any) -> Any:
         """Every head attends to the same latent vectors, which are both the keys and the values."""
         by_head = (torch.cat(q, dim=-1) if isinstance(q, tuple) else q).transpose(0, 1)

@@ -71,11 +71,16 @@ def mamba_chunk_scan_fwd_cpu(
     d: Tensor,
     z: None,
     starts: Tensor,
+    chunk_states: Tensor | None = None,
+    chunk_starts: Tensor | None = None,
 ) -> None:
-    """A run of prompt tokens for each request."""
-    for state, edges in zip(states, pairwise(starts.tolist()), strict=True):
-        tokens = slice(*edges)
+    """A run of prompt tokens for each request. Since vLLM 0.36 it may ask for the state after each chunk too."""
+    edges = starts if chunk_states is None or chunk_starts is None else chunk_starts
+    for number, (start, stop) in enumerate(pairwise(edges.tolist())):
+        state, tokens = states[int((starts[1:] <= start).sum())], slice(start, stop)
         out[tokens] = _scan(state, x[tokens], dt[tokens], a, b[tokens], c[tokens], d)
+        if chunk_states is not None:
+            chunk_states[number] = state
 
 
 def _scan(state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:

@@ -7,12 +7,15 @@ is submitted, unless something waits for it. So a block that is reused too early
 import ctypes
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
-COPY_SECONDS = 0.2
+from kvpush_lab_vllm.device import DEVICE
+
+COPY_SECONDS = 0.8  # longer than two requests take, so that a third reuses blocks that are still being stored
 Page = tuple[tuple[int, int], int, int]  # its key in the tier, and its address and size in the cache
 
 
@@ -51,6 +54,11 @@ class CopyWorker(OffloadingWorker):
         self.wait({job for job, copy in self._running.items() if copy.due_at <= time.monotonic()})
         ended, self._ended = self._ended, []
         return ended
+
+    def make_compute_wait(self, job_ids: set[int]) -> None:
+        """Since vLLM 0.36, only the GPU's own stream waits for a block that is about to be reused."""
+        due_at = max((self._running[job].due_at for job in job_ids & self._running.keys()), default=0)
+        DEVICE.wait_for_other_stream(due_at, partial(self.wait, set(job_ids)))
 
     def wait(self, job_ids: set[int]) -> None:
         for job in sorted(job_ids & self._running.keys()):

@@ -1,13 +1,16 @@
 """A model with no weights and a real-sized KV cache, which takes as long as a GPU would.
 
-A step lasts `pace_base_ms + pace_token_ms * tokens`. Like real KV, what a token leaves in the cache depends on every
-token before it: a running checksum, stamped into the key and the value of each head of each layer. The next token is
-a hash of the newest stamp in every block, head and layer, so KV that is missing, stale, partial or misplaced changes
-the text. The text does not depend on chunking, batching or tensor parallelism.
+A step lasts `pace_base_ms + pace_token_ms * tokens`, and `pace_more` may give the other terms of a `StepCost`.
+
+Like real KV, what a token leaves in the cache depends on every token before it: a running checksum, stamped into the
+key and the value of each head of each layer. The next token is a hash of the newest stamp in every block, head and
+layer, so KV that is missing, stale, partial or misplaced changes the text. The text does not depend on chunking,
+batching or tensor parallelism.
 
 With `pace_draft_ms`, the last layer acts as an EAGLE drafter's does: its KV is ready that long after the step's output.
 """
 
+import random
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,9 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 
+from kvpush_lab_vllm import compiles
 from kvpush_lab_vllm.device import DEVICE
+from kvpush_lab_vllm.step_cost import StepCost
 
 MODULUS = 2**31 - 1
 FIRST_ORDINARY_TOKEN = 1000  # below this lie special tokens and lone bytes
@@ -27,10 +32,14 @@ class PacedForCausalLM(torch.nn.Module):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
-        self.ranks = get_tp_group()
+        if getattr(config, "pace_draft_ms", 0):
+            _declare_drafter()
+        self.cost = StepCost(config.pace_base_ms / 1e3, config.pace_token_ms / 1e3, **getattr(config, "pace_more", {}))
+        self.chance, self.ranks = random.Random(), get_tp_group()
         heads = config.num_key_value_heads // self.ranks.world_size
         head_numbers = self.ranks.rank_in_group * heads + np.arange(heads)
         firsts = np.arange(config.num_hidden_layers)[:, None] * config.num_key_value_heads
+        firsts += getattr(config, "pace_seed", 0)  # which stands for other weights
         self.salts = (firsts + head_numbers + 1) * 2_654_435_761 % MODULUS  # [layer, head]
         self.layers = torch.nn.ModuleList(
             Attention(
@@ -55,10 +64,14 @@ class PacedForCausalLM(torch.nn.Module):
         inputs_embeds: Any = None,
     ) -> torch.Tensor:
         DEVICE.finish_late_work()
-        DEVICE.book_step((self.config.pace_base_ms + self.config.pace_token_ms * len(input_ids)) / 1e3)
+        compiles.compile_if_asked()
+        batches = get_forward_context().attn_metadata  # none in vLLM's trial steps
+        batch = batches[self.layers[0].layer_name].common if batches else None
+        context_tokens = int(batch.seq_lens.sum()) if batch else 0
+        attention_pairs = int(positions.sum()) + len(positions)
+        DEVICE.book_step(self.cost.seconds(len(input_ids), context_tokens, attention_pairs, self.chance))
         next_tokens = np.zeros((len(input_ids), 1), np.int64)
-        if batches := get_forward_context().attn_metadata:
-            batch = batches[self.layers[0].layer_name].common
+        if batch:
             # [block, head, slot, 2]: the first word of the key and the last of the value.
             words = [layer.kv_cache.view(torch.int32).numpy() for layer in self.layers]
             stamps = [layer[..., :: layer.shape[-1] - 1] for layer in words]
@@ -113,6 +126,13 @@ class PacedForCausalLM(torch.nn.Module):
 
     def load_weights(self, weights: Any) -> set[str]:
         return set()
+
+
+def _declare_drafter() -> None:
+    """Tells the connector of the drafter, which no speculative config shows here. Its core must be in this process."""
+    from kvpush_connector.vllm_adapter import layout
+
+    layout.has_drafter = lambda config: True
 
 
 def _hold_back(layer: NDArray[Any], batch: Any, seconds: float) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from kvpush_lab_vllm import experts, mamba, offload
+from kvpush_lab_vllm import experts, mamba, offload, paced_link
 from kvpush_lab_vllm.ngram import NgramRunner
 from kvpush_lab_vllm.platform import LabPlatform
 from kvpush_lab_vllm.runner import LabRunner
@@ -23,6 +23,8 @@ class LabWorker(CPUWorker):
                 offload.install()
             (backend,) = settings.get("backends", ["UCX"])
             _let_nixl_sleep(NIXL_IDLE_WAIT_MICROSECONDS[backend])
+            if block_ms := getattr(self.model_config.hf_config, "pace_push_block_ms", 0):
+                paced_link.install(block_ms / 1e3)
         if self.model_config.is_moe:
             experts.install()
         if self.model_config.is_hybrid:

@@ -1,11 +1,17 @@
 import json
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 
-from kvpush_lab.bench.replay import prompt_for
 from kvpush_lab.errors import LabError
 from kvpush_lab.goodput import Objectives, Served, summarise
-from kvpush_lab.traces import TracedRequest, Workload, fitted, in_turn, read_trace, some_requests
+from kvpush_lab.traces.files import read_trace, some_requests, some_sessions
+from kvpush_lab.traces.requests import TracedRequest, fitted, in_turn
+from kvpush_lab.traces.sessions import trace_of
+from kvpush_lab.traces.synthetic import Workload
+from kvpush_lab.traces.text import messages_for, prompt_for
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 AZURE = [HEADER, "2023-11-16 18:17:04.5000000,30,8", "2023-11-16 18:17:03.0000000,4808,10"]
@@ -53,3 +59,45 @@ def test_goodput_counts_only_requests_that_meet_both_objectives():
     served = [Served(1, 0.03, "split"), Served(3, 0.03, "split"), Served(1, 0.05, "split"), Served()]
     summary = summarise(served, 2, Objectives())
     assert (summary.met, summary.goodput, summary.failed) == (0.25, 0.5, 1)
+
+
+def session_file(*prompts, system_tokens=128):
+    turns = [{"type": "n", "out": 70, "think_time": 9000 * n, "hash_ids": ids} for n, ids in enumerate(prompts)]
+    requests = [*turns, {"type": "subagent", "requests": []}]
+    return json.dumps({"block_size": 64, "tool_tokens": 64, "system_tokens": system_tokens, "requests": requests})
+
+
+def common_words(one, other):
+    words = (" ".join(message["content"] for message in messages_for(each, 0)).split() for each in (one, other))
+    return len(os.path.commonprefix(list(words)))  # noqa: RUF071
+
+
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_sessions_share_the_system_prompt_and_each_turn_what_its_blocks_share(tmp_path, is_archive):
+    (folder := tmp_path / "sessions").mkdir()
+    edited = [1, 2, 3, 4, 5, 6, 7, 8, 9, 20, 21, 22]
+    (folder / "a.json").write_text(session_file([1, 2, 3, 4, 5], list(range(1, 12)), edited), "utf-8-sig")
+    (folder / "b.json").write_text(session_file([1, 2, 3, 4, 5, 6], system_tokens=192))
+    path = Path(shutil.make_archive(folder, "xztar", folder)) if is_archive else folder
+    first, second, third, other = trace_of(some_sessions(path, 2, 9, 10**6), 1)
+    assert [each.pause for each in (first, second, third, other)] == [None, 300, 300, None]
+    assert [message["role"] for message in messages_for(second, 1)] == ["system", "user", "assistant", "user"]
+    assert messages_for(second, 1)[:2] == messages_for(first, 0)
+    blocks = [common_words(*pair) / 64 for pair in ((first, other), (first, second), (second, third))]
+    assert blocks == pytest.approx([3, 5, 9], abs=0.4)  # less the chat template's tokens
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "a.json in .* is no session"),
+        ('{"requests": []}', "missing required field `block_size`"),
+        (session_file(list(range(99))), "has 0 sessions that fit 1,000 tokens, and 1 are needed"),
+    ],
+)
+def test_a_bad_session_is_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(LabError, match=cause):
+        some_sessions(tmp_path, 1, 9, 1000)
+    with pytest.raises(LabError, match="neither a folder nor a whole tar archive"):
+        some_sessions(tmp_path / "a.json", 1, 9, 1000)

@@ -1,0 +1,1 @@
+../../vllm_plugin/kvpush_lab_vllm/step_cost.py

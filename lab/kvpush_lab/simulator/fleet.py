@@ -1,0 +1,135 @@
+"""Simulated routers, or a balancer, in front of simulated engines that may come and go."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+
+from kvpush_connector.contract import Role
+from kvpush_lab.goodput import Objectives, Served
+from kvpush_lab.hardware.profiles import PACED, Hardware
+from kvpush_lab.simulator.balancer import Balancer, Policy
+from kvpush_lab.simulator.engine import Engine
+from kvpush_lab.simulator.events import Events
+from kvpush_lab.simulator.jobs import Job
+from kvpush_lab.simulator.router import Router
+from kvpush_lab.traces.requests import Trace, TracedRequest, Turns, by_session
+
+WARM_UP_SECONDS = 2
+SEEDS = range(1, 6)
+PROBES = (TracedRequest(0, 8, 1), TracedRequest(0, 512, 1))
+
+
+@dataclass(frozen=True)
+class System:
+    """Engines of both roles behind kvpush's routers."""
+
+    prefills: int
+    decodes: int
+    objectives: Objectives | None = None
+    routers: int = 2
+    has_tenants: bool = False  # of equal weights
+
+    def __str__(self) -> str:
+        return f"{self.prefills}P{self.decodes}D{' with objectives' * bool(self.objectives)}"
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """Engines that each serve whole requests, behind one vllm-router."""
+
+    engines: int
+    policy: Policy
+
+    def __str__(self) -> str:
+        return f"unsplit, {self.policy}"
+
+
+@dataclass(frozen=True)
+class Result:
+    served: list[Served]  # what each request's client saw, in the trace's order
+    computed_tokens: int  # of prompts, on all engines
+
+
+class Fleet:
+    def __init__(self, system: System | Unsplit, hardware: Hardware = PACED, seed: int = 1) -> None:
+        self.events, self._chance, self._hardware = Events(), random.Random(seed), hardware
+        self.engines, self._numbers = {role: list[Engine]() for role in Role}, itertools.count()
+        self.routers: list[Router] = []
+        self._fronts: list[Router | Balancer]
+        if isinstance(system, Unsplit):
+            self._fronts, roles = [Balancer(system.policy, self.events, seed)], [Role.DECODE] * system.engines
+        else:
+            seeds = [self._chance.getrandbits(32) for _ in range(system.routers)]
+            self.routers = [Router(system.objectives, system.has_tenants, self.events, each) for each in seeds]
+            self._fronts, roles = [*self.routers], [Role.PREFILL] * system.prefills + [Role.DECODE] * system.decodes
+        for role in roles:
+            self._start(role)
+        self._tell_routers()
+
+    def add(self, role: Role) -> None:
+        self._start(role)
+        self._tell_routers()
+
+    def _start(self, role: Role) -> None:
+        name = f"{role}-{len(self.engines[role])}.{next(self._numbers)}"
+        engine = Engine(name, role, self._hardware, self.events, self._chance.getrandbits(32))
+        # As the routers' probes do, from which engines first learn their pace.
+        for n, probe in enumerate(PROBES if role is Role.PREFILL else PROBES[:1]):
+            self.events.after(n / 2, partial(engine.submit, Job(probe, lambda _: None)))
+        self.engines[role].append(engine)
+
+    def drain(self, role: Role) -> Engine:
+        engine = self.engines[role].pop()
+        self._tell_routers()
+        return engine
+
+    def replay(self, trace: Iterable[TracedRequest], on_end: Callable[[int, Served], None]) -> None:
+        """Sends each request to a router drawn at random, and runs until all have ended."""
+        coming, unfinished = by_session(trace), 0
+
+        def await_next_session() -> None:
+            nonlocal unfinished
+            if turns := next(coming, None):
+                unfinished += 1
+                self.events.after(WARM_UP_SECONDS + turns[0][1].at - self.events.now, partial(begin, turns))
+
+        def begin(turns: Turns) -> None:
+            await_next_session()
+            send(turns)
+
+        def send(turns: Turns) -> None:
+            number, traced = turns[0]
+            if min(traced.prompt_tokens, traced.answer_tokens) and traced.tokens <= self._hardware.most_tokens:
+                self._chance.choice(self._fronts).serve(traced, number, partial(end, turns))
+            else:
+                end(turns, Served())  # vLLM refuses it
+
+        def end(turns: Turns, served: Served) -> None:
+            nonlocal unfinished
+            on_end(turns.pop(0)[0], served)
+            if turns:
+                self.events.after(turns[0][1].pause or 0, partial(send, turns))
+            else:
+                unfinished -= 1
+
+        await_next_session()
+        self.events.run_until(lambda: not unfinished)
+
+    def _tell_routers(self) -> None:
+        for front in self._fronts:
+            front.set_engines([engine for role in Role for engine in self.engines[role]])
+
+
+def expected_share(system: System | Unsplit, trace: Trace, objectives: Objectives, hardware: Hardware = PACED) -> float:
+    """The mean share of requests that meet the objectives. Near its limit, a fleet's result varies much by chance."""
+    runs = (simulate(system, trace, hardware, seed) for seed in SEEDS)
+    return round(fmean(objectives.are_met(each) for run in runs for each in run.served), 3)
+
+
+def simulate(system: System | Unsplit, trace: Trace, hardware: Hardware = PACED, seed: int = 1) -> Result:
+    served, fleet = [Served()] * len(trace), Fleet(system, hardware, seed)
+    fleet.replay(trace, served.__setitem__)
+    return Result(served, sum(engine.computed_tokens for engines in fleet.engines.values() for engine in engines))

@@ -1,0 +1,147 @@
+"""A cluster in memory, on which the real `plan` and `Actor` run with no API server.
+
+It has the StatefulSet controller's rules and one node for each pod. Each `tick` is one reconcile, and one step in the
+life of every pod: created, running, ready; or terminating, gone.
+"""
+
+import copy
+import itertools
+from dataclasses import replace
+
+from kvpush_common import kinds
+from kvpush_common.router_contract import Contact, RouterReport
+from kvpush_connector.internal_key import InternalKey
+from kvpush_operator.act.actor import Actor
+from kvpush_operator.act.applier import Applier
+from kvpush_operator.api.resource import InvalidResource, read_inference
+from kvpush_operator.api.status import Status
+from kvpush_operator.manifests.installation import Installation
+from kvpush_operator.observe.cache import Cache, Key
+from kvpush_operator.observe.clock import timestamp
+from kvpush_operator.plan.counts import as_it_should_run
+from kvpush_operator.plan.inputs import Desired, History, Inputs
+from kvpush_operator.plan.pins import choose_pins
+from kvpush_operator.plan.planner import plan
+from kvpush_operator.plan.reachability import ReachTracker
+from kvpush_operator.views.base import Object
+
+KEY, UID, TICK_SECONDS, LOST_SECONDS = Key("ns", "qwen"), "resource", 10, 30
+
+
+def merged(live, patch):
+    if not isinstance(patch, dict):
+        return patch
+    live = live if isinstance(live, dict) else {}
+    both = live | {name: merged(live.get(name), value) for name, value in patch.items()}
+    return {name: value for name, value in both.items() if value is not None}
+
+
+class PaperCluster:
+    def __init__(self, manifest):
+        self.cache, self.objects, self.events, self.history = Cache(), {}, [], History()
+        self.dead_nodes, self.due_restarts, self.refuses = set(), {}, lambda manifest: None
+        self._numbers, self._tracker, self._clock = itertools.count(1), ReachTracker(), 0
+        self._actor = Actor(self, self.cache, Applier(self, self.cache), lambda key, seconds: None)
+        self.edit(manifest)
+
+    def edit(self, manifest):
+        self.resource = merged(manifest, {"metadata": {"namespace": KEY.namespace, "uid": UID}})
+
+    @property
+    def observed(self):
+        return replace(self.cache.observe(KEY, UID), reach=self._tracker.reach)
+
+    async def tick(self):
+        self._clock += TICK_SECONDS
+        self._run_pods()
+        self._make_pods()
+        self._poll()
+        observed = self.observed
+        inputs = Inputs(observed, self._desired(observed), timestamp(), self.history, due_restarts=self.due_restarts)
+        await self._actor.act(KEY, self.resource, plan(inputs), self.history)
+
+    async def run(self, ticks=40):
+        """Returns what was observed after each tick."""
+        return [await self.tick() or self.observed for _ in range(ticks)]
+
+    def _desired(self, observed):
+        try:
+            written = read_inference(self.resource)
+        except InvalidResource:
+            return None
+        inference = as_it_should_run(written, observed)
+        pins = choose_pins(inference.spec, observed, Status())
+        return Desired(written, inference, pins, Installation("kvpush:test"), InternalKey("0" * 64))
+
+    def _poll(self):
+        """Stands for one router that is always well."""
+        pods = self.cache.pods(KEY)
+        contacts = {pod.url: Contact.SERVING if pod.is_ready else Contact.SILENT for pod in pods if pod.url}
+        self._tracker.update(
+            pods, {"router": RouterReport(None, contacts)}, self.dead_nodes, (), LOST_SECONDS, self._clock
+        )
+
+    def _run_pods(self):
+        for pod in self.cache.pods(KEY):
+            number, is_dead = next(self._numbers), pod.spec.node_name in self.dead_nodes
+            if pod.is_terminating and not is_dead:
+                self._remove(kinds.POD, pod.name)
+            elif not pod.spec.node_name:
+                placed = {"spec": {"nodeName": f"node-{number}"}, "status": {"podIP": f"fd00::{number:x}"}}
+                self._store(kinds.POD, pod.name, placed)
+            elif pod.is_ready == is_dead:
+                self._store(
+                    kinds.POD, pod.name, {"status": {"conditions": [{"type": "Ready", "status": str(not is_dead)}]}}
+                )
+
+    def _make_pods(self):
+        wanted = set()
+        for owner in self.observed.stateful_sets:
+            template, start = (
+                self.objects[kinds.STATEFUL_SET, owner.name]["spec"]["template"],
+                owner.spec.ordinals.start,
+            )
+            for name in (f"{owner.name}-{n}" for n in range(start, start + owner.spec.replicas)):
+                wanted.add(name)
+                if (kinds.POD, name) not in self.objects:
+                    self._store(kinds.POD, name, {"metadata": template["metadata"]})
+        for pod in self.cache.pods(KEY):
+            if pod.name not in wanted and not pod.is_terminating:
+                self._stop(pod.name)
+
+    def _store(self, kind, name, changes):
+        number = next(self._numbers)
+        new = {"name": name, "namespace": KEY.namespace, "uid": f"uid-{number}", "creationTimestamp": timestamp()}
+        stored = merged(self.objects.get((kind, name), {"metadata": new}), copy.deepcopy(changes))
+        self.objects[kind, name] = merged(stored, {"metadata": {"resourceVersion": str(number)}})
+        self.cache.put(kind, self.objects[kind, name])
+        return self.objects[kind, name]
+
+    def _stop(self, name):
+        self._store(kinds.POD, name, {"metadata": {"deletionTimestamp": timestamp()}})
+
+    def _remove(self, kind, name):
+        self.cache.remove(kind, Object.parse(self.objects.pop((kind, name))))
+
+    # What the actor asks of Kube.
+
+    async def apply(self, kind, manifest):
+        self.refuses(manifest)
+        return self._store(kind, manifest["metadata"]["name"], manifest)
+
+    async def get(self, kind, namespace, name):
+        return self.objects.get((kind, name))
+
+    async def merge_patch(self, kind, namespace, name, patch, subresource=""):
+        return self._store(kind, name, patch)
+
+    async def delete(self, kind, namespace, name, uid, force=False):
+        self._stop(name) if kind is kinds.POD and not force else self._remove(kind, name)
+
+    async def evict(self, namespace, name, uid):
+        self.refuses({"kind": "Eviction"})
+        self._stop(name)
+        return True
+
+    async def create(self, kind, event):
+        self.events.append(event["reason"])
