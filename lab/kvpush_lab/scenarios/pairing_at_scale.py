@@ -1,9 +1,9 @@
 """The pairing loop on simulated fleets, against a solver that knows the true costs."""
 
 import gc
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from multiprocessing import Pool
 from statistics import mean
 
 from kvpush_common.plan import CONFIG_MAP_KEY
@@ -21,10 +21,10 @@ def pairing_at_scale(seeds: int) -> Verdict:
     """Each figure is the worst of the seeds."""
     figures: dict[str, object] = {"simulated": True, "seeds": seeds}
     bounds: dict[str, tuple[str, float]] = {}
-    with ProcessPoolExecutor() as processes:
+    with Pool() as processes:  # unlike an executor, it ends its workers when the run is stopped
         for size, milliseconds in PLAN_MILLISECONDS.items():
             with step(f"Simulate {size} by {size} engines"):
-                runs = list(processes.map(partial(simulate, size), range(1, seeds + 1)))
+                runs = processes.map(partial(simulate, size), range(1, seeds + 1))
             most = {"changes_on_even_links": 1, "slowest_plan_ms": milliseconds, "plan_kib": 1000}
             for name in runs[0]:
                 console.print(f"{name}_{size}, by seed:", *(run[name] for run in runs))

@@ -6,8 +6,8 @@ since all systems look alike on an idle fleet.
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import Pool
 from pathlib import Path
 from statistics import fmean
 
@@ -64,11 +64,11 @@ def yardstick(
         return trace_of(sessions, case.per_second)
 
     cases, figures = [case for case in CASES if case.profile in profiles], dict[str, object]()
-    with ProcessPoolExecutor(min(len(cases), os.cpu_count() or 1)) as pool:
-        results = pool.map(serve_on_every_system, cases, map(trace_for, cases), [seed] * len(cases))
-        for case in cases:
+    with Pool(min(len(cases), os.cpu_count() or 1)) as pool:
+        results = [pool.apply_async(serve_on_every_system, (case, trace_for(case), seed)) for case in cases]
+        for case, result in zip(cases, results, strict=True):
             with step(f"Simulate {case.load} on {case.profile}, at {case.per_second:g} a second"):
-                by_system = next(results)
+                by_system = result.get()
             _show(by_system)
             figures[f"{case.profile} {case.load}"] = _compare(case, by_system)
     return Verdict(figures)

@@ -20,7 +20,7 @@ BYTES_PER_TOKEN = 4
 NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options")
 # All the fields that a codec may change for a leg. The rest of a body is shared by its legs.
 LEG_FIELDS = (*NOT_FOR_PREFILL, "max_tokens", "max_output_tokens", "store", "stream")
-HASHED_BYTES = 8 * 2**20  # of a prompt, which is more than any model's context
+MAX_READ_BYTES = 8 * 2**20  # of a prompt that are parsed or hashed, which is more than any model's context
 Json = dict[str, Any]
 
 
@@ -152,9 +152,9 @@ def size_of(parts: Iterable[Sized]) -> int:
 
 
 def _start_of(parts: Sequence[Raw | bytes]) -> bytes:
-    if size_of(parts) <= HASHED_BYTES:
+    if size_of(parts) <= MAX_READ_BYTES:
         return b"".join(parts)
-    views, room = [], HASHED_BYTES
+    views, room = [], MAX_READ_BYTES
     for part in parts:
         views.append(memoryview(part)[:room])
         room -= len(views[-1])

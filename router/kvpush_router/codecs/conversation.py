@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from kvpush_router.codecs.base import HASHED_BYTES, Prompt, estimate_tokens, size_of
+from kvpush_router.codecs.base import MAX_READ_BYTES, Prompt, estimate_tokens, size_of
 from kvpush_router.codecs.body import Body
 from kvpush_router.codecs.inline_data import with_data_hashed
 from kvpush_router.codecs.raw_json import NULL
@@ -54,9 +54,9 @@ def _decode(body: Body, fields: Sequence[Raw]) -> list[Any] | None:
     """Returns None if that would take long or much memory, or if only the engine can judge them."""
     if any(body.has_more_values(each, MAX_MESSAGE_VALUES) for each in fields):
         return None
-    if size_of(fields) > HASHED_BYTES:  # only media makes a real prompt so large
+    if size_of(fields) > MAX_READ_BYTES:  # only media makes a real prompt so large
         shortened = [with_data_hashed(each) for each in fields]
-        if sum(map(size_of, shortened)) > HASHED_BYTES:
+        if sum(map(size_of, shortened)) > MAX_READ_BYTES:
             return None
         fields = [Raw(b"".join(pieces)) for pieces in shortened]
     try:
