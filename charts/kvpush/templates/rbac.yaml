@@ -34,7 +34,7 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [list, watch, create]
-# To tell each engine its node's topology, and to remove the pods of a lost node.
+# To tell each engine its node's topology, and to remove the pods of a lost node or of a half-placed engine.
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch, delete]

@@ -3,8 +3,9 @@
 Start at `planner`, whose `plan` turns `inputs` into `actions`.
 - `pod_removal` alone removes a pod directly, on the word of `reachability`, `gang_scheduling` or `repairs`.
 - `pod_upkeep` patches pods.
-- `children` writes what the spec asks for. `rollout` gives its next step, `preemption` may hold a failing revision at
-  zero, and `budgets` says what a drain must leave. Those stop pods only by a StatefulSet's count.
+- `children` writes what the spec asks for, and its `_next_sets` begins a rollout. `rollout` gives each further step,
+  `preemption` may hold a failing revision at zero, and `budgets` says what a drain must leave. Those stop pods only by
+  a StatefulSet's count.
 - `counts` and `forced_roll` first turn the spec as it is written into the spec as it should run.
 
 `problems` explains stuck pods, and `readiness` and `status` sum it all up.

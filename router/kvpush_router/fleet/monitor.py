@@ -195,12 +195,13 @@ class Fleet:
     def _answered_poll(self, member: Member, identity: Identity | None) -> None:
         if member.endpoint and _engine_id(member.endpoint.identity) != _engine_id(identity):
             self._remove_endpoint(member)
+        known_problem = member.endpoint and member.endpoint.identity and member.endpoint.identity.problem
         if member.endpoint is None and member.url in self._listed:
             self._add_endpoint(member, identity)
         if (endpoint := member.endpoint) is None:
             return
         liveness, now, problem = member.liveness, self._clock.now(), identity and identity.problem
-        if problem and problem != (endpoint.identity and endpoint.identity.problem):
+        if problem and problem != known_problem:
             log.warning("engine reports a problem", extra={"engine": endpoint.name, "error": problem})
         endpoint.identity = identity  # its topology may arrive late
         member.has_answered, member.is_headless, liveness.heard_at = True, False, now

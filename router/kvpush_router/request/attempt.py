@@ -89,7 +89,7 @@ class Attempt(ABC):
         """Returns when the prefill leg was answered, and its receipt."""
         return None, None
 
-    def close(self, client_left: bool = False) -> None:
+    def close(self, is_abandoned: bool = False) -> None:
         if self.response:
             self.response.close()
         self.reservation.release()

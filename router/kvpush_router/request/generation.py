@@ -186,7 +186,7 @@ class Generation:
         try:
             outcome = await self.attempt.run()
         except BaseException:
-            self.attempt.close(client_left=True)
+            self.attempt.close(is_abandoned=True)
             raise
         if self._journal.is_resuming and not isinstance(outcome, Failure):
             stream = self.attempt.response and self.attempt.response.events

@@ -148,7 +148,7 @@ class Handoff(Attempt):
     def prefill_result(self) -> tuple[float | None, Receipt | None]:
         return self.legs.prefilled_at, self.legs.prefill_receipt
 
-    def close(self, client_left: bool = False) -> None:
+    def close(self, is_abandoned: bool = False) -> None:
         # Once decode has the KV, prefill is about to answer. Hanging up on it then would only waste the connection.
         self.legs.cancel(prefill_grace_seconds=self.context.settings.handoff_seconds if self.is_delivered else 0)
         super().close()

@@ -13,7 +13,8 @@ Filters and scores need load reports, which routers ask for only with objectives
 retry, the usual placement is taken as it is. So a limit has one of three places:
 - in `filters`, if it only matters with objectives or tenants;
 - in `load.has_room`, if every new request must wait for it. That sees only this router's counts, and retries skip it;
-- in the engine, if nothing at all may pass it. An engine whose identity has a `problem` leaves every router's snapshot.
+- in the engine, if nothing at all may pass it: a `stoppage` in the connector's `Engine.identity` takes the engine out
+  of every router's snapshot. The operator then reports it as unwell.
 
 Each attempt's `outcome` is reported on the handle, and `blame` decides whose fault a failure was. `demand` decides
 nothing here: it keeps the counts from which the operator sizes the fleet.

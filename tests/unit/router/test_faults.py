@@ -229,6 +229,14 @@ async def test_an_engine_that_restarts_or_reports_a_problem_is_noticed(rig):
     assert rig.decode[0].seen[0].transfer["remote_engine_id"] == "prefill-0.2"
 
 
+async def test_the_log_says_why_an_engine_that_joins_unwell_is_not_used(rig, caplog):
+    await rig.start()
+    await rig.add(Role.PREFILL, problem="quarantine is full")
+    await rig.announce(*rig.prefill, *rig.decode)
+    said = [each.error for each in caplog.records if each.message == "engine reports a problem"]
+    assert said == ["quarantine is full"]
+
+
 @pytest.mark.parametrize("limit", [{"max_requests": 1}, {"kv_cache_tokens": 10}])
 async def test_overload_waits_in_order_and_then_gets_429(rig, limit):
     await rig.start(identity=limit, max_queued_requests=2)

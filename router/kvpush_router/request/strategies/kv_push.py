@@ -45,7 +45,7 @@ class KVPushHandoff(Handoff):
     def time_transfer(self, response: Response) -> bool:
         return True  # prefill times each push itself
 
-    def close(self, client_left: bool = False) -> None:
+    def close(self, is_abandoned: bool = False) -> None:
         if self.legs.prefill and not self.is_delivered:
             # Decode releases prefill's blocks too, but only if it saw the request. If both fail, a lease runs out.
             self.context.supervisor.start("release", self.context.client.release(self.pair.prefill, self.id))

@@ -35,8 +35,8 @@ class NixlPushHandoff(StockHandoff):
     async def run_legs(self) -> Response:
         return await self.run_legs_together()
 
-    def close(self, client_left: bool = False) -> None:
-        if client_left and self.legs.decode and not self.legs.decode.done():
+    def close(self, is_abandoned: bool = False) -> None:
+        if is_abandoned and self.legs.decode and not self.legs.decode.done():
             self.context.supervisor.start("linger", self._close_after_the_write())
         else:
             super().close()
