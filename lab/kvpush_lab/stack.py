@@ -25,7 +25,7 @@ from kvpush_connector.launcher import CONFIG_FLAG
 from kvpush_connector.payload import install_payload
 from kvpush_connector.shape import Shape
 from kvpush_lab import paths
-from kvpush_lab.client import Scrape, try_json
+from kvpush_lab.client import Scrape, internal_keys, try_json
 from kvpush_lab.engines import Servable, backend_environment, default_backend, engine_environment
 from kvpush_lab.fetch import engine as engine_env
 from kvpush_lab.fetch.models import fetch_models, fetch_tiny_models
@@ -111,6 +111,8 @@ class Stack:
         config = contract.kv_transfer_config(connector, role, self.backend, extra_config, offload_bytes)
         host = self.pod_address or LOOPBACK
         flags = [*([] if self.pod_address else ["--host", host]), *flags]
+        if self.pod_address:  # only loopback is open without the key
+            internal_keys[host] = self.internal_key
         engine = self._launch(name, model, config, flags, host, port, {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())})
         self.engines[role].append(engine)
         return engine
