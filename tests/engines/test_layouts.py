@@ -1,7 +1,7 @@
 """Split answers equal unsplit ones, for every cache layout, on tiny random models in which one wrong key shows.
 
-`make test` runs the layouts in which faults were found, on one rank. `make qualify` runs all, at each tensor size,
-and with preemption.
+`make test` runs the layouts in which faults were found, on one rank. `make qualify` runs all, with preemption, and
+each kind of cache at each tensor size.
 """
 
 import base64
@@ -25,6 +25,7 @@ from tests.support.stacks import stack_for
 
 FOUND_FAULTS = [Model.WINDOW, Model.MAMBA]
 OTHERS = [Model.DENSE, Model.MOE, Model.MLA, Model.NGRAM, Model.IMAGES, Model.LORA]
+KINDS_OF_CACHE = [*FOUND_FAULTS, Model.DENSE, Model.MLA]  # the others' is the dense model's
 MODELS = [*FOUND_FAULTS, *(pytest.param(model, marks=pytest.mark.qualify) for model in OTHERS)]
 SIZES = ["1to1", *(pytest.param(sizes, marks=pytest.mark.qualify) for sizes in ("1to2", "2to1"))]
 # The window is 32 tokens, a block 16 (32 with Mamba), and a chunk 128.
@@ -36,7 +37,8 @@ PREEMPTS = "--no-scheduler-reserve-full-isl"  # admits a prompt that will not fi
 def pairs(request):
     """Starts only the tensor sizes that the chosen tests need."""
     model, calls = request.param, [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
-    wanted = {call["pair"] for call in calls if call.get("pairs") is model and "pair" in call} | {"1to1"}
+    chosen = {call["pair"] for call in calls if call.get("pairs") is model and "pair" in call}
+    wanted = {"1to1", *(chosen if model in KINDS_OF_CACHE else ())}
     needs = {sizes: list(zip(Role, sizes.split("to"), strict=True)) for sizes in sorted(wanted)}
     with stack_for(request) as stack:
         engines = {
@@ -56,6 +58,8 @@ def pairs(request):
 
 @pytest.fixture(params=SIZES)
 def pair(pairs, request):
+    if request.param not in pairs:
+        pytest.skip("its cache is split between ranks as the dense model's is")
     pair = pairs[request.param]
     pair.sizes = request.param
     yield pair
