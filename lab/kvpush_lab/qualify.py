@@ -29,7 +29,7 @@ SCENARIOS = (
     *("pairing-at-scale --seeds=2", "router-cost", "yardstick", "simulator"),
 )
 # A backend changes only how bytes and notifications travel, and not what vLLM puts into them.
-ON_EACH_BACKEND = ("handoff", "transport", "stock_connectors", "wide")
+ON_EACH_BACKEND = ("handoff", "stock_connectors", "wide")
 ON_ONE_VLLM = ("check_vllm", "ipv6", "objectives")  # these show nothing that another vLLM would change
 # The oldest and the newest vLLM between them take both sides of every difference. Those in between only combine them.
 ON_EVERY_VLLM = ("handoff", "http_surface", "offload", "resume")

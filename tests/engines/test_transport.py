@@ -144,6 +144,7 @@ def test_after_50_failed_writes_beside_a_killed_peer_the_pair_works_with_no_new_
     def failures():
         return count(rig.prefill, "kvpush_push_failures_total", peer=rig.good.name)
 
+    assert works(rig, rig.good) and works(rig, rig.other)  # so each pair has had its first handshake
     slots = [count(engine, "kvpush_peer_slots_used") for engine in (rig.prefill, rig.good)]
     with handoff_under_way(rig, rig.other):
         rig.other.daemon.kill()
