@@ -33,12 +33,16 @@ LENGTHS = [*range(1, 101), 127, 128, 129, 130, 255, 256, 257, 700]
 PREEMPTS = "--no-scheduler-reserve-full-isl"  # admits a prompt that will not fit
 
 
+def repeats_another(params):
+    """Only the kind of cache decides how KV is split between ranks. `conftest.py` leaves these cases out."""
+    return params["pairs"] not in KINDS_OF_CACHE and params.get("pair", "1to1") != "1to1"
+
+
 @pytest.fixture(scope="module", params=MODELS)
 def pairs(request):
     """Starts only the tensor sizes that the chosen tests need."""
     model, calls = request.param, [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
-    chosen = {call["pair"] for call in calls if call.get("pairs") is model and "pair" in call}
-    wanted = {"1to1", *(chosen if model in KINDS_OF_CACHE else ())}
+    wanted = {call["pair"] for call in calls if call.get("pairs") is model and "pair" in call} | {"1to1"}
     needs = {sizes: list(zip(Role, sizes.split("to"), strict=True)) for sizes in sorted(wanted)}
     with stack_for(request) as stack:
         engines = {
@@ -58,8 +62,6 @@ def pairs(request):
 
 @pytest.fixture(params=SIZES)
 def pair(pairs, request):
-    if request.param not in pairs:
-        pytest.skip("its cache is split between ranks as the dense model's is")
     pair = pairs[request.param]
     pair.sizes = request.param
     yield pair
