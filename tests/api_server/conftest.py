@@ -10,6 +10,7 @@ from kvpush_lab.cluster.control_plane import control_plane
 from kvpush_lab.fetch.conda import fetch_kubernetes
 from kvpush_lab.operator_process import OperatorProcess
 from kvpush_lab.processes import log_tail, wait_until
+from tests.support.cluster_state import PATIENCE_SECONDS
 from tests.support.pretend_nodes import PretendKubelet, add_nodes
 from tests.support.tiers import tier
 
@@ -46,14 +47,14 @@ def kubectl(admin):
 
 @pytest.fixture
 def eventually(kubectl, operator):
-    def eventually(condition, kubelet=None, timeout=30):
+    def eventually(condition, kubelet=None):
         def check():
             if kubelet:
                 kubelet.step()
             return condition()
 
         try:
-            return wait_until(check, "the operator", timeout, [operator.daemon])
+            return wait_until(check, "the operator", PATIENCE_SECONDS, [operator.daemon])
         except Exception:
             print(kubectl("get", "di", "-o", "yaml"), kubectl("get", "all"), log_tail(operator.daemon.log))
             raise

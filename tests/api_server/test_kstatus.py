@@ -8,7 +8,7 @@ import yaml
 
 from kvpush_lab import paths
 from kvpush_lab.errors import LabError
-from tests.support.cluster_state import reason, settle
+from tests.support.cluster_state import PATIENCE_SECONDS, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
 from tests.support.resources import resource
 
@@ -27,7 +27,7 @@ def test_helm_waits_for_a_start_and_for_a_whole_rollout(kubectl, eventually, tmp
         with pytest.raises(LabError, match="InProgress"):
             helm_wait(kubectl, tmp_path, manifest, 2)
         with ThreadPoolExecutor() as pool:
-            waiting = pool.submit(helm_wait, kubectl, tmp_path, manifest, 30)
+            waiting = pool.submit(helm_wait, kubectl, tmp_path, manifest, PATIENCE_SECONDS)
             eventually(waiting.done, PretendKubelet(kubectl))
         assert (waiting.exception(), reason(kubectl, "Progressing")) == (None, "UpToDate")
     with pytest.raises(LabError, match="Failed"):

@@ -8,7 +8,7 @@ from kvpush_lab.client import try_json
 from kvpush_lab.operator_process import OperatorProcess
 from kvpush_lab.processes import wait_until
 from tests.support.api_proxy import ApiProxy
-from tests.support.cluster_state import CHILDREN, engine_uids, reason, settle
+from tests.support.cluster_state import CHILDREN, PATIENCE_SECONDS, engine_uids, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
 from tests.support.resources import resource
 
@@ -22,9 +22,9 @@ def proxy(operator):
         operator.restart()
 
 
-def scale_and_see_it_done(kubectl, eventually, replicas, **patience):
+def scale_and_see_it_done(kubectl, eventually, replicas):
     kubectl.apply(resource(decode={"replicas": replicas}))
-    eventually(lambda: reason(kubectl, "Progressing") == "UpToDate", PretendKubelet(kubectl), **patience)
+    eventually(lambda: reason(kubectl, "Progressing") == "UpToDate", PretendKubelet(kubectl))
     assert len(engine_uids(kubectl)) == 1 + replicas
 
 
@@ -43,7 +43,7 @@ def test_killed_in_the_middle_of_a_rollout_again_and_again_it_converges(kubectl,
             operator.start(kubeconfig=operator.log_in(proxy.url))
         return reason(kubectl, "Progressing") == "UpToDate" and len(kubectl.items("statefulsets")) == 2
 
-    wait_until(rolled_out, "the rollout", 120)
+    wait_until(rolled_out, "the rollout", PATIENCE_SECONDS)
     assert kills == 4
 
 
@@ -62,7 +62,7 @@ def test_it_outlasts_an_api_server_that_fails_for_longer_than_its_lease(kubectl,
 def test_it_replaces_watches_that_have_gone_silent(kubectl, eventually, proxy):
     scale_and_see_it_done(kubectl, eventually, 1)
     proxy.silence_open_watches()
-    scale_and_see_it_done(kubectl, eventually, 2, timeout=120)
+    scale_and_see_it_done(kubectl, eventually, 2)
 
 
 def test_it_takes_up_a_new_token_when_the_old_one_is_refused(admin, kubectl, eventually, operator, proxy):
@@ -107,6 +107,6 @@ def test_with_the_operator_down_a_resource_can_be_deleted(kubectl, eventually, o
     operator.daemon.kill()
     try:
         kubectl("delete", "di", "qwen", "--timeout=10s")
-        wait_until(lambda: not kubectl.items(CHILDREN, "kvpush.io/instance"), "the children to go", 90)
+        wait_until(lambda: not kubectl.items(CHILDREN, "kvpush.io/instance"), "the children to go", PATIENCE_SECONDS)
     finally:
         operator.start()

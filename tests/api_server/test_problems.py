@@ -64,7 +64,7 @@ def test_a_name_that_is_taken_is_never_adopted_and_holds_up_no_other_resource(ku
     assert kubectl.get("service", "qwen") == theirs
     eventually(lambda: len(kubectl.items("pods")) == 6)
     kubectl("delete", "service", "qwen")
-    eventually(lambda: reason(kubectl, "Degraded") == "AsExpected", timeout=70)
+    eventually(lambda: reason(kubectl, "Degraded") == "AsExpected")
 
 
 def test_an_edit_that_the_api_server_refuses_in_a_child_leaves_the_engines_alone(kubectl, eventually):

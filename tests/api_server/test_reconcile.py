@@ -108,7 +108,7 @@ def test_deleting_removes_every_child(kubectl, eventually):
     eventually(lambda: kubectl.get("configmap", "qwen-pairing"))
     kubectl("delete", "di", "qwen")
     # The garbage collector learns of a new CRD only every 30 s.
-    eventually(lambda: not kubectl.items(f"{CHILDREN},pods", "kvpush.io/instance"), PretendKubelet(kubectl), timeout=90)
+    eventually(lambda: not kubectl.items(f"{CHILDREN},pods", "kvpush.io/instance"), PretendKubelet(kubectl))
 
 
 def test_a_refused_child_is_reported_and_retried(kubectl, eventually):

@@ -55,12 +55,12 @@ def test_an_eviction_meets_exactly_one_budget_while_the_budgets_change(kubectl, 
         lambda: len(engines(kubectl)) == 2 and not kubectl.get("pdb", "qwen-engines")["status"]["disruptionsAllowed"]
     )
     name, answers, is_done = engines(kubectl)[0].name, [], False
-    eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
 
     def evict():
         while not is_done:
             answers.append(
-                kubectl.status_of_post(f"{kinds.POD.path(kubectl.namespace, name)}/eviction?dryRun=All", eviction)
+                kubectl.status_of("POST", f"{kinds.POD.path(kubectl.namespace, name)}/eviction?dryRun=All", eviction)
             )
 
     with ThreadPoolExecutor(2) as pool:

@@ -47,7 +47,7 @@ def test_the_scheduler_places_the_rendered_deepseek_deployment_with_no_operator(
         kubectl("cordon", "p5en-b1")  # or the first pod might land in the zone that has one node
         try:
             kubectl("apply", "-f", "-", stdin=run(KVPUSH, "render", "-f", file))
-            wait_until(lambda: len({pod.spec.node_name for pod in pods(kubectl)} - {None}) == 4, "four nodes", 30)
+            wait_until(lambda: len({pod.spec.node_name for pod in pods(kubectl)} - {None}) == 4, "four nodes")
         finally:
             kubectl("uncordon", "p5en-b1")
         assert sorted((pod.role, pod.gpus) for pod in pods(kubectl)) == [("decode", 8)] * 2 + [("prefill", 8)] * 2
@@ -103,7 +103,7 @@ def test_two_half_placed_engines_of_two_resources_do_not_wait_for_each_other_for
             kubectl("cordon", pod.spec.node_name)
             kubectl("delete", "pod", pod.name, "--force")
         eventually(lambda: [len(placed(name)) for name in names] == [1, 1])
-        eventually(lambda: sorted(len(placed(name)) for name in names) == [0, 2], PretendKubelet(kubectl), timeout=60)
+        eventually(lambda: sorted(len(placed(name)) for name in names) == [0, 2], PretendKubelet(kubectl))
         assert sum(len(events(kubectl, "GaveUpNodes", name)) for name in names) == 1
         kubectl("uncordon", *(f"extra-{n}" for n in range(4)))
         eventually(lambda: all(len(placed(name)) == 2 for name in names), PretendKubelet(kubectl))

@@ -50,7 +50,7 @@ async def test_a_watch_that_fails_for_good_ends_the_operator(tmp_path):
         env, log = os.environ | {"KUBECONFIG": str(tmp_path / "config")}, tmp_path / "operator.log"
         operator = Daemon([KVPUSH, "operator", "--image=kvpush:test", f"--port={free_port()}"], log, env)
         try:
-            await asyncio.to_thread(wait_until, lambda: operator.process.poll(), "the operator to exit", 40)
+            await asyncio.to_thread(wait_until, lambda: operator.process.poll(), "the operator to exit")
         finally:
             operator.kill()
     assert "Expired" in log.read_text()

@@ -19,7 +19,7 @@ from kvpush_lab.releases import RELEASES
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 from kvpush_operator.revisions import pairing_key, revision
-from tests.support.cluster_state import engine_uids, reason
+from tests.support.cluster_state import PATIENCE_SECONDS, engine_uids, reason
 from tests.support.pretend_nodes import PretendKubelet, add_nodes
 from tests.support.resources import conditions, resource
 from tests.support.tiers import tier
@@ -30,7 +30,7 @@ NOW_REFUSED = resource(prefill={"args": ["--enable-auto-tool-choice"]}, decode={
 
 
 def examples_of(tree):
-    """They get no nodes, so their pods stay Pending."""
+    """Their engines get no nodes, and nothing starts their routers."""
     texts = (file.read_text() for file in sorted((tree.root / "examples").rglob("*.yaml")))
     found = [each for text in texts for each in yaml.safe_load_all(text) if each.get("kind") == SERVING["kind"]]
     nowhere = {"placement": {"zone": "nowhere"}}
@@ -68,10 +68,10 @@ def upgrade(released, tmp_path_factory):
 
         def until(condition, starts=lambda pod: True):
             def check():
-                PretendKubelet(kubectl, starts).step()
+                PretendKubelet(kubectl, starts, selector="kvpush.io/instance in (qwen,rolling)").step()
                 return condition()
 
-            wait_until(check, "the operator", 60, [operator.daemon])
+            wait_until(check, "the operator", PATIENCE_SECONDS, [operator.daemon])
 
         operator.variables = released.variables | {"KVPUSH_IMAGE": OLD_IMAGE}
         operator.start()

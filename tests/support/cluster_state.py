@@ -1,6 +1,10 @@
 from kvpush_lab.deploy import current_conditions
+from kvpush_operator.runtime.main import RESYNC_SECONDS
 from tests.support.pretend_nodes import PretendKubelet
 
+# How long a test waits for the operator. Three control planes may share two cores, so this is generous. It is less
+# than the time between two resyncs, which would otherwise hide a change that the operator did not react to.
+PATIENCE_SECONDS = RESYNC_SECONDS / 2
 CHILDREN = "statefulsets,deployments,services,serviceaccounts,roles,rolebindings,configmaps,pdb,networkpolicies"
 ENGINES = "kvpush.io/role in (prefill,decode)"
 

@@ -1,5 +1,7 @@
 """Node objects for the real scheduler, and the part of a kubelet that reports on pods. Nothing runs on them."""
 
+from kvpush_common import kinds
+
 
 def add_nodes(kubectl, nodes):
     for node in nodes:
@@ -13,17 +15,18 @@ def add_nodes(kubectl, nodes):
 
 
 class PretendKubelet:
-    def __init__(self, kubectl, starts=lambda pod: True, lost_node=None, cannot_pull=None):
+    def __init__(self, kubectl, starts=lambda pod: True, lost_node=None, cannot_pull=None, selector=""):
         self.kubectl, self.starts, self.lost_node, self.cannot_pull = kubectl, starts, lost_node, cannot_pull
+        self.selector = selector
 
     def step(self):
         """Makes bound pods Ready, and lets deleted ones go."""
-        for pod in self.kubectl.items("pods"):
+        for pod in self.kubectl.items("pods", self.selector):
             name = pod["metadata"]["name"]
             if self.lost_node and pod["spec"].get("nodeName") == self.lost_node:
                 continue
             if "deletionTimestamp" in pod["metadata"]:
-                self.kubectl("delete", "pod", name, "--force", "--ignore-not-found", "--wait=false")
+                self._write("DELETE", f"{self._path(name)}?gracePeriodSeconds=0")
             elif "nodeName" in pod["spec"] and pod["status"]["phase"] == "Pending" and self.starts(pod):
                 self._start(pod)
 
@@ -37,7 +40,13 @@ class PretendKubelet:
             self.report(name, {"containerStatuses": [said | {"ready": False, "restartCount": 0}]})
 
     def report(self, name, status):
-        self.kubectl.patch("pod", name, {"status": status}, "--subresource=status")
+        self._write("PATCH", f"{self._path(name)}/status", {"status": status})
+
+    def _path(self, name):
+        return kinds.POD.path(self.kubectl.namespace, name)
+
+    def _write(self, method, path, body=None):
+        assert self.kubectl.status_of(method, path, body) in (200, 404)  # the pod may have gone since it was listed
 
     def remove_all_pods(self):
         return "deleted" not in self.kubectl("delete", "pods", "--all", "--force", "--wait=false")

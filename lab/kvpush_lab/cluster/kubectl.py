@@ -68,22 +68,22 @@ class Kubectl:
             return False
         return True
 
-    def status_of_post(self, path: str, body: str) -> int:
+    def status_of(self, method: str, path: str, body: object = None) -> int:
+        """Sends one request from this process, with no kubectl to start. A PATCH is a merge patch."""
         try:
-            with self._open(path, body.encode()) as response:
+            with self._open(path, method, None if body is None else json.dumps(body).encode()) as response:
                 return int(response.status)
         except HTTPError as error:
             return error.code
 
-    def _open(self, path: str, body: bytes | None = None) -> Any:
+    def _open(self, path: str, method: str = "GET", body: bytes | None = None) -> Any:
         config = json.loads(self.kubeconfig.read_text())
         cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
         tls = ssl.create_default_context(cafile=cluster["certificate-authority"])
         tls.load_cert_chain(user["client-certificate"], user["client-key"])
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls))
-        return opener.open(
-            urllib.request.Request(cluster["server"] + path, body, {"Content-Type": "application/json"}), timeout=60
-        )
+        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        return opener.open(urllib.request.Request(cluster["server"] + path, body, headers, method=method), timeout=60)
 
     def _read(self, path: str) -> Any:
         try:
