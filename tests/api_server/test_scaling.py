@@ -48,9 +48,7 @@ def test_hpas_scale_a_role_and_the_routers_and_nothing_sets_them_back(kubectl, e
     def counts():
         return summary(kubectl, "prefill"), kubectl.get("deployment", "qwen-router")["status"].get("readyReplicas")
 
-    eventually(
-        lambda: counts() == ("2/2", 3) and reason(kubectl, "Progressing") == "UpToDate", PretendKubelet(kubectl), 60
-    )
+    eventually(lambda: counts() == ("2/2", 3) and reason(kubectl, "Progressing") == "UpToDate", PretendKubelet(kubectl))
     kubectl("delete", "hpa", "--all")  # so that they could not win a fight
     kubectl.patch("di", "qwen", {"spec": {"router": {"logLevel": "debug"}}})
     settle(kubectl, eventually)
