@@ -1,4 +1,4 @@
-"""What the operator and the router must agree on: the API key's variable, a router's account, and pairing's series."""
+"""What the operator and the router must agree on: the API key's variable, a router's report, and pairing's series."""
 
 from enum import StrEnum
 from typing import Annotated

@@ -6,6 +6,7 @@ goes into them restarts every engine of every user: a test pins their values.
 
 import hashlib
 import json
+from typing import Protocol
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.rules import shared_flags_in
@@ -37,6 +38,19 @@ def revision(spec: Spec, role: Role) -> str:
     """Hashes everything that shapes one role's pods. A new value rolls that role."""
     own = spec.role(role).explicit("replicas", "autoscaling")
     return _digest(pairing_key(spec), spec.model.explicit(), spec.engine.explicit(), own)
+
+
+class OfRevision(Protocol):
+    @property
+    def role(self) -> Role: ...
+
+    @property
+    def revision(self) -> str: ...
+
+
+def is_outdated(spec: Spec, engines: OfRevision) -> bool:
+    """Whether an engine, or a set of them, is of another revision than the spec's. A rollout lasts while any is."""
+    return engines.revision != revision(spec, engines.role)
 
 
 def _digest(*parts: object) -> str:

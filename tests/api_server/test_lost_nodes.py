@@ -49,7 +49,7 @@ def unreachable(kubectl, node):
 
 @pytest.fixture
 def answering(kubectl, eventually):
-    """A 1P1D whose pods have addresses. It yields their server, and a function that sets the routers' account."""
+    """A 1P1D whose pods have addresses. It yields their server, and a function that sets the routers' report."""
     kubectl.apply(resource(**SPEC))
     settle(kubectl, eventually)
     addresses = {pod.name: pod_address(n) for n, pod in enumerate(pods(kubectl, ""))}
@@ -59,8 +59,8 @@ def answering(kubectl, eventually):
             PretendKubelet(kubectl).report(name, {"podIP": address, "containerStatuses": started})
 
         def say(decode, prefill, refusal=None):
-            account = RouterReport(refusal, dict(zip((pod.url for pod in engines), (decode, prefill), strict=True)))
-            server.pages |= {(address, REPORT_ROUTE): msgspec.json.encode(account) for address in addresses.values()}
+            report = RouterReport(refusal, dict(zip((pod.url for pod in engines), (decode, prefill), strict=True)))
+            server.pages |= {(address, REPORT_ROUTE): msgspec.json.encode(report) for address in addresses.values()}
 
         engines = pods(kubectl)
         say(Contact.SERVING, Contact.SERVING)

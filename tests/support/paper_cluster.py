@@ -22,7 +22,7 @@ from kvpush_operator.plan.counts import as_it_should_run
 from kvpush_operator.plan.inputs import Desired, History, Inputs
 from kvpush_operator.plan.pins import choose_pins
 from kvpush_operator.plan.planner import plan
-from kvpush_operator.plan.reachability import ReachTracker
+from kvpush_operator.plan.reachability import ReachabilityTracker
 from kvpush_operator.views.base import Object
 
 KEY, UID, TICK_SECONDS, LOST_SECONDS = Key("ns", "qwen"), "resource", 10, 30
@@ -40,7 +40,7 @@ class PaperCluster:
     def __init__(self, manifest):
         self.cache, self.objects, self.events, self.history = Cache(), {}, [], History()
         self.dead_nodes, self.due_restarts, self.refuses = set(), {}, lambda manifest: None
-        self._numbers, self._tracker, self._clock = itertools.count(1), ReachTracker(), 0
+        self._numbers, self._tracker, self._clock = itertools.count(1), ReachabilityTracker(), 0
         self._actor = Actor(self, self.cache, Applier(self, self.cache), lambda key, seconds: None)
         self.edit(manifest)
 
@@ -49,7 +49,7 @@ class PaperCluster:
 
     @property
     def observed(self):
-        return replace(self.cache.observe(KEY, UID), reach=self._tracker.reach)
+        return replace(self.cache.observe(KEY, UID), reachability=self._tracker.reachability)
 
     async def tick(self):
         self._clock += TICK_SECONDS

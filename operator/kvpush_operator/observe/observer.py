@@ -23,14 +23,14 @@ class Observer:
     cache: Cache
     nodes: Nodes
     poller: Poller
-    reach: ReachabilityCheck
+    reachability: ReachabilityCheck
     gang: GangLoop
     reconcile: Callable[[Key], None]
     specs: Specs = field(default_factory=Specs)
     _due_restarts: dict[Key, Mapping[str, DueRestart]] = field(default_factory=dict)
 
     async def observe(self, key: Key, resource: Manifest) -> Observed:
-        await self.reach.refresh(key, resource)
+        await self.reachability.refresh(key, resource)
         observed = self.last_seen(key, resource)
         return replace(observed, identities=await self.poller.identities(key, observed.serving_engines))
 
@@ -38,7 +38,7 @@ class Observer:
         """Is `observe` with no reads."""
         return replace(
             self.cache.observe(key, resource["metadata"]["uid"]),
-            reach=self.reach.last(key),
+            reachability=self.reachability.last(key),
             identities=self.poller.last_identities(key),
             autoscaling=read_status(resource).autoscaling or AutoscalingStatus(),
         )
@@ -56,5 +56,5 @@ class Observer:
     def forget(self, key: Key) -> None:
         self.specs.forget(key)
         self.poller.forget(key)
-        self.reach.forget(key)
+        self.reachability.forget(key)
         self._due_restarts.pop(key, None)

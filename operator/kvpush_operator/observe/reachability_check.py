@@ -12,14 +12,14 @@ from kvpush_operator.api.resource import read_recovery
 from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.observe.nodes import Nodes
 from kvpush_operator.observe.poller import Poller
-from kvpush_operator.plan.reachability import Reach, ReachTracker, contacts_by_pod
+from kvpush_operator.plan.reachability import Reachability, ReachabilityTracker, contacts_by_pod
 from kvpush_operator.views.nodes import Node
 from kvpush_operator.views.pods import Pod
 
 
 @dataclass
 class _State:
-    tracker: ReachTracker = field(default_factory=ReachTracker)
+    tracker: ReachabilityTracker = field(default_factory=ReachabilityTracker)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     ready_pods: frozenset[str] = frozenset()  # as they were when the last check began
     reports: dict[str, RouterReport] = field(default_factory=dict)  # the last check's, by pod uid
@@ -36,8 +36,8 @@ class ReachabilityCheck:
     reconcile: Callable[[Key], None]
     _states: defaultdict[Key, _State] = field(default_factory=lambda: defaultdict(_State))
 
-    def last(self, key: Key) -> Reach:
-        return self._states[key].tracker.reach if key in self._states else Reach()
+    def last(self, key: Key) -> Reachability:
+        return self._states[key].tracker.reachability if key in self._states else Reachability()
 
     def last_reports(self, key: Key) -> dict[str, RouterReport]:
         return self._states[key].reports if key in self._states else {}
@@ -64,11 +64,13 @@ class ReachabilityCheck:
             state.last_seen = {name: it for name, node in nodes.items() if (it := node or state.last_seen.get(name))}
             unreachable = {name for name, node in nodes.items() if node is None or node.is_unreachable}
             answered = await self._try_directly(key, [p for p in pods if p.spec.node_name in unreachable], reports)
-            before, lost_seconds = tracker.reach, read_recovery(resource).lost_node_seconds
+            before, lost_seconds = tracker.reachability, read_recovery(resource).lost_node_seconds
             are_quiet = await self.nodes.are_all_quiet([p.spec.node_name or "" for p in routers if p.uid in reports])
-            reach = tracker.update(pods, reports, unreachable, answered, lost_seconds, time.monotonic(), are_quiet)
+            reachability = tracker.update(
+                pods, reports, unreachable, answered, lost_seconds, time.monotonic(), are_quiet
+            )
             state.ready_pods, state.reports = _ready_uids(pods), reports
-        if reach != before:  # before any further read, whose failure would lose this news
+        if reachability != before:  # before any further read, whose failure would lose this news
             self.reconcile(key)
         for pod in tracker.cut_off_pods:
             if not pod.is_router and (name := pod.spec.node_name) and await self._is_switched_off(state, name, nodes):

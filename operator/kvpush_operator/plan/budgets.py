@@ -22,7 +22,7 @@ from kvpush_operator.api.spec import Spec
 from kvpush_operator.plan.engine_sets import EngineSet
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.problems import Problem
-from kvpush_operator.revisions import revision
+from kvpush_operator.revisions import is_outdated
 
 
 def must_stay(spec: Spec, sets: Collection[EngineSet], stuck: Collection[Problem]) -> dict[str, int]:
@@ -36,7 +36,7 @@ def must_stay(spec: Spec, sets: Collection[EngineSet], stuck: Collection[Problem
         return (each.role, each.revision) in stuck_revisions
 
     live = [each for each in sets if each.engines]
-    is_rolling = any(each.revision != revision(spec, each.role) for each in live)
+    is_rolling = any(is_outdated(spec, each) for each in live)
 
     def count(role: Role) -> int:
         own = [each for each in live if each.role is role]

@@ -34,7 +34,7 @@ from kvpush_operator.plan.preemption import Hold, hold_for_old_engines, sparing_
 from kvpush_operator.plan.problems import Problem, find_problems
 from kvpush_operator.plan.rollout import next_step
 from kvpush_operator.plan.scales import leave_count_to_others, scale_steps
-from kvpush_operator.revisions import revision
+from kvpush_operator.revisions import is_outdated
 from kvpush_operator.views.workloads import StatefulSet
 
 
@@ -68,7 +68,7 @@ def child_steps(inputs: Inputs, desired: Desired) -> tuple[Steps, bool]:
 def commit_notes(observed: Observed, desired: Desired) -> Iterator[Steps]:
     """Gives the model's commit to the pods that were made before it was known."""
     for engine in observed.engines if desired.pins.commit else ():
-        if engine.revision == revision(desired.inference.spec, engine.role):
+        if not is_outdated(desired.inference.spec, engine):
             for pod in engine.pods:
                 yield Steps(annotate(kinds.POD, pod, labels.COMMIT_ANNOTATION, desired.pins.commit), is_for_spec=True)
 

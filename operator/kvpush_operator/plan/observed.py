@@ -12,7 +12,7 @@ from kvpush_operator.api.spec import Spec
 from kvpush_operator.api.status import AutoscalingStatus, Wakefulness
 from kvpush_operator.engines import Engine, engines_of
 from kvpush_operator.plan.engine_sets import EngineSet, Goal
-from kvpush_operator.plan.reachability import Reach
+from kvpush_operator.plan.reachability import Reachability
 from kvpush_operator.revisions import pairing_key, revision
 from kvpush_operator.views.base import Object
 from kvpush_operator.views.events import Event
@@ -31,7 +31,7 @@ class Observed:
     # The latest FailedCreate or FailedMount Event about each object, by that object's uid.
     warnings: Mapping[str, Event] = field(default_factory=dict)
     identities: Mapping[str, Identity] = field(default_factory=dict)  # of the engines that serve, by their runs
-    reach: Reach = field(default_factory=Reach)
+    reachability: Reachability = field(default_factory=Reachability)
     scales: Mapping[str, InferenceRole] = field(default_factory=dict)  # by role
     autoscaling: AutoscalingStatus = field(default_factory=AutoscalingStatus)  # as the resource's status has it
     optional_children: Mapping[Kind, Sequence[Object]] = field(default_factory=dict)
@@ -48,15 +48,15 @@ class Observed:
     @property
     def serving_routers(self) -> list[Pod]:
         """The routers that clients can reach through the Service. That includes those that are only cut off."""
-        reach, routers = self.reach, (pod for pod in self.pods if pod.is_router)
-        return [pod for pod in routers if reach.is_serving(pod) and (pod.is_ready or reach.is_cut_off(pod))]
+        serving = (pod for pod in self.pods if pod.is_router and self.reachability.is_serving(pod))
+        return [pod for pod in serving if pod.is_ready or self.reachability.is_cut_off(pod)]
 
     @property
     def serving_engines(self) -> list[Engine]:
         return [engine for engine in self.engines if self.is_serving(engine)]
 
     def is_serving(self, engine: Engine) -> bool:
-        return engine.is_whole and all(map(self.reach.is_serving, engine.pods))
+        return engine.is_whole and all(map(self.reachability.is_serving, engine.pods))
 
     @property
     def cut_off_roles(self) -> set[str]:
@@ -65,9 +65,9 @@ class Observed:
         A router checks each engine itself, so listing too many does no harm. The routers' Service then depends on
         the operator, so that is done only when it would otherwise list none, or is about to.
         """
-        roles = {pod.role for pod in self.pods if self.reach.is_cut_off(pod) and not pod.is_router}
+        roles = {pod.role for pod in self.pods if self.reachability.is_cut_off(pod) and not pod.is_router}
         routers = self.serving_routers
-        lists_none = self.reach.kubelets_are_quiet or not any(pod.is_ready for pod in routers)
+        lists_none = self.reachability.kubelets_are_quiet or not any(pod.is_ready for pod in routers)
         return roles | ({routers[0].role} if routers and lists_none else set())
 
     @cached_property

@@ -37,7 +37,7 @@ def _lost_pods(inputs: Inputs) -> Iterator[Steps]:
         return pod.metadata.deletion_grace_period_seconds == 0 or inputs.history.deleted.get(pod.uid, False)
 
     for pod in inputs.observed.pods:
-        if pod.uid in inputs.observed.reach.lost and not is_done(pod):
+        if pod.uid in inputs.observed.reachability.lost and not is_done(pod):
             why = (
                 f"Removed pod {pod.name}, because its node {pod.spec.node_name} is unreachable and it does not answer."
             )

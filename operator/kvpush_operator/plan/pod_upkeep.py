@@ -20,9 +20,9 @@ LAYER_WEIGHTS = (100, 30, 10, 3)  # the nearest first
 
 def pod_upkeep(inputs: Inputs) -> Iterator[Steps]:
     """Each patch stands alone, since a policy that refuses one must not keep the other pods gated."""
-    observed = inputs.observed
+    observed, reachability = inputs.observed, inputs.observed.reachability
     for pod in observed.pods:
-        if observed.reach.is_cut_off(pod) and not pod.is_terminating and pod.uid not in observed.reach.lost:
+        if reachability.is_cut_off(pod) and not pod.is_terminating and pod.uid not in reachability.lost:
             yield Steps(_keep_from_eviction(pod))
     for engine in observed.engines:
         for pod in engine.pods:

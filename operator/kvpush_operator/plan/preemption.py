@@ -20,7 +20,7 @@ from kvpush_operator.api.spec import Spec
 from kvpush_operator.plan.engine_sets import EngineSet, Goal
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.problems import Problem, seconds_left
-from kvpush_operator.revisions import revision
+from kvpush_operator.revisions import is_outdated
 from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import StatefulSet
 
@@ -89,9 +89,7 @@ def sparing_old_engines(goals: Mapping[Role, Goal], observed: Observed) -> dict[
 def _waiting_since(spec: Spec, observed: Observed) -> str | None:
     """Returns when the newest pod was made that waits for room, and whose revision is known to work."""
     # An engine of the current revision has a claim only in an outage. Otherwise it may just be one too many.
-    current, is_outage = {revision(spec, role) for role in Role}, not observed.serving_engines
-    claimants = [
-        each for each in observed.engine_sets if each.has_served and (is_outage or each.revision not in current)
-    ]
+    is_outage = not observed.serving_engines
+    claimants = [each for each in observed.engine_sets if each.has_served and (is_outage or is_outdated(spec, each))]
     waiting = (pod for each in claimants for pod in observed.pods_in(each) if pod.waits_for_room)
     return max((pod.metadata.creation_timestamp for pod in waiting), default=None)

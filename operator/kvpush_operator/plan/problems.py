@@ -84,7 +84,8 @@ def find_problems(observed: Observed) -> list[Problem]:
     pinned = {(each.role, each.revision): each.pins.zone for each in observed.stateful_sets}
     siblings = {pod.uid: engine.pods for engine in observed.engines for pod in engine.pods}
     for pod in sorted(observed.pods, key=lambda pod: pod.name):
-        if pod.is_ready or pod.is_terminating or observed.reach.is_cut_off(pod):  # a cut-off pod's status is stale
+        # A cut-off pod's status is stale.
+        if pod.is_ready or pod.is_terminating or observed.reachability.is_cut_off(pod):
             continue
         if problem := _unscheduled(pod) or _unstarted(pod, observed):
             if problem.reason == LaunchRefusal.PODS_CANNOT_MEET and not all(map(_has_waited, siblings[pod.uid])):
@@ -212,16 +213,16 @@ def _crashed(container: ContainerStatus, pod: Pod) -> Problem | None:
 
 def unreachable_pods(observed: Observed, lost_seconds: int) -> Problem | None:
     """Names the nodes whose pods do not answer, or that Kubernetes has lost touch with."""
-    reach = observed.reach
+    reachability = observed.reachability
     pods = sorted(observed.pods, key=lambda pod: pod.name)
-    cut_off = [pod for pod in pods if reach.is_cut_off(pod) and not (pod.is_router and pod.is_terminating)]
-    if silent := [pod for pod in cut_off if pod.uid not in reach.serving]:
+    cut_off = [pod for pod in pods if reachability.is_cut_off(pod) and not (pod.is_router and pod.is_terminating)]
+    if silent := [pod for pod in cut_off if pod.uid not in reachability.serving]:
         advice = (
             f"They are replaced after {lost_seconds} s of silence. Once the node is surely off, taint it with"
             f" {OUT_OF_SERVICE_TAINT}, which frees their volumes and the KV blocks that wait for them."
         )
         return Problem("NodeUnreachable", f"Unreachable, and not serving: {_by_node(silent)} {advice}")
-    if silent := [pod for pod in pods if pod.is_ready and pod.uid in reach.silent]:
+    if silent := [pod for pod in pods if pod.is_ready and pod.uid in reachability.silent]:
         advice = "Kubernetes has noticed nothing yet. Look at the node and the network."
         return Problem("PodUnreachable", f"No answer from {_by_node(silent)} {advice}")
     if cut_off:

@@ -1,9 +1,9 @@
 """Works out which of a resource's pods can be reached, and which are lost with their node.
 
 Kubernetes alone cannot tell. It calls a dead node's pods Ready for most of a minute. It calls a healthy node's pods not
-ready when only the kubelet's path to the API server is cut. So the routers' own accounts decide:
+ready when only the kubelet's path to the API server is cut. So the routers' own reports decide:
 
-- A pod is *heard* if any router's last poll reached it. A router is heard if it gave its account.
+- A pod is *heard* if any router's last poll reached it. A router is heard if it gave its report.
 - An engine is *serving* if any router uses it, or did a few seconds ago.
 - A pod is *silent* if those who poll it have not heard it for a few seconds.
 - A pod is *lost* if Kubernetes calls its node unreachable, and it has been silent for `recovery.lostNodeSeconds`.
@@ -15,6 +15,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvpush_common.router_contract import Contact, RouterReport
 from kvpush_operator.views.pods import Pod
@@ -23,17 +24,21 @@ SILENT_SECONDS = 5  # less than this may be one missed poll, or a crash that the
 REMEMBERED_SECONDS = 3600  # for which a pod on an unreachable node is remembered after it has gone
 
 
+class Loss(NamedTuple):
+    pod: str
+    node: str
+    at: str
+
+
 @dataclass(frozen=True)
-class Reach:
+class Reachability:
     """What is known now. It holds no times, so it differs from the last one only when there is something to act on."""
 
-    refusals: Mapping[str, str | None] = field(default_factory=dict)  # by router pod, for each that gave an account
+    refusals: Mapping[str, str | None] = field(default_factory=dict)  # by router pod, for each that gave a report
     serving: frozenset[str] = frozenset()  # pod uids, like the next two
     silent: frozenset[str] = frozenset()
     lost: frozenset[str] = frozenset()
-    were_lost: frozenset[tuple[str, str, str]] = (
-        frozenset()
-    )  # each pod's name, its node and when, even once it has gone
+    were_lost: frozenset[Loss] = frozenset()  # even once those pods have gone
     unreachable_nodes: frozenset[str] = frozenset()  # those that hold its pods, or lately did
     kubelets_are_quiet: bool = False  # on every router's node, so Kubernetes is about to mark them all as not ready
 
@@ -47,11 +52,11 @@ class Reach:
         return pod.spec.node_name in self.unreachable_nodes
 
 
-class ReachTracker:
-    """Turns each round of polls into a Reach."""
+class ReachabilityTracker:
+    """Turns each round of polls into a Reachability."""
 
     def __init__(self) -> None:
-        self.reach = Reach()
+        self.reachability = Reachability()
         self._ever_heard: set[str] = set()
         self._silent_since: dict[str, float] = {}
         self._served_at: dict[str, float] = {}
@@ -71,16 +76,16 @@ class ReachTracker:
     def update(
         self,
         pods: Sequence[Pod],
-        accounts: Mapping[str, RouterReport],
+        reports: Mapping[str, RouterReport],
         unreachable_nodes: Collection[str],
         answered: Collection[str],
         lost_seconds: float,
         now: float,
         kubelets_are_quiet: bool = False,
-    ) -> Reach:
-        """`accounts` is by router uid. `answered` has the uids of the pods that the operator itself has reached."""
+    ) -> Reachability:
+        """`reports` is by router uid. `answered` has the uids of the pods that the operator itself has reached."""
         self._remember_cut_off(pods, unreachable_nodes, now)
-        contacts = contacts_by_pod(pods, accounts)
+        contacts = contacts_by_pod(pods, reports)
         heard = {uid for uid, said in contacts.items() if said - {Contact.SILENT}} | set(answered)
         self._ever_heard = (self._ever_heard | heard) & contacts.keys()
         self._silent_since = {
@@ -92,30 +97,32 @@ class ReachTracker:
         }
         self._served_at = {uid: at for uid, at in self._served_at.items() if uid in contacts}
         self._served_at |= {uid: now for uid, said in contacts.items() if Contact.SERVING in said}
-        refusing = {uid for uid, account in accounts.items() if account.refusal}
+        refusing = {uid for uid, report in reports.items() if report.refusal}
         # In an outage there is no time to wait and see. Otherwise one router may only be a little behind another.
-        patience = 0 if accounts and len(refusing) == len(accounts) else SILENT_SECONDS
+        patience = 0 if reports and len(refusing) == len(reports) else SILENT_SECONDS
         self._refusing_since = {uid: self._refusing_since.get(uid, now) if patience else now for uid in refusing}
         refusing = {uid for uid, since in self._refusing_since.items() if now - since >= patience}
-        has_witness = self._has_witness(pods, accounts)
+        has_witness = self._has_witness(pods, reports)
         overdue = {uid for uid, since in self._silent_since.items() if now - since >= lost_seconds}
         may_be_lost = (pod for pod in pods if pod.uid in overdue and pod.uid in self._cut_off)
         lost = [pod for pod in may_be_lost if has_witness or pod.is_router or pod.is_terminating]
-        were_lost = self.reach.were_lost | {(p.name, p.spec.node_name or "", p.readiness_changed_at) for p in lost}
-        self.reach = Reach(
+        losses = (Loss(pod.name, pod.spec.node_name or "", pod.readiness_changed_at) for pod in lost)
+        self.reachability = Reachability(
             refusals={
-                pod.name: accounts[pod.uid].refusal if pod.uid in refusing else None
+                pod.name: reports[pod.uid].refusal if pod.uid in refusing else None
                 for pod in pods
-                if pod.uid in accounts
+                if pod.uid in reports
             },
             serving=frozenset(pod.uid for pod in pods if self._has_just_served(pod, patience, now)),
             silent=frozenset(uid for uid, since in self._silent_since.items() if now - since >= patience),
             lost=frozenset(pod.uid for pod in lost),
-            were_lost=frozenset(each for each in were_lost if each[1] in unreachable_nodes),
+            were_lost=frozenset(
+                each for each in (*self.reachability.were_lost, *losses) if each.node in unreachable_nodes
+            ),
             unreachable_nodes=frozenset(pod.spec.node_name or "" for pod in self.cut_off_pods),
             kubelets_are_quiet=kubelets_are_quiet,
         )
-        return self.reach
+        return self.reachability
 
     def _remember_cut_off(self, pods: Sequence[Pod], unreachable_nodes: Collection[str], now: float) -> None:
         known = self._cut_off | {pod.uid: (pod, now) for pod in pods}
@@ -149,23 +156,23 @@ class ReachTracker:
         # A pod that Kubernetes calls not ready keeps the clock that it has, for its node may yet prove unreachable.
         return bool(said) and (pod.is_ready or pod.uid in self._ever_heard)
 
-    def _has_witness(self, pods: Sequence[Pod], accounts: Mapping[str, RouterReport]) -> bool:
+    def _has_witness(self, pods: Sequence[Pod], reports: Mapping[str, RouterReport]) -> bool:
         """False while the routers are cut off or silent too, since they may be using these engines.
 
-        Routers that have never given an account may be hidden by a NetworkPolicy. Waiting for those would never end, so
+        Routers that have never given a report may be hidden by a NetworkPolicy. Waiting for those would never end, so
         the operator's own try then decides.
         """
         routers = [pod for pod in pods if pod.is_router and pod.is_ready]
-        if accounts or routers:
-            return bool(accounts) or not any(pod.uid in self._ever_heard for pod in routers)
+        if reports or routers:
+            return bool(reports) or not any(pod.uid in self._ever_heard for pod in routers)
         return not any(pod.is_router for pod in self.cut_off_pods)
 
 
-def contacts_by_pod(pods: Sequence[Pod], accounts: Mapping[str, RouterReport]) -> dict[str, set[Contact]]:
+def contacts_by_pod(pods: Sequence[Pod], reports: Mapping[str, RouterReport]) -> dict[str, set[Contact]]:
     """Returns all that the routers say of each pod, by its uid. The port is ignored, since a sidecar may change it."""
     by_host = defaultdict(set)
-    for account in accounts.values():
-        for url, contact in account.endpoints.items():
+    for report in reports.values():
+        for url, contact in report.endpoints.items():
             by_host[url.rpartition(":")[0]].add(contact)
     of_engines = {pod.uid: by_host[pod.url.rpartition(":")[0]] if pod.url else set() for pod in pods}
-    return of_engines | {pod.uid: {Contact.SERVING} if pod.uid in accounts else set() for pod in pods if pod.is_router}
+    return of_engines | {pod.uid: {Contact.SERVING} if pod.uid in reports else set() for pod in pods if pod.is_router}

@@ -1,6 +1,6 @@
 """Decides whether a resource is Ready: whether a client's request would be served now.
 
-The routers' own accounts decide. Where there are none, as when a NetworkPolicy hides the routers, the pods do.
+The routers' own reports decide. Where there are none, as when a NetworkPolicy hides the routers, the pods do.
 """
 
 from dataclasses import dataclass
@@ -70,14 +70,14 @@ def _without_routers(observed: Observed, counts: str, look: str) -> Readiness:
 
 
 def refusal_of_all_routers(observed: Observed) -> str | None:
-    """Returns one router's refusal, if every router that has given an account refuses."""
-    refusals = list(observed.reach.refusals.values())
+    """Returns one router's refusal, if every router that has given a report refuses."""
+    refusals = list(observed.reachability.refusals.values())
     return plain_text(refusals[0]) if refusals and refusals[0] and all(refusals) else None
 
 
 def refusing_router(observed: Observed) -> Problem | None:
     """Finds a router that cannot serve while others can, and so fails its share of the requests."""
-    for name, refusal in sorted(observed.reach.refusals.items()):
+    for name, refusal in sorted(observed.reachability.refusals.items()):
         if refusal:
             advice = "Look at its log, and at its node's path to the engines."
             return Problem("RouterRefuses", f"Router {name} answers 503: {plain_text(refusal)} {advice}")

@@ -25,7 +25,7 @@ def record_restarts(before: RestartsStatus | None, observed: Observed) -> Restar
     horizon = min(each.at for each in known) if len(known) >= MOST_KEPT else ""
     seen = {(each.pod, each.at) for each in known}
     found = {(each.pod, each.at): each for pod in observed.pods for each in _restarts_of(pod)}
-    for pod, node, at in observed.reach.were_lost:
+    for pod, node, at in observed.reachability.were_lost:
         found[pod, at] = Restart(pod=pod, at=at, reason=NODE_LOST, cause=f"was lost with node {node}.")
     if not (new := [each for name, each in found.items() if name not in seen and each.at > horizon]):
         return before

@@ -32,7 +32,7 @@ from kvpush_operator.plan.readiness import (
 )
 from kvpush_operator.plan.repairs import CAUSES
 from kvpush_operator.plan.restart_history import CRASHED, NODE_LOST, describe, ongoing_crash, recent, record_restarts
-from kvpush_operator.revisions import pairing_key, revision
+from kvpush_operator.revisions import is_outdated, pairing_key, revision
 
 MAX_MESSAGE = 2000
 STATUSES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
@@ -184,7 +184,7 @@ def _service_problem(
     inference: Inference, observed: Observed, ready: Readiness, has_served: bool, is_changing: bool
 ) -> Problem | None:
     """Reports an outage, or service that is worse than the spec asks for, where no pod shows the cause."""
-    nodes = ", ".join(sorted(observed.reach.unreachable_nodes))
+    nodes = ", ".join(sorted(observed.reachability.unreachable_nodes))
     after = f"Pods were lost with node {plain_text(nodes)} " if nodes else ""
     if not ready.holds:
         return Problem("NotServing", f"Requests fail. {after}{ready.message}") if has_served else None
@@ -209,9 +209,7 @@ def _worst(inference: Inference, observed: Observed, problems: list[Problem]) ->
     others = f" Other pods with a problem: {len(problems) - 1}." if problems[1:] else ""
     own = [each for each in observed.engine_sets if each.role == first.role and each.replicas]
     is_edit_at_fault = any(each.revision == first.revision and not each.has_served for each in own)
-    others_serve = any(
-        each.revision != revision(inference.spec, each.role) and any(each.ready) for each in observed.engine_sets
-    )
+    others_serve = any(is_outdated(inference.spec, each) and any(each.ready) for each in observed.engine_sets)
     revert = " Or revert the last edit: the older engines serve on." if is_edit_at_fault and others_serve else ""
     return replace(first, message=first.message + revert + others)
 
@@ -294,7 +292,7 @@ def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleSt
 def _progressing(
     context: StatusContext, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus]
 ) -> Condition:
-    if old := sum(each.engines for each in observed.engine_sets if each.revision != roles[each.role].revision):
+    if old := sum(each.engines for each in observed.engine_sets if is_outdated(inference.spec, each)):
         return context.condition("Progressing", True, "RollingOut", f"Engines of older revisions left: {old}.")
     if any(status.updated < status.desired for status in roles.values()):
         return context.condition("Progressing", True, "StartingEngines", _counts(roles))

@@ -26,7 +26,7 @@ from kvpush_operator.observe.observer import Observer
 from kvpush_operator.plan.counts import awake_counts
 from kvpush_operator.plan.forced_roll import with_forced_roll
 from kvpush_operator.plan.observed import Observed
-from kvpush_operator.revisions import revision
+from kvpush_operator.revisions import is_outdated
 
 
 class LoadRound:
@@ -57,7 +57,7 @@ class LoadRound:
 
     async def _measure(self, resource: Manifest, spec: Spec, observed: Observed) -> None:
         """Renews the figures once a minute, and the engines' also when other engines serve."""
-        demands = {uid: report.demand for uid, report in self._observer.reach.last_reports(self._key).items()}
+        demands = {uid: report.demand for uid, report in self._observer.reachability.last_reports(self._key).items()}
         minute, before = self._last_minute.update(demands, time.monotonic()), read_status(resource).measured
         serving = sorted(observed.serving_engines, key=lambda each: (each.role is Role.DECODE, each.name))
         if not minute and [each.name for each in serving] == [
@@ -73,7 +73,9 @@ class LoadRound:
 
     async def _read(self, observed: Observed, asks_engines: bool) -> Readings:
         """Asks the routers afresh, since their counters must cover the same seconds as the engines'."""
-        routers = [pod for pod in observed.pods if pod.is_router and (pod.is_ready or observed.reach.is_serving(pod))]
+        routers = [
+            pod for pod in observed.pods if pod.is_router and (pod.is_ready or observed.reachability.is_serving(pod))
+        ]
         endpoints = [endpoint for engine in observed.serving_engines for endpoint in engine.endpoints]
         poller = self._observer.poller
         reports, loads = await asyncio.gather(
@@ -87,7 +89,7 @@ class LoadRound:
     async def _autoscale(self, resource: Manifest, spec: Spec, observed: Observed, readings: Readings) -> None:
         self._start_seconds = start_seconds(observed.pods) or self._start_seconds
         held = {role: sum(each.gpus for each in observed.engines if each.role is role) for role in Role}
-        is_rolling = any(each.revision != revision(spec, each.role) for each in observed.engines)
+        is_rolling = any(is_outdated(spec, each) for each in observed.engines)
         starts_in = max(self._start_seconds, longest_load_seconds(observed.pods, timestamp()))
         engines = Engines(awake_counts(spec, observed), held, starts_in, is_rolling)
         decision = self._autoscaler.decide(spec, observed.autoscaling, engines, readings, time.monotonic())

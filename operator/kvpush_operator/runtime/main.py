@@ -88,7 +88,7 @@ def _jobs(observer: Observer, actor: Actor) -> list[Job]:
     """Each has its period in seconds, and then the reads of pods that it may make in a second."""
     thread = ThreadPoolExecutor(1, "pairing")
     return [
-        Job("watching for lost nodes", 2, 100, lambda key: partial(observer.reach.check, key)),
+        Job("watching for lost nodes", 2, 100, lambda key: partial(observer.reachability.check, key)),
         Job("following the load", autoscaler.PERIOD_SECONDS, 128, partial(LoadRound, observer, actor.kube)),
         Job("publishing the pairing plan", 1, 128, partial(PairingRound, observer, actor, thread)),
     ]
@@ -167,8 +167,8 @@ class Operator:
         kube = self._kube.fenced(self._lease.seconds_left)
         cache, queue = self._cache, self._queue
         poller, nodes = Poller(self._pods, queue.add_after), Nodes(kube)
-        reach = ReachabilityCheck(cache, poller, nodes, self._exit_notifier.on_node_switched_off, queue.add)
-        observer = Observer(cache, nodes, poller, reach, GangLoop(cache, nodes, queue.add), queue.add)
+        reachability = ReachabilityCheck(cache, poller, nodes, self._exit_notifier.on_node_switched_off, queue.add)
+        observer = Observer(cache, nodes, poller, reachability, GangLoop(cache, nodes, queue.add), queue.add)
         actor = Actor(kube, cache, Applier(kube, cache), queue.add_after)
         has_scales = kinds.INFERENCE_ROLE in self._watched
         reconciler = Reconciler(observer, actor, self._installation, has_scales, self._keys, self._lease_path)

@@ -43,8 +43,8 @@ class PairingRound:
 
     async def __call__(self, resource: Manifest) -> int:
         # A pod that is Ready stays in the plan while it is silent, so that a blip does not cost what was measured.
-        reach = self._observer.reach.last(self._key)
-        pods = [pod for pod in self._observer.cache.pods(self._key) if pod.is_ready or reach.is_serving(pod)]
+        reachability = self._observer.reachability.last(self._key)
+        pods = [pod for pod in self._observer.cache.pods(self._key) if pod.is_ready or reachability.is_serving(pod)]
         self._has_begun = self._has_begun or bool(pods)
         # An invalid edit leaves the engines running, and they need a plan.
         if not self._has_begun or (inference := self._observer.specs.check(self._key, resource).last_valid) is None:

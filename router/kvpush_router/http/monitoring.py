@@ -43,7 +43,7 @@ class Monitoring:
             "/ready": self._ready,
             "/ping": self._ready,  # SageMaker's name for it
             "/metrics": self._metrics,
-            REPORT_ROUTE: self._account,
+            REPORT_ROUTE: self._report,
         }
         return [*(web.get(path, handler) for path, handler in handlers.items()), web.post("/ping", self._ready)]
 
@@ -66,14 +66,14 @@ class Monitoring:
         refusal = self._refusal()
         return error_response(503, refusal) if refusal else web.json_response(self._usable_by_role())
 
-    async def _account(self, http: web.Request) -> web.Response:
-        """Tells the operator what this router can serve and reach. A router that is starting has no account yet."""
+    async def _report(self, http: web.Request) -> web.Response:
+        """Tells the operator what this router can serve and reach. A router that is starting has no report yet."""
         if not is_insider(http, self.settings.internal_key):
             return error_response(403, "This route is for the operator. To read it, use kubectl port-forward.")
         if not self.has_started:
             return error_response(503, STARTING)
-        account = RouterReport(self._refusal(), self.fleet.contacts(), self.scheduler.demand.report(time.monotonic()))
-        return web.Response(body=msgspec.json.encode(account), content_type="application/json")
+        report = RouterReport(self._refusal(), self.fleet.contacts(), self.scheduler.demand.report(time.monotonic()))
+        return web.Response(body=msgspec.json.encode(report), content_type="application/json")
 
     def _refusal(self) -> str | None:
         if not (self.has_started or self.fleet.settled):

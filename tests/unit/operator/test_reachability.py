@@ -3,7 +3,7 @@
 import pytest
 
 from kvpush_common.router_contract import Contact, RouterReport
-from kvpush_operator.plan.reachability import ReachTracker
+from kvpush_operator.plan.reachability import ReachabilityTracker
 from kvpush_operator.views.pods import Pod
 
 LOST_SECONDS = 60
@@ -24,8 +24,8 @@ def says(*contacts):
 
 
 def lost_after(*rounds):
-    """Each round is its time, the pods, the accounts and the unreachable nodes."""
-    tracker = ReachTracker()
+    """Each round is its time, the pods, the reports and the unreachable nodes."""
+    tracker = ReachabilityTracker()
     return [set(tracker.update(pods, said, nodes, (), LOST_SECONDS, now).lost) for now, pods, said, nodes in rounds]
 
 
@@ -87,18 +87,18 @@ def test_a_router_that_is_stuck_terminating_on_the_node_lends_an_engine_no_silen
 
 
 def test_no_engine_is_lost_when_it_is_the_operator_that_hears_nobody_any_more():
-    accounts = {0: says(Contact.SERVING, Contact.SERVING), 2: {}, 600: {}}
-    assert not any(lost_after(*((now, [*ROUTERS, MARKED], said, ["gpu"]) for now, said in accounts.items())))
+    reports = {0: says(Contact.SERVING, Contact.SERVING), 2: {}, 600: {}}
+    assert not any(lost_after(*((now, [*ROUTERS, MARKED], said, ["gpu"]) for now, said in reports.items())))
 
 
 def test_a_ready_engine_serves_once_a_router_uses_it_and_a_short_lapse_is_forgiven():
-    tracker, polls = ReachTracker(), {0: "silent", 2: "serving", 4: "silent", 6: "unwell", 8: "unwell"}
-    reaches = (tracker.update([*ROUTERS, READY], says(Contact(each)), (), (), 60, now) for now, each in polls.items())
-    assert [reach.is_serving(READY) for reach in reaches] == [False, True, True, True, False]
+    tracker, polls = ReachabilityTracker(), {0: "silent", 2: "serving", 4: "silent", 6: "unwell", 8: "unwell"}
+    rounds = (tracker.update([*ROUTERS, READY], says(Contact(each)), (), (), 60, now) for now, each in polls.items())
+    assert [reachability.is_serving(READY) for reachability in rounds] == [False, True, True, True, False]
 
 
 def test_a_router_that_is_a_round_behind_the_other_at_the_start_is_no_problem():
-    tracker, refusing = ReachTracker(), RouterReport("No engine.")
+    tracker, refusing = ReachabilityTracker(), RouterReport("No engine.")
     for now in (0, 100):
         tracker.update(ROUTERS, {"r1": refusing, "r2": refusing}, (), (), 60, now)
     behind = [

@@ -8,7 +8,7 @@ import pytest
 from kvpush_common.plan import PairState, PlannedPair, plan_of
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.plan.engine_sets import rollout_goals
-from kvpush_operator.plan.reachability import Reach
+from kvpush_operator.plan.reachability import Reachability
 from kvpush_operator.plan.rollout import next_step
 from kvpush_operator.views.pods import PodStatus
 from tests.support.running import running, status_of, tensors, verdicts
@@ -46,24 +46,26 @@ def without(role, observed):
 def test_ready_pods_are_not_enough_if_every_router_refuses():
     observed = running(ONE_EACH)
     heard = frozenset(pod.uid for pod in observed.pods)
-    refusing = replace(observed, reach=Reach({"a": "No engine.", "b": "No engine."}, heard))
+    refusing = replace(observed, reachability=Reachability({"a": "No engine.", "b": "No engine."}, heard))
     assert verdicts(ONE_EACH, refusing) == [("False", "RoutersRefuse"), ("False", "AsExpected")]
     assert verdicts(ONE_EACH, refusing, has_served=True) == [("False", "RoutersRefuse"), ("True", "NotServing")]
-    one_refuses = replace(refusing, reach=Reach({"a": None, "b": "No engine."}, heard))
+    one_refuses = replace(refusing, reachability=Reachability({"a": None, "b": "No engine."}, heard))
     assert verdicts(ONE_EACH, one_refuses) == [("True", "Serving"), ("True", "RouterRefuses")]
 
 
 def test_routers_whose_probe_fails_because_they_refuse_have_their_reason_shown():
     observed = running(ONE_EACH)
     pods = [msgspec.structs.replace(pod, status=PodStatus()) if pod.is_router else pod for pod in observed.pods]
-    refusing = replace(observed, pods=pods, reach=Reach({"a": "No key."}, frozenset(pod.uid for pod in pods)))
+    refusing = replace(
+        observed, pods=pods, reachability=Reachability({"a": "No key."}, frozenset(pod.uid for pod in pods))
+    )
     assert not refusing.serving_routers
     assert verdicts(ONE_EACH, refusing)[0] == ("False", "RoutersRefuse")
 
 
 def test_silent_engines_are_an_outage_that_names_their_node_while_kubernetes_still_calls_them_ready():
     observed = running(ONE_EACH)
-    observed = replace(observed, reach=Reach(silent=frozenset(engine.uid for engine in observed.engines)))
+    observed = replace(observed, reachability=Reachability(silent=frozenset(engine.uid for engine in observed.engines)))
     assert verdicts(ONE_EACH, observed, True) == [("False", "WaitingForEngines"), ("True", "PodUnreachable")]
     assert "node node-7" in status_of(ONE_EACH, observed, True).condition("Degraded").message
 
