@@ -195,8 +195,10 @@ def test_a_step_that_only_spins_is_a_hang(stack, fleet):
         assert read(response) == expected
     assert resumed_streams(fleet.lenient) == before + 1
     wait_until(lambda: not identity(fleet.decode)["problem"], "decode to go on")
+    wait_until_paired(fleet)
 
 
+@pytest.mark.qualify
 def test_a_hung_worker_loses_its_stream_and_then_fails_its_health_check(fleet):
     expected, workers = unbroken(fleet, Api.CHAT, "Hang", 60), workers_among(fleet.decode.daemon.processes())
     wait_until_paired(fleet)

@@ -1,7 +1,7 @@
 """Split answers equal unsplit ones, for every cache layout, on tiny random models in which one wrong key shows.
 
-`make test` runs the layouts in which faults were found, on one rank. `make qualify` runs all, with preemption, and
-each kind of cache at each tensor size.
+`make test` runs the sliding window, on one rank. `make qualify` runs every layout, with preemption, and each
+kind of cache at each tensor size.
 """
 
 import base64
@@ -23,10 +23,9 @@ from tests.support.asking import computed_tokens, early_tokens, kv_use, preempti
 from tests.support.logprobs import Answer, are_equal, ask, ask_unsplit, tiny_prompt
 from tests.support.stacks import stack_for
 
-FOUND_FAULTS = [Model.WINDOW, Model.MAMBA]
-OTHERS = [Model.DENSE, Model.MOE, Model.MLA, Model.NGRAM, Model.IMAGES, Model.LORA]
-KINDS_OF_CACHE = [*FOUND_FAULTS, Model.DENSE, Model.MLA]  # the others' is the dense model's
-MODELS = [*FOUND_FAULTS, *(pytest.param(model, marks=pytest.mark.qualify) for model in OTHERS)]
+OTHERS = [Model.MAMBA, Model.DENSE, Model.MOE, Model.MLA, Model.NGRAM, Model.IMAGES, Model.LORA]
+KINDS_OF_CACHE = [Model.WINDOW, Model.MAMBA, Model.DENSE, Model.MLA]  # the others' is the dense model's
+MODELS = [Model.WINDOW, *(pytest.param(model, marks=pytest.mark.qualify) for model in OTHERS)]
 SIZES = ["1to1", *(pytest.param(sizes, marks=pytest.mark.qualify) for sizes in ("1to2", "2to1"))]
 # The window is 32 tokens, a block 16 (32 with Mamba), and a chunk 128.
 LENGTHS = [*range(1, 101), 127, 128, 129, 130, 255, 256, 257, 700]

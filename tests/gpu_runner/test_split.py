@@ -1,6 +1,6 @@
 """Split answers equal unsplit ones on vLLM's GPU runner, through a real router, scheduler, connector and NIXL.
 
-The interpreter is slow, so `make test` runs only some tests of two cases. `make qualify` and `make test-gpu` run all.
+The interpreter is slow, so `make test` runs only some tests of the dense case. `make qualify` and `make test-gpu` run all.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ SEVERAL_CHUNKS = 2 * CHUNK_TOKENS + 22
 LONG_PROMPT = {Device.INTERPRETER: 3 * CHUNK_TOKENS + 9, Device.CUDA: 4000}
 
 
-def cases(*chosen, quick=(Case.DENSE, Case.EAGLE)):
+def cases(*chosen, quick=(Case.DENSE,)):
     """Runs a test for these cases, or for all. Those that are not `quick` are left to `make qualify`."""
 
     def mark(test):
@@ -94,7 +94,7 @@ def test_one_engine_answers_as_transformers_does(engines):
     assert answer.logprobs == pytest.approx(reference["logprobs"][:4], abs=tolerance(engines.model))
 
 
-@cases(quick=[Case.DENSE])
+@cases()
 def test_split_equals_unsplit(engines, assert_equal):
     """Two prompts at once. One ends within a block, and the other at the edge of a block and of a chunk."""
     lengths = SEVERAL_CHUNKS, 2 * CHUNK_TOKENS
@@ -106,7 +106,7 @@ def test_split_equals_unsplit(engines, assert_equal):
             assert_equal(answer.result(), expected.result())
 
 
-@cases(Case.DENSE, Case.FP8, quick=[Case.DENSE])
+@cases(Case.DENSE, Case.FP8)
 def test_a_plain_answer_starts_from_prefills_token(engines, assert_equal):
     """With logprobs, a drafter or linear attention, decode samples the first token itself."""
     text, before = question(SEVERAL_CHUNKS), first_tokens(engines.decode.url)
@@ -117,7 +117,7 @@ def test_a_plain_answer_starts_from_prefills_token(engines, assert_equal):
     assert not resumed_streams(engines.router), "the handoff failed after that token"
 
 
-@cases(Case.DENSE, Case.FP8, Case.LINEAR, quick=[Case.DENSE])
+@cases(Case.DENSE, Case.FP8, Case.LINEAR)
 def test_kv_is_pushed_while_prefill_runs(engines, assert_equal):
     length, before = LONG_PROMPT[engines.model.device], early_tokens(engines.prefill.url)
     text = question(length)
@@ -157,7 +157,7 @@ def test_the_drafters_kv_is_pushed_while_prefill_runs(engines, assert_equal, rec
     assert early_tokens(engines.prefill.url) > before
 
 
-@cases(quick=[Case.DENSE])
+@cases(quick=())
 async def test_a_stream_goes_on_when_decode_is_killed(engines, spare, assert_equal):
     """This one comes last, since it leaves an engine dead.
 
