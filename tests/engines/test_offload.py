@@ -10,6 +10,7 @@ import pytest
 from kvpush_connector.contract import Role
 from kvpush_lab import client, legs
 from kvpush_lab.engines import Model
+from kvpush_lab.fetch.engine import chosen_vllm
 from kvpush_lab.processes import wait_until
 from tests.support.asking import computed_tokens, first_tokens, kv_use, pushes
 from tests.support.logprobs import are_equal, ask, ask_unsplit, tiny_prompt
@@ -67,7 +68,11 @@ def test_no_write_lands_in_a_block_that_is_being_stored_or_loaded(pair):
         computed = computed_tokens(pair.decode)
         for url in (pair.url, pair.url, pair.decode, pair.prefill):
             assert all(map(are_equal, pool.map(partial(ask, url, max_tokens=2), prompts), expected))
-    assert computed_tokens(pair.decode) - computed < 0.1 * sum(map(len, prompts))  # alone, decode used its own tier
+    # Alone, decode used its own tier. A repeated prompt of whole blocks computes its last block again, which takes a
+    # window that begins a block earlier. After a handoff on vLLM 0.34, decode's tier lacks that one, and so misses.
+    lacks_a_block = pair.model is Model.WINDOW and chosen_vllm() == "0.34.0"
+    missed = sum(len(prompt) for prompt in prompts if lacks_a_block and len(prompt) % 16 == 0)
+    assert computed_tokens(pair.decode) - computed - missed < 0.1 * (sum(map(len, prompts)) - missed)
 
 
 def test_an_idle_decode_engine_offers_no_block_before_it_has_been_stored(pair):
