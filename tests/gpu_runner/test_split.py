@@ -1,6 +1,6 @@
 """Split answers equal unsplit ones on vLLM's GPU runner, through a real router, scheduler, connector and NIXL.
 
-The interpreter is slow, so `make test` runs only some tests of the dense case. `make qualify` and `make test-gpu` run all.
+The interpreter is slow, so `make test` runs only a few dense tests. `make qualify` and `make test-gpu` run all.
 """
 
 import asyncio
