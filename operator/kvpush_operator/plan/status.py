@@ -292,7 +292,7 @@ def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleSt
 def _progressing(
     context: StatusContext, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus]
 ) -> Condition:
-    if old := sum(each.engines for each in observed.engine_sets if is_outdated(inference.spec, each)):
+    if old := sum(each.engines for each in observed.engine_sets if each.revision != roles[each.role].revision):
         return context.condition("Progressing", True, "RollingOut", f"Engines of older revisions left: {old}.")
     if any(status.updated < status.desired for status in roles.values()):
         return context.condition("Progressing", True, "StartingEngines", _counts(roles))
