@@ -7,6 +7,9 @@ VLLM_VERSIONS = $$($(BIN)/python -c 'from kvpush_connector.compatibility import 
 WITH_FAULTS := $(patsubst %,tests/api_server/test_%.py,operator_faults scaling stays_put)
 BESIDE_INSTALL := $(patsubst %,tests/api_server/test_%.py,argocd kstatus lost_nodes problems)
 
+# Many images set this. The tests start hundreds of processes, and bytecode halves each one's start.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu test-packaging test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
