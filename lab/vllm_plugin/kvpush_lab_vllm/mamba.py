@@ -13,12 +13,16 @@ from torch.nn.functional import silu, softplus
 
 
 def install() -> None:
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
     for kernel in (causal_conv1d_update_cpu_vec, selective_state_update_cpu, mamba_chunk_scan_fwd_cpu):
         setattr(torch.ops._C, kernel.__name__, kernel)
     # Only a Triton kernel can save a state from the middle of a step.
-    MambaMixer2.get_cache_checkpoint_alignment = lambda self: None
+    if hasattr(MambaBase, "get_cache_checkpoint_alignment"):
+        MambaMixer2.get_cache_checkpoint_alignment = lambda self: None
+    else:  # vLLM 0.34 asks for that state in its cache's spec
+        MambaMixer2.get_kv_cache_spec = MambaBase.get_kv_cache_spec
 
 
 def causal_conv1d_update_cpu_vec(
