@@ -44,7 +44,7 @@ class Balancer:
 
         engine = self._choose(traced)
         self._open[engine] += 1
-        engine.submit(Job(traced, Client(self._events, end).on_token))
+        engine.submit(Job(traced, Client(self._events, self._events.now, end).on_token))
 
     def _choose(self, traced: TracedRequest) -> Engine:
         shuffled = self._chance.sample(self._engines, len(self._engines))

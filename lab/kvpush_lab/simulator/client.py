@@ -8,9 +8,9 @@ from kvpush_lab.simulator.jobs import Job
 
 
 class Client:
-    def __init__(self, events: Events, on_end: Callable[[Served], None]) -> None:
+    def __init__(self, events: Events, asked_at: float, on_end: Callable[[Served], None]) -> None:
         self.how = "unsplit"
-        self._events, self._on_end, self._asked_at, self._first_at = events, on_end, events.now, 0.0
+        self._events, self._on_end, self._asked_at, self._first_at = events, on_end, asked_at, 0.0
 
     def on_token(self, job: Job) -> None:
         self._first_at = self._first_at or self._events.now

@@ -23,21 +23,24 @@ from kvpush_connector.contract import Connector, Identity, PushKind, Role, Topol
 from kvpush_connector.engine.push_times import PushTimes as ListedPushes
 from kvpush_connector.metrics import PushRecord
 from kvpush_lab.simulator.events import Events
+from kvpush_lab.simulator.waiting import submit
 from kvpush_operator import engines
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.counters import Measurements
 from kvpush_operator.pairing.findings import Fabric
 from kvpush_operator.pairing.planner import Planner
 from kvpush_operator.pairing.pool import Pair as PairNames
+from kvpush_router.errors import Refusal
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.probe_schedule import ProbeSchedule, probe_sizes
 from kvpush_router.fleet.prober import TICK_SECONDS
 from kvpush_router.fleet.push_times import PushTimes
 from kvpush_router.fleet.snapshot import SnapshotCache
+from kvpush_router.scheduling.handle import RequestHandle
 from kvpush_router.scheduling.load import Load, Reservation
 from kvpush_router.scheduling.outcome import HandedOff
-from kvpush_router.scheduling.placement import Busy, Split
+from kvpush_router.scheduling.placement import Placement, Split
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
@@ -213,6 +216,7 @@ class Simulation:
     def _start_probes(self, router: _Router) -> None:
         for pair in router.probes.take(router.snapshots.at(self.now), self.now):
             self._advance(self._probe(router, pair))
+        router.scheduler.queue.wake_first()
 
     def _probe(self, router: _Router, pair: Pair) -> Process:
         for tokens in probe_sizes(pair):
@@ -227,27 +231,27 @@ class Simulation:
     def _arrive(self) -> Process:
         while True:
             yield self._chance.expovariate(self._size * self._traffic.streams / self._traffic.answer_seconds)
-            self._advance(self._serve(self._chance.choice(self._routers)))
+            router = self._chance.choice(self._routers)
+            facts = RequestFacts(round(self._chance.expovariate(1 / MEAN_TOKENS)) + 1)
+            submit(facts, router.scheduler, router.snapshots, self._events, partial(self._on_decided, router))
 
-    def _serve(self, router: _Router) -> Process:
-        tokens, placer = round(self._chance.expovariate(1 / MEAN_TOKENS)) + 1, router.scheduler.placer
-        request = placer.begin(RequestFacts(tokens))
-        while True:
-            try:
-                placement = placer.place(request, router.snapshots.at(self.now), self.now)
-                break
-            except Busy:  # no pair has been probed yet
-                yield TICK_SECONDS
-        reservation = placer.reserve(request, placement)
+    def _on_decided(self, router: _Router, handle: RequestHandle, decision: Placement | Refusal) -> None:
+        if isinstance(decision, Refusal):
+            raise decision  # these fleets always have room, so the figures would hide a fault
+        self._advance(self._serve(router, handle, decision))
+
+    def _serve(self, router: _Router, handle: RequestHandle, placement: Placement) -> Process:
+        tokens, reservation = handle.request.facts.tokens, handle.reserve(placement, self.now)
         if isinstance(placement, Split):
             pair, plain = placement.pair, self.network.push_seconds(tokens)
             self.tally.placed.append((self.now, _names(pair)))
             self.tally.seconds += plain * self.true_cost(pair.prefill, pair.decode)
             self.tally.best_seconds += plain * self._best_mean_cost()
             yield from self._hand_off(router, pair, tokens, reservation)
-            placer.report(request, placement, HandedOff(is_timed=True), self.now)
+            handle.report(placement, HandedOff(is_timed=True), self.now)
         yield self._chance.expovariate(1 / self._traffic.answer_seconds)
         reservation.release()
+        handle.close(self.now)
 
     def _stream(self, load: Load) -> Process:
         yield self._chance.expovariate(1 / self._traffic.answer_seconds)

@@ -14,6 +14,7 @@ from kvpush_lab.simulator.engine import Engine
 from kvpush_lab.simulator.events import Events
 from kvpush_lab.simulator.handoff import Handoff
 from kvpush_lab.simulator.jobs import Job
+from kvpush_lab.simulator.waiting import submit
 from kvpush_lab.traces.requests import TracedRequest
 from kvpush_lab.traces.text import messages_for
 from kvpush_router.codecs.chat import ChatCodec
@@ -61,32 +62,25 @@ class Router:
             self._events.after(pause, partial(self._poll, endpoint))
 
     def serve(self, traced: TracedRequest, number: int, on_end: Callable[[Served], None]) -> None:
-        events, is_waiting, reservation = self._events, True, None
-        facts = _facts(traced, number, traced.tenant if self._settings.has_tenants else "")
+        events = self._events
 
-        def ask() -> bool:
-            """Returns whether it must go on waiting."""
-            nonlocal is_waiting, reservation
-            try:
-                if is_waiting and (placement := handle.next(self._snapshots.at(events.now), events.now)):
-                    is_waiting, reservation = False, handle.reserve(placement, events.now)
-                    self._run(traced, handle, placement, reservation, client)
-            except Refusal:
-                is_waiting = False
-                end(Served())
-            return is_waiting
+        def on_decided(handle: RequestHandle, decision: Placement | Refusal) -> None:
+            if isinstance(decision, Refusal):
+                end(handle, None, Served())
+            else:
+                reservation = handle.reserve(decision, events.now)
+                client = Client(events, handle.request.arrived_at, partial(end, handle, reservation))
+                self._run(traced, handle, decision, reservation, client)
 
-        def end(served: Served) -> None:
+        def end(handle: RequestHandle, reservation: Reservation | None, served: Served) -> None:
             if reservation:
                 reservation.release()
             handle.close(events.now)
             handle.correct_charge(traced.prompt_tokens, traced.answer_tokens)
             on_end(served)
 
-        client = Client(events, end)
-        handle = self.scheduler.submit(facts, self._snapshots.at(events.now), events.now, partial(events.after, 0, ask))
-        if ask():
-            events.at(handle.waits_until, ask)
+        facts = _facts(traced, number, traced.tenant if self._settings.has_tenants else "")
+        submit(facts, self.scheduler, self._snapshots, events, on_decided)
 
     def _run(
         self,
