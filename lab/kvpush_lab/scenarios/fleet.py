@@ -86,7 +86,7 @@ def _measure(count: int, with_controllers: bool) -> dict[str, float]:
             seconds = asyncio.run(_become_ready(count, server))
             began, before = time.monotonic(), server.requests.copy()
             with_pods = _figures(operator, seconds, "another")
-            for name, route in (("scrapes", METRICS_ROUTE), ("accounts", REPORT_ROUTE)):
+            for name, route in (("scrapes", METRICS_ROUTE), ("reports", REPORT_ROUTE)):
                 rounds = (server.requests[route] - before[route]) / (2 * count)  # each resource has two such pods
                 with_pods[f"seconds_between_{name}"] = round((time.monotonic() - began) / rounds, 1)
         with step("Restart the operator, which then lists everything at once"):

@@ -30,7 +30,7 @@ class Quiet:
 
     activity: int
     since: float
-    lost_checks: int = 0  # in a row, at which the endpoint's account of the request differed from the router's
+    lost_checks: int = 0  # in a row, at which the endpoint's view of the request differed from the router's
 
 
 class DeadConnections:

@@ -93,7 +93,7 @@ async def test_a_stored_response_is_read_continued_and_cancelled_only_by_its_ten
     assert sorted(len(each.seen) for each in rig.decode) == [0, 4]
 
 
-async def test_only_insiders_see_the_account_and_other_tenants_series(rig, keys):
+async def test_only_insiders_see_the_report_and_other_tenants_series(rig, keys):
     await rig.start(internal_key=KEY, **keys)
     for tenant in (A, B):
         await rig.ask(headers=tenant)
@@ -102,8 +102,8 @@ async def test_only_insiders_see_the_account_and_other_tenants_series(rig, keys)
     async def sees(headers, query=""):
         page = await (await rig.http.get(f"/metrics{query}", headers=headers)).text()
         assert "kvpush_router_requests_total{" in page
-        account = await rig.http.get(f"/kvpush/account{query}", headers=headers)
-        return "".join(name for name in "ab" if f'tenant="{name}"' in page), account.status
+        report = await rig.http.get(f"/kvpush/account{query}", headers=headers)
+        return "".join(name for name in "ab" if f'tenant="{name}"' in page), report.status
 
     assert await sees(OUTSIDER) == await sees(OUTSIDER | KEY.headers_for("10.0.0.9"), "?token=é") == ("", 403)
     assert await sees(OUTSIDER | A) == ("a", 403)

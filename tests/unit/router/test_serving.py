@@ -143,8 +143,8 @@ async def test_ready_fails_exactly_when_a_request_would_and_health_does_not(rig,
     assert await statuses() == [200, 200, 200]
     await rig.prefill[0].stop()
     assert await statuses() == [alone, alone, 200]
-    account = await (await rig.http.get("/kvpush/account")).json()
-    assert account["endpoints"] == {rig.prefill[0].url: "silent", rig.decode[0].url: "serving"}
+    report = await (await rig.http.get("/kvpush/account")).json()
+    assert report["endpoints"] == {rig.prefill[0].url: "silent", rig.decode[0].url: "serving"}
     await rig.decode[0].stop()
     assert await statuses() == [503, 503, 200]
     assert rig.metric("server_errors_total") == 1 + (alone == 503)
