@@ -26,6 +26,11 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry)
 
 
+def describe_error(error: BaseException) -> str:
+    """Use this and not `repr`, which for aiohttp's errors holds the request's headers, and so its credentials."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
 def configure_logging(level: str) -> None:
     # No entry shows its source line, thread or process. These switches are from Python's guide to quicker logging.
     logging._srcfile, logging.logThreads, logging.logProcesses, logging.logMultiprocessing = None, False, False, False

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import Kube, KubeError, pause_after
+from kvpush_common.logs import describe_error
 from kvpush_operator.act.applier import Applier
 from kvpush_operator.act.events import post_event
 from kvpush_operator.observe.cache import Cache, Key
@@ -40,7 +41,8 @@ class Actor:
                     if steps.is_for_spec and not _has_gone(action, error):
                         failure = error
                     elif not _has_gone(action, error):
-                        log.warning("a write to a pod failed", extra={"resource": "/".join(key), "error": repr(error)})
+                        about = {"resource": "/".join(key), "error": describe_error(error)}
+                        log.warning("a write to a pod failed", extra=about)
                         self.reconcile_after(key, pause_after(error, RETRY_SECONDS))
                     break
         if failure:

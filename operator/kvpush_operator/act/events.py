@@ -6,6 +6,7 @@ import time
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube
+from kvpush_common.logs import describe_error
 from kvpush_operator.observe.clock import timestamp
 
 log = logging.getLogger(__name__)
@@ -32,4 +33,4 @@ async def post_event(kube: Kube, resource: Manifest, reason: str, message: str, 
     try:
         await kube.create(kinds.EVENT, event)
     except TRANSIENT_ERRORS as error:
-        log.warning("an Event was not posted", extra={"error": repr(error)})
+        log.warning("an Event was not posted", extra={"error": describe_error(error)})

@@ -3,6 +3,7 @@
 import re
 
 from kvpush_common.kube import TRANSIENT_ERRORS, KubeError
+from kvpush_common.logs import describe_error
 from kvpush_common.text import plain_text
 from kvpush_operator.errors import NameTaken
 from kvpush_operator.plan.problems import Problem
@@ -18,7 +19,8 @@ def explain_refusal(error: Exception) -> Problem | None:
         return Problem("NameTaken", f"{error}. Remove it, or give this resource another name.")
     if not isinstance(error, TRANSIENT_ERRORS):
         advice = "Look for a malformed value in the pod templates. If there is none, report it with `kvpush diagnose`."
-        return Problem("CannotReconcile", f"The operator failed on this resource: {plain_text(repr(error))} {advice}")
+        cause = plain_text(describe_error(error))
+        return Problem("CannotReconcile", f"The operator failed on this resource: {cause} {advice}")
     if not isinstance(error, KubeError):
         return None
     if RESIZE_REFUSED.search(str(error)):

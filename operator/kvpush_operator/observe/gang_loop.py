@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kvpush_common.kube import pause_after
+from kvpush_common.logs import describe_error
 from kvpush_operator.engines import engines_of
 from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.observe.cancellation import raise_if_cancelled
@@ -33,7 +34,7 @@ class GangLoop:
                 await self._round()
             except Exception as error:  # it reads every resource's pods, and none of them may end the operator
                 raise_if_cancelled()
-                log.warning("placing engines failed", extra={"error": repr(error)})
+                log.warning("placing engines failed", extra={"error": describe_error(error)})
                 await asyncio.sleep(pause_after(error, 0))
             await asyncio.sleep(PERIOD_SECONDS)
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from kvpush_common import kinds
 from kvpush_common.kube import WATCH_ERRORS, Kube, KubeError, pause_after
+from kvpush_common.logs import describe_error
 from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.observe.watches import RETRY_SECONDS, WATCH_SECONDS, list_into_cache
 from kvpush_operator.views.base import Object
@@ -40,5 +41,5 @@ async def follow_resources(kube: Kube, cache: Cache, namespace: str | None, enqu
         except WATCH_ERRORS as error:
             if isinstance(error, KubeError) and error.status in HOPELESS:
                 raise
-            log.warning("watching the resources failed", extra={"error": repr(error)})
+            log.warning("watching the resources failed", extra={"error": describe_error(error)})
             await asyncio.sleep(pause_after(error, RETRY_SECONDS))

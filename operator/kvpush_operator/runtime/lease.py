@@ -16,6 +16,7 @@ from datetime import UTC, datetime
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, KubeError
+from kvpush_common.logs import describe_error
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class Lease:
                 is_ours = await self._take_or_renew()
         except TRANSIENT_ERRORS as error:
             if not (isinstance(error, KubeError) and error.status == 409):  # another replica was quicker
-                log.warning("the Lease was not reached", extra={"error": repr(error)})
+                log.warning("the Lease was not reached", extra={"error": describe_error(error)})
             return False
         self._leads_until = began + LEAD_SECONDS if is_ours else -math.inf
         return is_ours

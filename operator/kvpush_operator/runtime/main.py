@@ -19,6 +19,7 @@ import aiohttp
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, KubeError, connect, pause_after
+from kvpush_common.logs import describe_error
 from kvpush_common.open_files import allow_most_open_files
 from kvpush_operator.act.actor import Actor
 from kvpush_operator.act.applier import Applier
@@ -193,7 +194,7 @@ class Operator:
                         await self._list_if_there(kind, scope)
                 break
             except TRANSIENT_ERRORS as error:
-                log.warning("resync failed", extra={"error": repr(error)})
+                log.warning("resync failed", extra={"error": describe_error(error)})
                 await asyncio.sleep(pause_after(error, RETRY_SECONDS))
         for key in self._cache.resources():
             self._queue.add(key)

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, pause_after
+from kvpush_common.logs import describe_error
 from kvpush_operator.errors import NameTaken
 from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.observe.cancellation import raise_if_cancelled
@@ -62,7 +63,8 @@ async def _repeat(cache: Cache, key: Key, job: Job) -> None:
         except Exception as error:  # one resource's trouble must not stop the others' jobs
             raise_if_cancelled()
             is_bug = not isinstance(error, (NameTaken, *TRANSIENT_ERRORS))
-            log.warning(f"{job.name} failed", extra={"resource": "/".join(key), "error": repr(error)}, exc_info=is_bug)
+            about = {"resource": "/".join(key), "error": describe_error(error)}
+            log.warning(f"{job.name} failed", extra=about, exc_info=is_bug)
             await asyncio.sleep(pause_after(error, RETRY_SECONDS))
         await asyncio.sleep(began + job.seconds_between_rounds() - clock())
     job.reads.pop(key, None)

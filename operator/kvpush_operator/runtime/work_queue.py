@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from kvpush_common.kube import pause_after
+from kvpush_common.logs import describe_error
 from kvpush_operator.observe.cache import Key
 from kvpush_operator.observe.cancellation import raise_if_cancelled
 
@@ -82,6 +83,6 @@ class WorkQueue:
         delay = min(FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 16), LONGEST_RETRY_SECONDS) * random.uniform(0.8, 1)
         delay = pause_after(error, delay)
         is_bug = isinstance(error, LookupError | TypeError | AttributeError | ValueError | AssertionError)
-        context = {"resource": "/".join(key), "error": repr(error), "retry_seconds": round(delay, 2)}
+        context = {"resource": "/".join(key), "error": describe_error(error), "retry_seconds": round(delay, 2)}
         log.warning("reconcile failed", extra=context, exc_info=error if is_bug else None)
         self.add_after(key, delay)

@@ -29,6 +29,7 @@ class Member:
     is_polling: bool = False
     polled_at: float = -math.inf  # when its last poll ended
     has_answered: bool = False  # its last poll
+    last_error: type[Exception] | None = None  # so that a run of polls which fail alike is logged once
     is_headless: bool = False  # its pod only lends ranks to another's endpoint, which answers for their health
     stagger: float = 1.0  # shortens its first pause, so that members which joined together are not polled together
 

@@ -22,6 +22,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from kvpush_common.logs import describe_error
 from kvpush_common.plan import Plan
 from kvpush_common.router_contract import Contact
 from kvpush_connector.contract import IDENTITY_ROUTE, NO_ENDPOINT_STATUS, Identity, Role
@@ -211,10 +212,12 @@ class Fleet:
             self._on_doubt(endpoint, Cause.HUNG, now - liveness.hung_since <= HUNG_PATIENCE_SECONDS)
 
     def _missed_poll(self, member: Member, error: Exception) -> None:
-        member.has_answered = False
-        if endpoint := member.endpoint:
-            if endpoint.usable:
-                log.warning("engine does not answer", extra={"engine": endpoint.name, "error": repr(error)})
+        endpoint, is_news = member.endpoint, member.has_answered or type(error) is not member.last_error
+        member.has_answered, member.last_error = False, type(error)
+        if is_news:
+            name = endpoint.name if endpoint else member.url
+            log.warning("engine does not answer", extra={"engine": name, "error": describe_error(error)})
+        if endpoint:
             self._set_usable(endpoint, False)
             silence, most = self._clock.now() - member.liveness.heard_at, self._settings.engine_silence_seconds
             if silence > most / 2:

@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from kvpush_connector.contract import Connector, Layout, Progress, Role
+from kvpush_connector.internal_key import InternalKey
 from kvpush_router.settings import FallbackPolicy
 from tests.support.scripted_engines import drop_the_connection, event, hang, open_stream, status
 
@@ -285,3 +286,16 @@ async def test_a_slow_reader_holds_the_engine_back(rig):
     async with rig.http.post("/v1/completions", json={"prompt": "Hello", "stream": True}):
         await blocked.wait()
     assert sent < 2**26  # the sockets' own buffers
+
+
+async def test_the_log_says_once_why_an_engine_does_not_answer_and_holds_no_token(rig, caplog):
+    def errors():
+        return [each.error for each in caplog.records if each.message == "engine does not answer"]
+
+    await rig.start(0, 1, internal_key=(key := InternalKey("k" * 64)))
+    never_answers = await rig.add(Role.PREFILL)
+    never_answers.answers_polls = rig.decode[0].answers_polls = False
+    await rig.announce(never_answers, *rig.decode)
+    await rig.until(lambda: not rig.router.fleet.usable)
+    assert not any(token in error for token in key.headers_for("127.0.0.1").values() for error in errors())
+    assert ["503" in error for error in errors()] == [True, True]

@@ -11,6 +11,7 @@ import pickle
 import sys
 from functools import partial
 
+from kvpush_common.logs import describe_error
 from kvpush_router.codecs.base import Codec
 from kvpush_router.codecs.envelope import Envelope
 from kvpush_router.codecs.json_size import measure
@@ -57,7 +58,7 @@ class Parser:
         try:
             return await self._exchange(job, pieces)
         except (OSError, RuntimeError, asyncio.IncompleteReadError) as error:
-            log.error("the parser's process failed", extra={"error": repr(error)})
+            log.error("the parser's process failed", extra={"error": describe_error(error)})
             await self.close()
             raise Unservable("The router could not read this request. Try again shortly.") from error
         except asyncio.CancelledError:
