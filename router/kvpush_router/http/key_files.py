@@ -61,7 +61,7 @@ def read_keys(settings: Settings) -> tuple[Keyring, list[str]]:
     """Also returns what is wrong. Whatever cannot be read gives no keys."""
     problems: list[str] = []
 
-    def keys_in(file: Path, may_be_any_line: bool = False) -> list[bytes]:
+    def keys_in(file: Path, may_be_a_phrase: bool = False) -> list[bytes]:
         try:
             lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
         except OSError as error:
@@ -71,9 +71,9 @@ def read_keys(settings: Settings) -> tuple[Keyring, list[str]]:
         if any(b"\0" in key for key in keys):
             problems.append(f"{file} is not UTF-8 text")
             return []
-        if may_be_any_line and len(keys) == 1:
+        is_one_line, keys = len(keys) == 1, [key for key in keys if not key.startswith(b"#")]
+        if may_be_a_phrase and is_one_line:
             return keys
-        keys = [key for key in keys if not key.startswith(b"#")]
         if any(len(key.split()) > 1 for key in keys):
             problems.append(f"{file} has a line with a space in it, which is no key")
         return [key for key in keys if len(key.split()) == 1]
@@ -89,8 +89,8 @@ def read_keys(settings: Settings) -> tuple[Keyring, list[str]]:
             tenant_keys[file.name] = keys_in(file)
         elif not file.name.startswith(".."):  # the kubelet's own
             problems.append(f"{file} is left out: a tenant's name must match {TENANT_NAME}")
-    # A release took any one line as the key of apiKeySecretRef.
-    shared = keys_in(settings.api_key_file, may_be_any_line=True) if settings.api_key_file else []
+    # The Secret of apiKeySecretRef may be one line with spaces in it, as a passphrase is.
+    shared = keys_in(settings.api_key_file, may_be_a_phrase=True) if settings.api_key_file else []
     keyring = Keyring(tenant_keys, [*shared, *([settings.api_key.encode()] if settings.api_key else [])])
     problems += [f"{' and '.join(each)} have the same key, which is refused" for each in keyring.conflicts]
     if settings.has_tenants:

@@ -105,3 +105,9 @@ def test_tenants_labels_are_bounded_and_go_with_their_keys():
     assert len(labels()) == MOST_TENANT_LABELS + 1
     metrics.show_tenants({"team-0"}, {})
     assert labels() == {"team-0", "(other)"}
+
+
+@pytest.mark.parametrize(("line", "is_a_key"), [("# revoked", False), ("#old-key", False), ("two words", True)])
+def test_a_lone_line_is_the_shared_key_unless_it_is_a_comment(tmp_path, line, is_a_key):
+    (file := tmp_path / "key").write_text(line)
+    assert bool(read_keys(Settings(api_key_file=file))[0].tenants) is is_a_key
