@@ -86,7 +86,10 @@ class Server:
                 reply.response.force_close()
             return reply.response
         except (ClientGone, asyncio.CancelledError, ConnectionError) as error:
-            record.status = 200 if generation and generation.history.is_complete else CLIENT_LEFT
+            if record.refusal:  # the router itself has cut the answer off
+                record.status = reply.status
+            else:
+                record.status = 200 if generation and generation.history.is_complete else CLIENT_LEFT
             if isinstance(error, ClientGone):
                 raise asyncio.CancelledError from None  # as aiohttp itself ends a handler whose client has left
             raise

@@ -10,7 +10,7 @@ import zlib
 from unittest.mock import patch
 
 import pytest
-from aiohttp import web
+from aiohttp import ClientPayloadError, web
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -273,3 +273,18 @@ def test_json_is_measured_exactly_wherever_a_window_ends(value, window):
     depths, names, lengths = zip(*walk(value), strict=True)
     name_bytes = sum(len(json.dumps(name)) + 1 for each in names for name in each)
     assert size == json_size.JsonSize(max(depths), sum(lengths), sum(map(len, names)), name_bytes, len(value))
+
+
+async def test_a_large_whole_answer_that_breaks_off_counts_as_failed(rig):
+    async def breaks_off(request, seen):
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(bytes(20 * MIB))
+        request.transport.close()
+        return response
+
+    await rig.start(0, 1)
+    rig.decode[0].alone = breaks_off
+    with pytest.raises(ClientPayloadError):
+        await rig.ask()
+    await rig.until(lambda: rig.metric("requests_total"))
+    assert rig.router.scheduler.demand.report(0).failed_requests == 1
