@@ -20,6 +20,7 @@ MAX_COPIED_TOKENS = 2**24  # since an engine copies a prompt and its options for
 MAX_HEADER_BYTES = 16 * 2**10
 MAX_HEADERS = 128
 MAX_QUEUED_BYTES = 256 * 2**20  # however large the memory budget is made
+LEAST_PATIENCE_SECONDS = 0.25  # for a first token with no objective, even if no request may wait in the queue
 
 
 class FallbackPolicy(StrEnum):
@@ -73,7 +74,7 @@ class Settings:
     @property
     def patience_seconds(self) -> float:
         """How long a first token may take."""
-        return self.ttft_seconds or self.long_wait_seconds
+        return self.ttft_seconds or max(self.long_wait_seconds, LEAST_PATIENCE_SECONDS)
 
     @property
     def has_tenants(self) -> bool:

@@ -27,7 +27,7 @@ class MeteredDemand:
 
     def __init__(self, meter: DemandMeter, request: RequestState, snapshot: Snapshot) -> None:
         self._meter, self._request, self._is_placed = meter, request, False
-        self._tokens = min(request.facts.tokens, snapshot.most_tokens)  # no engine would compute more
+        self._tokens = request.facts.tokens_within(snapshot.most_tokens)  # no engine would compute more
         self._is_for_prefill = request.unsplit_reason is None
         meter.open_requests += 1
         self._add(1, "queued", "unplaced")

@@ -105,7 +105,7 @@ class LoadEstimates:
         self.answer_tokens = Ratio(100, 2)  # the mean length of an answer
         self.tokens_per_step = Ratio(1, 100)
         self.tokens_per_estimate = Ratio(1, 1000)  # the router has no tokenizer, and learns how far off it is
-        self.most_tokens = math.inf  # of one request. An engine refuses a longer prompt at no cost
+        self.most_tokens = math.inf  # of one prompt. An engine refuses a longer one at no cost
         self._lately_reported: deque[Endpoint] = deque(maxlen=SAMPLE)
         self._estimates: WeakKeyDictionary[Endpoint, LoadEstimate] = WeakKeyDictionary()
         self._step_seconds = self._rank_seconds_per_token = 0.0  # the latest that any endpoint has learned
@@ -156,7 +156,8 @@ class LoadEstimates:
             self.tokens_per_estimate.add(counted, estimated, now)
 
     def tokens_of(self, request: RequestState, less_cached: int = 0) -> float:
-        return min((request.facts.tokens - less_cached) * self.tokens_per_estimate.value, self.most_tokens)
+        facts = request.facts
+        return min((facts.tokens - less_cached) * self.tokens_per_estimate.value, self.most_tokens * facts.prompts)
 
     def prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
         """Returns the endpoint that computes the prompt, and the tokens that its cache probably lacks."""

@@ -5,9 +5,10 @@ import json
 import statistics
 from dataclasses import replace
 
+import msgspec
 import pytest
 
-from kvpush_connector.contract import Role
+from kvpush_connector.contract import Layout, Role
 from kvpush_connector.load_report import LoadReport, Stream, Totals
 from kvpush_lab.goodput import Objectives, summarise
 from kvpush_lab.simulator.fleet import System, simulate
@@ -18,7 +19,7 @@ from kvpush_router.fleet.snapshot import Intent
 from kvpush_router.scheduling.placement import Busy, Late, Reason, Split
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.settings import FallbackPolicy
-from tests.support.fleets import fleet_of
+from tests.support.fleets import MadeUpFleet, endpoint, fleet_of
 
 AIMS = {"ttft_seconds": 2, "tpot_seconds": 0.04}
 PACE = {"step_seconds": 0.03, "seconds_per_token": 0.00015}
@@ -30,8 +31,8 @@ CROWDED = LoadReport(**PACE, streams=60, some_streams=(Stream(10, 0.4),))
 
 def fleet_with(prefills, decodes, **settings):
     fleet = fleet_of(len(prefills), len(decodes), **AIMS | settings)
-    for endpoint, report in zip(fleet.endpoints.values(), [*prefills, *decodes], strict=True):
-        fleet.scheduler.learn_load(endpoint, report, 0, 0)
+    for each, report in zip(fleet.endpoints.values(), [*prefills, *decodes], strict=True):
+        fleet.scheduler.learn_load(each, report, 0, 0)
     return fleet
 
 
@@ -152,3 +153,18 @@ async def test_a_late_request_waits_and_is_served_when_a_report_shows_room(rig):
     assert rig.metric("late_requests_total") == rig.metric("unsplit_requests_total", reason="prefill_busy") == 1
     await rig.until_idle()
     assert not any(each.late_requests for each in rig.router.fleet.usable)
+
+
+def test_with_no_time_to_queue_and_no_objective_for_the_first_token_requests_are_placed():
+    fleet = fleet_with([IDLE], [IDLE], ttft_seconds=None, queue_seconds=0)
+    assert all(place(fleet, now, tokens=300) for now in (0, 0.2, 0.4))
+
+
+@pytest.mark.parametrize(("prompts", "counted"), [(1, 4096), (100, 200_000)])
+def test_a_request_counts_as_a_whole_context_at_most_for_each_of_its_prompts(prompts, counted):
+    engine = endpoint("d0", Role.DECODE)
+    engine.identity = msgspec.structs.replace(engine.identity, layout=Layout(16, 2048, 4096, "bfloat16"))
+    fleet = MadeUpFleet([engine], **AIMS)
+    fleet.scheduler.learn_load(engine, IDLE, 0, 0)
+    request = fleet.submit(RequestFacts(200_000, prompts=prompts)).request
+    assert fleet.scheduler.demand.report(0).queued_tokens == fleet.placer.estimates.tokens_of(request) == counted
