@@ -113,10 +113,10 @@ class Generation:
         self._handle.correct_charge(tokens.prompt or self.history.estimated_prompt_tokens, tokens.answer)
 
     async def correct_whole_answer(self) -> None:
-        """Puts prefill's cache figures into an answer that has all come, if decode did not know them."""
+        """Puts prefill's cache figures into a good answer that has all come, if decode did not know them."""
         response, codec = self.response, self._request.codec
-        is_wrong = response.rest is None and self.attempt.has_wrong_usage and codec.cache_field in response.head
-        if is_wrong and response.is_good and (usage := await self.attempt.prefill_usage()):
+        is_wrong = self.attempt.has_wrong_usage and codec.cache_field in response.head
+        if is_wrong and (usage := await self.attempt.prefill_usage()):
             response.head = answer_with_usage(codec, response.head, usage)
 
     async def pass_on(self, client: Output) -> None:
@@ -205,7 +205,8 @@ class Generation:
         if not isinstance(outcome, EndpointFailed):
             self._report(placement, outcome)
         elif outcome.trouble is not Trouble.DECLINED:
-            self._attempt_log.note_failed_handoffs([blame.FailedHandoff(placement.pair, blame.reason_for(outcome))])
+            reason = blame.reason_for(outcome, placement.pair)
+            self._attempt_log.note_failed_handoffs([blame.FailedHandoff(placement.pair, reason)])
         return outcome if isinstance(outcome, Failure) else None
 
     def _report(self, placement: Placement, outcome: Outcome) -> None:

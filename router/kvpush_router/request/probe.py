@@ -41,7 +41,7 @@ async def send_probe(context: Context, pair: Pair, on_room: Callable[[], None]) 
                 case HandoffFailed(Reason.UNSPLITTABLE):
                     pass
                 case HandoffFailed() | EndpointFailed() as failure:
-                    reason = reason_for(failure)
+                    reason = reason_for(failure, pair)
                     context.metrics.count_probe(pair, reason)
                     about = {"prefill": pair.prefill.name, "engine": pair.decode.name, "reason": reason}
                     log.warning("probe failed", extra=about)

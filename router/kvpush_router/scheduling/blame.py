@@ -65,12 +65,12 @@ def record_outcome(request: RequestState, placement: Placement, outcome: Outcome
     return []
 
 
-def reason_for(failure: Failure) -> Reason:
-    """The name under which a handoff's failure is shown and counted."""
+def reason_for(failure: Failure, pair: Pair) -> Reason:
+    """The name under which a handoff's failure is shown and counted. A stand-in counts as prefill."""
     if isinstance(failure, HandoffFailed):
         return failure.reason
     is_error = failure.trouble in (Trouble.UNEXPLAINED, Trouble.DECLINED)
-    return (ERRORS if is_error else LOSSES)[failure.endpoint.role]
+    return (ERRORS if is_error else LOSSES)[Role.PREFILL if failure.endpoint is pair.prefill else Role.DECODE]
 
 
 def blame_suspects(request: RequestState, now: float) -> list[FailedHandoff]:
@@ -93,7 +93,7 @@ def _record_endpoint_failure(request: RequestState, pair: Pair | None, failure: 
     if pair is None:
         request.unsplit_failures += trouble is not Trouble.LACKS_MEDIA
         return []
-    request.unsplit_reason = reason = reason_for(failure)
+    request.unsplit_reason = reason = reason_for(failure, pair)
     request.failed_pairs.append(pair)
     if trouble is Trouble.UNEXPLAINED:
         request.suspects.append((pair, reason))

@@ -69,5 +69,5 @@ class AttemptLog:
         if isinstance(failure, EndpointFailed):
             about["error"] = failure.error
         if isinstance(placement, Split):
-            about |= {"prefill": placement.pair.prefill.name, "reason": reason_for(failure)}
+            about |= {"prefill": placement.pair.prefill.name, "reason": reason_for(failure, placement.pair)}
         log.warning("handoff failed" if isinstance(placement, Split) else "engine failed", extra=about)

@@ -13,7 +13,7 @@ from kvpush_router.fleet.probe_schedule import IDLE_SECONDS, Urgency, next_probe
 from kvpush_router.fleet.push_times import PushTimes
 from kvpush_router.fleet.stand_ins import RECEIVERS, build_stand_in_pairs
 from kvpush_router.scheduling.demand import MeteredDemand
-from kvpush_router.scheduling.outcome import HandedOff
+from kvpush_router.scheduling.outcome import EndpointFailed, HandedOff, Trouble
 from kvpush_router.scheduling.placement import Split
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.scheduling.slo_policy import SWAMPED_SECONDS
@@ -157,3 +157,14 @@ def test_its_pair_is_probed_when_new_never_while_it_works_and_seldom_while_it_fa
         pair.health.record_failure(now)
         now, probes = next_probe(pair)[1], probes + 1
     assert 30 < probes < 3600 / IDLE_SECONDS + 10
+
+
+def test_its_loss_is_reported_as_prefills_and_its_receivers_as_decodes():
+    fleet = fleet_with(IDLE, IDLE, IDLE)
+    split = Split(fleet.snapshot.stand_ins[fleet.endpoints["d1"]][0])
+
+    def reason(lost):
+        request = fleet.placer.begin(RequestFacts(700))
+        return fleet.placer.report(request, split, EndpointFailed(lost, Trouble.LOST, ""), 0)[0].reason
+
+    assert [reason(split.pair.prefill), reason(split.pair.decode)] == ["prefill_unreachable", "decode_unreachable"]
