@@ -32,6 +32,12 @@ def _holds(requirement: Manifest, value: str | None) -> bool:
     return is_met == (operator in ("In", "Exists"))
 
 
+def _as_requirement(toleration: Manifest) -> Manifest:
+    """Its operators are a node selector's, except that it says Equal, or nothing, for In."""
+    operator = toleration.get("operator") or "Equal"
+    return {"operator": "In" if operator == "Equal" else operator, "values": [toleration.get("value", "")]}
+
+
 def admits(node: Manifest, pod: Manifest) -> bool:
     return not node["spec"].get("unschedulable") and all(tolerates(pod, taint) for taint in taints(node))
 
@@ -44,6 +50,6 @@ def tolerates(pod: Manifest, taint: Manifest) -> bool:
     return any(
         toleration.get("key") in (None, "", taint["key"])
         and toleration.get("effect") in (None, "", taint["effect"])
-        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
+        and _holds(_as_requirement(toleration), taint.get("value", ""))
         for toleration in pod.get("tolerations", ())
     )

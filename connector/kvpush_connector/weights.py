@@ -66,7 +66,7 @@ def _identify(flags: argparse.Namespace) -> tuple[Weights, list[str]]:
     # vLLM would look for the model's commit in the verifier's repository too, or in the one that has the config.
     can_pin = _is_on_hub(flags.model) and not verifier and not _is_on_hub(flags.hf_config_path or "/")
     revision = (can_pin and os.environ.get(COMMIT_VARIABLE)) or flags.revision
-    adapters = [_on_disk(module, flags.hf_token) for module in flags.lora_modules]
+    adapters = [_on_disk(module, flags.hf_token) for module in flags.lora_modules if module]
     sources = [*models, *(each["path"] for each in adapters)]
     stamps = {source: _stamp(source) for source in sources if not _is_on_hub(source)}
     names = [_name(source, revision, flags.hf_token) for source in sources]

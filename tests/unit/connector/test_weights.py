@@ -109,3 +109,7 @@ def test_a_path_in_s3_is_known_by_its_etags(monkeypatch):
         assert weights.changed_source() and fingerprint("s3://bucket/llama/") != weights.fingerprint
         server.shutdown()
     assert asked[0].startswith("/bucket?") and "prefix=llama%2F" in asked[0]
+
+
+def test_an_empty_adapter_is_skipped_as_vllm_skips_it(folder):
+    assert identify_weights([str(folder), "--lora-modules", ""]) == identify_weights([str(folder)])
