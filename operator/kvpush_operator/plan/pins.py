@@ -30,15 +30,14 @@ def _names_a_zone(spec: Spec) -> bool:
 
 def _zone(spec: Spec, observed: Observed, previous: Status) -> str | None:
     key, zones = pairing_key(spec), sorted({engine.zone for engine in observed.engines if engine.zone})
-    if previous.has_served and len(zones) == 1 and observed.serving_engines:
+    fits = _must_or_does_fit_one_zone(spec, observed)
+    if previous.has_served and fits and len(zones) == 1 and observed.serving_engines:
         return zones[0]  # whatever is noted, since pods of an earlier template do not follow that
     own_first = sorted(observed.stateful_sets, key=lambda each: (each.pairing_key != key, each.name))
     if noted := next((each.pins.zone for each in own_first if each.pins.zone), None):
         return noted
-    if not previous.has_served:
+    if not (previous.has_served and fits):
         return None  # it has yet to show that it fits where its first pod landed
-    if len(zones) > 1 and not any(spec.profile_of(role).efas for role in Role):
-        return None  # such engines only prefer one zone, and these did not fit in one
 
     def how_well_it_serves(zone: str) -> tuple[int, int]:
         roles = [engine.role for engine in observed.serving_engines if engine.zone == zone]
@@ -46,6 +45,13 @@ def _zone(spec: Spec, observed: Observed, previous: Status) -> str | None:
 
     remembered = previous.zone if previous.zone and "," not in previous.zone else None
     return max(zones, key=how_well_it_serves, default=remembered)
+
+
+def _must_or_does_fit_one_zone(spec: Spec, observed: Observed) -> bool:
+    """Engines with no EFA only prefer one zone. Those that are missing now may have needed another."""
+    zones = [engine.zone for engine in observed.engines if engine.zone]
+    are_all_in_one = len(set(zones)) <= 1 and len(zones) >= sum(map(spec.desired, Role))
+    return are_all_in_one or any(spec.profile_of(role).efas for role in Role)
 
 
 def _commit(spec: Spec, observed: Observed, previous: Status) -> str | None:

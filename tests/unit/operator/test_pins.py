@@ -54,6 +54,13 @@ def test_a_zone_is_kept_once_it_has_served_until_placement_changes():
     assert choose_pins(spec_of(resource(placement={"zone": "b"})), asleep, served).zone is None
 
 
+@pytest.mark.parametrize(("zones", "pinned"), [("aaaa", "a"), ("abab", None), ("aaa", None)])
+def test_engines_with_no_efa_keep_to_a_zone_only_once_they_have_all_fitted_in_it(zones, pinned):
+    manifest = resource(hardware={"profile": "gpu"}, prefill={"replicas": 2}, decode={"replicas": 2})
+    observed = in_zones(running(manifest), *zones)
+    assert choose_pins(spec_of(manifest), observed, Status(has_served=True)).zone == pinned
+
+
 def test_the_zone_that_serves_overrules_a_note_and_a_templates_own_zone_overrules_both():
     moved, served = (
         with_sets(in_zones(running(PLAIN), "b", "b"), {labels.ZONE_ANNOTATION: "a"}),
