@@ -40,6 +40,7 @@ class PaperCluster:
     def __init__(self, manifest):
         self.cache, self.objects, self.events, self.history = Cache(), {}, [], History()
         self.dead_nodes, self.due_restarts, self.refuses = set(), {}, lambda manifest: None
+        self.held = set()  # the names of the pods that someone's finalizer keeps
         self._numbers, self._tracker, self._clock = itertools.count(1), ReachabilityTracker(), 0
         self._actor = Actor(self, self.cache, Applier(self, self.cache), lambda key, seconds: None)
         self.edit(manifest)
@@ -84,7 +85,9 @@ class PaperCluster:
     def _run_pods(self):
         for pod in self.cache.pods(KEY):
             number, is_dead = next(self._numbers), pod.spec.node_name in self.dead_nodes
-            if pod.is_terminating and not is_dead:
+            if pod.is_terminating and pod.name in self.held:
+                self._store(kinds.POD, pod.name, {"metadata": {"deletionGracePeriodSeconds": 0}})
+            elif pod.is_terminating and not is_dead:
                 self._remove(kinds.POD, pod.name)
             elif not pod.spec.node_name:
                 placed = {"spec": {"nodeName": f"node-{number}"}, "status": {"podIP": f"fd00::{number:x}"}}

@@ -148,7 +148,7 @@ class Observed:
             owner.revision,
             owner.pairing_key,
             ready,
-            stopping=len(engines),
+            stopping=sum(not all(pod.awaits_only_finalizers for pod in each.pods) for each in engines.values()),
             start=owner.engine_numbers.start,
             has_served=owner.has_served or any(ready),
             unplaced=frozenset(n for n, engine in replicas.items() if engine and not engine.is_placed),

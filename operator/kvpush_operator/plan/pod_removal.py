@@ -31,10 +31,9 @@ def _lost_pods(inputs: Inputs) -> Iterator[Steps]:
     """
 
     def is_done(pod: Pod) -> bool:
-        """Only someone else's finalizer can still hold an engine's pod that has been forced."""
         if pod.is_router:
             return pod.is_terminating or pod.uid in inputs.history.deleted
-        return pod.metadata.deletion_grace_period_seconds == 0 or inputs.history.deleted.get(pod.uid, False)
+        return pod.awaits_only_finalizers or inputs.history.deleted.get(pod.uid, False)
 
     for pod in inputs.observed.pods:
         if pod.uid in inputs.observed.reachability.lost and not is_done(pod):

@@ -67,6 +67,11 @@ class Object(View, frozen=True):
         return self.metadata.deletion_timestamp is not None
 
     @property
+    def awaits_only_finalizers(self) -> bool:
+        """Whether its deletion is over, but for someone else's finalizer. That may never be removed."""
+        return self.metadata.deletion_grace_period_seconds == 0
+
+    @property
     def role(self) -> str:
         return self.label(labels.ROLE)
 

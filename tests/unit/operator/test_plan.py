@@ -75,6 +75,20 @@ async def test_repairs_restart_one_engine_at_a_time(cluster):
     assert cluster.events == [Harm.QUARANTINE] * 4 and not before & uids(cluster)
 
 
+async def test_a_pod_that_only_a_finalizer_holds_delays_no_repair_and_no_rollout(cluster):
+    cluster.held = {cluster.observed.serving_engines[-1].name}
+    cluster.edit(spec(1, 1))
+    await cluster.run(4)
+    assert len(cluster.observed.pods) == 3
+    cluster.due_restarts = all_due(cluster)
+    await cluster.run(8)
+    assert cluster.events == [Harm.QUARANTINE] * 2
+    before = uids(cluster)
+    cluster.edit(spec(1, 1, engine={"args": ["--seed=1"]}))
+    await cluster.run(12)
+    assert serving(cluster.observed) == [1, 1] and len(before & uids(cluster)) == 1
+
+
 def all_due(cluster):
     return {each.run: DueRestart(Harm.QUARANTINE, True) for each in cluster.observed.engines}
 
