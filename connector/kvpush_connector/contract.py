@@ -186,7 +186,6 @@ class Identity(msgspec.Struct, frozen=True):
     keeps_journals: bool = False  # it can resume a stream. See `journal`
     stores_responses: bool = False  # so a stream of the Responses API belongs to this endpoint
     pipeline_parallel_size: int = 1
-    pods: int = 1  # that its ranks are in
     group: EngineName | None = None  # its engine's name, if that is a group
     protocol_version: int | None = None  # of KVPush's side channel
     load: LoadReport | None = None  # only if it was asked for, and only with KVPush

@@ -30,7 +30,6 @@ class CoreStatus(msgspec.Struct):
     """The core's answer to every command."""
 
     starved_seconds: float | None = None  # for how long quarantine has left the engine no room to work
-    quarantined_blocks: int = 0
     stuck_seconds: float | None = None  # for how long a rank has been stuck inside NIXL
     progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
     hung_seconds: float | None = None  # for how long its steps have been overdue

@@ -15,7 +15,6 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from kvpush_common.open_files import allow_most_open_files
-from kvpush_router.fleet.monitor import POLL_TIMEOUT_SECONDS
 from kvpush_router.http.limits.connections import Connections
 from kvpush_router.http.tls import Certificate
 from kvpush_router.request.http_pool import IDLE_SECONDS
@@ -24,8 +23,6 @@ from kvpush_router.settings import MAX_HEADER_BYTES, MAX_HEADERS, Settings
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS = POLL_TIMEOUT_SECONDS  # an engine that takes no connection in this time fails its poll
-IDLE_CONNECTION_SECONDS = IDLE_SECONDS
 READ_BUFFER_BYTES = 2**15  # for each connection. These buffers are outside the budget, so they are kept small
 UNSENT_BYTES = 2**16  # or the kernel would hold megabytes for each client that does not read
 HANDSHAKE_SECONDS = 5  # for TLS. Until then a connection is not counted as unclaimed
@@ -46,7 +43,7 @@ _server_log.addFilter(_without_clients_bytes)
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Router]:
     """Serves within the block. The router has no members until they are given to `router.fleet.set_members`."""
-    pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_SECONDS)
+    pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
     async with aiohttp.ClientSession(
         connector=pool,
         timeout=aiohttp.ClientTimeout(total=None),  # the fleet's monitor ends a wait on a silent engine

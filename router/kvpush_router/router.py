@@ -7,7 +7,6 @@ from functools import partial
 import aiohttp
 from aiohttp import web
 
-from kvpush_common.plan import Plan
 from kvpush_connector.load_report import LoadReport
 from kvpush_connector.transfer_params import PushTime
 from kvpush_router.budget import Budget
@@ -82,9 +81,6 @@ class Router:
         await self.supervisor.close()
         await self._parser.close()
         await self._tracing.close()
-
-    def set_plan(self, plan: Plan | None) -> None:
-        self.fleet.set_plan(plan)
 
     def monitoring_application(self) -> web.Application:
         app = web.Application(middlewares=[track_requests])

@@ -192,7 +192,7 @@ class HandoffScheduler:
             wants_load = isinstance(command, GetStatus) and command.wants_load
             load = self._meter.report(self.core.used_tokens, now) if wants_load else None
             stuck_seconds = next(filter(None, (part.stuck_seconds(now) for part in self.parts)), None)
-            return CoreStatus(starved_seconds, self._quarantined, stuck_seconds, progress, hung_seconds, load)
+            return CoreStatus(starved_seconds, stuck_seconds, progress, hung_seconds, load)
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:

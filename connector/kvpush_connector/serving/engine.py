@@ -78,7 +78,7 @@ class Engine:
 
     async def identity(self, with_load: bool = False) -> Identity:
         status = await self.command(GetStatus(wants_load=with_load))
-        server, problems, span = self._server, _problems(status), contract.own_span()
+        server, problems = self._server, _problems(status)
         (host, port), key = contract.side_channel(server.data_rank), engines_key()
         stoppage = DRAINING if self.is_draining else _group_problem()
         return Identity(
@@ -101,7 +101,6 @@ class Engine:
             keeps_journals=self._has_our_connector,
             stores_responses=server.stores_responses,
             pipeline_parallel_size=server.stages,
-            pods=len(span.addresses) if span else 1,
             group=EngineName(os.environ.get(contract.GROUP_NAME_VARIABLE, "")) or None,
             protocol_version=PROTOCOL_VERSION if self._has_our_connector else None,
             load=status.load,

@@ -17,7 +17,7 @@ from kvpush_operator.observe.cache import Cache
 from kvpush_operator.observe.observer import Observer
 from kvpush_operator.plan.engine_sets import Goal, rollout_goals
 from kvpush_operator.plan.observed import Observed
-from kvpush_operator.revisions import revision
+from kvpush_operator.revisions import is_outdated
 from kvpush_operator.views.base import small_number
 from kvpush_operator.views.workloads import Pins
 
@@ -61,9 +61,8 @@ async def _fits(
 
 def _held_by_pods_that_stay(cache: Cache, inference: Inference, observed: Observed) -> defaultdict[str, fit.Amounts]:
     """Sums the devices, such as GPUs, on each node."""
-    current = {role: revision(inference.spec, role) for role in Role}
     # What a half-placed new engine holds is room for itself.
-    movable = (each for each in observed.engines if each.revision != current[each.role] or not each.is_placed)
+    movable = (each for each in observed.engines if is_outdated(inference.spec, each) or not each.is_placed)
     leaving = {pod.uid for each in movable for pod in each.pods}
     held: defaultdict[str, fit.Amounts] = defaultdict(fit.Amounts)
     for pod in (pod for key in cache.resources() for pod in cache.pods(key)):

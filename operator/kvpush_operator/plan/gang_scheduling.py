@@ -30,14 +30,6 @@ Nodes = Mapping[str, Node]
 
 
 @dataclass(frozen=True)
-class Release:
-    """A pod whose gate is to be lifted, and the place of the sibling that it should be near."""
-
-    pod: Pod
-    near: Topology | None = None
-
-
-@dataclass(frozen=True)
 class Turn:
     engine: Engine
     to_delete: Sequence[Engine]
@@ -84,7 +76,7 @@ class GangScheduler:
         staying = {pod.uid for engine in waiting for pod in engine.pods if not pod.is_terminating}
         making_way = {engine.key for engine in waiting if any(pod.uid in doomed & staying for pod in engine.pods)}
         free = (each for each in waiting if each.key not in making_way and not (turn and turn.holds_back(each)))
-        to_release = {each.pod.uid: each.near for engine in free for each in releases(engine, nodes)}
+        to_release = {uid: near for engine in free for uid, near in releases(engine, nodes).items()}
         return GangSteps(to_release, frozenset(doomed & staying))
 
     def _is_over(self, turn: Turn, waiting: Sequence[Engine], clock: float) -> bool:
@@ -94,15 +86,16 @@ class GangScheduler:
         return clock > self._turn_began.get(turn.engine.key, 0) + TURN_SECONDS
 
 
-def releases(engine: Engine, nodes: Nodes) -> list[Release]:
+def releases(engine: Engine, nodes: Nodes) -> dict[str, Topology | None]:
+    """Returns the pods whose gates are to be lifted, by uid, each with the place of the sibling to be near."""
     gated = [pod for pod in engine.pods if pod.is_gated and not pod.is_terminating]
     ahead = [pod for pod in engine.pods if not pod.is_gated and not pod.is_terminating]
     if node := next((nodes[name] for pod in ahead if (name := _node(pod)) in nodes), None):
-        return [Release(pod, node.topology) for pod in gated]
+        return {pod.uid: node.topology for pod in gated}
     if not ahead:
-        return [Release(pod) for pod in gated[:1]]
+        return {pod.uid: None for pod in gated[:1]}
     # Only pods with EFAs have a rule of their own that keeps them in one zone.
-    return [Release(pod) for pod in gated if pod.has_efas and any(each.unschedulable_since for each in ahead)]
+    return {pod.uid: None for pod in gated if pod.has_efas and any(each.unschedulable_since for each in ahead)}
 
 
 def next_turn(engines: Sequence[Engine], nodes: Nodes, resting: Collection[EngineKey], now: str) -> Turn | None:

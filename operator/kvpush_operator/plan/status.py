@@ -10,7 +10,7 @@ The same observations always give the same status, so an idle resource causes no
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from kvpush_common import labels
 from kvpush_common.plan import BROKEN_STATES, PairState, Plan
@@ -18,6 +18,7 @@ from kvpush_common.text import plain_text
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.status import Condition, ModelStatus, Notice, PairingStatus, Restart, RoleStatus, Status
+from kvpush_operator.plan.actions import PostEvent
 from kvpush_operator.plan.notices import OUT_OF_DATE, find_notices
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.pins import choose_pins
@@ -153,31 +154,25 @@ def _all_is_well(restarts: list[Restart], notices: list[Notice]) -> str:
     return " ".join(["Nothing is broken now.", *lately, *([f"See the notices: {reasons}."] if notices else [])])
 
 
-class News(NamedTuple):
-    reason: str
-    message: str
-    is_warning: bool
-
-
-def changes_to_announce(before: Status, after: Status, now: str) -> Iterator[News]:
+def changes_to_announce(before: Status, after: Status, now: str) -> Iterator[PostEvent]:
     """Yields what is worth an Event: each new problem, crash and notice, and a rollout's start and end."""
     known = before.restarts.latest if before.restarts else []
     for restart in recent(after.restarts, now):
         if restart not in known and restart.reason not in (*CAUSES, NODE_LOST):  # which have Events of their own
-            yield News(restart.reason, describe(restart), is_warning=True)
+            yield PostEvent(restart.reason, describe(restart), is_warning=True)
     for notice in after.notices or ():
         if notice not in (before.notices or ()) and notice.reason != "RestartDue":
-            yield News(notice.reason, notice.message, is_warning=notice.reason != OUT_OF_DATE)
+            yield PostEvent(notice.reason, notice.message, is_warning=notice.reason != OUT_OF_DATE)
 
     def reasons(type: str) -> tuple[str, ...]:
         return tuple(condition.reason if (condition := status.condition(type)) else "" for status in (before, after))
 
     old, new = reasons("Degraded")
     if new not in (old, CRASHED) and after.holds("Degraded") and (degraded := after.condition("Degraded")):
-        yield News(new, degraded.message, is_warning=True)
+        yield PostEvent(new, degraded.message, is_warning=True)
     old, new = reasons("Progressing")
     if old != new and new in ("RollingOut", "UpToDate") and (progressing := after.condition("Progressing")):
-        yield News(new, progressing.message, is_warning=False)
+        yield PostEvent(new, progressing.message, is_warning=False)
 
 
 def _service_problem(

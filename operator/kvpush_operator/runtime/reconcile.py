@@ -131,5 +131,5 @@ class Reconciler:
             "status": fields,
         }
         self._cache.put(kinds.INFERENCE, await self._kube.apply(kinds.INFERENCE, manifest, "/status"))
-        for news in changes_to_announce(context.previous, status, context.now):
-            await post_event(self._kube, resource, *news)
+        for event in changes_to_announce(context.previous, status, context.now):
+            await post_event(self._kube, resource, event.reason, event.message, event.is_warning)

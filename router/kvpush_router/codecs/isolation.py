@@ -7,12 +7,12 @@ import msgspec
 from msgspec import Raw
 
 from kvpush_router.codecs.body import Body
+from kvpush_router.codecs.conversation import PARTS_FIELDS
 from kvpush_router.codecs.raw_json import NULL, as_array, as_object, as_string
 from kvpush_router.errors import BadRequest
 from kvpush_router.settings import MAX_MESSAGE_VALUES
 
 MESSAGES_FIELDS = ("messages", "input")
-PARTS_FIELDS = ("content", "output")
 MOST_SEARCHED_VALUES = 10 * MAX_MESSAGE_VALUES
 ATTEMPT_ID_LENGTH = 32
 SIGNS_OF_A_UUID = re.compile(rb"uuid"), re.compile(rb"\\u00")  # a field's name may be written in escapes

@@ -16,7 +16,8 @@ NODES = nodes("a1", "a2", "a3", "a4", "b1")
 
 def released(*pods):
     (engine,) = engines_of(pods)
-    return {each.pod.name: each.near and each.near.node for each in releases(engine, NODES)}
+    names = {pod.uid: pod.name for pod in pods}
+    return {names[uid]: near and near.node for uid, near in releases(engine, NODES).items()}
 
 
 def test_one_pod_goes_first_and_the_others_follow_it():

@@ -53,7 +53,7 @@ async def test_suspect_pairs_are_measured_again_within_the_budget(rig, monkeypat
     monkeypatch.setattr(probe_schedule, "SUSPECT_SECONDS", 0)
     await rig.start(decode=2, probes_per_minute=0.001)
     pairs = {("prefill-0", "decode-0"): PlannedPair(0, PairState.SLOW), ("prefill-0", "decode-1"): PlannedPair(1)}
-    rig.router.set_plan(plan_of(pairs))
+    rig.router.fleet.set_plan(plan_of(pairs))
     await rig.until(lambda: len(rig.decode[0].seen) == 2 * (1 + probe_schedule.BURST))
     for _ in range(20):
         await rig.ask()

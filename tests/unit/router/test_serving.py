@@ -47,7 +47,9 @@ async def test_engines_that_kvpush_did_not_launch_overlap_from_the_second_reques
 
 async def test_it_obeys_the_plans_weights(rig):
     await rig.start(decode=3)
-    rig.router.set_plan(plan_of({("prefill-0", f"decode-{n}"): PlannedPair(w) for n, w in enumerate([0.8, 0.2, 0])}))
+    rig.router.fleet.set_plan(
+        plan_of({("prefill-0", f"decode-{n}"): PlannedPair(w) for n, w in enumerate([0.8, 0.2, 0])})
+    )
     served = Counter([(await rig.ask(prompt=f"{n}")).headers["X-KVPush-Engine"] for n in range(200)])
     assert served["decode-0"] > 2 * served["decode-1"] > 0
     assert served["decode-2"] == 0

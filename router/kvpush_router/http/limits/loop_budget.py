@@ -1,7 +1,8 @@
 """Shares the event loop between the work on new requests and the streams that are running.
 
 Each piece of that work is short, but a thousand uploads can be ready at once. So all of them together get a few
-milliseconds in each round of the loop, in the order that they asked.
+milliseconds in each round of the loop, in the order that they asked. Reads from sockets have one such budget, and the
+work on bodies has another.
 """
 
 import asyncio
