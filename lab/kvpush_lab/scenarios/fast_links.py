@@ -20,9 +20,6 @@ CHAT = Traffic(streams=200, answer_seconds=10)  # 400 tokens at 25 ms, so 20 req
 REASONING = Traffic(streams=200, answer_seconds=50)  # 2,000 tokens, so 4 requests a second
 SLOWDOWN, HEALTHY_SECONDS, SLOW_SECONDS = 3, 40, 40
 AVOIDED_PART_OF_SHARE = 4 * AVOIDED_SHARE
-# It takes a few pushes to tell a slow link from outliers, and a quieter link may get none in 5 s. So a fleet of such
-# links has its time and its load reported, but only its false alarms have a target.
-BUSY_LINK_REQUESTS_PER_SECOND = 2
 SUMMED = ("false_alarms", "router_doubts_of_healthy_pairs", "requests")
 
 
@@ -30,10 +27,6 @@ SUMMED = ("false_alarms", "router_doubts_of_healthy_pairs", "requests")
 class Case:
     size: int
     traffic: Traffic
-
-    @property
-    def has_busy_links(self) -> bool:
-        return self.traffic.streams / self.traffic.answer_seconds / self.size >= BUSY_LINK_REQUESTS_PER_SECOND
 
 
 CASES = {
@@ -56,8 +49,7 @@ def fast_links(seeds: int) -> Verdict:
             by_seed = [run[name] for run in runs]
             console.print(f"{name}_{suffix}, by seed:", *by_seed)
             figures[f"{name}_{suffix}"] = sum(by_seed) if name in SUMMED else max(by_seed)
-        if case.has_busy_links:
-            targets |= {f"seconds_to_avoid_{suffix}": ("<=", 5), f"load_imbalance_{suffix}": ("<=", 1.2)}
+        targets |= {f"seconds_to_avoid_{suffix}": ("<=", 5), f"load_imbalance_{suffix}": ("<=", 1.2)}
     return Verdict(figures, {f"false_alarms_{suffix}": ("==", 0) for suffix in CASES}, targets)
 
 
