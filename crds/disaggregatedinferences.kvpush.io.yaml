@@ -1525,11 +1525,19 @@ spec:
                     - Local
                     - Fail
                     type: string
+                  roles:
+                    default: Flexible
+                    description: With Flexible, any engine may take any part of a request. Fixed keeps prompts on prefill
+                      and answers on decode.
+                    enum:
+                    - Flexible
+                    - Fixed
+                    type: string
                   minRemotePrefillTokens:
                     minimum: 0
                     type: integer
-                    description: With fewer uncached tokens than this, decode serves a request alone. Unset means 256; 0 always
-                      splits.
+                    description: If set, decode serves a request alone with fewer uncached tokens than this, and others are
+                      split; 0 always splits.
                   maxQueuedRequests:
                     default: 4096
                     description: How many requests may wait in each router for room on an engine. More get 429.
@@ -1731,6 +1739,7 @@ spec:
                     port: 8000
                   isolateTenantCaches: true
                   fallbackPolicy: Local
+                  roles: Flexible
                   maxQueuedRequests: 4096
                   queueTimeoutSeconds: 120
                   resumeStreams: true
@@ -2200,6 +2209,18 @@ spec:
                   failedPercent:
                     default: 0
                     description: Those that got a 5xx, or whose streams broke.
+                    type: integer
+                  reusedPercent:
+                    default: 0
+                    description: 'Of the prompt tokens that had been sent before: those that were cached where they were needed.'
+                    type: integer
+                  movedPercent:
+                    default: 0
+                    description: Those that were moved from another engine's cache.
+                    type: integer
+                  recomputedPercent:
+                    default: 0
+                    description: Those that were computed again.
                     type: integer
                   engines:
                     description: The engines that serve.

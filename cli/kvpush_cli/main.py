@@ -17,7 +17,7 @@ from kvpush_common.router_contract import API_KEY_VARIABLE
 from kvpush_connector.contract import Connector
 from kvpush_connector.internal_key import KEY_FILE_VARIABLE
 from kvpush_operator.api.profiles import ProfileName
-from kvpush_router.settings import FallbackPolicy, Settings
+from kvpush_router.settings import FallbackPolicy, Roles, Settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -119,8 +119,13 @@ def router(
     fallback_policy: Annotated[
         FallbackPolicy, Option(help="When no pair can serve: use one engine, or answer 503.")
     ] = Settings.fallback_policy,
+    roles: Annotated[
+        Roles,
+        Option(help="Any engine may take any part of a request, or prompts stay on prefill and answers on decode."),
+    ] = Settings.roles,
     min_remote_prefill_tokens: Annotated[
-        int, Option(min=0, help="Fewer uncached tokens are prefilled on decode; 0 always splits.")
+        int | None,
+        Option(min=0, help="If set, it decides: fewer uncached tokens are prefilled on decode; 0 always splits."),
     ] = Settings.min_remote_prefill_tokens,
     max_queued_requests: Annotated[int, Option(min=0, help="More get 429.")] = Settings.max_queued_requests,
     queue_timeout: Annotated[float, Option(min=0, help="Seconds to wait for room.")] = Settings.queue_seconds,
@@ -133,7 +138,7 @@ def router(
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
     ttft_objective_ms: Annotated[
         int | None,
-        Option(min=1, help="The objective for a first token. With either objective, work moves between roles."),
+        Option(min=1, help="The objective for a first token."),
     ] = None,
     tpot_objective_ms: Annotated[
         int | None, Option(min=1, help="The objective for each further token, on average.")
@@ -204,6 +209,7 @@ def router(
         port=port,
         connector=connector,
         fallback_policy=fallback_policy,
+        roles=roles,
         min_remote_prefill_tokens=min_remote_prefill_tokens,
         api_key=os.environ[API_KEY_VARIABLE].strip() if API_KEY_VARIABLE in os.environ else None,
         max_queued_requests=max_queued_requests,

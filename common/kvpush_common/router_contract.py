@@ -50,6 +50,10 @@ class Demand(msgspec.Struct, frozen=True):
     late_requests: Count = 0
     shed_requests: Count = 0
     failed_requests: Count = 0
+    # What became of the tokens that were sent before, by the engines' counts.
+    reused_tokens: Count = 0
+    moved_prefix_tokens: Count = 0
+    recomputed_tokens: Count = 0
 
 
 class RouterReport(msgspec.Struct, frozen=True):

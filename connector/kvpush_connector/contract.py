@@ -11,6 +11,7 @@ from typing import Annotated, Any, NewType
 
 import msgspec
 
+from kvpush_connector.cache_report import CacheReport
 from kvpush_connector.load_report import LoadReport
 
 IDENTITY_ROUTE = "/kvpush/identity"
@@ -20,6 +21,7 @@ RECEIPT_ROUTE = "/kvpush/receipt/"  # GET, followed by a request's id: its `Rece
 OPEN_REQUESTS_ROUTE = "/kvpush/requests"  # GET: how many bytes of its answer each open request has been sent
 METRICS_ROUTE = "/kvpush/metrics"  # only our own series, cheap enough to read every second
 GONE_ROUTE = "/kvpush/gone"  # POST a ContainerEnded
+HAND_OVER_ROUTE = "/kvpush/hand-over"  # POST a HandOver
 NO_ENDPOINT_STATUS = 204  # at the identity route of a pod that only lends its ranks to another pod's endpoint
 
 # A group is an engine that takes more than one `vllm serve`. Each of its pods has a supervisor, at this port.
@@ -48,6 +50,7 @@ PUSH_TOKENS_METRIC = "kvpush_push_tokens"
 PUSH_FAILURES_METRIC = "kvpush_push_failures"
 EARLY_TOKENS_METRIC = "kvpush_early_push_tokens"
 FIRST_TOKENS_METRIC = "kvpush_first_tokens_from_prefill"
+MOVED_TOKENS_METRIC = "kvpush_moved_tokens"
 PEER_SLOTS_METRIC = "kvpush_peer_slots_used"
 QUARANTINED_BLOCKS_METRIC = "kvpush_quarantined_blocks"
 
@@ -196,6 +199,9 @@ class Identity(msgspec.Struct, frozen=True):
     has_sliding_window: bool | None = None  # that is shorter than its context. It is given on any vLLM
     weights: Name = ""  # a fingerprint of what it has loaded. See `weights`
     commit: Annotated[str, msgspec.Meta(pattern=rf"^{COMMIT}\Z")] | None = None  # of its model on the hub
+    cache: CacheReport | None = None  # only if it was asked for, and its layout allows
+    moves_prefixes: bool = False  # to and from other endpoints. See `handoff.moves`
+    has_tier: bool = False  # so a prefix that it reports may be in the CPU's memory, from which none is moved
 
     def has_other_weights_than(self, other: "Identity") -> bool:
         return bool(self.weights and other.weights and self.weights != other.weights)

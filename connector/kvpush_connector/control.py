@@ -6,6 +6,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from kvpush_connector.cache_report import CacheReport, HandOver
 from kvpush_connector.contract import ContainerEnded, Progress
 from kvpush_connector.load_report import LoadReport
 from kvpush_connector.secure_sockets import secure
@@ -17,13 +18,14 @@ TIMEOUT_SECONDS = 2
 class GetStatus(msgspec.Struct, tag=True):
     handoff: str | None = None
     wants_load: bool = False
+    cache_version: int | None = None  # asks for the cache's changes since then
 
 
 class Release(msgspec.Struct, tag=True):
     handoff: str
 
 
-Command = GetStatus | Release | ContainerEnded
+Command = GetStatus | Release | ContainerEnded | HandOver
 
 
 class CoreStatus(msgspec.Struct):
@@ -34,6 +36,9 @@ class CoreStatus(msgspec.Struct):
     progress: Progress = Progress.UNKNOWN  # of the handoff that was asked about
     hung_seconds: float | None = None  # for how long its steps have been overdue
     load: LoadReport | None = None
+    cache: CacheReport | None = None
+    moves_prefixes: bool = False
+    has_tier: bool = False
 
 
 def address(host: str, port: int) -> str:

@@ -58,8 +58,11 @@ class PushMetrics(Collector):
         self.first_tokens = Counter(
             contract.FIRST_TOKENS_METRIC, "Answers that began with the token that prefill sampled.", registry=None
         )
+        self.moves = Counter("kvpush_moves", "Moves of a cached prefix to this engine.", ["outcome"], registry=None)
+        self.moved_tokens = Counter(contract.MOVED_TOKENS_METRIC, "The tokens that those brought.", registry=None)
         for outcome in Outcome:
             self.handoffs.labels(outcome)
+            self.moves.labels(outcome)
         self._clock = clock
         self._last_seen: dict[str, float] = {}
         self._lock = threading.RLock()  # vLLM serves /metrics from another thread
@@ -96,6 +99,8 @@ class PushMetrics(Collector):
                 self.early_tokens,
                 self.first_tokens,
                 self.handoffs,
+                self.moves,
+                self.moved_tokens,
                 self.quarantined,
                 self.peer_slots,
             )
@@ -141,6 +146,12 @@ class MetricUpdates:
     def record_outcome(self, outcome: Outcome) -> None:
         self.items.append(("outcome", str(outcome)))
 
+    def record_move(self, outcome: Outcome) -> None:
+        self.items.append(("move", str(outcome)))
+
+    def record_moved_tokens(self, tokens: int) -> None:
+        self.items.append(("moved_tokens", tokens))
+
     def record_expired_lease(self) -> None:
         self.items.append(LEASE_EXPIRED)
 
@@ -164,6 +175,10 @@ def apply_update(update: MetricUpdate) -> None:
             PUSH_METRICS.first_tokens.inc()
         case "outcome", str(outcome):
             PUSH_METRICS.handoffs.labels(outcome).inc()
+        case "move", str(outcome):
+            PUSH_METRICS.moves.labels(outcome).inc()
+        case "moved_tokens", int(tokens):
+            PUSH_METRICS.moved_tokens.inc(tokens)
         case "gone", str(engine_id):
             PUSH_METRICS.forget(engine_id)
         case "peer_slots", int(used):

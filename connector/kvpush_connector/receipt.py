@@ -12,6 +12,7 @@ RECEIPT_HEADER = "X-KVPush-Receipt"
 CLIENT_ID_HEADER = "X-KVPush-Client-Id"  # the client's own id for the request, which the engine only logs
 # In the `kv_transfer_params` of an output, where decode's core puts a `KvWait` for its API server.
 KV_WAIT_PARAMETER = "kv_wait"
+MOVED_PARAMETER = "moved_tokens"  # likewise
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
@@ -36,6 +37,8 @@ class Receipt(msgspec.Struct, frozen=True, array_like=True):
     answer_tokens: Count = 0  # with those of the journal, if it resumed a stream
     steps: Steps | None = None
     kv_wait: KvWait | None = None
+    cached_tokens: Count | None = None  # of its prompt, that no engine computed for it
+    moved_tokens: Count = 0  # those of them that came from another endpoint's cache
 
 
 _decode = msgspec.json.Decoder(Receipt).decode

@@ -5,8 +5,9 @@ from prometheus_client import generate_latest
 
 from kvpush_connector import contract
 from kvpush_connector.asgi import AsgiApp, Receive, Scope, Send
+from kvpush_connector.cache_report import VERSION_HEADER, HandOver
 from kvpush_connector.contract import ContainerEnded
-from kvpush_connector.control import Release
+from kvpush_connector.control import Command, Release
 from kvpush_connector.journal import FAULT_HEADER, Fault
 from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_connector.metrics import PUSH_METRICS
@@ -14,6 +15,8 @@ from kvpush_connector.serving.access import REFUSAL, is_probe, may_enter
 from kvpush_connector.serving.engine import CoreSilent, Engine
 
 GENERATING_ROUTES = ("/completions", "/v1/responses", "/v1/messages", "/invocations", "/completions/batch")
+COMMANDS: dict[str, type[Command]] = {contract.GONE_ROUTE: ContainerEnded, contract.HAND_OVER_ROUTE: HandOver}
+MOST_COMMAND_BYTES = 2**16
 
 
 class HttpError(Exception):
@@ -42,9 +45,7 @@ class EngineRoutes:
             if path == contract.METRICS_ROUTE:
                 return await _send(send, 200, b"text/plain; version=0.0.4", generate_latest(PUSH_METRICS))
             if path.startswith("/kvpush/"):
-                return await _respond(
-                    send, 200, await _answer(engine, method, path, scope.get("query_string", b""), receive)
-                )
+                return await _respond(send, 200, await _answer(engine, scope, receive))
             if path == "/health" and (problem := await engine.lasting_problem()):
                 raise HttpError(503, problem)
         except CoreSilent as error:
@@ -58,9 +59,12 @@ class EngineRoutes:
         return await engine.open_requests.serve(self.app, scope, receive, send)
 
 
-async def _answer(engine: Engine, method: str, path: str, query: bytes, receive: Receive) -> object:
+async def _answer(engine: Engine, scope: Scope, receive: Receive) -> object:
+    method, path = scope["method"], scope["path"]
     if (method, path) == ("GET", contract.IDENTITY_ROUTE):
-        return await engine.identity(with_load=query == LOAD_QUERY.encode())
+        version = dict(scope["headers"]).get(VERSION_HEADER.lower().encode(), b"")[:18]
+        with_load = scope.get("query_string") == LOAD_QUERY.encode()
+        return await engine.identity(with_load, int(version) if version.isdigit() else None)
     if method == "GET" and path.startswith(contract.PROGRESS_ROUTE):
         return await engine.progress(path.removeprefix(contract.PROGRESS_ROUTE))
     if (method, path) == ("GET", contract.OPEN_REQUESTS_ROUTE):
@@ -69,9 +73,9 @@ async def _answer(engine: Engine, method: str, path: str, query: bytes, receive:
         return engine.receipt(path.removeprefix(contract.RECEIPT_ROUTE))
     if method == "POST" and path.startswith(contract.RELEASE_ROUTE):
         return await engine.command(Release(path.removeprefix(contract.RELEASE_ROUTE)))
-    if (method, path) == ("POST", contract.GONE_ROUTE):
+    if method == "POST" and path in COMMANDS:
         try:
-            return await engine.command(msgspec.json.decode(await _read_body(receive), type=ContainerEnded))
+            return await engine.command(msgspec.json.decode(await _read_body(receive), type=COMMANDS[path]))
         except msgspec.DecodeError as error:
             raise HttpError(400, str(error)) from error
     raise HttpError(404, "no such route")
@@ -79,7 +83,7 @@ async def _answer(engine: Engine, method: str, path: str, query: bytes, receive:
 
 async def _read_body(receive: Receive) -> bytes:
     body = b""
-    while len(body) < 4096:
+    while len(body) < MOST_COMMAND_BYTES:
         part = await receive()
         body += part.get("body", b"")
         if not part.get("more_body"):

@@ -10,7 +10,7 @@ from typing import Annotated, Self
 import msgspec
 
 from kvpush_connector.contract import EndpointName, Identity
-from kvpush_connector.handoff.messages import Name, Peer
+from kvpush_connector.handoff.messages import Anchors, Name, Peer
 
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")  # which vLLM adds to the id that a request came with
 
@@ -27,7 +27,13 @@ class PushTime(msgspec.Struct, frozen=True, array_like=True):
 class TransferParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     # In any request.
     goes_first: bool = False  # ahead of the requests that wait on the engine
+    leaves_slots: bool = False  # the engine has tenants, so it keeps some slots for the requests that go first
     journal: object = None  # the steps from which to resume a stream. See `journal`
+    anchors: Anchors | None = None
+    new_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = (
+        None  # of its prompt, that the router expects to miss
+    )
+    prefix_from: Peer | None = None  # an endpoint that has more of the prompt cached. See `handoff.moves`
 
     # In both legs of a handoff.
     handoff_id: str | None = None  # ties them together
@@ -36,6 +42,7 @@ class TransferParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     # In the prefill leg.
     do_remote_decode: bool = False
     decode_has_leg: bool = False  # decode's leg does not wait for prefill's answer, so prefill may wait for decode
+    gives_up_copy: bool = False  # once decode has the KV, prefill evicts it before any other
 
     # In the decode leg, and in prefill's answer.
     do_remote_prefill: bool = False

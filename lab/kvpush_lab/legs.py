@@ -45,3 +45,9 @@ def time_handoff(prefill_url: str, decode_url: str, prompt: list[int], timeout: 
             return time.monotonic() - prefilled_at if decode.getresponse().status == 200 else None
         except TimeoutError:
             return None
+
+
+def moved_from(lender_url: str) -> Body:
+    """Returns the transfer parameters that make an engine move a prompt's cached prefix from that one first."""
+    lender = msgspec.convert(client.request_json(lender_url + IDENTITY_ROUTE), Identity)
+    return TransferParams(prefix_from=TransferParams.pushed_from(lender).prefill()).as_dict()

@@ -26,7 +26,7 @@ SCENARIOS = (
     *("fabric", "bad-peer", "long-prompt", "chaos", "flood", "large-fleet", "slow-link --repeats=5"),
     *("slow-link --repeats=5 --busy", "rollout", "day-two", "node-loss", "wide", "shifting-load", "autoscale"),
     *("day --hours=24", "tenants", "neighbours", "slow-request", "gitops", "fleet", "fast-links"),
-    *("pairing-at-scale --seeds=2", "router-cost", "yardstick", "simulator"),
+    *("pairing-at-scale --seeds=2", "router-cost", "never-worse", "agents", "simulator"),
 )
 # A backend changes only how bytes and notifications travel, and not what vLLM puts into them.
 ON_EACH_BACKEND = ("handoff", "stock_connectors", "wide")

@@ -7,7 +7,7 @@ from functools import partial
 import aiohttp
 from aiohttp import web
 
-from kvpush_connector.load_report import LoadReport
+from kvpush_connector.contract import Identity
 from kvpush_connector.transfer_params import PushTime
 from kvpush_router.budget import Budget
 from kvpush_router.clock import ResponsiveClock
@@ -43,9 +43,18 @@ class Router:
         self.settings, self.metrics, self.scheduler = settings, Metrics(), Scheduler(settings)
         self.clock, self.budget = ResponsiveClock(), Budget(settings.body_memory_mib * 2**20)
         self.supervisor = Supervisor(lambda task: self.metrics.task_failures.labels(task).inc())
-        waits, self._reporter = Waits(), Reporter(settings, self.metrics, self.scheduler.demand.count_ended)
+        waits = self._waits = Waits()
+        demand = self.scheduler.demand
+        self._reporter = Reporter(settings, self.metrics, demand.count_ended, demand.count_cache_use)
         self.fleet = Fleet(
-            settings, session, self.clock, self.supervisor, self._on_fleet_change, self._on_load, waits.cut_short
+            settings,
+            session,
+            self.clock,
+            self.supervisor,
+            self._on_fleet_change,
+            self._on_report,
+            self._on_leaving,
+            waits.cut_short,
         )
         client = EndpointClient(session, self.fleet, waits, self.clock, self.budget)
         token_seconds = self._reporter.token_seconds
@@ -113,10 +122,20 @@ class Router:
         self._options.follow(self.fleet.usable)
         self._tracing.follow(self._options.current)
         self.prober.wake()
+        self.scheduler.placer.caches.keep_only(self.fleet.endpoints())
         self.scheduler.queue.wake_first()
 
-    def _on_load(self, endpoint: Endpoint, report: LoadReport, asked_at: float) -> None:
-        self.scheduler.learn_load(endpoint, report, asked_at, time.monotonic())
+    def _on_report(self, endpoint: Endpoint, identity: Identity, asked_at: float) -> None:
+        if identity.load:
+            self.scheduler.learn_load(endpoint, identity.load, asked_at, time.monotonic())
+        if identity.cache:
+            self.scheduler.learn_cache(endpoint, identity.cache, asked_at)
+
+    def _on_leaving(self, endpoint: Endpoint) -> None:
+        heirs = self.scheduler.heirs_of(endpoint, self.fleet.snapshot(time.monotonic()))
+        self.supervisor.start("hand-over", self._context.client.name_heirs(endpoint, heirs))
+        if endpoint.identity and endpoint.identity.is_draining:
+            self._waits.hand_over(endpoint)
 
     def _on_push_times(self, prefill: Endpoint, pushes: Sequence[PushTime]) -> None:
         now = time.monotonic()

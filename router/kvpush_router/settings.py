@@ -20,6 +20,7 @@ MAX_COPIED_TOKENS = 2**24  # since an engine copies a prompt and its options for
 MAX_HEADER_BYTES = 16 * 2**10
 MAX_HEADERS = 128
 MAX_QUEUED_BYTES = 256 * 2**20  # however large the memory budget is made
+SHORT_PROMPT_TOKENS = 256  # see docs/results.md
 LEAST_PATIENCE_SECONDS = 0.25  # for a first token with no objective, even if no request may wait in the queue
 
 
@@ -28,13 +29,19 @@ class FallbackPolicy(StrEnum):
     FAIL = "Fail"
 
 
+class Roles(StrEnum):
+    FLEXIBLE = "Flexible"
+    FIXED = "Fixed"
+
+
 @dataclass(frozen=True)
 class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     connector: Connector = Connector.KV_PUSH  # of engines that serve no identity
     fallback_policy: FallbackPolicy = FallbackPolicy.LOCAL
-    min_remote_prefill_tokens: int = 256  # see docs/results.md
+    roles: Roles = Roles.FLEXIBLE
+    min_remote_prefill_tokens: int | None = None
     api_key: str | None = None
     max_queued_requests: int = 4096
     queue_seconds: float = 120  # in the router's queue, for room for a large body, and in an engine's queue
@@ -81,5 +88,12 @@ class Settings:
         return self.tenant_keys_folder is not None
 
     @property
-    def uses_load_reports(self) -> bool:
-        return self.has_objectives or self.has_tenants
+    def short_prompt_tokens(self) -> int:
+        """With fewer uncached tokens than this, a request is not split."""
+        return SHORT_PROMPT_TOKENS if self.min_remote_prefill_tokens is None else self.min_remote_prefill_tokens
+
+    @property
+    def may_cross_roles(self) -> bool:
+        """Whether the score may put any part of a request on any engine. A threshold that is set decides in its place,
+        unless there are objectives to meet."""
+        return self.roles is Roles.FLEXIBLE and (self.min_remote_prefill_tokens is None or self.has_objectives)

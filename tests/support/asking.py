@@ -58,3 +58,7 @@ def quarantined(engine_url):
 
 def outcomes(engine_url, outcome):
     return client.Scrape(engine_url).total("kvpush_handoffs_total", outcome=outcome)
+
+
+def moved_tokens(engine_url):
+    return client.Scrape(engine_url).total("kvpush_moved_tokens_total")

@@ -5,4 +5,7 @@ Start at `connector`. The state machines run in the core, beside vLLM's schedule
 vLLM's steps (`steps`), because vLLM must hear of each receive that way. Prefill's writes do not wait for a step.
 
 A decode endpoint has prefill's parts too, so that it can *stand in* when a router sends it a prefill leg.
+
+Any endpoint can also move a cached prefix to any other: its `lender` finds the blocks, and the other's `borrower` takes
+them. The `cache_ledger` says what routers will find here, and the `estate` hands that over in a drain.
 """

@@ -1,7 +1,8 @@
 """The class that vLLM loads by `kv_connector_module_path`. It only passes the hooks of vLLM's connector API on."""
 
 from kvpush_connector import compiling
-from kvpush_connector.contract import Role, can_stand_in
+from kvpush_connector.contract import Role, can_stand_in, own_span
+from kvpush_connector.engine.borrower import Borrower
 from kvpush_connector.engine.decode_scheduler import DecodeScheduler
 from kvpush_connector.engine.decode_worker import DecodeWorker
 from kvpush_connector.engine.prefill_scheduler import PrefillScheduler
@@ -20,11 +21,11 @@ class KVPushConnector(ConnectorBase):
     scheduler: HandoffScheduler
     prefill_legs: PrefillScheduler | None = None
     decode_legs: DecodeScheduler | None = None
+    borrower: Borrower | None = None
     prefill_worker: PrefillWorker | None = None
     decode_worker: DecodeWorker | None = None
 
     def __init__(self, vllm_config: vllm.VllmConfig, role: object, kv_cache_config: vllm.KVCacheConfig) -> None:
-        """vLLM keeps a stand-in in the role of a consumer, which alone makes it safe to write into."""
         super().__init__(vllm_config, role, kv_cache_config)
         receives = self.own_role is Role.DECODE
         pushes = not receives or can_stand_in(self.own_role)
@@ -32,12 +33,13 @@ class KVPushConnector(ConnectorBase):
             self.scheduler = HandoffScheduler(self.core, pushes)
             self.decode_legs = DecodeScheduler(self.scheduler) if receives else None
             self.prefill_legs = PrefillScheduler(self.scheduler) if pushes else None
-            self.scheduler.parts += filter(None, (self.decode_legs, self.prefill_legs))
+            self.borrower = Borrower(self.scheduler) if own_span() is None else None
+            self.scheduler.parts += filter(None, (self.decode_legs, self.prefill_legs, self.borrower))
         if self.rank:
             compiling.watch(compiling.a_thread_compiles)
             self.prefill_worker = PrefillWorker(self.rank) if pushes else None
             writers = self.prefill_worker.connections if self.prefill_worker else None
-            self.decode_worker = DecodeWorker(self.rank, writers) if receives else None
+            self.decode_worker = DecodeWorker(self.rank, writers, receives) if receives or not own_span() else None
 
     # In the engine core.
 
@@ -65,8 +67,11 @@ class KVPushConnector(ConnectorBase):
         return ToRanks(self.scheduler.take_orders(scheduled_tokens(scheduler_output)))
 
     def update_connector_output(self, connector_output: vllm.ConnectorOutput) -> None:
+        report, received = read_step_output(connector_output, StepReport)
         if self.decode_legs:
-            self.decode_legs.step_ended(*read_step_output(connector_output, StepReport))
+            self.decode_legs.step_ended(report, received)
+        if self.borrower:
+            self.borrower.step_ended(report)
 
     def request_finished(self, request: vllm.VllmRequest, block_ids: list[int]) -> Finished:
         return self.request_finished_all_groups(request, (block_ids,))

@@ -15,7 +15,7 @@ from kvpush_connector.contract import Progress
 from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.receive_limit import ReceiveLimit, Verdict
 from kvpush_connector.engine.scheduler import HandoffScheduler
-from kvpush_connector.engine.steps import StepOrders, StepReport
+from kvpush_connector.engine.steps import STEPS_UNDER_WAY, StepOrders, StepReport
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import CountCached, Effect, Fail, Reconnect, StartAnswer, count_blocks
 from kvpush_connector.handoff.messages import CacheCounts, Outcome, Peer
@@ -27,7 +27,6 @@ from kvpush_connector.vllm_adapter.request import Request, log_bad_params
 # A request that may turn out to be cached is not announced to prefill at first, because prefill may never get its leg.
 # The delay is short, because the router does send that leg if the request queues, and its lease must then be renewed.
 DEFER_SECONDS = 2
-STEPS_UNDER_WAY = 4  # more than vLLM has scheduled at once
 
 
 @dataclass
@@ -103,7 +102,7 @@ class DecodeScheduler(LegScheduler):
         with self._shared.event() as now:
             leg.is_held_back = False
             if leg.handoff and leg.is_in_handoff:  # or it has failed, and needs its turn to end
-                self._limit = self._limit or ReceiveLimit(self._core.total_blocks, self.side.receives.values())
+                self._limit = self._limit or ReceiveLimit(self._core.total_blocks, self._shared.receives())
                 verdict = self._limit.judge(self.side.receives[leg.handoff], self._core.blocks_for(tokens))
                 leg.is_held_back = verdict is Verdict.WAIT
                 self.side.needs_kv(leg.handoff)

@@ -1,4 +1,4 @@
-"""One decode rank: it gets ready for writes, and counts their notifications. It runs within the model's steps.
+"""One rank that receives: it gets ready for writes, and counts their notifications. It runs within the model's steps.
 
 Adding or removing a peer takes tens of milliseconds, which every stream would feel. So each is done in a new thread.
 """
@@ -36,8 +36,11 @@ class Incoming:
 
 
 class DecodeWorker:
-    def __init__(self, rank: "Rank", writers_connections: Connections | None) -> None:
-        self._rank, self._connections = rank, Connections(rank, to_write=False, beside=writers_connections)
+    def __init__(self, rank: "Rank", writers_connections: Connections | None, takes_legs: bool = True) -> None:
+        """Without `takes_legs` it receives only moves, and leaves the agent alone in between."""
+        self._rank, self._takes_legs = rank, takes_legs
+        self._connections = Connections(rank, False, self._is_receiving_from, beside=writers_connections)
+        self._moves: set[str] = set()  # those of the next that are moves
         self._incoming: dict[str, Incoming] = {}  # by request id, until it is reported
         self._failed: set[str] = set()
         self._to_disconnect: set[str] = set()  # engine ids
@@ -47,8 +50,10 @@ class DecodeWorker:
 
     def begin_step(self, orders: StepOrders) -> None:
         now = time.monotonic()
-        mark = self._rank.mark_gpu_work() if orders.receive and self._rank.gpu_may_still_use_free_blocks else None
-        for request_id, (prefill, blocks) in orders.receive.items():
+        receives = orders.receive | orders.move
+        mark = self._rank.mark_gpu_work() if receives and self._rank.gpu_may_still_use_free_blocks else None
+        self._moves.update(orders.move)
+        for request_id, (prefill, blocks) in receives.items():
             self._incoming[request_id] = Incoming(prefill, count_blocks(blocks), mark)
         self._to_disconnect.update(orders.gone)
         self._to_disconnect.update(name for name in orders.reconnect if self._connections.may_reconnect(name, now))
@@ -58,18 +63,26 @@ class DecodeWorker:
         self._failed.update(request_id for request_id in orders.fail if self._incoming.pop(request_id, None))
 
     def transfer_results(self) -> TransferResults:
-        landed = self._poll()
+        is_needed = self._takes_legs or self._incoming or self._changing or self._to_disconnect
+        landed = self._poll() if is_needed else set()
         while self._incoming and not landed and not self._report.armed and time.monotonic() < self._linger_until:
             time.sleep(POLL_SECONDS)
             landed = self._poll()
         failed, self._failed = self._failed, set()
-        return self._rank.report_receives(landed, failed)
+        moves = self._moves & (landed | failed)
+        self._moves -= moves
+        self._report.moved += landed & moves
+        return self._rank.report_receives(landed - moves, failed - moves)
 
     def take_report(self) -> StepReport | None:
-        if not (self._report.armed or self._report.unreachable):
+        if not (self._report.armed or self._report.unreachable or self._report.moved):
             return None
         report, self._report = self._report, StepReport()
         return report
+
+    def _is_receiving_from(self, engine_id: str) -> bool:
+        """The writer's thread asks."""
+        return any(incoming.prefill.engine_id == engine_id for incoming in list(self._incoming.values()))
 
     def _poll(self) -> set[str]:
         """Moves every receive along. Returns the requests whose last blocks have landed."""

@@ -1,4 +1,4 @@
-"""What the scheduler asks of the part that runs one kind of leg: prefill's, or decode's. A stand-in has both parts."""
+"""What the scheduler asks of the part that runs one kind of leg: prefill's, decode's, or a move's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from kvpush_connector.contract import Progress
 from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect
+from kvpush_connector.handoff.messages import Message, Peer
 from kvpush_connector.handoff.prefill import PrefillSide
 from kvpush_connector.transfer_params import TransferParams
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
@@ -64,6 +65,16 @@ class LegScheduler(ABC):
 
     @abstractmethod
     def progress(self, handoff: str, now: float) -> Progress: ...
+
+    def receive(self, sender: Peer, message: Message, now: float) -> None:
+        self.side.receive(sender, message, now)  # each side has its own kinds of message
+
+    def has_work(self, now: float) -> bool:
+        """Whether the engine must keep taking steps, and so may not end yet."""
+        return self.side.is_busy(now)
+
+    def cut_off_from(self, now: float) -> tuple[str, ...]:
+        return ()
 
     def tick(self, now: float) -> None:
         self.side.tick(now)

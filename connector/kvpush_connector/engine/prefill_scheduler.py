@@ -5,14 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress, RankIndex, own_span
+from kvpush_connector.contract import CHUNKED_PUSH_SETTING, Progress, PushKind, RankIndex, own_span
 from kvpush_connector.engine.admission import Admission
 from kvpush_connector.engine.leg_scheduler import LegScheduler
+from kvpush_connector.engine.lender import Lender
 from kvpush_connector.engine.push_times import PushTimes
 from kvpush_connector.engine.scheduler import HandoffScheduler, log
 from kvpush_connector.engine.steps import StepOrders
 from kvpush_connector.handoff.effects import Effect, Ended, Send, StopWriting, Write
-from kvpush_connector.handoff.messages import Offer, Outcome
+from kvpush_connector.handoff.messages import Ask, Message, Offer, Outcome, Peer
+from kvpush_connector.handoff.moves import is_move
 from kvpush_connector.handoff.prefill import PrefillSide
 from kvpush_connector.metrics import PushRecord
 from kvpush_connector.transfer_params import PushTime, TransferParams
@@ -50,6 +52,7 @@ class Leg:
 class Sent:
     """One handoff's writes, which count as one push."""
 
+    gives_up: int | None = None  # the conversation whose copy is evicted first, once decode has it
     peer: str | None = None
     last_step: int | None = None  # set once the request has ended, if its last write must wait for that step's drafter
     writes: list[WriteResult] = field(default_factory=list)  # each for all ranks together
@@ -66,7 +69,7 @@ class PrefillScheduler(LegScheduler):
         self._unwanted: dict[str, str] = {}  # likewise, the handoffs that were cancelled before their request came
         self._results: dict[int, list[WriteResult]] = {}  # by write
         self._sent: dict[str, Sent] = {}  # by handoff
-        self._push_times = PushTimes()
+        self._push_times, self._lender = PushTimes(), Lender(shared, self.side, self._begin_loan)
         self._ranks = CoreEnd(Addresses(shared.me.engine_id, shared.me.ranks * shared.me.stages, own_span()))
         self._heard_at: dict[RankIndex, float] = {}
         threading.Thread(target=self._hear_ranks, name="kvpush-ranks", daemon=True).start()
@@ -81,7 +84,7 @@ class PrefillScheduler(LegScheduler):
         log.info("kvpush: KV is pushed %s", when)
 
     def takes(self, params: TransferParams) -> bool:
-        return params.do_remote_decode
+        return params.do_remote_decode and not params.do_remote_prefill
 
     def add_request(self, request: Request, params: TransferParams) -> None:
         try:
@@ -95,7 +98,8 @@ class PrefillScheduler(LegScheduler):
         with self._shared.event() as now:
             if self.side.request_arrived(handoff, prompt, blocks, now):
                 leg = Leg(request, handoff, params.decode_has_leg, prompt.tokens)
-                self._legs[request.id], self._sent[handoff] = leg, Sent()
+                gives_up = params.anchors.conversation if params.anchors and params.gives_up_copy else None
+                self._legs[request.id], self._sent[handoff] = leg, Sent(gives_up)
             elif self.side.is_cancelled(handoff):
                 self._unwanted[request.id] = handoff
 
@@ -113,7 +117,22 @@ class PrefillScheduler(LegScheduler):
                 leg.is_admitted, leg.cached_tokens = True, None
                 self._admission.started(leg.handoff, self._core.room_for(request.prompt_tokens))
 
+    def receive(self, sender: Peer, message: Message, now: float) -> None:
+        if isinstance(message, Ask):
+            self._lender.asked(sender, message)
+        else:
+            self.side.receive(sender, message, now)
+
+    def _begin_loan(self, handoff: str) -> None:
+        self._sent[handoff] = Sent()
+
+    def needs_a_step(self) -> bool:
+        return self._lender.needs_a_step()
+
     def before_step(self) -> None:
+        if self._lender.loans:
+            with self._shared.event() as now:
+                self._lender.before_step(now)
         if any(self._early_block_tokens) and (admitted := [leg for leg in self._legs.values() if leg.is_admitted]):
             with self._shared.event() as now:
                 for leg in admitted:
@@ -189,7 +208,11 @@ class PrefillScheduler(LegScheduler):
         elif isinstance(effect, Send) and isinstance(effect.message, Offer):
             self._ranks.send(Connect(effect.to))
         elif isinstance(effect, Ended):
-            self._record(self._sent.pop(effect.handoff, Sent()), effect.outcome)
+            sent = self._sent.pop(effect.handoff, Sent())
+            self._record(effect.handoff, sent, effect.outcome)
+            self._lender.ended(effect.handoff, effect.outcome)
+            if effect.outcome is Outcome.WRITTEN:
+                self._shared.give_up_copy(sent.gives_up)
 
     def forget_peer(self, engine_id: str) -> None:
         self._ranks.send(Forget(engine_id))
@@ -243,8 +266,8 @@ class PrefillScheduler(LegScheduler):
             self._push_times.write_ended(whole.number, whole.failure is None, now)
             self.side.write_ended(whole.handoff, whole.number, whole.failure, now)
 
-    def _record(self, sent: Sent, outcome: Outcome) -> None:
-        if outcome is Outcome.EXPIRED:
+    def _record(self, handoff: str, sent: Sent, outcome: Outcome) -> None:
+        if outcome is Outcome.EXPIRED and not is_move(handoff):
             self._shared.metrics.record_expired_lease()
         # Only the time spent writing counts: the gaps between chunks are prefill's, not the link's.
         seconds, size = sum(write.seconds for write in sent.writes), sum(write.size for write in sent.writes)
@@ -253,5 +276,8 @@ class PrefillScheduler(LegScheduler):
             blocks = max(map(sum, zip(*(write.blocks for write in sent.writes), strict=True)), default=0)
             tokens = blocks * self._core.block_tokens
             push = PushRecord(sent.peer, not failed, seconds, size, tokens, is_first)
-            self._shared.metrics.record_push(push)
-            self._push_times.push_ended(push, time.monotonic())
+            if push.succeeded and PushKind.of(tokens, not is_first) is PushKind.LARGE:
+                self._shared.meter.push_ended(tokens, seconds)
+            if not is_move(handoff):  # the plan is only about the pairs
+                self._shared.metrics.record_push(push)
+                self._push_times.push_ended(push, time.monotonic())

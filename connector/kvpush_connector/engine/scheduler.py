@@ -17,16 +17,23 @@ from functools import partial
 import msgspec
 
 from kvpush_connector import compiling, contract
+from kvpush_connector.cache_report import CacheReport, HandOver
 from kvpush_connector.contract import Progress
 from kvpush_connector.control import Command, CoreStatus, GetStatus, Release
+from kvpush_connector.engine.cache_ledger import CacheLedger
+from kvpush_connector.engine.estate import Estate
 from kvpush_connector.engine.hang_detector import SHORTEST_HANG_SECONDS, HangDetector
 from kvpush_connector.engine.leg_scheduler import LegScheduler
 from kvpush_connector.engine.load_meter import LoadMeter
 from kvpush_connector.engine.receive_limit import STARVING_SHARE
 from kvpush_connector.engine.steps import SLEEP_SECONDS, StepOrders
+from kvpush_connector.handoff.decode import DecodeHandoff, DecodeSide
 from kvpush_connector.handoff.effects import Effect, Ended, Send, Unpin
-from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Blocks, Container, Envelope, Outcome, Peer
+from kvpush_connector.handoff.messages import PROTOCOL_VERSION, Ask, Blocks, Container, Envelope, Outcome, Peer
+from kvpush_connector.handoff.moves import is_move
 from kvpush_connector.handoff.peers import Peers
+from kvpush_connector.handoff.prefill import PrefillSide
+from kvpush_connector.load_report import LoadReport
 from kvpush_connector.metrics import MetricUpdate, MetricUpdates
 from kvpush_connector.side_channel import SideChannel
 from kvpush_connector.vllm_adapter.core import Core
@@ -50,11 +57,15 @@ class HandoffScheduler:
         self._container = Container(os.environ.get(contract.POD_UID_VARIABLE, ""), time.time(), writing_pods)
         self._peers, self._lock = Peers(self.me), threading.Lock()
         self._unpins: list[Blocks] = []
+        self._last_unpins: list[Blocks] = []
         self._quarantined = 0
         self._mismatched: deque[str] = deque(maxlen=256)  # handoffs, for a router that asks why one failed
         shortest_hang = self.seconds_setting(contract.SHORTEST_HANG_SETTING, SHORTEST_HANG_SECONDS)
         self._hang_detector = HangDetector(shortest_hang, time.monotonic(), core.most_tokens_of_siblings)
-        self._meter = LoadMeter()
+        self.meter = LoadMeter()
+        self.ledger: CacheLedger[bytes] | None = None  # if this cache's layout can be followed
+        self._estate: Estate | None = None  # if it can be moved too
+        self._given_up: list[int] = []  # the conversations that have moved on since the last step
         self._resumed: dict[str, list[int]] = {}  # the tokens that each resumed request's grammar has yet to see
         self._quarantined_since: float | None = None
         self._starved_since: float | None = None
@@ -67,10 +78,30 @@ class HandoffScheduler:
     def cache_bound(self) -> None:
         for part in self.parts:
             part.cache_bound()
+        if (prefixes := self.core.prefixes).can_be_followed:
+            self.ledger = CacheLedger(self.core.cache_tokens, prefixes.block_tokens, prefixes.is_cached)
+            self._estate = Estate(self.ledger) if self.core.moves_prefixes else None
+
+    def receives(self) -> Iterator[DecodeHandoff]:
+        """All that wait for KV here or are in quarantine, legs and moves alike."""
+        sides = (part.side for part in self.parts if isinstance(part.side, DecodeSide))
+        return (receive for side in sides for receive in side.receives.values())
+
+    def unpin_last(self, blocks: Blocks) -> None:
+        """For a prompt's first blocks. vLLM evicts in the order of freeing, and the rest is of no use without them."""
+        self._last_unpins.append(blocks)
+
+    def give_up_copy(self, conversation: int | None) -> None:
+        """A session needs one copy. Another would only push a different session out of the fleet's caches."""
+        if conversation is not None:
+            self._given_up.append(conversation)
 
     def request_arrived(self, request: Request) -> None:
         params = request.take_transfer_params()
         self.requests[request.id] = request
+        self.core.defer_frees()
+        if params.leaves_slots:
+            self.core.waiting_line.keep_slots()
         if params.goes_first:
             self.core.waiting_line.put_first(request)
         if params.resumed_tokens is not None and not params.do_remote_decode:
@@ -78,16 +109,21 @@ class HandoffScheduler:
                 self._resumed[request.id] = self.core.resume(request, params.resumed_tokens)
             except ValueError as error:  # the API server checks a router's journal first, so this is not one
                 log_bad_params(request.id, error)
-        if part := next((each for each in self.parts if each.takes(params)), None):
-            part.add_request(request, params)
-        with self._lock:
-            self._meter.request_arrived(request, not params.do_remote_decode, params.do_remote_prefill)
+        for part in self.parts:
+            if part.takes(params):
+                part.add_request(request, params)
+        with self.event() as now:
+            self.meter.request_arrived(request, not params.do_remote_decode, params.do_remote_prefill, params.new_share)
+            if self.ledger and params.anchors and not request.is_placeholder:
+                self.ledger.request_arrived(
+                    request.id, params.anchors, request.block_hashes, request.prompt_tokens, now
+                )
 
     def room_given(self, request: Request, blocks: AllocatedBlocks, tokens_to_receive: int) -> None:
         for part in self.parts:
             part.blocks_allocated(request, blocks, tokens_to_receive)
         with self._lock:
-            self._meter.room_given(request.id, tokens_to_receive > 0)
+            self.meter.room_given(request.id, tokens_to_receive > 0)
 
     def request_is_ready(self, request: Request) -> None:
         """Notes that vLLM is trying to schedule a request, which it does only once its grammar has been compiled."""
@@ -98,11 +134,15 @@ class HandoffScheduler:
         self.requests.pop(request.id, None)
         self._resumed.pop(request.id, None)
         with self.event() as now:
-            self._meter.request_ended(request.id)
+            self.meter.request_ended(request.id)
+            if self.ledger:
+                self.ledger.request_ended(request.id, now)
+            if self._estate:
+                self._estate.request_ended(now)
             if not self.requests:
                 self._hang_detector.work_ended(now)
         answers = [part.finish_request(request, block_ids) for part in self.parts]
-        return next(filter(None, answers), None)
+        return {name: value for answer in answers if answer for name, value in answer.items()} or None
 
     def tokens_to_receive(self, request: Request, cached_tokens: int) -> int | None:
         """Returns None if the request must wait, with no blocks."""
@@ -136,16 +176,28 @@ class HandoffScheduler:
         """Frees the unpinned blocks and returns the ranks' orders, as a step with these requests is scheduled."""
         for part in self.parts:
             part.before_step()
+        if self._estate and self.core.is_draining:
+            self._bequeath(self._estate)
         with self._lock:
-            for blocks in self._unpins:
+            for blocks in (*self._unpins, *self._last_unpins):
                 self.core.unpin(blocks)
+            while self._given_up and self.ledger:
+                self.core.prefixes.evict_first(self.ledger.give_up(self._given_up.pop()))
             orders, self.orders = self.orders, StepOrders(step=self.orders.step + 1)
-            self._unpins, self.step_due = [], False
+            self._unpins, self._last_unpins, self._given_up, self.step_due = [], [], [], False
             self._hang_detector.step_scheduled(sum(scheduled.values()), time.monotonic())
-            self._meter.step_scheduled(scheduled, time.monotonic())
+            self.meter.step_scheduled(scheduled, time.monotonic())
         for part in self.parts:
             part.step_ordered(orders, scheduled)
         return orders
+
+    def _bequeath(self, estate: Estate) -> None:
+        with self.event() as now:
+            loans = sum(len(part.side.pushes) for part in self.parts if isinstance(part.side, PrefillSide))
+            for send in estate.bequests(loans, now):
+                self._carry_out(send)
+        if not self.requests:
+            self.sleep_unless_a_step_is_due()
 
     def sleep_unless_a_step_is_due(self) -> None:
         """Call it only when there is nothing to compute. Every event that needs a step ends the sleep.
@@ -160,12 +212,17 @@ class HandoffScheduler:
     def take_metric_updates(self) -> list[MetricUpdate]:
         """vLLM asks once for each step's output, so this also marks that step's end."""
         with self._lock:
-            self._meter.step_ended(time.monotonic())
+            self.meter.step_ended(time.monotonic())
             return self.metrics.take()
 
     def has_work(self) -> bool:
         with self._lock:
-            return self.needs_a_step() or any(part.side.is_busy(time.monotonic()) for part in self.parts)
+            now = time.monotonic()
+            if self._estate and self.core.is_draining:
+                self._estate.drain_began(now)
+                if self._estate.must_stay(now):
+                    return True
+            return self.needs_a_step() or any(part.has_work(now) for part in self.parts)
 
     def on_envelope(self, envelope: Envelope) -> None:
         with self.event(wake=True) as now:
@@ -175,13 +232,18 @@ class HandoffScheduler:
             if delivery.gone:
                 self._peer_gone(delivery.gone, "another process has its address", now)
             for part in self.parts if delivery.is_ours else ():
-                part.side.receive(envelope.sender, envelope.message, now)  # each side has its own kinds of message
+                part.receive(envelope.sender, envelope.message, now)
+            if self._estate and delivery.is_ours and isinstance(envelope.message, Ask):
+                self._estate.asked(envelope.message.handoff, now)
 
     def on_command(self, command: Command) -> CoreStatus:
         with self.event(wake=True) as now:
             self._look_at_steps(now)
             if isinstance(command, Release):
                 any(part.release(command.handoff, now) for part in self.parts)
+            elif isinstance(command, HandOver):
+                if self._estate:
+                    self._estate.name_heirs(command.heirs, now)
             elif not isinstance(command, GetStatus):
                 for peer in self._peers.ended_with(command.pod_uid, command.finished_at):
                     self._peer_gone(peer, "Kubernetes reports that its container ended", now)
@@ -190,15 +252,29 @@ class HandoffScheduler:
             progress = self._progress(handoff, now) if handoff else Progress.UNKNOWN
             hung_seconds = self._hang_detector.hung_seconds(now)
             wants_load = isinstance(command, GetStatus) and command.wants_load
-            load = self._meter.report(self.core.used_tokens, now) if wants_load else None
+            load = self._load_report(now) if wants_load else None
             stuck_seconds = next(filter(None, (part.stuck_seconds(now) for part in self.parts)), None)
-            return CoreStatus(starved_seconds, stuck_seconds, progress, hung_seconds, load)
+            cache = self._cache_report(command.cache_version, now) if isinstance(command, GetStatus) else None
+            moves = self.core.moves_prefixes, self.core.has_tier
+            return CoreStatus(starved_seconds, stuck_seconds, progress, hung_seconds, load, cache, *moves)
+
+    def _load_report(self, now: float) -> LoadReport:
+        sessions = self.ledger.live_sessions(now) if self.ledger else None
+        cut_off_from = tuple(name for part in self.parts for name in part.cut_off_from(now))
+        return self.meter.report(self.core.used_tokens, now, sessions, cut_off_from)
+
+    def _cache_report(self, since_version: int | None, now: float) -> CacheReport | None:
+        if self.ledger is None or since_version is None:
+            return None
+        return self.ledger.report(since_version, now)
 
     def on_tick(self) -> None:
         with self.event(wake=True) as now:
             self._look_at_steps(now)
             for part in self.parts:
                 part.tick(now)
+            for send in self._estate.repeats() if self._estate else ():
+                self._carry_out(send)
             quarantined = sum(part.side.quarantined_blocks(now) for part in self.parts)
             if quarantined != self._quarantined:
                 self._quarantined = quarantined
@@ -206,8 +282,9 @@ class HandoffScheduler:
             self._quarantined_since = (self._quarantined_since or now) if quarantined else None
             if self._quarantined_since and now > self._quarantined_since + LASTING_QUARANTINE_SECONDS:
                 self._decline_what_cannot_fit()
-            # A stand-in's stalled pushes are not worth its streams, so only the endpoint's own role counts.
-            if self.parts[0].side.quarantined_blocks(now) < STARVING_SHARE * self.core.total_blocks:
+            # A decode endpoint's stalled pushes are not worth its streams, so they do not count.
+            sides = (part.side for part in self.parts if part is self.parts[0] or isinstance(part.side, DecodeSide))
+            if sum(side.quarantined_blocks(now) for side in sides) < STARVING_SHARE * self.core.total_blocks:
                 self._starved_since = None
             elif self._starved_since is None:
                 self._starved_since = now
@@ -252,7 +329,7 @@ class HandoffScheduler:
                 self._channel.send(Envelope(self.me, self._container, effect.to, effect.message, PROTOCOL_VERSION))
         elif isinstance(effect, Unpin):
             self._unpins.append(effect.blocks)
-        elif isinstance(effect, Ended):
+        elif isinstance(effect, Ended) and not is_move(effect.handoff):
             self.metrics.record_outcome(effect.outcome)
             if effect.outcome is Outcome.MISMATCH:
                 self._mismatched.append(effect.handoff)
@@ -260,5 +337,7 @@ class HandoffScheduler:
                 log.warning("kvpush: handoff %r failed: %s", effect.handoff, effect.outcome)
 
     def needs_a_step(self) -> bool:
-        is_due = bool(self._unpins or self.metrics.items) or self.step_due or not self.orders.is_empty
+        is_due = (
+            bool(self._unpins or self._last_unpins or self.metrics.items) or self.step_due or not self.orders.is_empty
+        )
         return is_due or any(part.needs_a_step() for part in self.parts)

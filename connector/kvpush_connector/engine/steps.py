@@ -9,6 +9,7 @@ from kvpush_connector.handoff.messages import Blocks, Peer
 SLEEP_SECONDS = 0.05  # at most, in case prefill's word of that end is lost
 LINGER_SECONDS = 0.005  # that a decode rank then waits for the write's notification, within its step
 POLL_SECONDS = 0.0005  # NIXL has nothing to block on
+STEPS_UNDER_WAY = 4  # more than vLLM has scheduled at once
 
 
 @dataclass
@@ -19,12 +20,13 @@ class StepOrders:
     gone: list[str] = field(default_factory=list)
     reconnect: list[str] = field(default_factory=list)
     receive: dict[str, tuple[Peer, Blocks]] = field(default_factory=dict)
-    fail: list[str] = field(default_factory=list)  # requests that the ranks were told to receive
+    move: dict[str, tuple[Peer, Blocks]] = field(default_factory=dict)  # likewise, by handoff. vLLM knows none of these
+    fail: list[str] = field(default_factory=list)  # requests and moves that the ranks were told to receive
     refuse: list[str] = field(default_factory=list)  # those that they never were
 
     @property
     def is_empty(self) -> bool:
-        return not (self.gone or self.reconnect or self.receive or self.fail or self.refuse)
+        return not (self.gone or self.reconnect or self.receive or self.move or self.fail or self.refuse)
 
 
 @dataclass
@@ -33,6 +35,7 @@ class StepReport:
 
     armed: list[str] = field(default_factory=list)
     unreachable: list[str] = field(default_factory=list)
+    moved: list[str] = field(default_factory=list)  # the moves that have landed
 
     def merge(self, other: "StepReport") -> "StepReport":
-        return StepReport(self.armed + other.armed, self.unreachable + other.unreachable)
+        return StepReport(self.armed + other.armed, self.unreachable + other.unreachable, self.moved + other.moved)

@@ -14,6 +14,8 @@ side channel, and ask the engine to carry out `effects`.
       │ ── Cancel(ticket) ─────────────────► │   only if decode gives up; repeated until Closed comes
       │ ◄───────── Closed(ticket, outcome) ─ │   no write is running, and none will start
 
+The same handoff also `moves` a cached prefix between any two endpoints.
+
 The safety rule: a block is never reused while a write may still touch it. A write goes straight into decode's memory,
 so one that landed in a reused block would corrupt another request's answer. Once decode has registered a block, it
 reuses that block only after one of three proofs:

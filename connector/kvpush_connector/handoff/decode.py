@@ -110,6 +110,10 @@ class DecodeSide:
             receive.armed = True
             self._register(handoff, receive)
 
+    def extend_deadline(self, handoff: str, now: float) -> None:
+        if (receive := self.receives.get(handoff)) and not receive.given_up:
+            receive.deadline = now + self._timeout
+
     def landed(self, handoff: str) -> None:
         """Ends a handoff whose writes have landed on every rank."""
         if handoff in self.receives:

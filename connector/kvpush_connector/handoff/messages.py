@@ -20,6 +20,9 @@ Host = Annotated[str, Meta(max_length=253, pattern=r"\A[A-Za-z0-9:][-A-Za-z0-9.:
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Blocks = tuple[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], ...]  # for each cache group
+Place = Annotated[int, Meta(ge=0, lt=2**31)]
+Ranges = tuple[tuple[Place, Place], ...]  # for each cache group, the start and the stop of some of a prompt's blocks
+Hashes = Annotated[tuple[bytes, ...], Meta(min_length=1)]  # vLLM's, of each of a prompt's whole blocks
 
 
 class Peer(msgspec.Struct, frozen=True):
@@ -51,6 +54,16 @@ class CacheCounts(msgspec.Struct, frozen=True):
 
     read: Annotated[int, Meta(ge=0)] = 0
     created: Annotated[int, Meta(ge=0)] = 0
+
+
+class Anchors(msgspec.Struct, frozen=True, array_like=True):
+    """A router's description of a prompt. See `cache_report`."""
+
+    hashes: Annotated[tuple[int, ...], Meta(min_length=1, max_length=128)]
+    ends: Annotated[tuple[Place, ...], Meta(max_length=128)]  # how many of the prompt's bytes each one covers
+    size: Annotated[int, Meta(gt=0)]
+    conversation: int | None = None
+    is_follow_up: bool = False
 
 
 class Outcome(StrEnum):
@@ -121,6 +134,28 @@ class Closed(_Message, frozen=True):
     outcome: Outcome
 
 
+# The next three are for `moves`. They go only to peers that a router has named as able to move prefixes.
+
+
+class Ask(_Message, frozen=True):
+    handoff: Name
+    hashes: Hashes
+    first: Place  # the borrower has the blocks before this one
+    conversation: int | None  # whose copy the lender may give up afterwards
+
+
+class Found(_Message, frozen=True):
+    handoff: Name
+    ranges: Ranges  # none if it has nothing to lend
+
+
+class Bequest(_Message, frozen=True):
+    handoff: Name
+    hashes: Hashes
+    anchors: Anchors
+    prompt_tokens: Place
+
+
 class Ping(_Message, frozen=True):
     """Asks for nothing. If another process has the address by now, it answers NotMe."""
 
@@ -131,7 +166,9 @@ class NotMe(_Message, frozen=True):
     meant_for: Peer
 
 
-Message = Want | Offer | Register | Advancing | Cached | FirstToken | Cancel | Closed | Ping | NotMe
+Message = (
+    Want | Offer | Register | Advancing | Cached | FirstToken | Cancel | Closed | Ask | Found | Bequest | Ping | NotMe
+)
 
 
 class Container(msgspec.Struct, frozen=True):

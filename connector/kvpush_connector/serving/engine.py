@@ -76,8 +76,8 @@ class Engine:
     def receipt(self, request_id: str) -> Receipt | None:
         return self._watcher.receipt(request_id) if self._watcher else None
 
-    async def identity(self, with_load: bool = False) -> Identity:
-        status = await self.command(GetStatus(wants_load=with_load))
+    async def identity(self, with_load: bool = False, cache_version: int | None = None) -> Identity:
+        status = await self.command(GetStatus(None, with_load, cache_version))
         server, problems = self._server, _problems(status)
         (host, port), key = contract.side_channel(server.data_rank), engines_key()
         stoppage = DRAINING if self.is_draining else _group_problem()
@@ -111,6 +111,9 @@ class Engine:
             has_sliding_window=server.has_sliding_window,
             weights=self._weights.fingerprint,
             commit=self._weights.commit,
+            cache=status.cache,
+            moves_prefixes=status.moves_prefixes,
+            has_tier=status.has_tier,
         )
 
 

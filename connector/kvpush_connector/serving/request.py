@@ -42,10 +42,13 @@ class WatchedRequest:
         self._unfinished = 0  # of its prompts
         self._steps: Steps | None = None
         self._kv_wait: KvWait | None = None
+        self._cached_tokens: int | None = None
+        self._moved_tokens = 0
 
     @property
     def receipt(self) -> Receipt:
-        return Receipt(self._prompt_tokens, sum(count() for count in self._answer_counters), self._steps, self._kv_wait)
+        tokens = self._prompt_tokens, sum(count() for count in self._answer_counters)
+        return Receipt(*tokens, self._steps, self._kv_wait, self._cached_tokens, self._moved_tokens)
 
     # Between vLLM's handler and its engine.
 
@@ -148,6 +151,9 @@ class WatchedRequest:
         """A stream's receipt goes ahead of its last events, at which many clients hang up."""
         self._unfinished -= 1
         self._steps, self._kv_wait = self._steps or last.steps, last.take_kv_wait()
+        self._moved_tokens += last.take_moved_tokens()
+        if (cached := last.cache_figures[0]) is not None:
+            self._cached_tokens = (self._cached_tokens or 0) + cached
         if not (self._unfinished or last.is_aborted or last.has_failed):
             await self._send_body(mark(journal.RECEIPT, msgspec.json.encode(self.receipt)))
 

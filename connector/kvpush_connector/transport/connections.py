@@ -65,23 +65,32 @@ class Connection:
     def is_waiting(self) -> bool:
         return self.answer is not None and not self.answer.done()
 
+    def is_busy(self) -> bool:
+        return self.is_waiting or bool(self.first_reads and self.first_reads.is_running())
+
 
 class Connections:
-    def __init__(self, agent: Agent, to_write: bool, beside: "Connections | None" = None) -> None:
-        """`beside` has the connections of a writer that uses the same agent."""
-        self._agent, self._to_write, self._beside = agent, to_write, beside
+    """Those of one direction. The agent meets each peer once, whichever ways the KV goes."""
+
+    def __init__(
+        self, agent: Agent, to_write: bool, is_in_use: Callable[[str], bool], beside: "Connections | None" = None
+    ) -> None:
+        """`beside` has those of the other direction. `is_in_use` says whether KV is on its way, by engine id."""
+        self.is_in_use = is_in_use
+        self.beside: Connections | None = beside
+        if beside:
+            beside.beside = self
+        self._agent, self._to_write = agent, to_write
         self._needs_answers = to_write and agent.keeps_connections
-        self._connections: dict[str, Connection] = {}  # by engine id
+        self.by_engine: dict[str, Connection] = {}  # by engine id
         self._reconnects: dict[str, tuple[int, float]] = {}  # likewise: how many there were, and when the last was
 
     def connect(self, peer: Peer, now: float) -> bool:
         """Takes the handshake one step further, and says whether it is complete. After an error it tries again."""
         name = peer.engine_id
-        if name not in self._connections:
-            self._connections[name] = Connection(
-                in_new_thread(lambda: self._agent.fetch_metadata(peer, self._to_write))
-            )
-        connection = self._connections[name]
+        if name not in self.by_engine:
+            self.by_engine[name] = Connection(in_new_thread(lambda: self._agent.fetch_metadata(peer, self._to_write)))
+        connection = self.by_engine[name]
         if connection.is_complete:
             return True
         if not connection.is_added:
@@ -90,7 +99,7 @@ class Connections:
             try:
                 connection.metadata.result()()
             except Exception as error:
-                del self._connections[name]
+                del self.by_engine[name]
                 log.warning("kvpush: the handshake with %r failed", name, exc_info=error)
                 raise HandshakeFailed from error
             connection.added_at = now
@@ -101,7 +110,7 @@ class Connections:
 
     def is_connected(self, engine_id: str) -> bool:
         """Any thread may ask."""
-        connection = self._connections.get(engine_id)
+        connection = self.by_engine.get(engine_id)
         return connection is not None and connection.is_complete
 
     def silence_of(self, engine_id: str, since: float) -> Outcome | None:
@@ -109,22 +118,26 @@ class Connections:
 
         `UNREACHABLE` has decode shake hands again, which costs a peer slot, and helps only if NIXL's was lost.
         """
-        connection = self._connections.get(engine_id)
+        connection = self.by_engine.get(engine_id)
         if connection is None or connection.added_at > since:
             return None
         return Outcome.UNREACHABLE if connection.is_waiting else Outcome.WRITE_FAILED
 
     def disconnect(self, engine_id: str, now: float) -> bool:
-        """Removes a peer, with which no transfer may be running. Returns false if it must be tried again later."""
-        if (connection := self._connections.get(engine_id)) is None:
+        """Closes a connection, on which no transfer may be running. Returns false if it must be tried again later.
+
+        The peer is removed from the agent too, unless the other direction is using it.
+        """
+        if (connection := self.by_engine.get(engine_id)) is None:
             return True
-        if (
-            connection.is_waiting
-            or (connection.first_reads and connection.first_reads.is_running())
-            or self.is_looking_up(now)
-        ):
+        if connection.is_busy() or self.is_looking_up(now):
             return False
-        del self._connections[engine_id]
+        del self.by_engine[engine_id]
+        if (beside := self.beside) and (other := beside.by_engine.get(engine_id)) and other.is_added:
+            if other.is_busy() or beside.is_in_use(engine_id):
+                return True
+            del beside.by_engine[engine_id]
+            connection = other
         if connection.is_added:
             self._agent.remove_peer(engine_id)
         return True
@@ -143,12 +156,11 @@ class Connections:
 
     def is_used_up_by(self, gone: Iterable[str]) -> bool:
         """Whether no new peer can be met, mostly because of reads from these peers, which will never answer."""
-        return self._unanswered(self._connections) >= MOST_UNANSWERED and 2 * self._unanswered(gone) > MOST_UNANSWERED
+        return self._unanswered(self.by_engine) >= MOST_UNANSWERED and 2 * self._unanswered(gone) > MOST_UNANSWERED
 
     def is_looking_up(self, now: float) -> bool:
-        if self._beside and self._beside.is_looking_up(now):
-            return True
-        return any(each.is_waiting and now < each.asked_at + LOOKUP_SECONDS for each in self._connections.values())
+        both = [*self.by_engine.values(), *(self.beside.by_engine.values() if self.beside else ())]
+        return any(each.is_waiting and now < each.asked_at + LOOKUP_SECONDS for each in both)
 
     def _has_answered(self, name: str, connection: Connection, now: float) -> bool:
         if connection.answer is None or (connection.answer.done() and connection.answer.exception()):
@@ -158,11 +170,11 @@ class Connections:
     def _has_read(self, name: str, connection: Connection, now: float) -> bool:
         connection.first_reads = connection.first_reads or FirstReads(self._agent.first_reads(name))
         try:
-            return connection.first_reads.advance(self._unanswered(self._connections), now)
+            return connection.first_reads.advance(self._unanswered(self.by_engine), now)
         except Exception as error:
             log.warning("kvpush: a first read from %r failed: %r", name, error)
             raise HandshakeFailed from error
 
     def _unanswered(self, engine_ids: Iterable[str]) -> int:
-        connections = filter(None, map(self._connections.get, engine_ids))
+        connections = filter(None, map(self.by_engine.get, engine_ids))
         return sum(each.first_reads.count_unanswered() for each in connections if each.first_reads)

@@ -24,7 +24,7 @@ class Writer:
     ) -> None:
         """`is_computed` says whether all the GPU's work for a step has ended."""
         self._agent, self._is_computed, self._queue_entries = agent, is_computed, queue_entries
-        self.connections = Connections(agent, to_write=True)
+        self.connections = Connections(agent, True, self._is_writing_to)
         self._links: dict[str, Link] = {}  # by engine id
         self._connect_until: dict[Link, float] = {}  # those that shake hands ahead of their writes
         self._moved_at = -math.inf  # when it last got an order, posted a slice or saw one end
@@ -74,6 +74,9 @@ class Writer:
             advanced |= link.advanced
             link.advanced.clear()
         return advanced
+
+    def _is_writing_to(self, engine_id: str) -> bool:
+        return (link := self._links.get(engine_id)) is not None and bool(link.jobs or link.in_flight)
 
     def _link(self, peer: Peer) -> Link:
         return self._links.get(peer.engine_id) or self._links.setdefault(peer.engine_id, Link(peer, self._agent))

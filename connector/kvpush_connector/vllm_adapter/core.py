@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable
 
 from kvpush_connector.compatibility import UnknownVllm
+from kvpush_connector.contract import MULTI_CONNECTOR, own_span
 from kvpush_connector.handoff.messages import Blocks, Prompt
 from kvpush_connector.journal import check_resumed_tokens
 from kvpush_connector.vllm_adapter import layout, protocols
 from kvpush_connector.vllm_adapter.first_token import FirstTokens
+from kvpush_connector.vllm_adapter.prefix_cache import PrefixCache
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds, CacheManager, Handshakes, VllmConfig
 from kvpush_connector.vllm_adapter.request import Request, describe_prompt
 from kvpush_connector.vllm_adapter.survey import survey_ranks
@@ -18,7 +20,8 @@ TRANSFER_ID = {"transfer_id": "kvpush"}  # since 0.36, vLLM computes the prompt 
 
 
 class Core:
-    _cache: CacheManager  # vLLM binds it later
+    _cache: CacheManager  # vLLM binds it later, and the next comes with it
+    prefixes: PrefixCache
 
     def __init__(self, stock: protocols.StockScheduler, config: VllmConfig, messages: protocols.EngineMessages) -> None:
         """Call it while the engine's core is being built."""
@@ -33,6 +36,8 @@ class Core:
         self._is_sparse = any(rank.is_sparse for rank in survey_ranks(self._engine))
         self.first_tokens = FirstTokens(self._engine, config, messages)
         self.waiting_line = WaitingLine(self._engine)
+        self.steps_at_once, self.moves_prefixes = config.max_concurrent_batches, False
+        self.has_tier = self._engine.vllm_config.kv_transfer_config.kv_connector == MULTI_CONNECTOR
         self._prompt_variant = ""
         if any(stock.blocks_per_sw) and not stock._prefill_backoff():
             # Decode runs the prompt's last token again, and with a sliding window that token may need a block that
@@ -42,6 +47,22 @@ class Core:
 
     def bind(self, cache: CacheManager) -> None:
         self._cache = cache
+        self.prefixes = PrefixCache(cache, self._engine, self.has_tier)
+        is_all_sent = len(self._stock.kv_cache_config.transfer_group_ids) == len(cache.coordinator.single_type_managers)
+        is_in_one_pod = self.stages == 1 and own_span() is None
+        is_exact = self.prefixes.holds_only_attention and not (self._is_sparse or self.drafter_outlasts_step)
+        self.moves_prefixes = is_exact and is_all_sent and is_in_one_pod
+
+    def defer_frees(self) -> None:
+        """Has vLLM keep an ended request's blocks until its last step has run, as it does by itself on decode.
+
+        A peer's write could otherwise land in a block that a step still uses. Call it before any step has a request.
+        """
+        self._engine.scheduler.defer_block_free |= self.steps_at_once > 1
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._engine.shutdown_state)
 
     def check_receives(self, request: Request) -> None:
         """Takes a made-up request, and raises unless vLLM would wait for its KV.
@@ -119,14 +140,14 @@ class Core:
     def spare_tokens(self) -> int:
         """The room that is left in an empty cache beside the longest possible prompt."""
         longest = self.room_for(self._config.model_config.max_model_len)
-        return self._cache_tokens - longest - self.block_tokens  # vLLM keeps a block
+        return self.cache_tokens - longest - self.block_tokens  # vLLM keeps a block
 
     @property
     def used_tokens(self) -> int:
-        return round(self._cache_tokens * (1 - self._cache.block_pool.get_num_free_blocks() / self.total_blocks))
+        return round(self.cache_tokens * (1 - self._cache.block_pool.get_num_free_blocks() / self.total_blocks))
 
     @property
-    def _cache_tokens(self) -> int:
+    def cache_tokens(self) -> int:
         return self._config.cache_config.kv_cache_size_tokens or self.total_blocks * self.block_tokens
 
     def room_for(self, prompt_tokens: int) -> int:

@@ -9,7 +9,7 @@ import msgspec
 from kvpush_connector import contract, journal
 from kvpush_connector.asgi import AsgiApp
 from kvpush_connector.journal import Fault, Logprob, Opening, Step
-from kvpush_connector.receipt import KV_WAIT_PARAMETER, KvWait, Steps
+from kvpush_connector.receipt import KV_WAIT_PARAMETER, MOVED_PARAMETER, KvWait, Steps
 from kvpush_connector.vllm_adapter import server_protocols as protocols
 from kvpush_connector.vllm_adapter.first_token import is_portable
 from kvpush_connector.vllm_adapter.protocols import ModelConfig
@@ -55,13 +55,18 @@ class Output:
         )
 
     def take_kv_wait(self) -> KvWait | None:
-        """Removes it, or vLLM would put it in the client's answer."""
-        transfer = self.raw.kv_transfer_params
-        if not transfer or KV_WAIT_PARAMETER not in transfer:
+        return msgspec.convert(self._take(KV_WAIT_PARAMETER), KvWait | None)
+
+    def take_moved_tokens(self) -> int:
+        return msgspec.convert(self._take(MOVED_PARAMETER) or 0, int)
+
+    def _take(self, name: str) -> object:
+        """Removes what the core has added, or vLLM would put it in the client's answer."""
+        if not (transfer := self.raw.kv_transfer_params):
             return None
-        kv_wait = msgspec.convert(transfer.pop(KV_WAIT_PARAMETER), KvWait)
+        value = transfer.pop(name, None)
         self.raw.kv_transfer_params = transfer or None
-        return kv_wait
+        return value
 
     def set_cache_figures(self, opening: Opening) -> None:
         self.raw.num_cached_tokens = opening.cached_tokens

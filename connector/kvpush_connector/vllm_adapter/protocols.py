@@ -87,6 +87,7 @@ class VllmConfig(Protocol):
     lora_config: object | None
     watermark_config: object | None
     aux_output_config: AuxOutputConfig
+    max_concurrent_batches: int
 
 
 class CacheGroup(Protocol):
@@ -165,6 +166,7 @@ class VllmRequest(Protocol):
     max_tokens: int
     prefill_stats: PrefillStats | None  # until its first output
     structured_output_request: StructuredRequest | None
+    block_hashes: Sequence[bytes]
     num_prompt_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
@@ -191,7 +193,28 @@ class RequestQueue(Protocol):
     def prepend_request(self, request: VllmRequest) -> None: ...
 
 
+class Tier(Protocol):
+    def lookup(self, key: bytes, req_context: None) -> Enum: ...
+
+
+class TierScheduler(Protocol):
+    manager: Tier
+    _block_id_to_pending_jobs: Mapping[int, object]
+
+
+class TierConnector(Protocol):
+    connector_scheduler: TierScheduler
+
+
+class MultiConnector(Protocol):
+    sub_connectors: Sequence[TierConnector]  # the last is the tier's
+
+
 class Scheduler(Protocol):
+    connector: MultiConnector  # if there is a tier
+    defer_block_free: bool
+    running: Sequence[VllmRequest]
+    max_num_active_reqs: int  # from which it admits no more
     waiting: RequestQueue
     schedule: Callable[..., "SchedulerOutput"]
 
@@ -208,6 +231,7 @@ class EngineCore(Protocol):
     output_queue: "Queue[tuple[int, object]]"
     structured_output_manager: GrammarManager
     engines_running: bool
+    shutdown_state: int  # 0 until it is told to end
 
     def get_weight_version(self) -> str: ...
 
@@ -250,13 +274,31 @@ class EngineOutputs(Protocol):
     weight_version: str
 
 
+class Block(Protocol):
+    block_id: int
+    block_hash: bytes | None  # with its cache group
+    ref_cnt: int
+    is_null: bool
+
+
+class BlocksByHash(Protocol):
+    _cache: Mapping[bytes, object]
+
+    def get_one_block(self, key: bytes) -> Block | None: ...
+
+
 class BlockPool(Protocol):
-    blocks: Sequence[object]
+    blocks: Sequence[Block]
     num_gpu_blocks: int
+    hash_block_size: int
+    enable_caching: bool
+    cached_block_hash_to_block: BlocksByHash
 
     def get_num_free_blocks(self) -> int: ...
     def touch(self, blocks: Sequence[object]) -> None: ...
-    def free_blocks(self, ordered_blocks: Iterable[object]) -> None: ...
+    def free_blocks(self, ordered_blocks: Iterable[object], evict_first: bool = False) -> None: ...
+    def get_new_blocks(self, num_blocks: int) -> list[Block]: ...
+    def _insert_block_hash(self, block_hash_with_group_id: bytes, block: Block, num_tokens: int | None) -> None: ...
 
 
 class GroupManager(Protocol):
@@ -265,6 +307,10 @@ class GroupManager(Protocol):
 
 class Coordinator(Protocol):
     single_type_managers: Sequence[GroupManager]
+
+    def find_longest_cache_hit(
+        self, block_hashes: list[bytes], max_cache_hit_length: int
+    ) -> tuple[Sequence[Sequence[Block]], int, int]: ...
 
 
 class CacheManager(Protocol):
@@ -346,6 +392,8 @@ class Tensor(Protocol):
 
 class NixlAgent(Protocol):
     def register_memory(self, reg_list: Sequence[Tensor]) -> object: ...
+    def add_remote_agent(self, metadata: bytes) -> str: ...
+    def remove_remote_agent(self, agent: str) -> None: ...
     def make_connection(self, remote_agent: str) -> None: ...
     def prep_xfer_dlist(self, agent_name: str, xfer_list: object, mem_type: str) -> object: ...
     def release_dlist_handle(self, handle: object) -> None: ...

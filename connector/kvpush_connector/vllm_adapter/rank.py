@@ -111,10 +111,17 @@ class Rank:
         ranks = cast(dict[tuple[int, int], tuple[AgentMetadata, Callable[[], str]]], fetched)
 
         def add_peer() -> None:
-            if peer.engine_id in self._stock._remote_agents:
-                raise ValueError("KV goes only one way between two endpoints, and these are connected the other way")
-            self._stock._remote_agents[peer.engine_id] = {rank: add() for rank, (_, add) in ranks.items()}
-            self.peer_slots_used += len(ranks)
+            if to_write and peer.engine_id in self._targets:
+                return  # it has stayed for the other direction
+            # vLLM would skip a peer that it knows from the other direction.
+            agents = self._stock._remote_agents
+            known = agents.pop(peer.engine_id, {})
+            try:
+                agents[peer.engine_id] = known | {rank: add() for rank, (_, add) in ranks.items()}
+            finally:
+                if known:
+                    agents.setdefault(peer.engine_id, known)
+            self.peer_slots_used += len(ranks.keys() - known.keys())
             self.stats.record_peer_slots(self.peer_slots_used)
             if to_write:
                 self._prepare_writes(peer, min(metadata.num_blocks for metadata, _ in ranks.values()))

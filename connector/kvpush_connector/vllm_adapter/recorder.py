@@ -59,6 +59,17 @@ class DescriptorRecorder:
 
     def __init__(self, agent: NixlAgent) -> None:
         self._agent, self._writes = agent, list[RecordedWrite]()
+        self._names: dict[bytes, str] = {}  # of the peers' agents, by their metadata
+
+    def add_remote_agent(self, metadata: bytes) -> str:
+        """vLLM adds a peer for each direction in which KV goes, and NIXL needs it only once."""
+        if metadata not in self._names:
+            self._names[metadata] = self._agent.add_remote_agent(metadata)
+        return self._names[metadata]
+
+    def remove_remote_agent(self, agent: str) -> None:
+        self._names = {metadata: name for metadata, name in self._names.items() if name != agent}
+        self._agent.remove_remote_agent(agent)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._agent, name)

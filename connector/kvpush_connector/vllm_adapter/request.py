@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from array import array
+from collections.abc import Sequence
 
 import msgspec
 
@@ -44,6 +45,11 @@ class Request:
     @property
     def prompt_tokens(self) -> int:
         return self.raw.num_prompt_tokens
+
+    @property
+    def block_hashes(self) -> Sequence[bytes]:
+        """Of its whole blocks. The list grows with its answer."""
+        return self.raw.block_hashes
 
     @property
     def scheduled_tokens(self) -> int:

@@ -1,6 +1,6 @@
 """Replays traces against kvpush with objectives, and against its rivals on the same number of engines.
 
-The rivals are each fixed split, which is kvpush with no objectives, and unsplit engines behind vllm-router. Enough
+The rivals are each fixed split, which is kvpush with fixed roles, and unsplit engines behind vllm-router. Enough
 engines of both roles are started for any of them, and those that a system does not use stay idle.
 """
 
@@ -22,6 +22,7 @@ from kvpush_lab.simulator.balancer import Policy
 from kvpush_lab.simulator.fleet import System, Unsplit, expected_share
 from kvpush_lab.stack import Server, Stack, process_stack
 from kvpush_lab.traces.requests import Trace
+from kvpush_router.settings import Roles
 
 # This model's KV is small, because two cores could not copy an 8B model's for four busy engines.
 MODEL = Model.PACED_LONG
@@ -57,7 +58,9 @@ class Contest:
 
     def split(self, system: System, trace: Trace) -> Run:
         engines, flags = self._engines(system), system.objectives.router_flags if system.objectives else []
-        routers = [self._stack.start_router(*flags, engines=engines) for _ in range(system.routers)]
+        routers = [
+            self._stack.start_router(*flags, f"--roles={system.roles}", engines=engines) for _ in range(system.routers)
+        ]
         return self._run(system, trace, routers)
 
     def unsplit(self, policy: Policy, trace: Trace) -> Run:
@@ -90,7 +93,7 @@ class Contest:
 
 
 def fixed_splits(engines: int) -> list[System]:
-    return [System(prefills, engines - prefills) for prefills in range(1, engines)]
+    return [System(prefills, engines - prefills, roles=Roles.FIXED) for prefills in range(1, engines)]
 
 
 @contextmanager

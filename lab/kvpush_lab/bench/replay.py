@@ -16,13 +16,13 @@ from kvpush_lab.traces.text import messages_for
 LONGEST_REQUEST_SECONDS = 300  # well beyond the router's queue timeout
 
 
-def replay(trace: Trace, urls: Sequence[str]) -> list[Exchange]:
-    """Each request goes to one of the URLs, drawn at random. No replay finds another's prompts cached."""
-    return asyncio.run(_replay(trace, urls))
+def replay(trace: Trace, urls: Sequence[str], salt: str | None = None) -> list[Exchange]:
+    """Each request goes to one of the URLs, drawn at random. Only replays with one salt share cached prompts."""
+    return asyncio.run(_replay(trace, urls, salt or f"replay {time.monotonic()}"))
 
 
-async def _replay(trace: Trace, urls: Sequence[str]) -> list[Exchange]:
-    chance, salt, began = random.Random(1), f"replay {time.monotonic()}", time.monotonic()
+async def _replay(trace: Trace, urls: Sequence[str], salt: str) -> list[Exchange]:
+    chance, began = random.Random(1), time.monotonic()
     chosen_urls = [chance.choice(urls) for _ in trace]
 
     async def play(turns: Turns) -> list[Exchange]:

@@ -33,6 +33,18 @@ class Hardware:
     def slowed(self, times: float) -> "Hardware":
         return replace(self, step=self.step.slowed(times), push_seconds_per_token=times * self.push_seconds_per_token)
 
+    def scaled_down(self, prompts: int, answers: int) -> "Hardware":
+        """On this, prompts and answers that are so many times shorter take as long as the real ones do."""
+        step = replace(
+            self.step,
+            fixed=answers * self.step.fixed,
+            per_token=prompts * self.step.per_token,
+            per_context_token=prompts * answers * self.step.per_context_token,
+            per_attention_pair=prompts**2 * self.step.per_attention_pair,
+        )
+        cache, most = (each // prompts // BLOCK_TOKENS * BLOCK_TOKENS for each in (self.cache_tokens, self.most_tokens))
+        return Hardware(step, cache, most, prompts * self.push_seconds_per_token, self.chunk_tokens // prompts, 128)
+
 
 @dataclass(frozen=True)
 class Gpu:

@@ -8,6 +8,7 @@ from typer import Option
 
 from kvpush_connector.contract import Connector
 from kvpush_lab.hardware.profiles import Profile
+from kvpush_lab.traces.loads import Files, Load
 
 Chat = Annotated[Path | None, Option(help="A trace of chat. The default is synthetic.")]
 Code = Annotated[Path | None, Option(help="A trace of code completion. Likewise.")]
@@ -157,17 +158,26 @@ def profiles(runs: Annotated[Path, Option(help="AIConfigurator's silicon_sample.
 
 
 @scenario.command()
-def yardstick(
+def never_worse(
+    engines: Annotated[list[int] | None, Option(min=2, help="Use only fleets of this size. Repeatable.")] = None,
     profile: Annotated[list[Profile] | None, Option(help="Use only this hardware. Repeatable.")] = None,
+    load: Annotated[list[Load] | None, Option(help="Use only this load. Repeatable.")] = None,
     chat: Chat = None,
     code: Code = None,
     agents: Agents = None,
-    seed: int = 1,
 ) -> None:
-    """Simulate chat, code and agents on four engines of real hardware, split and unsplit. Needs no cluster."""
-    from kvpush_lab.scenarios.yardstick import yardstick
+    """Simulate five loads on 2, 8 and 64 engines of each hardware, against the best unsplit. Needs no cluster."""
+    from kvpush_lab.scenarios.never_worse import FLEETS, never_worse
 
-    yardstick(profile or list(Profile), chat, code, agents, seed).announce()
+    never_worse(load or list(Load), profile or list(Profile), engines or FLEETS, Files(chat, code, agents)).announce()
+
+
+@scenario.command("agents")
+def agents_command(agents: Agents = None) -> None:
+    """Replay agents' sessions on four real engines whose caches are nearly full, and drain one. Needs no cluster."""
+    from kvpush_lab.scenarios.agent_sessions import agent_sessions
+
+    agent_sessions(agents).announce()
 
 
 @scenario.command()

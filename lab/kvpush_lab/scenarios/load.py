@@ -40,7 +40,7 @@ class Exchange:
     began: float = field(default_factory=time.monotonic)
     first_token: float | None = None  # or rather the first event, which in most APIs comes with that token
     second_token: float | None = None
-    longest_gap: float = 0.0  # between two events
+    gaps: list[float] = field(default_factory=list)  # between its events
     ended: float = 0.0
     end: End = End.HUNG
     status: int = 0
@@ -49,6 +49,10 @@ class Exchange:
     prefill: str = ""
     engine: str = ""
     error: str = ""
+
+    @property
+    def longest_gap(self) -> float:
+        return max(self.gaps, default=0.0)
 
     @property
     def ttft(self) -> float:
@@ -97,7 +101,7 @@ async def stream(
 
 
 async def _read_events(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
-    previous, texts = None, 0
+    previous, texts = 0.0, 0
     async for line in response.content:
         if line.startswith(b"data: {"):
             event, now = json.loads(line.removeprefix(b"data: ")), time.monotonic()
@@ -105,7 +109,8 @@ async def _read_events(response: aiohttp.ClientResponse, exchange: Exchange) -> 
                 exchange.error = json.dumps(event)
             else:
                 exchange.first_token = exchange.first_token or now
-                exchange.longest_gap, previous = max(exchange.longest_gap, now - (previous or now)), now
+                exchange.gaps += [now - previous] if previous else []
+                previous = now
                 length = len(exchange.answer.text)
                 exchange.answer.add(event)
                 texts += len(exchange.answer.text) > length

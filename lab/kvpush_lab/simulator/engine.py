@@ -3,8 +3,11 @@
 import random
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import Any
 
+from kvpush_connector.cache_report import CacheReport
 from kvpush_connector.contract import Connector, Identity, Layout, Role
+from kvpush_connector.engine.cache_ledger import CacheLedger
 from kvpush_connector.engine.load_meter import LoadMeter
 from kvpush_connector.engine.receive_limit import ALL_PEERS_SHARE, ONE_PEERS_SHARE
 from kvpush_connector.load_report import LoadReport
@@ -12,19 +15,20 @@ from kvpush_lab.hardware.profiles import BLOCK_TOKENS, Hardware
 from kvpush_lab.hardware.step_cost import attention_pairs
 from kvpush_lab.simulator.events import Events
 from kvpush_lab.simulator.jobs import Batch, Job
-from kvpush_lab.simulator.prefix_cache import PrefixCache
+from kvpush_lab.simulator.move import Move
+from kvpush_lab.simulator.prefix_cache import Blocks, PrefixCache
 
 
 class Engine:
     def __init__(self, engine_id: str, role: Role, hardware: Hardware, events: Events, seed: int = 1) -> None:
         layout = Layout(BLOCK_TOKENS, hardware.chunk_tokens, hardware.most_tokens, "bfloat16")
         sizes = hardware.cache_tokens, hardware.max_requests
-        self.identity = Identity(
-            engine_id, role, Connector.KV_PUSH, "", 1, 1, "", *sizes, layout=layout, can_stand_in=role is Role.DECODE
-        )
+        can: dict[str, Any] = {"layout": layout, "can_stand_in": role is Role.DECODE, "moves_prefixes": True}
+        self.identity = Identity(engine_id, role, Connector.KV_PUSH, "simulated", 1, 1, "", *sizes, **can)
         self.hardware, self.cache = hardware, PrefixCache(hardware.cache_tokens)
         self.jobs = 0  # that have been submitted, and have not yet given their room back
-        self.computed_tokens = 0  # of prompts
+        self.computed_tokens = self.moved_tokens = 0  # of prompts
+        self._ledger = CacheLedger(hardware.cache_tokens, BLOCK_TOKENS, self.cache.has)
         self._events, self._meter, self._chance = events, LoadMeter(), random.Random(seed)
         self._waiting, self._computing, self._batch = list[Job](), list[Job](), Batch()
         self._prefill_legs: list[Job] = []  # that have room
@@ -33,15 +37,28 @@ class Engine:
         self._unread: list[Callable[[], None]] = []
 
     def report(self) -> LoadReport:
-        return self._meter.report(self.cache.used, self._events.now)
+        self.cache.evict()
+        return self._meter.report(self.cache.used, self._events.now, self._ledger.live_sessions(self._events.now))
 
-    def submit(self, job: Job, on_arrival: Callable[[], None] | None = None) -> None:
+    def report_cache(self, since_version: int) -> CacheReport:
+        return self._ledger.report(since_version, self._events.now)
+
+    def give_up_copy(self, job: Job) -> None:
+        if job.anchors and job.anchors.conversation is not None:
+            self.cache.evict_first(self._ledger.give_up(job.anchors.conversation))
+
+    def submit(self, job: Job, lender: "Engine | None" = None, on_arrival: Callable[[], None] | None = None) -> None:
         """`on_arrival` may still change the job, as decode does when it is asked whether it has the prompt."""
 
         def arrive() -> None:
             if on_arrival:
                 on_arrival()
-            self._meter.request_arrived(job, job.decode_leg is None, bool(job.awaits_kv_from))
+            self._meter.request_arrived(job, job.decode_leg is None, bool(job.awaits_kv_from), job.new_share)
+            if job.anchors:
+                blocks = Blocks(job.spans_so_far())
+                self._ledger.request_arrived(job.id, job.anchors, blocks, job.prompt_tokens, self._events.now)
+            if lender:
+                Move(self._events, lender, self, job).start()
             self._waiting.append(job)
             if job.goes_first:
                 self._waiting.sort(key=lambda each: not each.goes_first)
@@ -60,7 +77,10 @@ class Engine:
 
     def push(self, tokens: int) -> float:
         """Queues that much KV on its link, and returns the seconds until it has all arrived."""
-        self._link_idle_at = max(self._events.now, self._link_idle_at) + tokens * self.hardware.push_seconds_per_token
+        seconds = tokens * self.hardware.push_seconds_per_token
+        self._link_idle_at = max(self._events.now, self._link_idle_at) + seconds
+        if tokens:
+            self._meter.push_ended(tokens, seconds)
         return self._link_idle_at - self._events.now
 
     def receive(self, job: Job, has_first_token: bool) -> None:
@@ -127,7 +147,7 @@ class Engine:
         for job in list(self._waiting):
             if not budget or len(self._computing) + len(self._batch.jobs) >= self.hardware.max_requests:
                 break
-            if job.awaits_kv_from in at_limit or self._is_held_back(job):
+            if job.is_moving or job.awaits_kv_from in at_limit or self._is_held_back(job):
                 continue
             job.spans = job.spans or job.spans_so_far()
             if not self.cache.has_room(job.spans):
@@ -206,6 +226,7 @@ class Engine:
 
     def _end(self, job: Job, grown: int = 0) -> None:
         self._meter.request_ended(job.id)
+        self._ledger.request_ended(job.id, self._events.now)
         if job.decode_leg is None:
             self.cache.release(job.spans, grown)
             self.jobs -= 1

@@ -16,6 +16,7 @@ from kvpush_lab.simulator.events import Events
 from kvpush_lab.simulator.jobs import Job
 from kvpush_lab.simulator.router import Router
 from kvpush_lab.traces.requests import Trace, TracedRequest, Turns, by_session
+from kvpush_router.settings import Roles
 
 WARM_UP_SECONDS = 2
 SEEDS = range(1, 6)
@@ -31,9 +32,11 @@ class System:
     objectives: Objectives | None = None
     routers: int = 2
     has_tenants: bool = False  # of equal weights
+    roles: Roles = Roles.FLEXIBLE
 
     def __str__(self) -> str:
-        return f"{self.prefills}P{self.decodes}D{' with objectives' * bool(self.objectives)}"
+        settings = " fixed" * (self.roles is Roles.FIXED) + " with objectives" * bool(self.objectives)
+        return f"{self.prefills}P{self.decodes}D{settings}"
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,9 @@ class Fleet:
             self._fronts, roles = [Balancer(system.policy, self.events, seed)], [Role.DECODE] * system.engines
         else:
             seeds = [self._chance.getrandbits(32) for _ in range(system.routers)]
-            self.routers = [Router(system.objectives, system.has_tenants, self.events, each) for each in seeds]
+            self.routers = [
+                Router(system.objectives, system.has_tenants, system.roles, self.events, each) for each in seeds
+            ]
             self._fronts, roles = [*self.routers], [Role.PREFILL] * system.prefills + [Role.DECODE] * system.decodes
         for role in roles:
             self._start(role)
@@ -79,6 +84,7 @@ class Fleet:
         # As the routers' probes do, from which engines first learn their pace.
         for n, probe in enumerate(PROBES if role is Role.PREFILL else PROBES[:1]):
             self.events.after(n / 2, partial(engine.submit, Job(probe, lambda _: None)))
+        self.events.after(1, partial(engine.push, PROBES[-1].prompt_tokens * (role is Role.PREFILL)))
         self.engines[role].append(engine)
 
     def drain(self, role: Role) -> Engine:

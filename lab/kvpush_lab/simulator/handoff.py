@@ -18,12 +18,14 @@ class Handoff:
     starts_early: bool  # the client gets prefill's token before the KV has landed
     on_prefilled: Callable[[], None]
     on_landed: Callable[[], None]
+    gives_up_copy: bool
     sent_tokens: int = 0
 
-    def start(self) -> None:
+    def start(self, lender: Engine | None, new_share: float | None) -> None:
         self.answer.awaits_kv_from = self.prefill.identity.name
         leg = Job(self.answer.traced, self._end_prefill, self._send, self.answer, goes_first=self.answer.goes_first)
-        self.prefill.submit(leg)
+        leg.anchors, leg.new_share = self.answer.anchors, new_share
+        self.prefill.submit(leg, lender)
 
     def _send(self, leg: Job) -> float:
         if not self.answer.has_room:
@@ -48,4 +50,6 @@ class Handoff:
     def _land(self, leg: Job) -> None:
         self.decode.receive(self.answer, self.starts_early)
         self.events.after(0, partial(self.prefill.free, leg))
+        if self.gives_up_copy:
+            self.events.after(0, partial(self.prefill.give_up_copy, leg))
         self.on_landed()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvpush_connector.handoff.messages import Anchors
 from kvpush_lab.hardware.profiles import BLOCK_TOKENS
 from kvpush_lab.traces.requests import Span, TracedRequest
 
@@ -19,6 +20,9 @@ class Job:
     decode_leg: "Job | None" = None  # set on a prefill leg
     awaits_kv_from: str = ""  # an engine's name, on a decode leg until its KV has landed
     goes_first: bool = False
+    anchors: Anchors | None = None
+    new_share: float | None = None
+    is_moving: bool = False  # it waits for a prefix from another engine
     id: str = field(default_factory=lambda: str(next(_numbers)))
     has_room: bool = False
     on_room: list[Callable[[], None]] = field(default_factory=list)

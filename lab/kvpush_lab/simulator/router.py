@@ -30,16 +30,18 @@ from kvpush_router.scheduling.outcome import HandedOff
 from kvpush_router.scheduling.placement import Placement, Reason, Unsplit, served_as
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.scheduling.scheduler import Scheduler
-from kvpush_router.settings import Settings
+from kvpush_router.settings import Roles, Settings
 
 REMEMBERED_FACTS = 8192  # so that a trace is read once, however many systems serve it
 
 
 class Router:
-    def __init__(self, aims: Objectives | None, has_tenants: bool, events: Events, seed: int) -> None:
+    def __init__(self, aims: Objectives | None, has_tenants: bool, roles: Roles, events: Events, seed: int) -> None:
         ttft, tpot = (aims.ttft_seconds, aims.tpot_seconds) if aims else (None, None)
         keys = Path() if has_tenants else None  # which only the real router reads
-        self._settings = Settings(probes_per_minute=0, ttft_seconds=ttft, tpot_seconds=tpot, tenant_keys_folder=keys)
+        self._settings = Settings(
+            roles=roles, probes_per_minute=0, ttft_seconds=ttft, tpot_seconds=tpot, tenant_keys_folder=keys
+        )
         self._chance, self._events = random.Random(seed), events
         self.scheduler, self._snapshots = Scheduler(self._settings, self._chance), SnapshotCache()
         self._engines: dict[Endpoint, Engine] = {}
@@ -49,17 +51,19 @@ class Router:
         known = {engine: endpoint for endpoint, engine in self._engines.items()}
         self._engines = {known.get(engine) or _endpoint(engine): engine for engine in engines}
         self._snapshots.set_endpoints(list(self._engines))
+        self.scheduler.placer.caches.keep_only(self._engines)
         for endpoint, engine in self._engines.items():
-            if engine not in known and self._settings.uses_load_reports:
+            if engine not in known:
                 self._events.after(
                     self._chance.random() * load_poll_seconds(len(engines)), partial(self._poll, endpoint)
                 )
 
-    def _poll(self, endpoint: Endpoint) -> None:
+    def _poll(self, endpoint: Endpoint, cache_version: int = 0) -> None:
         if engine := self._engines.get(endpoint):
             self.scheduler.learn_load(endpoint, engine.report(), self._events.now, self._events.now)
+            self.scheduler.learn_cache(endpoint, cache := engine.report_cache(cache_version), self._events.now)
             pause = load_poll_seconds(len(self._engines)) * self._chance.uniform(0.9, 1.1)
-            self._events.after(pause, partial(self._poll, endpoint))
+            self._events.after(pause, partial(self._poll, endpoint, cache.version))
 
     def serve(self, traced: TracedRequest, number: int, on_end: Callable[[Served], None]) -> None:
         events = self._events
@@ -76,6 +80,7 @@ class Router:
             if reservation:
                 reservation.release()
             handle.close(events.now)
+            handle.learn_prompt_tokens(traced.prompt_tokens, events.now)
             handle.correct_charge(traced.prompt_tokens, traced.answer_tokens)
             on_end(served)
 
@@ -91,33 +96,36 @@ class Router:
         client: Client,
     ) -> None:
         events, answering = self._events, self._engines[placement.endpoint]
-        answer = Job(traced, client.on_token, goes_first=handle.request.is_owed)
+        answer = Job(traced, client.on_token, goes_first=handle.request.is_owed, anchors=handle.request.anchors)
+        answer.new_share, lender = placement.new_share, self._engines[placement.lender] if placement.lender else None
         if isinstance(placement, Unsplit):
             client.how = served_as(placement.reason, None)
-            answering.submit(answer)
+            answering.submit(answer, lender)
             return
         source, starts_early, local_below = placement.pair.prefill, placement.may_start_early, placement.local_below
 
         def on_landed() -> None:
             reservation.end_handoff()
-            handle.report(placement, HandedOff(True, traced.prompt_tokens), events.now)
+            handle.report(placement, HandedOff(True), events.now)
 
         def ask_decode() -> None:
             if traced.prompt_tokens - answering.cache.hit(traced.spans) < local_below:
                 client.how = served_as(Reason.CACHED_PREFIX, None)
             else:
                 reservation.start_handoff(source)
-                handoff.start()
+                handoff.start(None, None)
 
         client.how, prefill = served_as(None, source), self._engines[source]
-        handoff = Handoff(events, prefill, answering, answer, starts_early, reservation.end_prefill, on_landed)
-        answering.submit(answer, ask_decode if local_below else None)
+        on_ends = reservation.end_prefill, on_landed
+        handoff = Handoff(events, prefill, answering, answer, starts_early, *on_ends, placement.gives_up_copy)
+        answering.submit(answer, on_arrival=ask_decode if local_below else None)
         if not local_below:
-            handoff.start()
+            handoff.start(lender, placement.new_share)
 
 
 def _endpoint(engine: Engine) -> Endpoint:
-    return Endpoint(f"http://{engine.identity.name}", engine.identity.role, Connector.KV_PUSH, engine.identity)
+    identity = engine.identity
+    return Endpoint(f"http://{identity.name}", identity.role, Connector.KV_PUSH, identity, lends=True)
 
 
 @lru_cache(REMEMBERED_FACTS)

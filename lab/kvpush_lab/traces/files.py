@@ -31,15 +31,15 @@ def some_requests(path: Path | None, otherwise: Workload, skip: int, count: int)
     return whole[skip : skip + count]
 
 
-def some_sessions(path: Path | None, count: int, most_turns: int, most_tokens: int) -> list[Session]:
+def some_sessions(path: Path | None, count: int, most_turns: int, most_tokens: int, skip: int = 0) -> list[Session]:
     """Likewise for sessions. Each ends before its first turn of more than `most_tokens`, so some are left out."""
 
     def cut(session: Session) -> Session:
         fits = [BLOCK_TOKENS * len(turn.blocks) + turn.answer_tokens < most_tokens for turn in session.turns]
         return replace(session, turns=session.turns[: min(most_turns, [*fits, False].index(False))])
 
-    whole = read_sessions(path) if path else synthetic_sessions(4 * count)
-    sessions = list(islice((each for each in map(cut, whole) if each.turns), count))
+    whole = read_sessions(path) if path else synthetic_sessions(skip + 4 * count)
+    sessions = list(islice((each for each in map(cut, islice(whole, skip, None)) if each.turns), count))
     if len(sessions) < count:
         raise LabError(f"{path} has {len(sessions)} sessions that fit {most_tokens:,} tokens, and {count} are needed")
     return sessions

@@ -50,6 +50,15 @@ def trace_of(sessions: Sequence[Session], per_second: float, seed: int = 1) -> T
     return trace
 
 
+def scaled_down(session: Session, prompts: int, answers: int, longest_pause: float) -> Session:
+    """Has prompts and answers that are so many times shorter. It keeps every nth block, so the same prefixes match."""
+    turns = [
+        Turn(turn.blocks[prompts - 1 :: prompts], max(2, turn.answer_tokens // answers), min(turn.pause, longest_pause))
+        for turn in session.turns
+    ]
+    return Session(session.shared_blocks // prompts, [turn for turn in turns if turn.blocks])
+
+
 def _system_blocks(session: Session) -> int:
     """The first prompt keeps at least one block for its question."""
     return min(session.shared_blocks, len(session.turns[0].blocks) - 1)

@@ -1,19 +1,18 @@
 """Tells endpoints when Kubernetes reports that a peer's container has ended.
 
-A decode endpoint keeps blocks in quarantine while a lost peer might still write to them, and this notice is the proof
+An endpoint keeps blocks in quarantine while a lost peer might still write to them, and this notice is the proof
 that it cannot. Engines notice by themselves when a peer restarts at the same address. They need the operator only when
 the address has gone too.
 """
 
 import asyncio
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 import msgspec
 
-from kvpush_connector.contract import GONE_ROUTE, ContainerEnded, Role
+from kvpush_connector.contract import GONE_ROUTE, ContainerEnded
 from kvpush_operator.engines import Engine, engines_of
 from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.observe.pod_client import PodClient
@@ -30,7 +29,6 @@ class Notice:
 
     ended: ContainerEnded
     key: Key
-    for_roles: Collection[Role]
     expires_at: float
     told: set[str] = field(default_factory=set)  # the uids of engines, with those that are being told
 
@@ -52,9 +50,7 @@ class ExitNotifier:
 
     def _add(self, key: Key, pod: Pod, ended: ContainerEnded) -> None:
         if ended not in self._notices:
-            # A decode engine may have stood in for prefill, so its end matters to both roles.
-            for_roles = [Role.DECODE] if pod.role == Role.PREFILL else list(Role)
-            self._notices[ended] = Notice(ended, key, for_roles, time.monotonic() + GIVE_UP_SECONDS)
+            self._notices[ended] = Notice(ended, key, time.monotonic() + GIVE_UP_SECONDS)
             self._woken.set()
 
     async def run(self) -> NoReturn:
@@ -71,7 +67,7 @@ class ExitNotifier:
 
     def _untold(self, notice: Notice) -> list[Engine]:
         engines = engines_of(self._cache.pods(notice.key))
-        return [e for e in engines if e.role in notice.for_roles and e.has_started and e.uid not in notice.told]
+        return [e for e in engines if e.has_started and e.uid not in notice.told]
 
     async def _tell(self, engine: Engine, notice: Notice) -> None:
         """Unless every endpoint of the engine takes the notice, it is tried again."""

@@ -265,8 +265,10 @@ class Router(Part):
     """Which web pages may call the API from a browser."""
     fallback_policy: Literal["Local", "Fail"] = "Local"
     """What happens when no pair can serve a request: Local serves it on one engine, and Fail answers 503."""
+    roles: Literal["Flexible", "Fixed"] = "Flexible"
+    """Flexible lets any engine take any part of a request. Fixed keeps prompts on prefill and answers on decode."""
     min_remote_prefill_tokens: Annotated[Int, Field(ge=0)] | None = None
-    """With fewer uncached tokens than this, decode serves a request alone. Unset means 256; 0 always splits."""
+    """If set, a request with fewer uncached tokens is served by decode alone, and any other is split."""
     max_queued_requests: Annotated[Int, Field(ge=0, le=100_000)] = 4096
     """How many requests may wait in each router for room on an engine. More get 429."""
     queue_timeout_seconds: Annotated[Int, Field(ge=1, le=3600)] = 120

@@ -107,6 +107,12 @@ class MeasuredStatus(Part):
     """Those that got 429."""
     failed_percent: int = 0
     """Those that got a 5xx, or whose streams broke."""
+    reused_percent: int = 0
+    """Of the prompt tokens that had been sent before: those that were cached where they were needed."""
+    moved_percent: int = 0
+    """Those that were moved from another engine's cache."""
+    recomputed_percent: int = 0
+    """Those that were computed again."""
     engines: list[EngineStatus] = []
     """The engines that serve."""
 

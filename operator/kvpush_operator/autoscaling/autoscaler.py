@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 from kvpush_connector.contract import Role
 from kvpush_operator.api.spec import Spec
@@ -11,6 +12,7 @@ from kvpush_operator.autoscaling.capacity import capacity_of
 from kvpush_operator.autoscaling.counts import Claim, next_counts
 from kvpush_operator.autoscaling.needs import LATEST_SECONDS, Need, need_of
 from kvpush_operator.autoscaling.samples import Readings, Sample, Sampler
+from kvpush_operator.autoscaling.sessions import need_for_sessions
 from kvpush_operator.autoscaling.sleep import Sleep
 from kvpush_operator.plan.counts import count_limits
 
@@ -114,6 +116,8 @@ class Autoscaler:
                 each.placed or each.not_begun or each.answer_steps or each.waiting_requests for each in samples
             ):
                 needs[role] = Need(0, "there are no requests")
+        if (own := needs.get(Role.DECODE)) and (for_sessions := need_for_sessions(spec, readings)):
+            needs[Role.DECODE] = max(own, for_sessions, key=attrgetter("engines"))
         claims = {role: self._claim(role, spec, engines, needs.get(role), start_seconds, now) for role in Role}
         counts = next_counts(claims, spec.autoscaling.max_gpus)
         reasons = {role: f"it needs {need.engines:.1f} engines, as {need.reason}" for role, need in needs.items()}

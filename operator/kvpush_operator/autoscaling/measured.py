@@ -16,6 +16,11 @@ PLACEMENTS = {
     "stand_in_percent": "on_stand_ins",
 }
 RESULTS = {f"{result}_percent": f"{result}_requests" for result in ("good", "late", "shed", "failed")}
+CACHE_USES = {
+    "reused_percent": "reused_tokens",
+    "moved_percent": "moved_prefix_tokens",
+    "recomputed_percent": "recomputed_tokens",
+}
 
 
 class LastMinute:
@@ -27,7 +32,7 @@ class LastMinute:
         """Returns the figures at the end of each period, and None in between."""
         answers = {uid: (demand, now) for uid, demand in routers.items() if demand}
         for uid in answers.keys() & self._routers.keys():
-            for name in ("placed_requests", *PLACEMENTS.values(), *RESULTS.values()):
+            for name in ("placed_requests", *PLACEMENTS.values(), *RESULTS.values(), *CACHE_USES.values()):
                 # A restarted container counts from 0 again.
                 self._counts[name] += max(0, getattr(answers[uid][0], name) - getattr(self._routers[uid][0], name))
         # A router that misses a reading is usually an overloaded one, whose requests must still count.
@@ -38,7 +43,9 @@ class LastMinute:
         ended = sum(counts[name] for name in RESULTS.values())
         results = {field: _percent(counts[name], ended) for field, name in RESULTS.items()}
         moved = {field: _percent(counts[name], counts["placed_requests"]) for field, name in PLACEMENTS.items()}
-        measured = MeasuredStatus.model_validate({"requests": ended, **results})
+        sent_before = sum(counts[name] for name in CACHE_USES.values())
+        uses = {field: _percent(counts[name], sent_before) for field, name in CACHE_USES.items()}
+        measured = MeasuredStatus.model_validate({"requests": ended, **results, **uses})
         return measured, MovedWorkStatus(late_percent=measured.late_percent, **moved)
 
 

@@ -128,6 +128,7 @@ def _container(inference: Inference, image: str) -> Manifest:
         "host": "",  # every address, of both families
         "port": labels.HTTP_PORT,
         "fallback-policy": router.fallback_policy,
+        "roles": router.roles,
         "min-remote-prefill-tokens": router.min_remote_prefill_tokens,
         "max-queued-requests": router.max_queued_requests,
         "queue-timeout": router.queue_timeout_seconds,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Raw
 
+from kvpush_connector.handoff.messages import Anchors
 from kvpush_router.codecs.base import Json
 from kvpush_router.codecs.envelope import Envelope
 from kvpush_router.codecs.isolation import owned_id
@@ -15,6 +16,7 @@ from kvpush_router.scheduling.prefixes import NO_PREFIX
 
 class ApiRequest:
     goes_first = False  # on its engines, because its tenant is owed service
+    anchors: Anchors | None = None
 
     def __init__(
         self,

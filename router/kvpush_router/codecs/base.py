@@ -115,6 +115,7 @@ class GeneratingCodec(Codec, ABC):
             can_resume=is_portable,
             prompts=prompt.count,
             sequences=_count_sequences(body, prompt, self.prompt_fields),
+            most_answer_tokens=_most_answer_tokens(body),
             cites_media=prompt.cites_media,
         )
 
@@ -127,6 +128,11 @@ class GeneratingCodec(Codec, ABC):
             or body.value("prompt_logprobs") is not None
             or (body.value("echo") and (body.value("logprobs") is not None or body.value("max_tokens") == 0))
         )
+
+
+def _most_answer_tokens(body: Body) -> int | None:
+    limits = (body.value(name) for name in ("max_completion_tokens", "max_output_tokens", "max_tokens"))
+    return next((each for each in limits if isinstance(each, int) and 0 < each < 2**31), None)
 
 
 def _count_sequences(body: Body, prompt: Prompt, prompt_fields: Sequence[str]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvpush_connector.contract import Connector, EndpointName, EngineName, Identity, Role
-from kvpush_connector.handoff.messages import CACHED_VERSION
+from kvpush_connector.handoff.messages import CACHED_VERSION, Peer
 from kvpush_connector.pair_rules import why_cannot_pair
 from kvpush_connector.transfer_params import TransferParams
 from kvpush_router.fleet.pair_health import PairHealth
@@ -25,12 +25,13 @@ class Endpoint:
     # The fleet's monitor writes these.
     usable: bool = True
     is_last_resort: bool = False  # it is not usable, but can serve unsplit what no other endpoint can
+    lends: bool = False  # its prefixes can be moved to others, which is so even while it drains
     # Each new snapshot writes these.
     siblings: Sequence["Endpoint"] = field(default=(), repr=False)  # the other usable ones of a data-parallel engine
     kept_even_with: Sequence["Endpoint"] = field(default=(), repr=False)  # those of them that are sent requests
     pair_health: dict["Endpoint", PairHealth] = field(default_factory=dict, repr=False)  # by the endpoint it pushes to
     # `scheduling.load` writes these.
-    requests: int = 0  # that this router has open on it
+    requests: int = 0  # that this router has open on it. Each of a request's sequences counts as one
     late_requests: int = 0  # those of them that were too late to meet the objectives
     handoff_tokens: int = 0  # of the prompts that it has yet to prefill, or to receive
 
@@ -57,6 +58,24 @@ class Endpoint:
         return self.identity is not None and self.identity.keeps_journals
 
     @property
+    def reports_cache(self) -> bool:
+        return self.identity is not None and self.identity.cache is not None
+
+    @property
+    def moves_prefixes(self) -> bool:
+        return self.identity is not None and self.identity.moves_prefixes
+
+    @property
+    def has_tier(self) -> bool:
+        return self.identity is not None and self.identity.has_tier
+
+    @property
+    def peer(self) -> Peer:
+        """How other endpoints reach it. It must have an identity."""
+        assert self.push_address
+        return self.push_address.prefill()
+
+    @property
     def passes_cache_figures(self) -> bool:
         """Whether prefill's counts of cached tokens reach decode's usage. If not, the router puts them there."""
         return self.identity is not None and (self.identity.protocol_version or 0) >= CACHED_VERSION
@@ -80,14 +99,11 @@ class Endpoint:
         return self.pair_health.get(decode) or self.pair_health.setdefault(decode, PairHealth(awaits_probe_since=now))
 
     def can_push_to(self, decode: "Endpoint") -> bool:
-        ours, theirs = self.zone, decode.zone
-        roles_fit = self.role is Role.PREFILL and decode.role is Role.DECODE
-        return (
-            roles_fit
-            and self.pairing_group == decode.pairing_group
-            and (ours == theirs or ours is None or theirs is None)
-            and not self.conflict_with(decode)
-        )
+        return self.role is Role.PREFILL and decode.role is Role.DECODE and self.can_send_kv_to(decode)
+
+    def can_send_kv_to(self, other: "Endpoint") -> bool:
+        is_near = self.zone == other.zone or self.zone is None or other.zone is None
+        return self.pairing_group == other.pairing_group and is_near and not self.conflict_with(other)
 
     def can_stand_in_for(self, decode: "Endpoint") -> bool:
         """Whether this decode endpoint can do prefill's job for that one, which is in its pairing group and zone."""

@@ -7,7 +7,7 @@ A member is a URL that discovery or the command line has listed.
   One whose problem is only with handoffs stays a last resort.
 - An endpoint that hangs, stays silent or is replaced is *doubted*, which cuts short the requests that wait on it. Those
   that can move to another endpoint are cut first, since a false alarm costs them little.
-- A member that is no longer listed gets no new requests, but is polled until its last one has ended.
+- A member that is no longer listed gets no new requests, but is polled until it has ended or handed over all.
 """
 
 import asyncio
@@ -25,8 +25,9 @@ from yarl import URL
 from kvpush_common.logs import describe_error
 from kvpush_common.plan import Plan
 from kvpush_common.router_contract import Contact
+from kvpush_connector.cache_report import VERSION_HEADER
 from kvpush_connector.contract import IDENTITY_ROUTE, NO_ENDPOINT_STATUS, Identity, Role
-from kvpush_connector.load_report import LOAD_QUERY, LoadReport
+from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import Cause, Liveness
@@ -37,7 +38,7 @@ from kvpush_router.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-SWEEP_SECONDS, SWEEP_SECONDS_WITH_LOAD = 0.25, 0.03
+SWEEP_SECONDS = 0.03
 POLL_TIMEOUT_SECONDS = 3
 HUNG_PATIENCE_SECONDS = 30  # for a stream that cannot be resumed, in case the hang is only a very long step
 # The router has run out of files, ports or memory, which says nothing about an engine.
@@ -56,13 +57,17 @@ class Fleet:
         clock: ResponsiveClock,
         supervisor: Supervisor,
         on_change: Callable[[], None],
-        on_load: Callable[[Endpoint, LoadReport, float], None],
+        on_report: Callable[[Endpoint, Identity, float], None],
+        on_leaving: Callable[[Endpoint], None],
         on_doubt: Callable[[Endpoint, Cause, bool], None],
     ) -> None:
-        """`on_load` also gets the time at which the report was asked for. `on_doubt` is told if it may yet recover."""
+        """`on_report` also gets the time at which the report was asked for. `on_doubt` is told if it may yet recover.
+
+        `on_leaving` is called for an endpoint that can hand over, at each poll while it drains or is not listed.
+        """
         self._settings, self._session, self._on_change = settings, session, on_change
-        self._clock, self._supervisor, self._on_load, self._on_doubt = clock, supervisor, on_load, on_doubt
-        self._route = f"{IDENTITY_ROUTE}?{LOAD_QUERY}" if settings.uses_load_reports else IDENTITY_ROUTE
+        self._clock, self._supervisor, self._on_report, self._on_doubt = clock, supervisor, on_report, on_doubt
+        self._on_leaving = on_leaving
         self._listed: Mapping[str, Role] = {}
         self._members: dict[str, Member] = {}  # by URL
         self._unasked: set[str] | None = None  # none until the members are known
@@ -92,6 +97,9 @@ class Fleet:
         """The names of all endpoints, usable or not."""
         return {endpoint.name for endpoint in self._endpoints()}
 
+    def endpoints(self) -> set[Endpoint]:
+        return set(self._endpoints())
+
     def contacts(self) -> dict[str, Contact]:
         """How each listed member answered its last poll, by URL."""
         members = (self._members[url] for url in self._listed if url not in (self._unasked or ()))
@@ -114,6 +122,8 @@ class Fleet:
             credentials = key.headers_for(URL(url).host or "") if (key := self._settings.internal_key) else {}
             self._members[url] = Member(url, Liveness(self._clock.now()), credentials)
             self._start_poll(self._members[url])
+        for url, member in self._members.items():
+            member.unlisted_at = None if url in members else member.unlisted_at or self._clock.now()
         self._publish()
 
     def set_plan(self, plan: Plan | None) -> None:
@@ -123,7 +133,7 @@ class Fleet:
     def set_aside(self, endpoint: Endpoint) -> None:
         """Stops using an endpoint that has shown itself unwell, until a poll says otherwise."""
         if member := self._member_of(endpoint):
-            member.has_answered = False
+            member.has_answered = endpoint.lends = False
             self._set_usable(endpoint, False)
             self._start_poll(member)
 
@@ -136,13 +146,13 @@ class Fleet:
         while True:
             now, count = self._clock.now(), len(self._members)
             for url, member in list(self._members.items()):
-                if url not in self._listed and not (member.endpoint and member.endpoint.requests):
+                if not member.is_needed(now):
                     del self._members[url]
                     self._mark_asked(url)
                     self._remove_endpoint(member)
                 elif member.is_due(count, now):
                     self._start_poll(member)
-            await asyncio.sleep(SWEEP_SECONDS_WITH_LOAD if self._settings.uses_load_reports else SWEEP_SECONDS)
+            await asyncio.sleep(SWEEP_SECONDS)
 
     def _endpoints(self) -> Iterator[Endpoint]:
         return (member.endpoint for member in self._members.values() if member.endpoint)
@@ -165,7 +175,7 @@ class Fleet:
     async def _poll(self, member: Member) -> None:
         is_first, asked_at = member.endpoint is None, time.monotonic()
         try:
-            identity = await self._fetch_identity(member.url)
+            identity = await self._fetch_identity(member)
         except NoEndpoint:
             self._remove_endpoint(member)
             member.has_answered = member.is_headless = True
@@ -175,16 +185,25 @@ class Fleet:
         else:
             if self._members.get(member.url) is member:
                 self._answered_poll(member, identity)
-                if member.endpoint and identity and identity.load:
-                    self._on_load(member.endpoint, identity.load, asked_at)
+                if member.endpoint and identity:
+                    self._pass_report_on(member, member.endpoint, identity, asked_at)
         finally:
             member.is_polling, member.polled_at = False, self._clock.now()
             member.stagger = random.random() if is_first else 1
             self._mark_asked(member.url)
 
-    async def _fetch_identity(self, url: str) -> Identity | None:
+    def _pass_report_on(self, member: Member, endpoint: Endpoint, identity: Identity, asked_at: float) -> None:
+        # An endpoint that has just restarted was asked for the changes since a version of its predecessor's.
+        if (cache := identity.cache) and (member.cache_version or cache.is_whole):
+            member.cache_version = cache.version
+        self._on_report(endpoint, identity, asked_at)
+        if endpoint.lends and (identity.is_draining or member.unlisted_at is not None):
+            self._on_leaving(endpoint)
+
+    async def _fetch_identity(self, member: Member) -> Identity | None:
         """Returns None for a plain vLLM, which does not have the route."""
-        route, headers = url + self._route, self.credentials(url)
+        route = f"{member.url}{IDENTITY_ROUTE}?{LOAD_QUERY}"
+        headers = {**member.credentials, VERSION_HEADER: str(member.cache_version)}
         async with self._clock.timeout(POLL_TIMEOUT_SECONDS), self._session.get(route, headers=headers) as response:
             if response.status == 404:
                 return None
@@ -205,6 +224,8 @@ class Fleet:
         if problem and problem != known_problem:
             log.warning("engine reports a problem", extra={"engine": endpoint.name, "error": problem})
         endpoint.identity = identity  # its topology may arrive late
+        is_well = identity and (not problem or identity.is_draining) and not (identity.is_hung or identity.serves_alone)
+        endpoint.lends = bool(is_well) and endpoint.moves_prefixes
         member.has_answered, member.is_headless, liveness.heard_at = True, False, now
         self._set_usable(endpoint, not problem, is_last_resort=bool(identity and identity.serves_alone))
         liveness.hung_since = (liveness.hung_since or now) if identity and identity.is_hung else None
@@ -218,6 +239,7 @@ class Fleet:
             name = endpoint.name if endpoint else member.url
             log.warning("engine does not answer", extra={"engine": name, "error": describe_error(error)})
         if endpoint:
+            endpoint.lends = False
             self._set_usable(endpoint, False)
             silence, most = self._clock.now() - member.liveness.heard_at, self._settings.engine_silence_seconds
             if silence > most / 2:
@@ -249,7 +271,8 @@ class Fleet:
         if endpoint := member.endpoint:
             log.info("engine left", extra={"engine": endpoint.name})
             self._on_doubt(endpoint, Cause.SILENT, False)
-            member.endpoint, member.liveness = None, Liveness(self._clock.now())
+            member.endpoint, member.liveness, member.cache_version = None, Liveness(self._clock.now()), 0
+            endpoint.lends = endpoint.usable = False
             for other in self._endpoints():
                 other.pair_health.pop(endpoint, None)
             self._publish()

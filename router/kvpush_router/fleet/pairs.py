@@ -67,7 +67,7 @@ def _unplanned_pairs(
     so a new endpoint first waits a little for the plan. After that it gets a few peers: those that follow it on a ring
     ordered by the hashes of the names. So every router chooses the same ones, and a change moves only its neighbours.
     """
-    rings = {role: sorted((each for each in endpoints if each.role is role), key=_place_on_ring) for role in Role}
+    rings = {role: sorted((each for each in endpoints if each.role is role), key=place_on_ring) for role in Role}
     most = _most_peers(rings[Role.PREFILL], rings[Role.DECODE])
     is_small, few = max(map(len, rings.values())) <= most, UNPLANNED_PEERS * most // FULL_MESH
     for endpoint in endpoints:
@@ -75,7 +75,7 @@ def _unplanned_pairs(
             continue
         is_prefill = endpoint.role is Role.PREFILL
         ring = rings[Role.DECODE if is_prefill else Role.PREFILL]
-        start = bisect.bisect(ring, _place_on_ring(endpoint), key=_place_on_ring)
+        start = bisect.bisect(ring, place_on_ring(endpoint), key=place_on_ring)
         others = (ring[(start + step) % len(ring)] for step in range(len(ring)))
         possible = ((endpoint, other) if is_prefill else (other, endpoint) for other in others)
         fitting = ((prefill, decode) for prefill, decode in possible if prefill.can_push_to(decode))
@@ -88,6 +88,6 @@ def _most_peers(prefills: Sequence[Endpoint], decodes: Sequence[Endpoint]) -> in
     return most_peers(max((peer_slots(*sender, receiver) for sender in senders for receiver in receivers), default=1))
 
 
-def _place_on_ring(endpoint: Endpoint) -> int:
+def place_on_ring(endpoint: Endpoint) -> int:
     """The CRC is squared because it is linear: similar names would get related values."""
     return endpoint.name_hash**2 % 2_147_483_647

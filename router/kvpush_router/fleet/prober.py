@@ -26,7 +26,7 @@ class Prober:
     ) -> None:
         """`send_probe` returns whether the probe passed. `on_tick` is called after each probe, and twice a second."""
         self._fleet, self._send_probe, self._on_tick = fleet, send_probe, on_tick
-        self._schedule = ProbeSchedule(settings.probes_per_minute, time.monotonic(), settings.has_objectives)
+        self._schedule = ProbeSchedule(settings.probes_per_minute, time.monotonic(), settings.may_cross_roles)
         self._woken = asyncio.Event()
 
     def wake(self) -> None:

@@ -10,6 +10,7 @@ from kvpush_common.plan import LATENCY_POLICY, Plan
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.endpoint import Endpoint, PairingGroup
 from kvpush_router.fleet.hash_order import HashOrder
+from kvpush_router.fleet.neighbours import Neighbours
 from kvpush_router.fleet.pairs import PLAN_GRACE_SECONDS, Pair, build_pairs
 from kvpush_router.fleet.stand_ins import build_stand_in_pairs
 
@@ -81,8 +82,12 @@ class Snapshot:
 
     @cached_property
     def stand_ins(self) -> dict[Endpoint, list[Pair]]:
-        """The pairs of each decode endpoint that can do prefill's job. Only a router with objectives uses them."""
+        """The pairs of each decode endpoint that can do prefill's job."""
         return build_stand_in_pairs(self.endpoints, self._built_at)
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours(self.endpoints, self.pairs_from)
 
     def stand_in_pairs(self) -> Iterator[Pair]:
         return (pair for pairs in self.stand_ins.values() for pair in pairs)

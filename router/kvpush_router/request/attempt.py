@@ -15,12 +15,13 @@ from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.request.client import EndpointClient
 from kvpush_router.request.failures import failure_in, loss_of
 from kvpush_router.request.journal import Journal
+from kvpush_router.request.leg_params import describe_request
 from kvpush_router.request.response import Response
 from kvpush_router.request.waits import EndpointUnreachable
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.load_estimate import Ratio
 from kvpush_router.scheduling.outcome import Answered, EndpointFailed, Outcome, Trouble
-from kvpush_router.scheduling.placement import Reason, Unsplit
+from kvpush_router.scheduling.placement import Placement, Reason, Unsplit
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
 from kvpush_router.telemetry.metrics import Metrics
@@ -53,15 +54,15 @@ class Attempt(ABC):
         self,
         context: Context,
         request: ApiRequest,
-        endpoint: Endpoint,
+        placement: Placement,
         reservation: Reservation,
         journal: Journal | None,
     ) -> None:
         self.context, self.request, self.reservation, self._journal = context, request, reservation, journal
-        self.endpoint = endpoint  # the one that answers
+        self._placement, self.endpoint = placement, placement.endpoint  # the one that answers
         self.is_movable: Callable[[], bool] = lambda: True  # whether other endpoints could take the request over
         # Never the client's id: a push matches KV to a request by id, so two requests must not share one.
-        self.id = endpoint.id_prefix + secrets.token_hex(12)
+        self.id = self.endpoint.id_prefix + secrets.token_hex(12)
 
     @abstractmethod
     async def run(self) -> Outcome:
@@ -75,7 +76,8 @@ class Attempt(ABC):
         self, params: TransferParams, from_prefill: Mapping[str, object] | None = None
     ) -> Response:
         """Sends the client's request to the endpoint that answers. `from_prefill` is a stock connector's own."""
-        watch, params.goes_first = Watch.FAULTS, self.request.goes_first and self.endpoint.runs_kvpush
+        watch = Watch.FAULTS
+        describe_request(params, self.request, self.endpoint, self._placement)
         if self._journal:
             watch, params.journal = self._journal.watch(self.endpoint), self._journal.steps_to_resume()
         body = self.request.answer_body(self.id, {**(from_prefill or {}), **params.as_dict()})
@@ -99,7 +101,7 @@ class UnsplitAttempt(Attempt):
     def __init__(
         self, context: Context, request: ApiRequest, placement: Unsplit, reservation: Reservation, journal: Journal
     ) -> None:
-        super().__init__(context, request, placement.endpoint, reservation, journal)
+        super().__init__(context, request, placement, reservation, journal)
         self.unsplit_reason = placement.reason
 
     async def run(self) -> Outcome:

@@ -7,7 +7,15 @@ from typing import Protocol
 import aiohttp
 import msgspec
 
-from kvpush_connector.contract import OPEN_REQUESTS_ROUTE, PROGRESS_ROUTE, RECEIPT_ROUTE, RELEASE_ROUTE, Progress
+from kvpush_connector.cache_report import HandOver, Heir
+from kvpush_connector.contract import (
+    HAND_OVER_ROUTE,
+    OPEN_REQUESTS_ROUTE,
+    PROGRESS_ROUTE,
+    RECEIPT_ROUTE,
+    RELEASE_ROUTE,
+    Progress,
+)
 from kvpush_connector.journal import WATCH_HEADER, Watch
 from kvpush_connector.receipt import CLIENT_ID_HEADER, Receipt, read_receipt
 from kvpush_router.budget import Budget, Lease
@@ -69,7 +77,12 @@ class EndpointClient:
             raise
 
     async def pump(
-        self, endpoint: Endpoint, response: Response, output: Output, is_movable: Callable[[], bool]
+        self,
+        endpoint: Endpoint,
+        response: Response,
+        output: Output,
+        is_movable: Callable[[], bool],
+        can_hand_over: Callable[[], bool],
     ) -> None:
         """Passes the rest of a response on, until it ends or reports a fault. Raises EndpointUnreachable.
 
@@ -83,7 +96,9 @@ class EndpointClient:
             liveness.heard_at = now()
             return stream is not None and stream.pass_step(chunk, try_write)
 
-        with self._waiting_on(endpoint, http, is_movable) as liveness:
+        wait = self._waiting_on(endpoint, http, is_movable)
+        wait.can_hand_over = can_hand_over
+        with wait as liveness:
             # Nearly all of a stream goes straight to the client, by this shortcut. The loop takes what that declines.
             liveness.heard_at, http.shortcut = now(), pass_step
             while not (stream and stream.has_failed) and (chunk := await http.read()):
@@ -118,6 +133,10 @@ class EndpointClient:
         with suppress(aiohttp.ClientError, TimeoutError):
             await self._control("POST", prefill, RELEASE_ROUTE + attempt_id)
 
+    async def name_heirs(self, leaving: Endpoint, heirs: tuple[Heir, ...]) -> None:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            await self._control("POST", leaving, HAND_OVER_ROUTE, msgspec.json.encode(HandOver(heirs)))
+
     async def receipt(self, endpoint: Endpoint, attempt_id: str) -> Receipt | None:
         with suppress(aiohttp.ClientError, TimeoutError):
             return read_receipt(await self._control("GET", endpoint, RECEIPT_ROUTE + attempt_id))
@@ -147,11 +166,11 @@ class EndpointClient:
             raise EndpointUnreachable(f"{endpoint.name} is gone", had_request=False)
         return Wait(endpoint, call, is_movable, self._clock.now(), self._waits, self._fleet, liveness)
 
-    async def _control(self, method: str, endpoint: Endpoint, path: str) -> bytes:
+    async def _control(self, method: str, endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
         url, headers = endpoint.url + path, self._fleet.credentials(endpoint.url)
         async with (
             self._clock.timeout(CONTROL_SECONDS),
-            self._session.request(method, url, headers=headers) as response,
+            self._session.request(method, url, headers=headers, data=body) as response,
         ):
             response.raise_for_status()
             return await response.read()

@@ -77,6 +77,7 @@ class Generation:
         self._handle = self._scheduler.submit(request.facts, snapshot, now, self._woken.set, request.size)
         self._state, self._can_move = self._handle.request, partial(_can_move, self._handle, self._fleet)
         request.goes_first = self._state.is_owed and request.facts.sequences == 1  # thousands would pass everyone
+        request.anchors, self.history.cached_share = self._state.anchors, self._state.cached_share
         self.history.estimated_prompt_tokens = request.facts.tokens_within(snapshot.most_tokens)
         try:
             placement = self._next() or await self._wait_in_queue()
@@ -110,6 +111,8 @@ class Generation:
         self.history.note_end()
         # A request that fails pays for its prompt too, or a tenant with only such requests would have every turn.
         tokens = self._record.tokens
+        if tokens.prompt and not tokens.are_estimated:
+            self._handle.learn_prompt_tokens(tokens.prompt, time.monotonic())
         self._handle.correct_charge(tokens.prompt or self.history.estimated_prompt_tokens, tokens.answer)
 
     async def correct_whole_answer(self) -> None:
@@ -220,7 +223,8 @@ class Generation:
             self._attempt_log.note_unsplit(self._state, reason, outcome, is_resume=bool(self._resumes))
 
     def _set_aside_if_unwell(self, failure: EndpointFailed) -> None:
-        if failure.trouble in (Trouble.ABSENT, Trouble.CRASHED):
+        is_known = failure.endpoint.identity is not None and failure.endpoint.identity.is_draining
+        if failure.trouble in (Trouble.ABSENT, Trouble.CRASHED) and not is_known:
             self._fleet.set_aside(failure.endpoint)
 
     # Resuming.
@@ -231,6 +235,12 @@ class Generation:
 
         def is_movable() -> bool:
             return journal.can_resume() and self._can_move(endpoint)
+
+        def can_hand_over() -> bool:
+            """A stream that has moved often stays, so that it has resumes left for a fault."""
+            if not (stream and journal.can_resume()) or stream.is_complete or 2 * self._resumes >= MOST_RESUMES:
+                return False
+            return self._handle.can_hand_over(self._fleet.snapshot(now := time.monotonic()), now, endpoint)
 
         if stream:
             journal.follow(stream)
@@ -244,7 +254,7 @@ class Generation:
                 return failure
         try:
             if response.rest:
-                await self._context.client.pump(endpoint, response, client, is_movable)
+                await self._context.client.pump(endpoint, response, client, is_movable, can_hand_over)
         except EndpointUnreachable as error:
             return None if stream and stream.is_complete else loss_of(endpoint, error)
         return named_failure(endpoint, stream.fault) if stream and stream.fault and stream.has_failed else None

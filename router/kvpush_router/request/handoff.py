@@ -47,10 +47,10 @@ class Handoff(Attempt):
     def __init__(
         self, context: Context, request: ApiRequest, placement: Split, reservation: Reservation, journal: Journal | None
     ) -> None:
-        super().__init__(context, request, placement.endpoint, reservation, journal)
+        super().__init__(context, request, placement, reservation, journal)
         self.placement, self.pair, self.prefill = placement, placement.pair, placement.pair.prefill
         self.has_wrong_usage = not (self.prefill.passes_cache_figures and self.endpoint.passes_cache_figures)
-        self.legs = Legs(context, request, self.pair, self.id, reservation)
+        self.legs = Legs(context, request, placement, self.id, reservation)
         self.deadlines = Deadlines(context.settings, context.client, context.clock, self.pair, self.id)
 
     @abstractmethod
@@ -103,8 +103,7 @@ class Handoff(Attempt):
             return Answered(is_error=not response.is_good)
         if self.may_start_early and response.has_ended_at_first_token:
             return Answered(is_error=False)  # it needed no KV, so it does not show that the link works
-        counted = (self.legs.prefill_usage() or {}).get("total_tokens")
-        return HandedOff(self.time_transfer(response), counted if isinstance(counted, int) else None)
+        return HandedOff(self.time_transfer(response))
 
     async def run_legs_together(self) -> Response:
         """Runs a push. Both legs leave at once, unless prefill's address has yet to be learned from its answer."""

@@ -7,13 +7,14 @@ from kvpush_router.codecs.usage import tokens_in
 from kvpush_router.request.attempt import Attempt
 from kvpush_router.request.response import Response
 from kvpush_router.scheduling.placement import served_as
-from kvpush_router.telemetry.record import Record, Served, Tokens
+from kvpush_router.telemetry.record import CacheUse, Record, Served, Tokens
 from kvpush_router.telemetry.timeline import Stage
 
 
 class History:
     opener: Attempt | None = None  # the attempt that gave the client its first byte, or the latest until one has
     estimated_prompt_tokens = 0  # none for a route that generates nothing
+    cached_share = 0.0  # of its prompt, that was sent before
     _counted: Tokens | None = None
 
     def __init__(self, record: Record) -> None:
@@ -46,6 +47,7 @@ class History:
         self._note_opener()
         response = self._last_response
         self._record.tokens = self._tokens()
+        self._record.cache_use = self._cache_use()
         self._record.has_error_event = bool(
             response and response.events and (response.events.fault or not response.is_good)
         )
@@ -73,6 +75,19 @@ class History:
             timeline.is_split, timeline.is_streamed = prefill is not None, opener.request.is_streamed
             timeline.answer_receipt = opener.response.receipt if opener.response else None
             timeline.prefilled_at, timeline.prefill_receipt = opener.prefill_result()
+
+    def _cache_use(self) -> CacheUse | None:
+        """Of the attempt that computed the prompt. A stream that went on elsewhere adds what was moved for that."""
+        last = (response := self._last_response) and response.receipt
+        receipt = self._timeline.prefill_receipt or last
+        if not receipt or receipt.cached_tokens is None:
+            return None
+        is_resumed = last and self._record.resumed_on
+        moved = 0 if is_resumed and receipt is last else min(receipt.moved_tokens, receipt.cached_tokens)
+        recomputed = max(0, int(self.cached_share * receipt.prompt_tokens) - receipt.cached_tokens)
+        return CacheUse(
+            receipt.cached_tokens - moved, moved + (last.moved_tokens if last and is_resumed else 0), recomputed
+        )
 
     def _tokens(self) -> Tokens:
         """They are estimated if the engine has given no counts, as when it is lost."""

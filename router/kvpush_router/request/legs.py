@@ -11,14 +11,14 @@ from kvpush_connector.contract import Connector
 from kvpush_connector.receipt import Receipt
 from kvpush_connector.transfer_params import TransferParams
 from kvpush_router.codecs.api_request import ApiRequest
-from kvpush_router.fleet.pairs import Pair
 from kvpush_router.request.attempt import Context
 from kvpush_router.request.failures import failure_in, loss_of
+from kvpush_router.request.leg_params import describe_request
 from kvpush_router.request.response import Response
 from kvpush_router.request.waits import EndpointUnreachable
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.outcome import Failure, HandoffFailed
-from kvpush_router.scheduling.placement import Reason
+from kvpush_router.scheduling.placement import Reason, Split
 
 
 class LegFailed(Exception):
@@ -42,13 +42,13 @@ class PrefillAnswer(msgspec.Struct):
 
 class Legs:
     def __init__(
-        self, context: Context, request: ApiRequest, pair: Pair, attempt_id: str, reservation: Reservation
+        self, context: Context, request: ApiRequest, placement: Split, attempt_id: str, reservation: Reservation
     ) -> None:
         self.prefill: asyncio.Task[PrefillAnswer] | None = None
         self.decode: asyncio.Task[Response] | None = None
         self.prefilled_at: float | None = None
         self.prefill_receipt: Receipt | None = None
-        self._context, self._request, self._pair = context, request, pair
+        self._context, self._request, self._placement = context, request, placement
         self._id, self._reservation = attempt_id, reservation
 
     def start_prefill(self, is_movable: Callable[[], bool]) -> asyncio.Task[PrefillAnswer]:
@@ -89,9 +89,9 @@ class Legs:
                 leg.add_done_callback(_discard)
 
     async def _run_prefill(self, is_movable: Callable[[], bool]) -> PrefillAnswer:
-        prefill, client = self._pair.prefill, self._context.client
+        prefill, client = self._placement.pair.prefill, self._context.client
         params = TransferParams.for_prefill(self._id)
-        params.goes_first = self._request.goes_first and prefill.runs_kvpush
+        describe_request(params, self._request, prefill, self._placement)
         params.decode_has_leg = bool(self.decode) and prefill.connector is Connector.KV_PUSH
         body = self._request.prefill_body(self._id, params.as_dict())
         try:

@@ -1,5 +1,6 @@
 """The requests that are waiting on each endpoint, so that they can be cut short when the fleet doubts it."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.liveness import Cause, Liveness
 from kvpush_router.fleet.monitor import OWN_ERRORS, Fleet
 from kvpush_router.request.http_exchange import ConnectionFailed, Exchange
+
+STREAMS_AT_ONCE = 8
 
 
 class EndpointUnreachable(Exception):
@@ -22,6 +25,15 @@ class Waits(dict[Endpoint, set["Wait"]]):
         for wait in [wait for wait in self.get(endpoint, ()) if not only_movable or wait.is_movable()]:
             wait.cut(cause)
 
+    def hand_over(self, draining: Endpoint) -> None:
+        """Cuts short the streams that can go on elsewhere with their KV. It takes a few at a time.
+
+        Each is placed only after all have been cut, so many at once could count on the same room.
+        """
+        streams = (wait for wait in list(self.get(draining, ())) if wait.can_hand_over and wait.can_hand_over())
+        for wait in list(itertools.islice(streams, STREAMS_AT_ONCE)):
+            wait.cut(Cause.DRAINING)
+
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Wait:
@@ -34,6 +46,7 @@ class Wait:
     _all: Waits
     _fleet: Fleet
     _liveness: Liveness
+    can_hand_over: Callable[[], bool] | None = None  # set for a stream that is under way
     _cause: Cause = Cause.BROKEN  # any other means that it has been cut short
 
     def __enter__(self) -> Liveness:

@@ -1,4 +1,4 @@
-"""Lists where an attempt could run. The *usual* placement comes first, and is the first of these that applies:
+"""Lists where an attempt could run. The *usual* placement is the first of these that applies:
 
 1. A request that cannot be split, or whose prompt is too short to be worth it, goes to one endpoint.
 2. A first attempt goes unsplit to a decode endpoint that a rollout has left without prefill, if the others need help.
@@ -8,26 +8,27 @@
 5. With no pair left, it falls back to one endpoint, unless the fallback policy is Fail. An endpoint that has
    trouble only with handoffs is the last resort.
 
-Then come other pairs. With objectives, so do pairs in which a decode endpoint stands in for prefill, and the whole
-request on an endpoint of either role. A prompt goes to the other role's endpoint only just after that endpoint's
-report. Routers poll at different moments, so each sees what the last one sent, and they do not all pounce on one idle
-endpoint. The exception is a stand-in that has been cleared of streams: none can be harmed, so it counts as prefill.
+That is all that a retry has, or a fleet that makes no load reports. With fixed roles a first attempt also has other
+pairs. With flexible roles it has the whole request on any endpoint, and any pair, in which a decode endpoint may stand
+in for prefill. In a large fleet these are a sample, which also keeps routers from all choosing one idle endpoint.
 """
 
+import itertools
 import random
 from collections.abc import Iterator, Sequence
 
 from kvpush_connector.contract import Connector, Role
 from kvpush_router.errors import Harmful, Unservable
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.pairs import Pair
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling import blame
-from kvpush_router.scheduling.load import FEW, has_room, is_ahead_of_siblings
+from kvpush_router.scheduling.load import FEW, SAMPLE, has_room, is_ahead_of_siblings
 from kvpush_router.scheduling.load_estimate import LoadEstimates
 from kvpush_router.scheduling.picker import Picker
 from kvpush_router.scheduling.placement import Busy, Placement, Reason, Split, Unsplit
 from kvpush_router.scheduling.request import RequestFacts, RequestState
-from kvpush_router.scheduling.score import Choice
+from kvpush_router.scheduling.score import Choice, delay_of_computing
 from kvpush_router.settings import FallbackPolicy, Settings
 
 MAX_SPLIT_ATTEMPTS = 2
@@ -57,32 +58,48 @@ class Candidates:
             raise Unservable(f"The request could not be split ({reason}), and the fallback policy is Fail.")
         return self._unsplit(request, snapshot, reason)
 
-    def all(self, choice: Choice, wants_stand_ins: bool) -> Iterator[Placement]:
-        """Yields a first attempt's placements, from the usual one to those that depart the most from it."""
+    def all(self, choice: Choice) -> Iterator[Placement]:
+        """Yields a first attempt's placements."""
         usual, snapshot, sample = choice.usual, choice.snapshot, self._picker.sample
-        if usual:
-            yield usual
         # Wherever a request with no pair is put, the reason stays that, so that the fault still shows.
         reason = usual.reason if isinstance(usual, Unsplit) else choice.request.unsplit_reason
-        may_cross_roles = self._settings.has_objectives
-        fresh = self._estimates.just_reported(choice.now) if may_cross_roles else []
+        if self._settings.may_cross_roles:
+            endpoints = self._likely_endpoints(choice)
+            yield from (Unsplit(each, reason or self._reason_to_stay_whole(choice, each)) for each in endpoints)
+            yield from () if reason else self._splits(endpoints, choice)
+            return
+        if usual:
+            yield usual
         if reason:
             yield from (Unsplit(each, reason) for each in sample(snapshot.for_unsplit.endpoints))
         else:
-            yield from self._splits([*sample(snapshot.prefills), *filter(snapshot.pairs_from.get, fresh)], choice)
-            stand_ins = [each for each in fresh if each in snapshot.stand_ins]
-            if wants_stand_ins:
-                some = sample(list(snapshot.stand_ins))
-                stand_ins += [each for each in some if (it := self._estimates.of(each)) and not it.streams]
-            yield from self._splits(stand_ins, choice)
-        for endpoint in filter(snapshot.has, fresh):
-            busy = Reason.PREFILL_BUSY if endpoint.role is Role.DECODE else Reason.DECODE_BUSY
-            yield Unsplit(endpoint, reason or busy)
+            homes = filter(snapshot.pairs_from.get, choice.request.affinity.homes[:FEW])
+            yield from self._splits([*homes, *sample(snapshot.prefills)], choice)
+
+    def _likely_endpoints(self, choice: Choice) -> list[Endpoint]:
+        """Those that have the most of the prompt, some that its session could move to, and some of all the others."""
+        snapshot, affinity = choice.snapshot, choice.request.affinity
+        if len(snapshot.endpoints) <= SAMPLE:
+            return list(snapshot.endpoints)
+        holders = list(filter(snapshot.has, [*affinity.homes[:FEW], *itertools.islice(affinity.cached, FEW // 2)]))
+        near = list(snapshot.neighbours.borrowers_of(affinity.homes[0])) if affinity.homes else []
+        return list(dict.fromkeys([*holders, *self._picker.sample(near or snapshot.endpoints)]))
+
+    def _reason_to_stay_whole(self, choice: Choice, endpoint: Endpoint) -> Reason:
+        computing = choice.model.computing(endpoint)
+        if computing and computing.new_tokens < choice.model.tokens / 2:
+            return Reason.CACHED_PREFIX
+        if not isinstance(choice.usual, Split):
+            return Reason.PREFILL_BUSY if endpoint.role is Role.DECODE else Reason.DECODE_BUSY
+        prefill, decode = map(self._estimates.of, choice.usual.endpoints)
+        if endpoint.role is Role.DECODE:
+            return Reason.PREFILL_BUSY if prefill and prefill.backlog_seconds(choice.now) else Reason.NO_GAIN
+        return Reason.DECODE_BUSY if decode and decode.streams else Reason.NO_GAIN
 
     def reason_not_to_split(self, facts: RequestFacts) -> Reason | None:
         if not facts.generates or not facts.can_split:
             return Reason.UNSPLITTABLE
-        return Reason.SHORT_PROMPT if facts.tokens < self._settings.min_remote_prefill_tokens else None
+        return Reason.SHORT_PROMPT if facts.tokens < self._settings.short_prompt_tokens else None
 
     def needs_handoff(self, request: RequestState) -> bool:
         return request.unsplit_reason is None and not self._seems_cached(request)
@@ -90,7 +107,7 @@ class Candidates:
     def _seems_cached(self, request: RequestState) -> bool:
         """Guesses whether decode has nearly all of the prompt. The guess is generous, because decode checks it."""
         affinity = request.affinity
-        return bool(affinity.shared_tokens) and affinity.new_tokens < 2 * self._settings.min_remote_prefill_tokens
+        return bool(affinity.shared_tokens) and affinity.new_tokens < 2 * self._settings.short_prompt_tokens
 
     def _first(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement | None:
         may_fall_back = self._settings.fallback_policy is FallbackPolicy.LOCAL
@@ -101,8 +118,8 @@ class Candidates:
         if pair := preferred or self._picker.pair_by_load(snapshot, tokens, now):
             # Only our own connector can be asked whether it has the prompt.
             can_ask = pair.decode.connector is Connector.KV_PUSH and pair.decode.identity and pair.prefill.identity
-            local_below = self._settings.min_remote_prefill_tokens if seems_cached and can_ask else 0
-            return Split(pair, local_below, by_affinity=pair is preferred)
+            local_below = self._settings.short_prompt_tokens if seems_cached and can_ask else 0
+            return Split(pair, local_below)
         if not snapshot.settled:
             raise Busy  # an endpoint has just joined, and may complete a pair
         return None
@@ -128,17 +145,20 @@ class Candidates:
         raise Unservable("No engine is ready to serve this request.")
 
     def _splits(self, sources: Sequence[Endpoint], choice: Choice) -> Iterator[Split]:
-        """Yields some pairs of the sources on which the prompt would cost the least.
-
-        A stream that it makes miss counts as much as a wait of the first token's whole objective.
-        """
-        tokens, now = self._estimates.tokens_of(choice.request), choice.now
-        costs = {
-            source: choice.model.harm(source, tokens) * self._settings.patience_seconds + estimate.backlog_seconds(now)
-            for source in sources
-            if (estimate := self._estimates.of(source)) and has_room(source)
+        """Yields the pairs that would answer best, of the few sources that would compute the prompt best."""
+        snapshot, model, homes = choice.snapshot, choice.model, choice.request.affinity.homes
+        can_push = (each for each in sources if each in snapshot.pairs_from or each in snapshot.stand_ins)
+        delays = {
+            each: delay_of_computing(model, it) for each in can_push if has_room(each) and (it := model.computing(each))
         }
-        for source in sorted(costs, key=costs.__getitem__)[:FEW]:
-            pairs = self._picker.quick_pairs(choice.snapshot, source, now)
+        for source in sorted(delays, key=delays.__getitem__)[: FEW - 1]:
+            pairs = [
+                pair for pair in self._picker.quick_pairs(snapshot, source, choice.now) if self._fits(pair, choice)
+            ]
+            yield from (Split(pair) for pair in pairs if pair.decode in homes)
             pairs = self._chance.sample(pairs, FEW) if len(pairs) > FEW else pairs
-            yield from (Split(pair) for pair in pairs if not is_ahead_of_siblings(pair.decode))
+            yield from (Split(pair) for pair in pairs if pair.decode not in homes)
+
+    def _fits(self, pair: Pair, choice: Choice) -> bool:
+        miscount = self._estimates.tokens_per_estimate.value
+        return has_room(pair.decode, choice.request.facts.tokens, miscount) and not is_ahead_of_siblings(pair.decode)

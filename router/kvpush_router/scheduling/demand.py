@@ -17,6 +17,9 @@ class DemandMeter:
     def count_ended(self, how: str) -> None:
         self.counts[f"{how}_requests"] += 1
 
+    def count_cache_use(self, reused: int, moved: int, recomputed: int) -> None:
+        self.counts.update(reused_tokens=reused, moved_prefix_tokens=moved, recomputed_tokens=recomputed)
+
     def report(self, now: float) -> Demand:
         idle_seconds = None if self.last_ended_at is None else now - self.last_ended_at
         return Demand(0.0 if self.open_requests else idle_seconds, **self.counts)
@@ -42,13 +45,15 @@ class MeteredDemand:
         counts["placed_requests"] += 1
         counts["whole_on_decode"] += reason is Reason.PREFILL_BUSY
         counts["whole_on_prefill"] += reason is Reason.DECODE_BUSY
+        new_tokens = round(self._tokens * (1 if placement.new_share is None else placement.new_share))
         if isinstance(placement, Split) and placement.pair.has_stand_in:
             counts["on_stand_ins"] += 1
-            counts["moved_tokens"] += self._tokens
+            counts["moved_tokens"] += new_tokens
         elif isinstance(placement, Split):
             counts["decodes_own_tokens"] += min(placement.local_below, self._request.affinity.new_tokens)
         elif placement.endpoint.role is Role.DECODE:
-            counts["moved_tokens" if self._is_for_prefill else "decodes_own_tokens"] += self._tokens
+            is_for_prefill = self._is_for_prefill and reason is not Reason.CACHED_PREFIX
+            counts["moved_tokens" if is_for_prefill else "decodes_own_tokens"] += new_tokens
 
     def end(self, now: float) -> None:
         self._meter.open_requests, self._meter.last_ended_at = self._meter.open_requests - 1, now

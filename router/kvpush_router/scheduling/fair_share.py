@@ -41,11 +41,11 @@ class FairShare:
     def is_owed(self, tenant: str) -> bool:
         return self.standing(tenant) < self._level
 
-    def charge(self, tenant: str, prompt_tokens: int) -> float:
+    def charge(self, tenant: str, prompt_tokens: int, sequences: int = 1) -> float:
         """Charges a request that has been placed, and returns the amount."""
         account = self._account(tenant)
         self._level = max(self._level, account.standing)
-        account.standing += (tokens := prompt_tokens + account.answer_tokens) / account.weight
+        account.standing += (tokens := prompt_tokens + sequences * account.answer_tokens) / account.weight
         return tokens
 
     def correct(self, tenant: str, charged: float, prompt_tokens: int, answer_tokens: int) -> None:

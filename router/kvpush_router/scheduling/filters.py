@@ -1,32 +1,74 @@
-"""Rules out the options that a request should rather wait for here, where it can still be moved and waiting is fair.
+"""Says when a request should rather wait here, where it can still go anywhere and waiting is fair.
 
-Load reports count every router's requests, so these limits hold over all routers. A tenant that is owed service does
-not wait for its moment, or it would have to race the other routers. It also goes ahead of what waits on an engine.
+Load reports count every router's requests, so these limits hold over all routers. A tenant that is owed service waits
+for none of them, or it would have to race the other routers. It also goes ahead of what waits on an engine.
 """
 
 from kvpush_router.scheduling.latency_model import Option
+from kvpush_router.scheduling.load_estimate import LoadEstimate
+from kvpush_router.scheduling.placement import Busy, WaitsApart
 from kvpush_router.scheduling.score import Choice
 from kvpush_router.settings import Settings
 
+DISPATCH_SECONDS = 2  # of prompts that an endpoint may have waiting, without tenants
 OBJECTIVE_SHARE = 0.5  # of the first token's objective. The rest is kept for the tenants that are owed service
 ROOM_AHEAD_SECONDS = 1.2  # a prompt is computed while room for it is being freed, or that room would stand empty
+SPARE_SHARE = 1 / 8  # of a cache. With that much free, it has room for most requests
 
 
 class Filters:
     def __init__(self, settings: Settings) -> None:
-        self._has_objectives, self._ttft_seconds = settings.has_objectives, settings.ttft_seconds or 0
+        self._ttft_seconds, self._long_wait_seconds = settings.ttft_seconds or 0, settings.long_wait_seconds
 
-    def allow(self, choice: Choice, option: Option) -> bool:
-        return self._gets_room_soon(choice, option) and self._is_within_dispatch_limit(choice, option)
+    def allowed(self, choice: Choice) -> list[Option]:
+        """Raises Busy."""
+        if choice.request.is_owed:
+            return choice.seen
+        options = self._within_dispatch_limit(choice)
+        if choice.request.facts.tenant and not (options := [it for it in options if self._leaves_room(choice, it)]):
+            raise WaitsApart
+        return options
 
-    def _gets_room_soon(self, choice: Choice, option: Option) -> bool:
-        """With objectives no wait for room is planned. The usual placement stays, for a request that is overdue."""
-        if self._has_objectives:
-            return not option.room_seconds or option.placement is choice.usual
-        return choice.request.is_owed or option.room_seconds <= ROOM_AHEAD_SECONDS
+    def check_room(self, choice: Choice, best: Option) -> None:
+        """Raises if the best option has no room yet. A worse one could cost a session its cache, so none is taken.
 
-    def _is_within_dispatch_limit(self, choice: Choice, option: Option) -> bool:
-        """An engine serves in order of arrival. So a tenant's prompt goes only where little is left to compute."""
-        if not choice.request.facts.tenant or choice.request.is_owed:
+        While other requests would fit, this one must not hold them up. Once it has waited long it is sent all the same,
+        and its endpoint then admits no other until it fits.
+        """
+        if best.room_seconds <= ROOM_AHEAD_SECONDS or choice.request.is_owed:
+            return
+        if not any(_has_spare_room(each.answering.estimate, 0) for each in choice.seen):
+            raise Busy
+        if choice.now - choice.request.arrived_at < self._long_wait_seconds:
+            raise WaitsApart
+
+    def _within_dispatch_limit(self, choice: Choice) -> list[Option]:
+        """An engine serves in order of arrival, so a request is sent only while some has little left to compute.
+
+        It may then wait longer where its prompt is cached. With tenants the limit is as short as reports allow.
+        """
+        has_tenants, homes = bool(choice.request.facts.tenant), choice.request.affinity.homes
+        limit = self._dispatch_limit(choice)
+        if all(each.computing.backlog_seconds > limit for each in choice.seen):
+            raise Busy
+        if not has_tenants:
+            return choice.seen
+        return [it for it in choice.seen if it.computing.backlog_seconds <= limit or it.placement.endpoints[0] in homes]
+
+    def _dispatch_limit(self, choice: Choice) -> float:
+        if choice.request.facts.tenant:
+            return max(OBJECTIVE_SHARE * self._ttft_seconds, choice.seconds_to_next_report)
+        return max(self._ttft_seconds, DISPATCH_SECONDS, choice.seconds_to_next_report)
+
+    def _leaves_room(self, choice: Choice, option: Option) -> bool:
+        """A tenant's huge prompts must not fill every cache, or another's request would wait for one to end."""
+        used, tokens = (option.computing.estimate, option.answering.estimate), choice.model.tokens
+        if tokens <= 2 * SPARE_SHARE * used[1].cache_tokens or _has_spare_room(used[1], tokens):
             return True
-        return option.backlog_seconds <= max(OBJECTIVE_SHARE * self._ttft_seconds, choice.seconds_to_next_report)
+        others = [each.answering.estimate for each in choice.seen if each.answering.estimate not in used]
+        return not others or any(_has_spare_room(each, 0) for each in others)
+
+
+def _has_spare_room(estimate: LoadEstimate, more_tokens: float) -> bool:
+    is_nearly_full = estimate.held_tokens + more_tokens > (1 - SPARE_SHARE) * estimate.cache_tokens
+    return estimate.streams < estimate.slots and not is_nearly_full

@@ -21,7 +21,7 @@ from kvpush_router.scheduling.demand import MeteredDemand
 from kvpush_router.scheduling.fair_share import FairShare
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.outcome import Outcome
-from kvpush_router.scheduling.placement import Busy, Late, Placement
+from kvpush_router.scheduling.placement import Busy, Late, Placement, WaitsApart
 from kvpush_router.scheduling.placer import Placer
 from kvpush_router.scheduling.queue import Line, Queue, Waiter
 from kvpush_router.scheduling.request import RequestState
@@ -69,6 +69,16 @@ class RequestHandle:
             self._placer.begin_resume(trial, streaming_on, [])
         return not (self._placer.refusal(snapshot, now, trial) or trial.facts.stored_id)
 
+    def can_hand_over(self, snapshot: Snapshot, now: float, draining: Endpoint) -> bool:
+        """Whether the request's stream could go on elsewhere at once, with its KV."""
+        trial = replace(self.request)
+        self._placer.begin_resume(trial, draining, [draining])
+        return self._placer.heir_of_stream(trial, snapshot, now) is not None
+
+    def learn_prompt_tokens(self, counted: int, now: float) -> None:
+        """Takes an engine's count, from which the router learns how far off its estimates are."""
+        self._placer.estimates.learn_tokens(counted, self.request.facts.tokens, now)
+
     def correct_charge(self, prompt_tokens: int, answer_tokens: int) -> None:
         """Replaces the guess that its tenant was charged. An engine's counts may come after `close`."""
         if self._charged_tokens:
@@ -76,17 +86,22 @@ class RequestHandle:
             self._queue.wake_first()
 
     def close(self, now: float) -> None:
+        if self._waiter:
+            self._queue.note_wait_ended(has_left=True, now=now)
         self._leave_queue()
         self._demand.end(now)
 
     def _arrive(self, snapshot: Snapshot, now: float) -> Placement | None:
+        line = Line.APART if self.request.facts.stored_id else Line.ON_TIME
         if not self._must_queue():
             try:
                 return self._admit(snapshot, now)
+            except WaitsApart:
+                line = Line.APART
             except Busy:
                 pass
         facts, needs_handoff = self.request.facts, self._placer.candidates.needs_handoff(self.request)
-        line, self.waits_until = Line.PINNED if facts.stored_id else Line.ON_TIME, now + self._queue_seconds
+        self.waits_until = now + self._queue_seconds
         self._waiter = Waiter(self._wake, facts.tenant, facts.priority, self._size, needs_handoff, line)
         self._queue.join(self._waiter)
         return None
@@ -120,7 +135,9 @@ class RequestHandle:
             if self._queue.is_turn_of(waiter.tenant):  # which may have changed since it was woken
                 return self._admit(snapshot, now)
         except Late:
-            self._queue.note_late(waiter)
+            self._queue.move(waiter, Line.LATE)
+        except WaitsApart:
+            self._queue.move(waiter, Line.APART)
         except Busy:
             pass
         return None
@@ -129,8 +146,11 @@ class RequestHandle:
         """Its tenant is charged before it leaves the queue, since that decides whose turn is next."""
         placement, facts = self._placer.place(self.request, snapshot, now), self.request.facts
         if facts.tenant and facts.generates and not self._charged_tokens:
-            self._charged_tokens = self._fair_share.charge(facts.tenant, facts.tokens_within(snapshot.most_tokens))
+            tokens = facts.tokens_within(snapshot.most_tokens)
+            self._charged_tokens = self._fair_share.charge(facts.tenant, tokens, facts.sequences)
             self._queue.wake_first()
+        if self._waiter:
+            self._queue.note_wait_ended(has_left=False, now=now)
         self._leave_queue()
         self._demand.note_placed(placement)
         self._is_admitted = True

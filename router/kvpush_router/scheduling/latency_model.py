@@ -1,179 +1,202 @@
-"""Predicts what one more request would mean for an endpoint: its first token, its pace, and the harm to others.
+"""Predicts what one request would mean on each endpoint: its own waits, and the delay that it adds to others.
 
-A prompt makes the steps that compute it longer, which delays every stream on that endpoint. A stream that runs faster
-than the objective builds up *slack*, and a delay uses that up. One that ends before it has made the rest good misses
-the objective. Nobody knows when an answer will end, so each token is given the same chance of being the last. A
-prompt's *harm* is the number of streams that it is expected to make miss.
+A request has two parts, which may run on one endpoint or on two. Computing its prompt stalls every stream there, and
+answering it makes each of their steps a little longer. Each part is predicted once for each endpoint.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
 
-from kvpush_connector.contract import Role
-from kvpush_connector.step_time import UNREACHABLE
+from kvpush_connector.step_time import attention_pairs
 from kvpush_router.fleet.endpoint import Endpoint
-from kvpush_router.scheduling.load import FEW, SAMPLE, has_room
-from kvpush_router.scheduling.load_estimate import LoadEstimate, LoadEstimates
-from kvpush_router.scheduling.placement import Placement
+from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling.load import FEW
+from kvpush_router.scheduling.load_estimate import LoadEstimate, LoadEstimates, Work
+from kvpush_router.scheduling.placement import Placement, Split
 from kvpush_router.scheduling.request import RequestState
-from kvpush_router.settings import Settings
 
-USABLE = 0.92  # the share of an objective, or of a cache, that predictions may fill. The rest covers their errors
-BUSIEST = 0.75  # the share of its time that an endpoint can give to prompts before they queue, and spoil its streams
+MOVE_STEPS = 5  # that the two ends of a move take, beside the link's time
+HANDOFF_STEPS = 2  # likewise, that decode takes after the last write
+BUSIEST = 0.8  # the share of its time that an endpoint is expected to give to prompts, at most
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
+class Computing:
+    """The prompt, on one endpoint."""
+
+    estimate: LoadEstimate
+    lender: Endpoint | None  # from which its prefix is moved first
+    new_tokens: float
+    work_seconds: float  # that those add to the endpoint's steps
+    repeated_seconds: float  # the part of that which another endpoint's cache would have saved
+    move_seconds: float
+    backlog_seconds: float
+    first_token_seconds: float  # from now, if it has room
+    stalled_streams: float
+
+
+@dataclass(slots=True)
+class Answering:
+    """The answer, on one endpoint."""
+
+    estimate: LoadEstimate
+    room_seconds: float  # until enough answers have ended for it to fit
+    token_seconds: float  # with no prompt beside it
+    seconds: float  # of the whole answer, with the prompts that are expected beside it
+    others_seconds: float  # that it adds to the other streams together
+    evicted_seconds: float  # that other sessions are expected to compute again, because of the room that it takes
+
+
+@dataclass(slots=True)
 class Option:
     """A candidate placement, with what it is predicted to mean."""
 
     placement: Placement
-    backlog_seconds: float  # where its prompt is computed
-    room_seconds: float  # until enough answers have ended for it to fit
-    first_token_seconds: float  # from now, if it has room
-    step_seconds: float  # of the endpoint that answers
-    chance_of_pace: float
-    harm: float
-    is_cached: bool  # most of its prompt is, so it would be more work elsewhere
+    computing: Computing
+    answering: Answering
+    room_seconds: float
+    handoff_seconds: float  # between its first token and its second
+
+    def add_to_estimates(self, tokens: float, streams: int, now: float) -> Callable[[], None]:
+        """Counts an attempt on its endpoints, until their reports include it. Returns what to call at its end."""
+        computing, prompt = self.computing.estimate, (self.computing.new_tokens, self.computing.work_seconds)
+        if computing is self.answering.estimate:
+            computing.add(Work(*prompt, tokens, streams, now))
+        else:
+            computing.add(Work(*prompt, tokens, 0, now))
+            self.answering.estimate.add(Work(0, 0, tokens, streams, now))
+        return partial(self.answering.estimate.take_back, tokens, streams)
 
 
-@dataclass(frozen=True)
 class LatencyModel:
-    """Good for one moment."""
+    """Good for one request, at one moment."""
 
-    estimates: LoadEstimates
-    settings: Settings
-    now: float
-    prefills: Sequence[Endpoint]
-    _harms: dict[tuple[Endpoint, float], float] = field(default_factory=dict)
-
-    @property
-    def tpot_seconds(self) -> float | None:
-        return self.settings.tpot_seconds
-
-    def predict(self, request: RequestState, placement: Placement) -> Option | None:
-        """Returns None if nothing is known of an endpoint, or this router has filled the one that answers."""
-        computer, computed = self.estimates.prompt_work(request, placement)
-        endpoint, tokens = placement.endpoint, self.estimates.tokens_of(request)
-        computing, answering = self.estimates.of(computer), self.estimates.of(endpoint)
-        is_pushed, miscount = computer is not endpoint, self.estimates.tokens_per_estimate.value
-        if not (computing and answering and has_room(endpoint, request.facts.tokens * is_pushed, miscount)):
-            return None
-        room_seconds = self._room_seconds(endpoint, answering, tokens)
-        if is_pushed and computer.role is Role.DECODE:  # a stand-in's streams need their room too
-            room_seconds = max(room_seconds, self._room_seconds(computer, computing, tokens))
-        seconds = self._first_token_seconds(computing, computed)
-        return Option(
-            placement,
-            computing.backlog_seconds(self.now),
-            room_seconds,
-            seconds,
-            answering.light_step_seconds(),
-            self._chance_of_pace(answering, seconds) * self._chance_of_being_spared(endpoint, answering),
-            self.harm(computer, computed),
-            is_cached=computed < tokens / 2,
+    def __init__(self, estimates: LoadEstimates, request: RequestState, snapshot: Snapshot, now: float, moves: bool):
+        self.estimates, self.now, self._request, self._snapshot = estimates, now, request, snapshot
+        facts, self._cached = request.facts, request.affinity.cached
+        self.tokens = estimates.tokens_of(facts)
+        self.answer_tokens = min(estimates.answer_tokens.value, facts.most_answer_tokens or math.inf)
+        self._scale = self.tokens / max(1, facts.tokens)
+        # One that drains lends to any. One that has a tier does not otherwise, since its prefix may be there.
+        lenders = (
+            each for each in self._cached if each.lends and (not snapshot.has(each) or (moves and not each.has_tier))
         )
-
-    def _first_token_seconds(self, estimate: LoadEstimate, tokens: float) -> float:
-        """With async scheduling a new request waits out the step under way, and its last chunk takes a whole step."""
-        return estimate.backlog_seconds(self.now) + estimate.prompt_seconds(tokens) + 2 * estimate.light_step_seconds()
-
-    def harm(self, endpoint: Endpoint, tokens: float) -> float:
-        """Siblings step together, so a prompt delays their streams too."""
-        if (endpoint, tokens) not in self._harms:
-            some = endpoint.siblings[:FEW]
-            to_siblings = sum(self._harm_on(each, tokens) * len(endpoint.siblings) / len(some) for each in some)
-            self._harms[endpoint, tokens] = self._harm_on(endpoint, tokens) + to_siblings
-        return self._harms[endpoint, tokens]
-
-    def _chance_of_pace(self, estimate: LoadEstimate, begins_in: float) -> float:
-        """The chance that a stream which begins then keeps to the objective, given the prompts that are still ahead."""
-        if self.tpot_seconds is None:
-            return 1.0
-        if estimate.streams and self._token_seconds(estimate, 1) > USABLE * self._objective(estimate):
-            return 0.0
-        tokens_left = max(0.0, estimate.backlog_seconds(self.now) - begins_in) / estimate.prompt_seconds(1)
-        return self._lasts_for(tokens_left * estimate.pace.seconds_per_token / self._gain(estimate))
-
-    def _chance_of_being_spared(self, endpoint: Endpoint, estimate: LoadEstimate) -> float:
-        """The chance that a stream on a prefill endpoint is not spoiled by the prompts that have yet to come.
-
-        That depends on whether the other prefill endpoints can take them all.
-        """
-        if self.tpot_seconds is None or endpoint.role is not Role.PREFILL or not self.prefills:
-            return 1.0
-        busy, free = self._prefills_busy_and_free
-        free = max(0.0, free - (not estimate.streams))
-        left_over = max(0.0, busy / BUSIEST - free) / max(1.0, len(self.prefills) - free)
-        return max(0.0, 1 - left_over)
-
-    def risk_of_starting_early(self, endpoint: Endpoint) -> float:
-        """The chance that a stream misses because prefill's token came a step early, which lengthens its first gap."""
-        if self.tpot_seconds is None or (estimate := self.estimates.of(endpoint)) is None:
-            return 0.0
-        return 1 - self._lasts_for(estimate.light_step_seconds() / self._gain(estimate))
-
-    def _room_seconds(self, endpoint: Endpoint, estimate: LoadEstimate, tokens: float) -> float:
-        """How long until it has a slot, and its cache holds the prompt.
-
-        With objectives, the streams also keep room to grow, since one that is preempted would miss them.
-        """
-        if not (endpoint.identity and estimate.streams):
-            return 0.0
-        answer_tokens, cache_tokens = self.estimates.answer_tokens.value, endpoint.identity.kv_cache_tokens or 0
-        fullest = USABLE if self.settings.has_objectives else 1
-        turnovers = max(
-            _turnovers(estimate.held_tokens, tokens, fullest * cache_tokens),
-            _turnovers(estimate.streams, 1, endpoint.identity.max_requests),
-        )
-        return turnovers * answer_tokens * self._token_seconds(estimate)
+        self._lenders, self._moves = list(itertools.islice(lenders, FEW)), moves
+        self._most_cached = next((self._scale * n for each, n in self._cached.items() if each.usable or each.lends), 0)
+        self._computing: dict[Endpoint, Computing | None] = {}
+        self._answering: dict[Endpoint, Answering | None] = {}
 
     @cached_property
-    def _prefills_busy_and_free(self) -> tuple[float, float]:
-        """How many prefill endpoints the latest prompts would keep busy, and how many have no stream."""
-        some = list(filter(None, map(self.estimates.of, self.prefills[:: -(-len(self.prefills) // SAMPLE)])))
-        busy = sum(estimate.prompt_seconds(estimate.prompt_rate.value) for estimate in some)
-        scale = len(self.prefills) / max(1, len(some))
-        return scale * busy, scale * sum(not estimate.streams for estimate in some)
+    def least_first_token_seconds(self) -> float:
+        """On an idle endpoint that has as much of it cached as any."""
+        return self.estimates.idle_seconds(self.tokens - self._most_cached, self._most_cached)
 
-    def _harm_on(self, endpoint: Endpoint, tokens: float) -> float:
-        estimate = self.estimates.of(endpoint)
-        if self.tpot_seconds is None or estimate is None or not estimate.streams:
+    def predict(self, placement: Placement) -> Option | None:
+        """Returns None if nothing is known of an endpoint. It gives the placement its lender."""
+        computer = placement.endpoints[0]
+        if isinstance(placement, Split) and placement.local_below:
+            computer = placement.endpoint
+        if not ((computing := self.computing(computer)) and (answering := self.answering(placement.endpoint))):
+            return None
+        placement.new_share = min(1.0, computing.new_tokens / max(1.0, self.tokens))
+        placement.lender = computing.lender
+        if computer is placement.endpoint:
+            return Option(placement, computing, answering, answering.room_seconds, 0.0)
+        assert isinstance(placement, Split)
+        placement.gives_up_copy = self._moves and self._can_move(placement.endpoint, computer, computing.estimate)
+        room_seconds = max(answering.room_seconds, self._room_seconds(computing.estimate, 1))
+        return Option(
+            placement, computing, answering, room_seconds, self._handoff_seconds(placement, computing, answering)
+        )
+
+    def computing(self, endpoint: Endpoint) -> Computing | None:
+        if endpoint not in self._computing:
+            estimate = self.estimates.of(endpoint)
+            self._computing[endpoint] = self._predict_computing(endpoint, estimate) if estimate else None
+        return self._computing[endpoint]
+
+    def answering(self, endpoint: Endpoint) -> Answering | None:
+        if endpoint not in self._answering:
+            estimate = self.estimates.of_streams(endpoint)
+            self._answering[endpoint] = self._predict_answering(endpoint, estimate) if estimate else None
+        return self._answering[endpoint]
+
+    def _predict_computing(self, endpoint: Endpoint, estimate: LoadEstimate) -> Computing:
+        cached = self._cached_on(endpoint)
+        work, lender, move_seconds = self._work_seconds(estimate, cached), None, 0.0
+        for each in self._lenders:
+            if (theirs := self._cached_on(each)) > cached and self._can_move(each, endpoint, estimate):
+                seconds = (theirs - cached) * self._link_seconds(each) + MOVE_STEPS * estimate.present_step_seconds
+                if seconds < work - (rest := self._work_seconds(estimate, theirs)) or not self._snapshot.has(each):
+                    cached, work, lender, move_seconds = theirs, rest, each, seconds
+                break
+        repeated = work - self._work_seconds(estimate, self._most_cached) if self._most_cached > cached else 0.0
+        new_tokens, backlog = self.tokens - cached, estimate.backlog_seconds(self.now)
+        # With async scheduling a new request waits out the steps under way, and its last chunk takes a whole step.
+        steps = estimate.present_step_seconds * (2.5 if estimate.streams else 1)
+        seconds = max(backlog, move_seconds) + estimate.elapsed(new_tokens, work) + steps
+        streams = float(estimate.streams)
+        if siblings := [it.streams for each in endpoint.siblings[:FEW] if (it := self.estimates.of(each))]:
+            streams += sum(siblings) * len(endpoint.siblings) / len(siblings)  # they step together
+        return Computing(estimate, lender, new_tokens, work, repeated, move_seconds, backlog, seconds, streams)
+
+    def _predict_answering(self, endpoint: Endpoint, estimate: LoadEstimate) -> Answering:
+        sequences, tokens_per_step = self._request.facts.sequences, max(1.0, self.estimates.tokens_per_step.value)
+        added = estimate.pace.added_seconds(sequences, sequences * self.tokens) / tokens_per_step
+        token_seconds = estimate.step_seconds / tokens_per_step + added
+        tokens = self.answer_tokens / (1 - min(BUSIEST, estimate.prompt_share.value))
+        room_seconds, evicted = self._room_seconds(estimate, sequences), self._evicted_seconds(endpoint, estimate)
+        return Answering(
+            estimate, room_seconds, token_seconds, tokens * token_seconds, tokens * added * estimate.streams, evicted
+        )
+
+    def _handoff_seconds(self, placement: Split, computing: Computing, answering: Answering) -> float:
+        """What prefill has cached is written while it computes the rest, and so is each chunk but the last."""
+        pair = placement.pair
+        slowdown = max(pair.cost, pair.health.slowdown if pair.health.slow_until > self.now else 1)
+        per_token, lacking = self._link_seconds(pair.prefill) * slowdown, self.tokens - self._cached_on(pair.decode)
+        last_chunk = min(lacking, computing.new_tokens, computing.estimate.pace.chunk_tokens)
+        written_early = computing.work_seconds * (computing.new_tokens > last_chunk)
+        seconds = max(last_chunk * per_token, lacking * per_token - written_early)
+        return seconds + HANDOFF_STEPS * answering.estimate.step_seconds
+
+    def _room_seconds(self, estimate: LoadEstimate, sequences: int) -> float:
+        """How long until it has the slots, and its cache holds the prompt. One with no stream has them in its turn."""
+        if not estimate.streams:
             return 0.0
-        gain, objective, report = self._gain(estimate), self._objective(estimate), estimate.report
-        pending, delay = (count * estimate.pace.seconds_per_token for count in (estimate.prompt_tokens, tokens))
+        for_slots = 0 if self._request.is_owed else _turnovers(estimate.streams, sequences, estimate.slots)
+        turnovers = max(_turnovers(estimate.held_tokens, self.tokens, estimate.cache_tokens), for_slots)
+        return turnovers and turnovers * self.estimates.answer_tokens.value * estimate.step_seconds
 
-        def added_misses(slack: float, untouched_tokens: float) -> float:
-            before, after = (max(untouched_tokens, owed / gain) for owed in (-slack, delay - slack))
-            return self._lasts_for(before) - self._lasts_for(after)
+    def _evicted_seconds(self, endpoint: Endpoint, estimate: LoadEstimate) -> float:
+        """Its new tokens push out as many old ones. The more of the cache is live, the likelier those are needed."""
+        if not (likely_tokens := estimate.report.sessions.likely_tokens):
+            return 0.0
+        added = self.tokens - self._cached_on(endpoint)
+        chance = ((likely_tokens + added) / estimate.cache_tokens) ** 2
+        return min(2, chance) * self._work_seconds(estimate, self.tokens - added)
 
-        steps_ahead, harm = estimate.prompt_tokens / estimate.pace.chunk_tokens, 0.0
-        for stream in report.some_streams:
-            slack = stream.tokens * objective - stream.seconds - pending
-            harm += added_misses(slack, steps_ahead) * report.streams / len(report.some_streams)
-        for place in range(count := min(estimate.coming_streams, SAMPLE)):
-            harm += added_misses(-pending * place / count, 0) * estimate.coming_streams / count
-        # A request that was late for its first token has missed already. This router's own stand for everyone's.
-        return harm * (1 - endpoint.late_requests / endpoint.requests if endpoint.requests else 1)
+    def _cached_on(self, endpoint: Endpoint) -> float:
+        return self._scale * self._cached.get(endpoint, 0)
 
-    def _lasts_for(self, tokens: float) -> float:
-        """The chance that an answer goes on for that many more tokens."""
-        return math.exp(-tokens / self.estimates.answer_tokens.value)
+    def _work_seconds(self, estimate: LoadEstimate, cached: float) -> float:
+        tokens = self.tokens - cached
+        return estimate.pace.work_seconds(tokens, attention_pairs(cached, tokens) / self._request.facts.prompts)
 
-    def _token_seconds(self, estimate: LoadEstimate, more_streams: int = 0) -> float:
-        return estimate.light_step_seconds(more_streams) / max(1.0, self.estimates.tokens_per_step.value)
+    def _link_seconds(self, source: Endpoint) -> float:
+        own = (estimate := self.estimates.of(source)) and estimate.report.push_seconds_per_token
+        return own or self.estimates.push_seconds_per_token
 
-    def _objective(self, estimate: LoadEstimate) -> float:
-        """One that is out of reach is raised, or every stream would count as lost."""
-        return max(self.tpot_seconds or 0, UNREACHABLE * self._token_seconds(estimate, -estimate.streams) / USABLE)
-
-    def _gain(self, estimate: LoadEstimate) -> float:
-        """The slack that a stream earns with each token."""
-        objective = self._objective(estimate)
-        return max(objective - self._token_seconds(estimate), (1 - USABLE) * objective)
+    def _can_move(self, lender: Endpoint, endpoint: Endpoint, estimate: LoadEstimate) -> bool:
+        return (
+            endpoint in self._snapshot.neighbours.borrowers_of(lender)
+            and lender.name not in estimate.report.cut_off_from
+        )
 
 
-def _turnovers(taken: float, wanted: float, capacity: float | None) -> float:
+def _turnovers(taken: float, wanted: float, capacity: float) -> float:
     """The share of the running answers that must end before `wanted` fits. At most `capacity` is running."""
-    return max(0, taken + wanted - capacity) / max(1, min(taken, capacity)) if capacity else 0
+    return max(0, taken + min(wanted, capacity) - capacity) / max(1, min(taken, capacity))

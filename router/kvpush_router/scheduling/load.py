@@ -59,10 +59,10 @@ def is_ahead_of_siblings(endpoint: Endpoint) -> bool:
 class Load:
     """One request's part in one endpoint's counters. Ending it twice does no harm."""
 
-    def __init__(self, endpoint: Endpoint, handoff_tokens: int, is_late: bool = False) -> None:
-        self._endpoint, self._tokens, self._is_counted, self._is_late = endpoint, handoff_tokens, True, is_late
-        endpoint.requests += 1
-        endpoint.late_requests += is_late
+    def __init__(self, endpoint: Endpoint, handoff_tokens: int, is_late: bool = False, sequences: int = 1) -> None:
+        self._endpoint, self._tokens, self._sequences, self._is_late = endpoint, handoff_tokens, sequences, is_late
+        endpoint.requests += sequences
+        endpoint.late_requests += sequences * is_late
         endpoint.handoff_tokens += handoff_tokens
 
     def set_handoff_tokens(self, tokens: int) -> None:
@@ -71,18 +71,19 @@ class Load:
 
     def end(self) -> None:
         self.set_handoff_tokens(0)
-        self._endpoint.requests -= self._is_counted
-        self._endpoint.late_requests -= self._is_counted and self._is_late
-        self._is_counted = False
+        self._endpoint.requests -= self._sequences
+        self._endpoint.late_requests -= self._sequences * self._is_late
+        self._sequences = 0
 
 
 class Reservation:
     """The load of one attempt, on one endpoint or two. Each part is given back as soon as its phase has ended."""
 
-    def __init__(self, placement: Placement, tokens: int, on_room: Callable[[], None]) -> None:
+    def __init__(self, placement: Placement, tokens: int, on_room: Callable[[], None], sequences: int = 1) -> None:
         self._tokens, self._on_room = tokens, on_room
-        self._answer = Load(placement.endpoint, 0, placement.is_late)
+        self._answer = Load(placement.endpoint, 0, placement.is_late, sequences)
         self._prefill: Load | None = None
+        self.on_release: Callable[[], None] | None = None
         if isinstance(placement, Split) and not placement.local_below:
             self.start_handoff(placement.pair.prefill)
 
@@ -102,4 +103,7 @@ class Reservation:
 
     def release(self) -> None:
         self._answer.end()
+        if self.on_release:
+            self.on_release()
+            self.on_release = None
         self.end_prefill()

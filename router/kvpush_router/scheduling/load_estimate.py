@@ -4,24 +4,26 @@ Reports count every router's requests, so routers need not talk to each other.
 """
 
 import math
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from msgspec.structs import replace
+import msgspec
 
-from kvpush_connector.load_report import LoadReport, Totals
-from kvpush_connector.step_time import StepTimeModel
+from kvpush_connector.contract import Identity
+from kvpush_connector.load_report import LoadReport
+from kvpush_connector.step_time import StepTimeModel, attention_pairs
 from kvpush_router.fleet.endpoint import Endpoint
-from kvpush_router.scheduling.load import SAMPLE
-from kvpush_router.scheduling.placement import Placement, Split
-from kvpush_router.scheduling.request import RequestState
+from kvpush_router.scheduling.request import RequestFacts
 
 DELIVERY_SECONDS = 0.03  # from a placement until the endpoint's core has the request
 MEMORY_SECONDS = 5  # of the averages here. They must follow a change of workload
 MOST_MISCOUNT = 5
-FRESH_SECONDS = 0.1  # for which a report counts as just made
+STALE_PACE_SECONDS = 30  # an endpoint that was slow so long ago, and has been avoided since, gets another chance
+FREEZES_SECONDS = 60  # over which freezes are counted, since long prompts are rare
+# An endpoint that seems idle may just have been given a prompt by another router. The wait for that counts as this,
+# times the share of its time that other routers use. So each router comes to prefer endpoints of its own.
+COLLISION_SECONDS = 0.4
+FEWEST_ANSWERS = 16  # over which their mean length is taken
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class Work:
     """What one placement gives one endpoint."""
 
     prompt_tokens: float  # to compute
+    prompt_seconds: float  # that those add to its steps
     held_tokens: float
     streams: int
     sent_at: float
@@ -37,37 +40,39 @@ class Work:
 class Ratio:
     """A quotient of two sums, in which old terms fade. It keeps its value while nothing is added."""
 
-    def __init__(self, value: float, weight: float) -> None:
-        self._above, self._below, self._least, self._added_at = value * weight, weight, weight, -math.inf
+    def __init__(self, value: float, weight: float, least_weight: float | None = None) -> None:
+        self._above, self._below, self._least, self._added_at = (
+            value * weight,
+            weight,
+            least_weight or weight,
+            -math.inf,
+        )
+        self.value = value
 
     def add(self, above: float, below: float, now: float) -> None:
         kept = max(math.exp((self._added_at - now) / MEMORY_SECONDS), min(1.0, self._least / self._below))
         self._above, self._below, self._added_at = kept * self._above + above, kept * self._below + below, now
-
-    @property
-    def value(self) -> float:
-        return self._above / self._below
+        self.value = self._above / self._below
 
 
 class LoadEstimate:
-    """One endpoint's. Its pace is its own where it has learned that, and else another endpoint's."""
+    """One endpoint's."""
 
-    pace: StepTimeModel
-
-    def __init__(self, report: LoadReport, now: float) -> None:
-        self.report, self.reported_at = report, now
+    def __init__(self, identity: Identity, report: LoadReport, pace: StepTimeModel, now: float) -> None:
+        self.report, self.pace, self.reported_at = report, pace, now
+        self.cache_tokens, self.slots = identity.kv_cache_tokens or math.inf, identity.max_requests or math.inf
         self._unreported: list[Work] = []
-        self._from_others = Ratio(0, 1)  # the prompt tokens that other routers send it in a second
-        self.prompt_rate = Ratio(0, 1)  # those that all routers do
+        self.prompt_share = Ratio(0, 1, MEMORY_SECONDS)  # of its time, that goes to prompts
+        self.frozen_share = Ratio(0, 1, FREEZES_SECONDS)
+        self._own_share = Ratio(0, 1, MEMORY_SECONDS)  # and to this router's
         self._add_up()
 
-    def learn(self, report: LoadReport, asked_at: float, now: float) -> None:
-        counted_until = asked_at - report.unread_seconds - DELIVERY_SECONDS
-        own = sum(work.prompt_tokens for work in self._unreported if work.sent_at <= counted_until)
-        everyones = report.totals.prompt_tokens - self.report.totals.prompt_tokens
-        self._from_others.add(everyones - own, now - self.reported_at, now)
-        self.prompt_rate.add(everyones * report.uncached_share, now - self.reported_at, now)
-        self.report, self.reported_at = report, now
+    def learn(self, report: LoadReport, pace: StepTimeModel, asked_at: float, now: float) -> None:
+        counted_until, seconds = asked_at - report.unread_seconds - DELIVERY_SECONDS, now - self.reported_at
+        self._own_share.add(sum(w.prompt_seconds for w in self._unreported if w.sent_at <= counted_until), seconds, now)
+        self.prompt_share.add(report.totals.prompt_seconds - self.report.totals.prompt_seconds, seconds, now)
+        self.frozen_share.add(report.totals.frozen_seconds - self.report.totals.frozen_seconds, seconds, now)
+        self.report, self.pace, self.reported_at = report, pace, now
         self._unreported = [work for work in self._unreported if work.sent_at > counted_until]
         self._add_up()
 
@@ -75,112 +80,122 @@ class LoadEstimate:
         self._unreported.append(work)
         self._add_up()
 
+    def take_back(self, held_tokens: float, streams: int) -> None:
+        """Notes that one of this router's requests has ended here. The next report will show that by itself."""
+        self.add(Work(0, 0, -held_tokens, -streams, -math.inf))
+
     def _add_up(self) -> None:
-        report, sent = self.report, self._unreported
-        self.prompt_tokens = report.prompt_tokens + sum(work.prompt_tokens for work in sent)  # since the report
-        self.held_tokens = report.held_tokens + sum(work.held_tokens for work in sent)
-        self.coming_streams = report.coming_streams + sum(work.streams for work in sent)
-        self.streams = report.streams + self.coming_streams
+        report, pace = self.report, self.pace
+        self.held_tokens, self.coming_streams = float(report.held_tokens), report.coming_streams
+        context_tokens, ended = float(report.coming_context_tokens), 0
+        for work in self._unreported:
+            self.held_tokens += work.held_tokens
+            self.coming_streams, ended = self.coming_streams + max(0, work.streams), ended + max(0, -work.streams)
+            context_tokens += abs(work.held_tokens) * work.streams
+        self.streams = max(0, report.streams + self.coming_streams - ended)
+        self.running_streams = min(report.streams, self.streams)
+        self.coming_streams = self.streams - self.running_streams
+        added = pace.added_seconds(self.streams - report.streams, context_tokens)
+        self.step_seconds = max(pace.empty_seconds, pace.step_seconds(report.streams) + added)  # with no prompt in it
+        self.present_step_seconds = min(self.step_seconds, pace.step_seconds(report.streams))
+        work_seconds = pace.work_seconds(report.prompt_tokens, report.prompt_pairs)
+        self._free_at = self.reported_at - report.running_seconds + self.elapsed(report.prompt_tokens, work_seconds)
+        for work in self._unreported:
+            self._free_at = max(self._free_at, work.sent_at) + self.elapsed(work.prompt_tokens, work.prompt_seconds)
 
-    def light_step_seconds(self, more_streams: int = 0) -> float:
-        """How long a step with no prompt in it takes."""
-        return self.pace.step_seconds(self.streams + more_streams)
-
-    def prompt_seconds(self, tokens: float) -> float:
-        return self.pace.prompt_seconds(tokens, self.streams)
+    def elapsed(self, tokens: float, work_seconds: float) -> float:
+        """How long it takes to compute those prompt tokens, in whole chunks beside its streams."""
+        return work_seconds + tokens / self.pace.chunk_tokens * self.step_seconds
 
     def backlog_seconds(self, now: float) -> float:
         """How long a new prompt would wait for those ahead of it."""
-        free_at = self.reported_at + self.prompt_seconds(self.report.prompt_tokens)
-        for work in self._unreported:
-            free_at = max(free_at, work.sent_at) + self.prompt_seconds(work.prompt_tokens)
-        from_others = min(1.0, self.prompt_seconds(max(0.0, self._from_others.value))) * (now - self.reported_at)
-        return max(0.0, free_at - now + from_others)
+        others = min(1.0, max(0.0, self.prompt_share.value - self._own_share.value))
+        expected = self._free_at - now + others * (now - self.reported_at)
+        return max(expected, others * COLLISION_SECONDS)
 
 
 class LoadEstimates:
     """Those of the whole fleet, with what they show of the workload."""
 
     def __init__(self) -> None:
-        self.answer_tokens = Ratio(100, 2)  # the mean length of an answer
+        self.answer_tokens = Ratio(100, 2, FEWEST_ANSWERS)  # the mean length of an answer
+        self.answer_seconds = Ratio(2, 2, FEWEST_ANSWERS)
         self.tokens_per_step = Ratio(1, 100)
         self.tokens_per_estimate = Ratio(1, 1000)  # the router has no tokenizer, and learns how far off it is
         self.most_tokens = math.inf  # of one prompt. An engine refuses a longer one at no cost
-        self._lately_reported: deque[Endpoint] = deque(maxlen=SAMPLE)
+        self.push_seconds_per_token = 0.0  # the latest that any endpoint has measured
         self._estimates: WeakKeyDictionary[Endpoint, LoadEstimate] = WeakKeyDictionary()
-        self._step_seconds = self._rank_seconds_per_token = 0.0  # the latest that any endpoint has learned
+        self._latest: StepTimeModel | None = None
+        # The latest that any endpoint has learned. Those of prompts are for a single rank.
+        self._empty_seconds = self._seconds_per_token = self._seconds_per_pair = self._seconds_per_context_token = 0.0
 
     @property
     def has_pace(self) -> bool:
         """Whether some endpoint has reported how quickly it computes a prompt."""
-        return bool(self._rank_seconds_per_token)
+        return bool(self._seconds_per_token or self._seconds_per_pair)
 
     def of(self, endpoint: Endpoint) -> LoadEstimate | None:
-        """Returns None if the endpoint makes no reports, or no endpoint has computed a prompt yet."""
+        """Returns None if the endpoint makes no reports, or no endpoint had computed a prompt by its last."""
         estimate = self._estimates.get(endpoint)
-        return estimate if estimate and estimate.pace.seconds_per_token else None
+        return estimate if estimate and (estimate.pace.seconds_per_token or estimate.pace.seconds_per_pair) else None
 
-    def has_just_reported(self, endpoint: Endpoint, now: float) -> bool:
-        return (estimate := self.of(endpoint)) is not None and now - estimate.reported_at <= FRESH_SECONDS
-
-    def just_reported(self, now: float) -> list[Endpoint]:
-        return [each for each in dict.fromkeys(self._lately_reported) if self.has_just_reported(each, now)]
-
-    def fullness(self, endpoints: Sequence[Endpoint]) -> float:
-        """About what share of their caches is held by streams that have begun."""
-        held = room = 0.0
-        for endpoint in endpoints:
-            if (estimate := self.of(endpoint)) and endpoint.identity and endpoint.identity.kv_cache_tokens:
-                held += estimate.held_tokens * estimate.report.streams / max(1, estimate.streams)
-                room += endpoint.identity.kv_cache_tokens
-        return held / room if room else 0.0
+    def of_streams(self, endpoint: Endpoint) -> LoadEstimate | None:
+        """Is `of`, but needs no prompt to have been timed."""
+        return self._estimates.get(endpoint)
 
     def learn(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
-        assert endpoint.identity
-        layout, ranks = endpoint.identity.layout, endpoint.identity.tensor_parallel_size
+        identity = endpoint.identity
+        assert identity
+        pace = self._latest = self._pace_of(identity, report)
         if estimate := self._estimates.get(endpoint):
-            self._learn_of_answers(estimate.report.totals, report.totals, now)
-            estimate.learn(report, asked_at, now)
+            self._learn_of_answers(estimate, report, now)
+            estimate.learn(report, pace, asked_at, now)
         else:
-            estimate = self._estimates[endpoint] = LoadEstimate(report, now)
-        self.most_tokens = layout.max_tokens if layout else math.inf
-        self._step_seconds = self._step_seconds if report.step_seconds is None else report.step_seconds
-        self._rank_seconds_per_token = (report.seconds_per_token or 0) * ranks or self._rank_seconds_per_token
-        known = replace(report, step_seconds=self._step_seconds, seconds_per_token=self._rank_seconds_per_token / ranks)
-        estimate.pace = StepTimeModel.of(endpoint.identity, known)
-        self._lately_reported.append(endpoint)
+            self._estimates[endpoint] = LoadEstimate(identity, report, pace, now)
+        self.most_tokens = identity.layout.max_tokens if identity.layout else math.inf
+        self.push_seconds_per_token = report.push_seconds_per_token or self.push_seconds_per_token
 
     def learn_tokens(self, counted: int, estimated: int, now: float) -> None:
         """Takes an engine's count of a prompt. One that is far off, as with an image, says nothing about the others."""
         if estimated / MOST_MISCOUNT <= counted <= estimated * MOST_MISCOUNT:
             self.tokens_per_estimate.add(counted, estimated, now)
 
-    def tokens_of(self, request: RequestState, less_cached: int = 0) -> float:
-        facts = request.facts
-        return min((facts.tokens - less_cached) * self.tokens_per_estimate.value, self.most_tokens * facts.prompts)
+    def idle_seconds(self, tokens: float, position: float) -> float:
+        """What a prompt would take on the endpoint that last reported, if that were idle."""
+        pace, pairs = self._latest, attention_pairs(position, tokens)
+        return DELIVERY_SECONDS + (pace.empty_seconds + pace.work_seconds(tokens, pairs) if pace else 0.0)
 
-    def prompt_work(self, request: RequestState, placement: Placement) -> tuple[Endpoint, float]:
-        """Returns the endpoint that computes the prompt, and the tokens that its cache probably lacks."""
-        affinity, endpoint = request.affinity, placement.endpoint
-        if isinstance(placement, Split) and not placement.local_below:
-            return placement.pair.prefill, self.tokens_of(request, affinity.shared_tokens * placement.by_affinity)
-        is_cached = isinstance(placement, Split) or affinity.last_decode == endpoint.name
-        return endpoint, self.tokens_of(request, (request.facts.tokens - affinity.new_tokens) * is_cached)
+    def tokens_of(self, facts: RequestFacts) -> float:
+        return min(facts.tokens * self.tokens_per_estimate.value, self.most_tokens * facts.prompts)
 
-    def note(self, request: RequestState, placement: Placement, now: float) -> None:
-        """Counts an attempt in the estimates of its endpoints, until their reports include it."""
-        tokens, (computer, computed) = self.tokens_of(request), self.prompt_work(request, placement)
-        self._add(placement.endpoint, Work(computed * (computer is placement.endpoint), tokens, 1, now))
-        if computer is not placement.endpoint:
-            self._add(computer, Work(computed, tokens, 0, now))
+    def _pace_of(self, identity: Identity, report: LoadReport) -> StepTimeModel:
+        """An endpoint's pace is its own where it has lately measured that, and else the fleet's."""
+        own, ranks = StepTimeModel.of(identity, report), identity.tensor_parallel_size
+        if report.step_seconds is not None and report.step_age_seconds < STALE_PACE_SECONDS:
+            self._empty_seconds = own.empty_seconds
+            self._seconds_per_context_token = own.seconds_per_context_token or self._seconds_per_context_token
+        elif not report.streams or report.step_seconds is None:
+            seconds = min(report.step_seconds or math.inf, self._empty_seconds or report.step_seconds or 0)
+            own = StepTimeModel.of(identity, msgspec.structs.replace(report, step_seconds=seconds))
+        if report.seconds_per_token and (report.token_age_seconds < STALE_PACE_SECONDS or not self.has_pace):
+            self._seconds_per_token = own.seconds_per_token * ranks
+            self._seconds_per_pair = own.seconds_per_pair * ranks or self._seconds_per_pair
+        else:
+            own = replace(
+                own, seconds_per_token=min(own.seconds_per_token or math.inf, self._seconds_per_token / ranks)
+            )
+        if own.seconds_per_pair and own.seconds_per_context_token:
+            return own
+        per_context_token = own.seconds_per_context_token or self._seconds_per_context_token or None
+        per_pair = own.seconds_per_pair or self._seconds_per_pair / ranks
+        return replace(own, seconds_per_pair=per_pair, seconds_per_context_token=per_context_token)
 
-    def _add(self, endpoint: Endpoint, work: Work) -> None:
-        if estimate := self._estimates.get(endpoint):
-            estimate.add(work)
-
-    def _learn_of_answers(self, before: Totals, after: Totals, now: float) -> None:
+    def _learn_of_answers(self, estimate: LoadEstimate, report: LoadReport, now: float) -> None:
         """Tokens made for each answer that ends is the mean length, without waiting for the long ones to end."""
+        before, after = estimate.report.totals, report.totals
         tokens, steps = after.answer_tokens - before.answer_tokens, after.answer_steps - before.answer_steps
         if tokens > 0:
             self.answer_tokens.add(tokens, after.answers - before.answers, now)
+            stream_seconds = report.streams * (now - estimate.reported_at)
+            self.answer_seconds.add(stream_seconds, after.answers - before.answers, now)
             self.tokens_per_step.add(tokens, steps, now)

@@ -12,7 +12,6 @@ class HandedOff:
     """The KV reached decode, which has begun its answer."""
 
     is_timed: bool  # whether prefill or the router has measured the transfer
-    prompt_tokens: int | None = None  # by prefill's count
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ class Reason(StrEnum):
     CACHED_PREFIX = "cached_prefix"
     PREFILL_BUSY = "prefill_busy"
     DECODE_BUSY = "decode_busy"
+    NO_GAIN = "no_gain"
     ONE_ROLE = "one_role"
     NO_PAIR = "no_pair"
     PREFILL_UNREACHABLE = "prefill_unreachable"
@@ -38,6 +39,7 @@ BY_CHOICE = {
     Reason.CACHED_PREFIX,
     Reason.PREFILL_BUSY,
     Reason.DECODE_BUSY,
+    Reason.NO_GAIN,
     Reason.ONE_ROLE,
 }
 
@@ -49,6 +51,8 @@ class Unsplit:
     endpoint: Endpoint
     reason: Reason
     is_late: bool = False  # it is not expected to meet the objectives
+    lender: Endpoint | None = None  # from which the prompt's cached prefix is moved first
+    new_share: float | None = None  # of the prompt, that is expected to be computed
 
     @property
     def endpoints(self) -> tuple[Endpoint, ...]:
@@ -62,9 +66,11 @@ class Split:
     pair: Pair
     # If set, decode is asked first, and serves alone when it has fewer tokens than this left to compute.
     local_below: int = 0
-    by_affinity: bool = False  # so prefill probably has the start of the prompt cached
     is_late: bool = False
+    lender: Endpoint | None = None  # to prefill
+    new_share: float | None = None
     may_start_early: bool = True  # from prefill's token, before the KV has landed
+    gives_up_copy: bool = False  # prefill does, once decode has the KV. The next turn can move it back
 
     @property
     def endpoints(self) -> tuple[Endpoint, ...]:
@@ -93,6 +99,10 @@ class Busy(Exception):
 
 class Asleep(Busy):
     """The request should wait for the engines to start, and not be put on the first that does."""
+
+
+class WaitsApart(Busy):
+    """The request waits for something that others do not need, so they should pass it."""
 
 
 class Late(Busy):

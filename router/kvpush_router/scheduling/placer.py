@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from kvpush_router.errors import Refusal, Unservable
 from kvpush_router.fleet.endpoint import Endpoint
@@ -10,29 +11,28 @@ from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling import blame
 from kvpush_router.scheduling.affinity import estimate_affinity
 from kvpush_router.scheduling.blame import FailedHandoff
+from kvpush_router.scheduling.cache_index import CacheIndex
 from kvpush_router.scheduling.candidates import Candidates
 from kvpush_router.scheduling.filters import Filters
+from kvpush_router.scheduling.heirs import heir_of_stream
 from kvpush_router.scheduling.latency_model import LatencyModel, Option
 from kvpush_router.scheduling.load import Reservation
-from kvpush_router.scheduling.load_estimate import LoadEstimates
+from kvpush_router.scheduling.load_estimate import LoadEstimates, Work
 from kvpush_router.scheduling.outcome import HandedOff, Outcome
 from kvpush_router.scheduling.picker import Picker
 from kvpush_router.scheduling.placement import Asleep, Busy, Placement, Split
-from kvpush_router.scheduling.prefixes import PrefixMemory
 from kvpush_router.scheduling.request import RequestFacts, RequestState
-from kvpush_router.scheduling.score import Choice, LeastDelay, Score
+from kvpush_router.scheduling.score import Choice, LeastDelay, Score, delay_of
 from kvpush_router.scheduling.slo_policy import SloPolicy
 from kvpush_router.settings import Settings
 
 
 class Placer:
     def __init__(self, settings: Settings, chance: random.Random, on_room: Callable[[], None]) -> None:
-        self._settings, self._on_room, self._memory = settings, on_room, PrefixMemory()
+        self._settings, self._on_room, self.caches = settings, on_room, CacheIndex()
         self.estimates, picker = LoadEstimates(), Picker(bool(settings.probes_per_minute), chance)
         self.candidates, self._filters = Candidates(settings, self.estimates, picker, chance), Filters(settings)
-        self._score: Score = (
-            SloPolicy(settings, self.estimates, picker, chance) if settings.has_objectives else LeastDelay()
-        )
+        self._score: Score = SloPolicy(settings, chance) if settings.has_objectives else LeastDelay(chance)
 
     @property
     def aims_at_objectives(self) -> bool:
@@ -40,8 +40,9 @@ class Placer:
         return self._settings.has_objectives and self.estimates.has_pace
 
     def begin(self, facts: RequestFacts, now: float = 0.0) -> RequestState:
-        affinity = estimate_affinity(facts.prefix, facts.tokens, self._memory)
-        return RequestState(facts, affinity, self.candidates.reason_not_to_split(facts), now)
+        affinity = estimate_affinity(facts.prefix, facts.tokens, self.caches)
+        anchors = facts.prefix.anchors() if facts.generates and facts.prompts == 1 else None
+        return RequestState(facts, affinity, self.candidates.reason_not_to_split(facts), now, anchors)
 
     def place(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
         """Places the request's next attempt, and reserves nothing. Raises Busy or a Refusal if it cannot.
@@ -49,9 +50,17 @@ class Placer:
         Only a first attempt has a choice, and only load reports can tell one candidate from another. A request that has
         no usual placement is refused whatever the score, so the fallback policy keeps its meaning.
         """
-        has_choice = request.facts.generates and not (request.is_retry or request.facts.stored_id)
-        if not (has_choice and self.estimates.has_pace):
+        if now > request.arrived_at and request.anchors:
+            request.affinity = estimate_affinity(request.facts.prefix, request.facts.tokens, self.caches)
+        request.option = None
+        if request.resumes_from and (heir := self.heir_of_stream(request, snapshot, now)):
+            return heir
+        if not (request.facts.generates and self.estimates.has_pace):
             return self._usual(request, snapshot, now)
+        model = LatencyModel(self.estimates, request, snapshot, now, self._settings.may_cross_roles)
+        if request.is_retry or request.facts.stored_id:
+            request.option = model.predict(placement := self._usual(request, snapshot, now))
+            return placement
         try:
             usual = self._usual(request, snapshot, now)
             if not all(map(self.estimates.of, usual.endpoints)):
@@ -60,27 +69,32 @@ class Placer:
             raise
         except Busy:
             usual = None
-        model = LatencyModel(self.estimates, self._settings, now, snapshot.prefills)
-        choice, options = Choice(request, usual, snapshot, model), list[Option]()
-        for candidate in self.candidates.all(choice, self._score.wants_stand_ins(now)):
-            if (option := model.predict(request, candidate)) is None:
-                continue
-            choice.seen.append(option)
-            if self._filters.allow(choice, option):
-                options.append(option)
-                if self._score.is_good_enough(choice, option):
-                    break
+        request.option = self._choose(Choice(request, usual, snapshot, model))
+        return request.option.placement
+
+    def heir_of_stream(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement | None:
+        return heir_of_stream(
+            request, snapshot, LatencyModel(self.estimates, request, snapshot, now, False), self._settings
+        )
+
+    def _choose(self, choice: Choice) -> Option:
+        choice.seen.extend(filter(None, map(choice.model.predict, self.candidates.all(choice))))
         try:
-            return self._score.pick(choice, options)
+            best = self._score.pick(choice, self._filters.allowed(choice))
         except Busy:
-            if request.is_owed and usual:  # a tenant that is owed service waits for no better moment
-                return usual
+            if choice.request.is_owed and choice.seen:  # a tenant that is owed service waits for no better moment
+                return min(choice.seen, key=partial(delay_of, choice))
             raise
+        self._filters.check_room(choice, best)
+        return best
 
     def refusal(self, snapshot: Snapshot, now: float, request: RequestState | None = None) -> str | None:
-        """Says why the request would be refused now, or else a new one that is long enough to split."""
+        """Says why the request would be refused now, or else a new one that is long enough to split.
+
+        It reserves nothing and teaches nothing, so asking does not change where any request goes.
+        """
         try:
-            self._usual(request or self.begin(RequestFacts(self._settings.min_remote_prefill_tokens)), snapshot, now)
+            self._usual(request or self.begin(RequestFacts(self._settings.short_prompt_tokens)), snapshot, now)
         except Refusal as refusal:
             return str(refusal)
         except Busy:
@@ -89,19 +103,24 @@ class Placer:
 
     def reserve(self, request: RequestState, placement: Placement, now: float = 0.0) -> Reservation:
         """Counts the attempt as load on its endpoints, and remembers where its prompt went."""
-        self._memory.remember(request.facts.prefix, placement.endpoint.name)
-        if self._settings.uses_load_reports and request.facts.generates:
-            self.estimates.note(request, placement, now)
-            self._score.note(request, placement)
-        return Reservation(placement, request.facts.tokens, self._on_room)
+        facts, option = request.facts, request.option
+        if request.anchors:
+            keeps_copy = isinstance(placement, Split) and not (placement.local_below or placement.gives_up_copy)
+            for endpoint in placement.endpoints if keeps_copy else [placement.endpoint]:
+                self.caches.note_sent(endpoint, request.anchors.hashes, now)
+        reservation = Reservation(placement, facts.tokens, self._on_room, facts.sequences)
+        if not option and placement.lender and (estimate := self.estimates.of_streams(placement.endpoint)):
+            estimate.add(Work(0, 0, self.estimates.tokens_of(facts), 1, now))  # a stream that is handed over
+        elif option and option.placement is placement:
+            reservation.on_release = option.add_to_estimates(self.estimates.tokens_of(facts), facts.sequences, now)
+            self._score.note(option)
+        return reservation
 
     def report(self, request: RequestState, placement: Placement, outcome: Outcome, now: float) -> list[FailedHandoff]:
         """Updates the pairs' health and the request's state. Returns the handoffs that are now known to have failed."""
         if isinstance(placement, Split) and isinstance(outcome, HandedOff):
             request.prefilled_on = placement.pair.prefill
             placement.pair.health.record_push(request.facts.tokens, outcome.is_timed, now)
-            if self._settings.uses_load_reports and outcome.prompt_tokens:
-                self.estimates.learn_tokens(outcome.prompt_tokens, request.facts.tokens, now)
             if not self._settings.probes_per_minute:
                 placement.pair.health.clear_failures()
         return blame.record_outcome(request, placement, outcome, now)

@@ -1,8 +1,6 @@
-"""Recognises prompts that an endpoint has probably cached, in bounded memory and with no tokenizer.
+"""Describes a prompt by hashes of its first bytes, so that it can be found in the engines' caches with no tokenizer.
 
-A prompt's hashes depend on its content alone, so every router computes the same ones and sends it the same way. Each
-router's own memory only adds to that: it knows how much of a prompt it has seen before, and where it sent that prompt
-when load ruled out the usual endpoint.
+The hashes depend on the content alone, so every router computes the same ones.
 """
 
 import hashlib
@@ -10,10 +8,14 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvpush_connector.handoff.messages import Anchors
+
 CHUNK_BYTES = 512
-LAST_CHUNKS = 4
+LAST_CHUNKS = 2
 HEAD_BYTES = 1024
-MOST_REMEMBERED = 100_000
+KEY_BITS = 2**52 - 1  # so that an anchor is exact in any JSON parser
+# The numbers of chunks after which every prompt has an anchor: 1, 2, 4, 8, and then four for each doubling.
+GRID = sorted({1, 2, 4, 8, 12, *(steps << power for power in range(2, 18) for steps in (4, 5, 6, 7))})
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,32 @@ class Prefix:
     history: int  # the bytes before the newest question, which the endpoint that last answered has cached
     session: int | None = None  # a hash of the client's own name for its session, which may hold several conversations
     scope: int = 0  # a strong hash of its salt. A CRC can be made to collide, which would show another tenant's prompts
+    opening: int = 0  # the bytes that `conversation` covers
 
     @property
-    def own_key(self) -> int | None:
+    def own_anchor(self) -> int | None:
         """Tells its conversation from all others. A plain prompt with no session has none."""
         is_plain = self.conversation == self.head and self.session is None
-        return None if is_plain else hash((self.scope, self.conversation or 0, self.session or 0))
+        return None if is_plain else hash((self.scope, self.conversation or 0, self.session or 0)) & KEY_BITS
+
+    def all_anchors(self) -> list[int]:
+        """Returns the anchor of each chunk. Each has its place in it, so only CRCs of one length can collide."""
+        scope = self.scope
+        return [(place << 32 | crc) ^ scope for place, crc in enumerate(self.chain)]
+
+    def anchors(self) -> Anchors | None:
+        """Returns the few that an endpoint keeps.
+
+        The last ones match a prompt that continues this one. Those on the grid match one that shares only its start,
+        and show how much is left once the endpoint has evicted its end.
+        """
+        chunks, own = len(self.chain), self.own_anchor
+        counts = {each for each in GRID if each <= chunks} | set(range(max(1, chunks - LAST_CHUNKS + 1), chunks + 1))
+        ends = {(each - 1 << 32 | self.chain[each - 1]) ^ self.scope: each * CHUNK_BYTES for each in counts}
+        if own is not None and self.size:
+            ends[own] = self.opening or self.size
+        hashes = tuple(sorted(ends, key=ends.__getitem__))
+        return Anchors(hashes, tuple(map(ends.__getitem__, hashes)), self.size, own, self.history > 0) if ends else None
 
 
 NO_PREFIX = Prefix(0, (), None, None, 0)
@@ -55,7 +77,7 @@ def hash_prefix(
     view, running, starts = memoryview(prompt), zlib.crc32(salt), range(0, len(prompt) - CHUNK_BYTES, CHUNK_BYTES)
     chain = [running := zlib.crc32(prompt[start : start + CHUNK_BYTES], running) for start in starts]
     head = chain[HEAD_BYTES // CHUNK_BYTES - 1] if len(prompt) > HEAD_BYTES else None
-    scope = int.from_bytes(hashlib.sha256(salt).digest()[:8])
+    scope = int.from_bytes(hashlib.sha256(salt).digest()[:8]) & KEY_BITS
     session_hash = zlib.crc32(session, zlib.crc32(salt)) if session else None
     if not turns:
         return Prefix(size, chain, head, head, 0, session_hash, scope)
@@ -64,36 +86,4 @@ def hash_prefix(
     first_answer = next((number for number in answers if number and not turns[number - 1].is_answer), None)
     opening = view if first_answer is None else view[: turns[first_answer].offset]
     history = turns[min(answers[-1] + 1, len(turns) - 1)].offset if answers else 0
-    return Prefix(size, chain, head, zlib.crc32(opening, zlib.crc32(salt)), history, session_hash, scope)
-
-
-class PrefixMemory:
-    """Remembers which decode endpoint recent prompts went to. When it is full, it drops the older half."""
-
-    def __init__(self) -> None:
-        self._newer: dict[int, str] = {}
-        self._older: dict[int, str] = {}
-
-    def remember(self, prefix: Prefix, decode: str) -> None:
-        """Stores a few of the prompt's hashes.
-
-        The last ones match a prompt that continues this one. Those at each power of two match a prompt that shares only
-        its start.
-        """
-        chain = prefix.chain
-        for running in (*(chain[2**power - 1] for power in range(len(chain).bit_length())), *chain[-LAST_CHUNKS:]):
-            self._newer[running ^ prefix.scope] = decode
-        if prefix.own_key is not None:
-            self._newer[prefix.own_key] = decode
-        if len(self._newer) >= MOST_REMEMBERED // 2:
-            self._older, self._newer = self._newer, {}
-
-    def recall(self, prefix: Prefix) -> tuple[int, str | None]:
-        """Returns how many of the prompt's first bytes were seen before, and the decode endpoint that they went to."""
-        for place in reversed(range(len(prefix.chain))):
-            if decode := self.decode_of(prefix.chain[place] ^ prefix.scope):
-                return (place + 1) * CHUNK_BYTES, decode
-        return 0, None
-
-    def decode_of(self, key: int) -> str | None:
-        return self._newer.get(key) or self._older.get(key)
+    return Prefix(size, chain, head, zlib.crc32(opening, zlib.crc32(salt)), history, session_hash, scope, len(opening))

@@ -3,7 +3,7 @@
 Requests wait here and not on an engine, because a request that waits on an engine may hold KV, and cannot be moved.
 
 Tenants take turns as `fair_share` says. Without tenants, all requests belong to one. A tenant's requests go by their
-priority, and then in order of arrival, in three lines.
+priority, and then in order of arrival, in three lines. In an overload that makes clients give up, the newest go first.
 """
 
 import bisect
@@ -14,14 +14,17 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from kvpush_router.scheduling.fair_share import FairShare
+from kvpush_router.scheduling.load import FEW
+from kvpush_router.scheduling.load_estimate import Ratio
 
+MANY_LEAVE = 0.2
 _place = attrgetter("priority", "number")
 
 
 class Line(Enum):
-    PINNED = auto()  # only one endpoint can serve these, so they hold up no other request, of any tenant
-    ON_TIME = auto()
+    APART = auto()  # these wait for one endpoint, or for very much room, so they hold up no request of any tenant
     LATE = auto()  # for the objectives. These hold up none of their tenant's requests that are not
+    ON_TIME = auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -43,11 +46,11 @@ class _Lines:
 
     def __init__(self) -> None:
         self.by_kind: dict[Line, list[Waiter]] = {line: [] for line in Line}
-        self.pinned, self.on_time, self.late = self.by_kind.values()
+        self.apart, self.late, self.on_time = self.by_kind.values()
         self.size = 0
 
     def __len__(self) -> int:
-        return len(self.pinned) + len(self.on_time) + len(self.late)
+        return len(self.apart) + len(self.on_time) + len(self.late)
 
     def add(self, waiter: Waiter) -> None:
         bisect.insort(self.by_kind[waiter.line], waiter, key=_place)
@@ -65,6 +68,7 @@ class Queue:
         self._lines: dict[str, _Lines] = {}  # of the tenants that have a request waiting
         self._count = self._bytes = 0
         self._numbers = itertools.count()
+        self._leaving = Ratio(0, 20)  # the share of waits that end because the client has left
 
     def __len__(self) -> int:
         return self._count
@@ -97,11 +101,16 @@ class Queue:
         if lines.by_kind[waiter.line][:1] == [waiter] and self._count > 1:
             self.wake_first()
 
-    def note_late(self, waiter: Waiter) -> None:
-        if waiter.line is Line.ON_TIME:
+    def note_wait_ended(self, has_left: bool, now: float) -> None:
+        """Takes each request that was placed after a wait, or whose client left meanwhile."""
+        self._leaving.add(has_left, 1, now)
+
+    def move(self, waiter: Waiter, line: Line) -> None:
+        """No request goes back to a line that it has left, or two lines' first could wake each other for ever."""
+        if line.value < waiter.line.value:
             lines = self._lines[waiter.tenant]
             lines.remove(waiter)
-            waiter.line = Line.LATE
+            waiter.line = line
             lines.add(waiter)
             self.wake_first()
 
@@ -116,12 +125,18 @@ class Queue:
         if not self._lines:
             return
         for lines in self._lines.values():
-            if lines.pinned:
-                lines.pinned[0].wake()
+            for waiter in lines.apart[:FEW]:
+                waiter.wake()
         if tenants := self._wanting_turns():
             lines = self._lines[min(tenants, key=self._fair_share.standing)]
-            for waiter in (*lines.on_time[:1], *lines.late[:1]):
-                waiter.wake()
+            for line in filter(None, (lines.on_time, lines.late)):
+                self._next_in(line).wake()
+
+    def _next_in(self, line: list[Waiter]) -> Waiter:
+        """While clients are leaving, the oldest request would be served just as its own does. So the newest goes."""
+        if self._leaving.value < MANY_LEAVE:
+            return line[0]
+        return line[bisect.bisect_right(line, line[0].priority, key=attrgetter("priority")) - 1]
 
     def _wanting_turns(self) -> list[str]:
         return [tenant for tenant, lines in self._lines.items() if lines.on_time or lines.late]

@@ -1,12 +1,17 @@
 """A request as the scheduler sees it: what its body says, and what has been tried for it."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from kvpush_connector.handoff.messages import Anchors
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair
 from kvpush_router.scheduling.affinity import Affinity
 from kvpush_router.scheduling.placement import Reason
 from kvpush_router.scheduling.prefixes import NO_PREFIX, Prefix
+
+if TYPE_CHECKING:
+    from kvpush_router.scheduling.latency_model import Option
 
 
 @dataclass(slots=True)
@@ -24,6 +29,7 @@ class RequestFacts:
     priority: int = 0
     prompts: int = 1
     sequences: int = 1  # over all its prompts
+    most_answer_tokens: int | None = None  # of each of those, if the request says
     cites_media: bool = False  # by uuid alone, so only an endpoint that has been sent that media can serve it
 
     def tokens_within(self, most_tokens: int) -> int:
@@ -39,7 +45,9 @@ class RequestState:
     affinity: Affinity
     unsplit_reason: Reason | None  # why it should not be split, or why its last handoff failed
     arrived_at: float = 0.0
+    anchors: Anchors | None = None  # none for a batch of prompts
     is_owed: bool = False  # it came when its tenant had had less than its share, and had no other request waiting
+    option: "Option | None" = None  # what was predicted for its latest placement
     failed_pairs: list[Pair] = field(default_factory=list)
     avoided: list[Endpoint] = field(default_factory=list)
     doubted: list[Endpoint] = field(default_factory=list)  # the siblings of lost endpoints, which are a last resort
@@ -50,6 +58,11 @@ class RequestState:
     suspects: list[tuple[Pair, Reason]] = field(default_factory=list)
     unexplained_errors: int = 0
     suspicion: int = 0
+
+    @property
+    def cached_share(self) -> float:
+        """Of its prompt, that was sent before. That is its history, or as much as some endpoint is known to have."""
+        return self.affinity.shared_tokens / max(1, self.facts.tokens)
 
     @property
     def is_retry(self) -> bool:

@@ -3,12 +3,14 @@
 import random
 from collections.abc import Callable
 
+from kvpush_connector.cache_report import CacheReport, Heir
 from kvpush_connector.load_report import LoadReport
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.demand import DemandMeter, MeteredDemand
 from kvpush_router.scheduling.fair_share import FairShare
 from kvpush_router.scheduling.handle import RequestHandle
+from kvpush_router.scheduling.heirs import heirs_of
 from kvpush_router.scheduling.placer import Placer
 from kvpush_router.scheduling.queue import Queue
 from kvpush_router.scheduling.request import RequestFacts
@@ -22,6 +24,7 @@ class Scheduler:
         most_bytes = settings.body_memory_mib * 2**19 if settings.has_tenants else MAX_QUEUED_BYTES
         self.queue = Queue(settings.max_queued_requests, min(most_bytes, MAX_QUEUED_BYTES), self.fair_share)
         self.placer = Placer(settings, chance or random.Random(), self.queue.wake_first)
+        self._settings = settings
         self.probing, self._queue_seconds = bool(settings.probes_per_minute), settings.queue_seconds
 
     def submit(
@@ -37,3 +40,9 @@ class Scheduler:
     def learn_load(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
         self.placer.estimates.learn(endpoint, report, asked_at, now)
         self.queue.wake_first()
+
+    def learn_cache(self, endpoint: Endpoint, report: CacheReport, asked_at: float) -> None:
+        self.placer.caches.learn(endpoint, report, asked_at)
+
+    def heirs_of(self, leaving: Endpoint, snapshot: Snapshot) -> tuple[Heir, ...]:
+        return heirs_of(leaving, snapshot, self.placer.estimates, self._settings)

@@ -1,17 +1,26 @@
-"""The last step of a placement: which of the options that passed the filters is taken."""
+"""The last step of a placement: which of the options that passed the filters is taken.
 
+Without objectives, that is the one that adds the least delay, its own and others' together.
+"""
+
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvpush_connector.load_report import FREEZE_SECONDS
 from kvpush_router.fleet.member import load_poll_seconds
 from kvpush_router.fleet.snapshot import Snapshot
-from kvpush_router.scheduling.latency_model import LatencyModel, Option
+from kvpush_router.scheduling.latency_model import Answering, Computing, LatencyModel, Option
 from kvpush_router.scheduling.placement import Busy, Placement
 from kvpush_router.scheduling.request import RequestState
 
 POLLS_AHEAD = 1.2  # an endpoint is given work to last until its next report, and a little longer
-SMALL_GAIN_SECONDS = 0.1  # for which a conversation does not leave its cache
+FIRST_TOKEN_WEIGHT = 1.5  # of a first token that takes twice as long, against whole answers that do
+FREEZE_WEIGHT = 25  # one long pause in a stream is worse than many short ones
+REPEAT_WEIGHT = 60  # work that is done again holds up the first tokens of later requests, and evicts their sessions
+SLOW_ENGINE = 2  # times another's step
+SMALL_GAIN_SECONDS = 0.1  # of its first token, for which a conversation does not leave its cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +31,7 @@ class Choice:
     usual: Placement | None  # none if its usual endpoints are full
     snapshot: Snapshot
     model: LatencyModel
-    seen: list[Option] = field(default_factory=list)  # so far, with those that a filter has removed
+    seen: list[Option] = field(default_factory=list)  # with those that a filter has removed
 
     @property
     def now(self) -> float:
@@ -35,39 +44,65 @@ class Choice:
 
 
 class Score(Protocol):
-    def is_good_enough(self, choice: Choice, option: Option) -> bool:
-        """Whether the later candidates need not be looked at."""
-
-    def pick(self, choice: Choice, options: Sequence[Option]) -> Placement:
+    def pick(self, choice: Choice, options: Sequence[Option]) -> Option:
         """Raises Busy, or Late if the request should wait behind those that are on time."""
 
-    def wants_stand_ins(self, now: float) -> bool:
-        """Whether decode endpoints that have no stream should count as prefill."""
-
-    def note(self, request: RequestState, placement: Placement) -> None:
+    def note(self, option: Option) -> None:
         """Learns that an attempt has been sent."""
 
 
+def first_token_weight(model: LatencyModel) -> float:
+    """A wait counts by what it adds to the first token's time, and a stall by what it adds to a whole answer's.
+
+    With equal weights, a chat's prompt would queue for seconds to spare each of many streams a moment.
+    """
+    return 1 + FIRST_TOKEN_WEIGHT * model.estimates.answer_seconds.value / model.least_first_token_seconds
+
+
+def delay_of_computing(model: LatencyModel, it: Computing) -> float:
+    own = it.work_seconds + first_token_weight(model) * (it.first_token_seconds - it.work_seconds)
+    steps = max(1, it.new_tokens / it.estimate.pace.chunk_tokens)
+    stall = it.work_seconds + FREEZE_WEIGHT * max(0, it.work_seconds - steps * FREEZE_SECONDS)
+    return own + it.stalled_streams * stall + REPEAT_WEIGHT * it.repeated_seconds
+
+
+def delay_of_answering(it: Answering) -> float:
+    own = it.seconds * (1 + FREEZE_WEIGHT * it.estimate.frozen_share.value)
+    return own + it.others_seconds + REPEAT_WEIGHT * it.evicted_seconds
+
+
+def delay_of(choice: Choice, option: Option) -> float:
+    """In seconds, some of them weighted."""
+    model, homes, answering = choice.model, choice.request.affinity.homes, option.answering
+    leaves_home = bool(homes) and option.placement.endpoint not in homes
+    waits = first_token_weight(model) * (option.room_seconds + SMALL_GAIN_SECONDS * leaves_home)
+    delay = delay_of_computing(model, option.computing) + delay_of_answering(answering) + waits
+    if option.handoff_seconds and (passing := model.answering(option.placement.endpoints[0])):
+        # A split answer also sits out the prompts that its endpoint has yet to compute.
+        behind = answering.estimate.backlog_seconds(choice.now) - option.computing.first_token_seconds
+        # Prefill's copy evicts less than one that stays, since the next prompt takes the same room.
+        delay += max(option.handoff_seconds, behind) + REPEAT_WEIGHT * passing.evicted_seconds / 2
+    return delay
+
+
+def jittered(delay: float, chance: random.Random) -> float:
+    """Routers then choose differently between equals, and do not all send to one endpoint."""
+    return delay * (1 + 0.01 * chance.random())
+
+
 class LeastDelay:
-    """The score without objectives. It takes the usual placement if that can start now, and else the soonest."""
+    def __init__(self, chance: random.Random) -> None:
+        self._chance = chance
 
-    def is_good_enough(self, choice: Choice, option: Option) -> bool:
-        return option.placement is choice.usual and not option.room_seconds and not choice.request.is_owed
-
-    def pick(self, choice: Choice, options: Sequence[Option]) -> Placement:
-        def seconds(option: Option) -> float:
-            """A decode endpoint's streams count a little too, through its step time, and so break ties."""
-            has_cache = option.placement is choice.usual and choice.request.affinity.conversation is not None
-            return (
-                option.room_seconds + option.first_token_seconds + option.step_seconds - SMALL_GAIN_SECONDS * has_cache
-            )
-
+    def pick(self, choice: Choice, options: Sequence[Option]) -> Option:
         if not options:
             raise Busy
-        return min(options, key=seconds).placement
+        # With fixed roles, requests follow the pairing plan for as long as its engines keep up with the others.
+        first, quickest = options[0], min(each.answering.token_seconds for each in options)
+        is_quick = not first.room_seconds and first.answering.token_seconds <= SLOW_ENGINE * quickest
+        if first.placement is choice.usual and is_quick and not choice.request.is_owed:
+            return first
+        return min(options, key=lambda each: jittered(delay_of(choice, each), self._chance))
 
-    def wants_stand_ins(self, now: float) -> bool:
-        return False
-
-    def note(self, request: RequestState, placement: Placement) -> None:
+    def note(self, option: Option) -> None:
         pass

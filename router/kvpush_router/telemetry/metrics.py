@@ -1,7 +1,7 @@
 """The router's Prometheus metrics."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
@@ -84,6 +84,8 @@ class Metrics:
         self.unsplit = counter("unsplit_requests", "Requests served on one engine by choice.", "reason")
         self.stand_ins = counter("stand_in_requests", "Requests whose prefill leg went to a decode engine.")
         self.late = counter("late_requests", "Requests placed where they were not expected to meet the objectives.")
+        cache_use = counter("cached_tokens", "Prompt tokens that were sent before, by what became of them.", "use")
+        self._cache_use = [cache_use.labels(use) for use in ("reused", "moved", "recomputed")]
         self.broken_streams = counter("broken_streams", "Streams that ended with the router's error event.")
         self._resumed = counter("resumed_streams", "Times that a stream went on, on another engine.", "cause")
         self.stalled_clients = counter("stalled_clients", "Clients cut off for not reading or uploading.", "phase")
@@ -135,6 +137,11 @@ class Metrics:
             self._tenant_requests.labels(label := self._label_of(tenant), result).inc()
             self._tenant_tokens.labels(label, "prompt").inc(prompt_tokens)
             self._tenant_tokens.labels(label, "completion").inc(answer_tokens)
+
+    def count_cache_use(self, tokens: Sequence[int]) -> None:
+        for series, count in zip(self._cache_use, tokens, strict=True):
+            if count:
+                series.inc(count)
 
     def time_stages(self, stages: Mapping[Any, float], is_streamed: bool) -> None:
         for stage, seconds in stages.items():

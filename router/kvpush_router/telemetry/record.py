@@ -16,6 +16,14 @@ class Tokens(NamedTuple):
     are_estimated: bool = False
 
 
+class CacheUse(NamedTuple):
+    """What became of the part of a prompt that was sent before, in tokens."""
+
+    reused: int  # found in the cache of the engine that needed it
+    moved: int  # from another engine's cache
+    recomputed: int  # an estimate, since only the router knows what was sent before, and only in bytes
+
+
 class Served(NamedTuple):
     """The attempt that gave the client its first byte, or the last one if none did."""
 
@@ -40,4 +48,5 @@ class Record:
     resumed_on: Endpoint | None = None
     attempt_ids: list[str] = field(default_factory=list)
     tokens: Tokens = field(default_factory=Tokens)
+    cache_use: CacheUse | None = None  # if its engine has said
     has_error_event: bool = False

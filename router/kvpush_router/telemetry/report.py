@@ -37,6 +37,7 @@ class Reporter:
     settings: Settings
     metrics: Metrics
     count_ended: Callable[[str], None]  # takes how a request ended, for the resource's status
+    count_cache_use: Callable[[int, int, int], None]  # likewise
     token_seconds: Ratio = field(default_factory=lambda: Ratio(0.03, 10))  # the pace of the latest answers
 
     def report(self, record: Record) -> None:
@@ -56,6 +57,9 @@ class Reporter:
     def _count(self, record: Record, stages: dict[Stage, float], first_token_seconds: float | None) -> None:
         result, tokens = _result(record, first_token_seconds, self.settings), record.tokens
         self.metrics.count_generation(record.tenant, result, tokens.prompt, tokens.answer)
+        if use := record.cache_use:
+            self.metrics.count_cache_use(use)
+            self.count_cache_use(*use)
         is_clients_doing = result is Result.LEFT or (result is Result.ERROR and 400 <= record.status < 500)
         if not is_clients_doing:
             self.count_ended("failed" if result is Result.ERROR else result)
@@ -81,6 +85,7 @@ def _fields(record: Record, stages: dict[Stage, float], first_token_seconds: flo
         "prompt_tokens": record.tokens.prompt,
         "completion_tokens": record.tokens.answer,
         "tokens_estimated": record.tokens.are_estimated or None,
+        **{f"{how}_tokens": count for how, count in (record.cache_use._asdict() if record.cache_use else {}).items()},
         "slowest": max(stages, key=stages.__getitem__).value,
         **{f"{stage}_ms": round(1e3 * seconds, 1) for stage, seconds in stages.items()},
         "first_token_ms": first_token_seconds and round(1e3 * first_token_seconds, 1),
