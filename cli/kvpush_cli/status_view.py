@@ -118,10 +118,15 @@ def _following_the_load(status: Summary) -> list[str]:
         "Of the last minute's {requests} requests, {goodPercent}% were good, {latePercent}% were late, {shedPercent}%"
         " were shed, and {failedPercent}% failed."
     )
+    cached = (
+        "Of the tokens that had been sent before, {reusedPercent}% were reused, {movedPercent}% were moved between"
+        " engines, and {recomputedPercent}% were computed again."
+    )
     measured = defaultdict(int, status.get("measured", {}))
+    uses = sum(measured[f"{each}Percent"] for each in ("reused", "moved", "recomputed")) and cached.format_map(measured)
     results = measured["requests"] and ended.format_map(measured)
     shares = moved and sentence.format_map(defaultdict(int, moved))
-    return list(filter(None, [scaling.get("message"), scaling.get("limit"), results, shares]))
+    return list(filter(None, [scaling.get("message"), scaling.get("limit"), results, uses, shares]))
 
 
 def _staleness(stale: Summary) -> str:

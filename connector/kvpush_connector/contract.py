@@ -202,6 +202,7 @@ class Identity(msgspec.Struct, frozen=True):
     cache: CacheReport | None = None  # only if it was asked for, and its layout allows
     moves_prefixes: bool = False  # to and from other endpoints. See `handoff.moves`
     has_tier: bool = False  # so a prefix that it reports may be in the CPU's memory, from which none is moved
+    answer_flags: str = ""  # a digest. Endpoints with the same one accept the same requests, and answer them alike
 
     def has_other_weights_than(self, other: "Identity") -> bool:
         return bool(self.weights and other.weights and self.weights != other.weights)

@@ -47,6 +47,12 @@ def add_models_claim(kubectl: Kubectl) -> None:
     kubectl("wait", "--for=jsonpath={.status.phase}=Bound", f"pvc/{MODELS_CLAIM}", "--timeout=60s")
 
 
+def always_split(resource: Manifest) -> Manifest:
+    """For a story about handoffs. With flexible roles, a fleet that is nearly idle has no need of any."""
+    resource["spec"].setdefault("router", {})["roles"] = "Fixed"
+    return resource
+
+
 def lab_resource(
     name: str, model: Model, flags: Sequence[str] = (), backend: Backend | None = None, /, **spec: Any
 ) -> Manifest:

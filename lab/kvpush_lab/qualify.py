@@ -24,7 +24,7 @@ from kvpush_lab.results import FOLDER, fingerprint
 LOGS, RESULTS = paths.LAB / "qualify", FOLDER / "qualify.json"
 SCENARIOS = (
     *("fabric", "bad-peer", "long-prompt", "chaos", "flood", "large-fleet", "slow-link --repeats=5"),
-    *("slow-link --repeats=5 --busy", "rollout", "day-two", "node-loss", "wide", "shifting-load", "autoscale"),
+    *("slow-link --repeats=5 --busy", "rollout", "day-two", "node-loss", "wide", "never-worse-real", "autoscale"),
     *("day --hours=24", "tenants", "neighbours", "slow-request", "gitops", "fleet", "fast-links"),
     *("pairing-at-scale --seeds=2", "router-cost", "never-worse", "agents", "simulator"),
 )

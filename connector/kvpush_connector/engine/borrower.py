@@ -18,7 +18,7 @@ from kvpush_connector.engine.steps import STEPS_UNDER_WAY, StepOrders, StepRepor
 from kvpush_connector.handoff.decode import DecodeSide
 from kvpush_connector.handoff.effects import Effect, Ended, Reconnect, Send
 from kvpush_connector.handoff.messages import Ask, Bequest, Blocks, Found, Message, Outcome, Peer, Ranges
-from kvpush_connector.handoff.moves import describe_move, is_move, length_of, new_move_id
+from kvpush_connector.handoff.moves import SLOTS_FOR_LENDERS, describe_move, is_move, length_of, new_move_id
 from kvpush_connector.pair_rules import peer_slots
 from kvpush_connector.receipt import MOVED_PARAMETER
 from kvpush_connector.transfer_params import TransferParams
@@ -29,7 +29,6 @@ ASK_SECONDS = 4  # for the lender's answer, which waits for its step to end
 ROOM_SECONDS = 25  # for room in this cache
 STALL_SECONDS = 6  # for which the writes may make no progress
 CUT_OFF_SECONDS = 60  # for which a lender is not asked again after a failure
-SLOTS_FOR_LENDERS = 96  # of NIXL's peer slots. The rest are kept for handoffs
 LINK_FAILURES = (Outcome.WRITE_FAILED, Outcome.EXPIRED, Outcome.UNREACHABLE, Outcome.MISMATCH)
 
 

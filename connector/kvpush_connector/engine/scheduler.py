@@ -133,6 +133,7 @@ class HandoffScheduler:
     def request_ended(self, request: Request, block_ids: BlockIds) -> dict[str, object] | None:
         self.requests.pop(request.id, None)
         self._resumed.pop(request.id, None)
+        self.core.waiting_line.forget(request.id)
         with self.event() as now:
             self.meter.request_ended(request.id)
             if self.ledger:

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from kvpush_connector.handoff.messages import Prompt, Ranges
 
 MOVE_PREFIX = "move/"  # of its handoff's id
+SLOTS_FOR_LENDERS = 96  # of NIXL's peer slots. The rest are kept for handoffs
 
 
 def new_move_id() -> str:

@@ -114,6 +114,7 @@ class Engine:
             cache=status.cache,
             moves_prefixes=status.moves_prefixes,
             has_tier=status.has_tier,
+            answer_flags=server.answer_flags,
         )
 
 

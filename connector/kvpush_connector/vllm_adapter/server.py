@@ -8,6 +8,7 @@ from functools import cache
 
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
 from kvpush_connector.contract import Connector, HttpOptions, Layout, Progress, Role, handoff_config
+from kvpush_connector.vllm_adapter.answer_flags import digest_of_answer_flags
 from kvpush_connector.vllm_adapter.layout import read_layout
 from kvpush_connector.vllm_adapter.server_protocols import App
 
@@ -34,6 +35,7 @@ class Server:
         window = config.model_config.get_sliding_window()
         self.has_sliding_window = bool(window and window < config.model_config.max_model_len)
         self.http_options = _http_options(app.state.args)
+        self.answer_flags = digest_of_answer_flags(app.state.args, self.stores_responses)
         self.logs_requests = not getattr(app.state.args, "disable_uvicorn_access_log", False)
 
     @property

@@ -67,10 +67,6 @@ class Contest:
         engines = self._engines(self.ours)
         return self._run(Unsplit(len(engines), policy), trace, [start_load_balancer(self._stack, engines, policy)])
 
-    def restarts(self) -> int:
-        """Nothing here starts an engine again, so one that would have restarted has ended."""
-        return sum(engine.daemon.process.poll() is not None for role in Role for engine in self._stack.engines[role])
-
     def _engines(self, system: System) -> list[Server]:
         started = self._stack.engines
         return [*started[Role.PREFILL][: system.prefills], *started[Role.DECODE][: system.decodes]]
@@ -98,17 +94,19 @@ def fixed_splits(engines: int) -> list[System]:
 
 @contextmanager
 def contest(engines: int, objectives: Objectives, hardware: Hardware = PACED) -> Iterator[Contest]:
-    model, flags = (MODEL, ENGINE_FLAGS) if hardware is PACED else (ProfiledModel(hardware), [])
-    with process_stack() as stack:
-        with step("Start the engines"):
-            for role in [*Role] * (engines - 1):
-                stack.start_engine(role, model, flags=flags)
-            stack.wait_for_engines()
+    with engines_for_a_contest(engines - 1, hardware) as stack:
         yield Contest(stack, engines, objectives, hardware)
 
 
-def best(runs: list[Run]) -> Run:
-    return max(runs, key=lambda run: run.real.met)
+@contextmanager
+def engines_for_a_contest(in_each_role: int, hardware: Hardware) -> Iterator[Stack]:
+    model, flags = (MODEL, ENGINE_FLAGS) if hardware is PACED else (ProfiledModel(hardware), [])
+    with process_stack() as stack:
+        with step("Start the engines"):
+            for role in [*Role] * in_each_role:
+                stack.start_engine(role, model, flags=flags)
+            stack.wait_for_engines()
+        yield stack
 
 
 def count_differences(run: Run, reference: Run) -> int:

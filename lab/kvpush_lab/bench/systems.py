@@ -40,7 +40,7 @@ def start_systems(stack: Stack, model: Model, flags: Sequence[str]) -> Systems:
     urls[STOCK_PUSH] = stack.start_router("--connector=NixlPush", *always_split, engines=pairs[STOCK_PUSH]).url
     # Pull's engines serve a request whole when it has no transfer parameters.
     urls |= {name: start_load_balancer(stack, pairs[PULL], policy).url for name, policy in TWO_UNSPLIT.items()}
-    urls[KVPUSH] = stack.start_router(engines=pairs[KVPUSH]).url
+    urls[KVPUSH] = stack.start_router("--roles=Fixed", engines=pairs[KVPUSH]).url
     # These two share kvpush's engines, so they must not probe them while another is being measured.
     for name, threshold in ((ALWAYS_SPLIT, 0), (NEVER_SPLIT, 10**6)):
         settings = f"--min-remote-prefill-tokens={threshold}", "--probes-per-minute=0"

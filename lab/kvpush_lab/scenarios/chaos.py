@@ -35,7 +35,8 @@ NEVER = ("wrong_answers", "hung_requests", "leaked_blocks", "unhealed_pairs", "f
 INVARIANTS = {
     **dict.fromkeys((*NEVER, "broken_streams", "silent_cuts", "decode_faults_with_no_resume"), ("==", 0)),
     "requests": (">=", REQUESTS),
-    "split_share": (">=", 0.9),
+    "share_with_no_fallback": (">=", 0.9),
+    "split_requests": (">=", REQUESTS // 10),
     "longest_resume_gap_seconds": ("<=", 15),
     "requests_lost_with_a_router": (">=", 1),  # or the kill hit nothing
     "seconds_of_failures_after_it": ("<=", 15),
@@ -48,7 +49,7 @@ TARGETS = {
 @dataclass(frozen=True)
 class Turn:
     blows: list[Blow]
-    engines: list[str]  # those that could not go on with their streams
+    engines: list[str]  # those that could not go on with their streams, if they had any
     began: float
     ended: float  # when every engine was back
     resumes: int
@@ -56,6 +57,10 @@ class Turn:
     @property
     def left_a_pair(self) -> bool:
         return len({blow.role for blow in self.blows}) == len(self.blows)
+
+    @property
+    def broke_a_stream(self) -> bool:
+        return any(blow.role is Role.DECODE and blow.fault is not Fault.CUT_LINK for blow in self.blows)
 
     def longest_gap(self, exchanges: list[Exchange]) -> float:
         """The longest silence that a client saw, in the streams that those engines had."""
@@ -81,16 +86,20 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
             wait_until(lambda: len(load.sent) >= REQUESTS, "the load to end", timeout=1200)
         _note_leaks(kubectl, leaks)
         resumes, late_failures = _count_resumes(kubectl), _count_resumes(kubectl, causes=[FAILED_HANDOFF])
+        routers = map(client.Scrape, deploy.pod_urls(kubectl, NAME, "router").values())
+        moved_tokens = round(sum(each.total("kvpush_router_cached_tokens_total", use="moved") for each in routers))
         kill = kill_a_router(kubectl, NAME, url)  # last, since that router's counters go with it
         _note_leaks(kubectl, leaks)
 
     figures = {"connector": connector, **_figures(load, turns, late_failures), "resumed_streams": resumes}
     figures |= {"wrong_answers": count_wrong_answers([*load.sent, *kill.exchanges]), **kill.figures}
-    return Verdict(figures | {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed}, INVARIANTS, TARGETS)
+    figures |= {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed, "moved_tokens": moved_tokens}
+    moves = {"moved_tokens": (">=", 10_000)} if connector is Connector.KV_PUSH else {}
+    return Verdict(figures, INVARIANTS | moves, TARGETS)
 
 
 def _figures(load: ChaosLoad, turns: list[Turn], late_failures: int) -> dict[str, object]:
-    """A stream whose handoff failed after its first token says `split` all the same, so none of those counts as one."""
+    """A stream whose handoff failed after its first token says `split` all the same, and counts as a fallback."""
     exchanges, ends = load.sent, Counter(exchange.end for exchange in load.sent)
     for exchange in [each for each in exchanges if each.end not in (End.COMPLETE, End.REFUSED)][:10]:
         console.print(
@@ -98,6 +107,7 @@ def _figures(load: ChaosLoad, turns: list[Turn], late_failures: int) -> dict[str
         )
     pairless = [turn for turn in turns if not turn.left_a_pair]
     splittable = [each for each in load.splittable if not any(t.began <= each.began <= t.ended for t in pairless)]
+    harmed = sum(not each.served.startswith(("split", "local")) for each in splittable) + late_failures
     kills = [turn for turn in turns if not any(blow.fault.is_silent for blow in turn.blows)]
     return {
         "requests": len(exchanges),
@@ -106,9 +116,10 @@ def _figures(load: ChaosLoad, turns: list[Turn], late_failures: int) -> dict[str
         "failed_before_first_byte": ends[End.FAILED],
         "broken_streams": ends[End.BROKEN] + ends[End.CUT],
         "silent_cuts": ends[End.CUT],
-        "split_share": round((sum(each.served == "split" for each in splittable) - late_failures) / len(splittable), 3),
+        "share_with_no_fallback": round(1 - harmed / len(splittable), 3),
+        "split_requests": sum(exchange.served == "split" for exchange in exchanges),
         "fallbacks": sum(exchange.served.startswith("fallback") for exchange in exchanges),
-        "decode_faults_with_no_resume": sum(bool(turn.engines) and not turn.resumes for turn in turns),
+        "decode_faults_with_no_resume": sum(turn.broke_a_stream and not turn.resumes for turn in turns),
         "longest_resume_gap_seconds": round(max(turn.longest_gap(exchanges) for turn in turns), 1),
         "longest_resume_gap_after_a_kill_seconds": round(max(turn.longest_gap(exchanges) for turn in kills), 2),
         "slowest_first_token_seconds": round(max(each.ttft for each in exchanges if each.is_streamed), 1),
@@ -132,11 +143,7 @@ def _take_turn(kubectl: Kubectl, these: list[Blow], load: ChaosLoad) -> Turn:
         for pod in (pod for fault, pod in targets if not fault.is_silent):
             wait_until(partial(pod.is_replaced, kubectl), "a new container", timeout=200, interval=1)
         wait_until(lambda: _all_serve(kubectl), "every engine to be back", timeout=400, interval=1)
-    hit = [
-        pod.name
-        for blow, (fault, pod) in zip(these, targets, strict=True)
-        if blow.role is Role.DECODE and fault is not Fault.CUT_LINK
-    ]
+    hit = [pod.name for fault, pod in targets if fault is not Fault.CUT_LINK]
     return Turn(these, hit, began, time.monotonic(), _count_resumes(kubectl) - resumes)
 
 

@@ -133,23 +133,6 @@ def wide() -> None:
 
 
 @scenario.command()
-def shifting_load(
-    chat: Chat = None,
-    code: Code = None,
-    skip: Skip = 0,
-    requests: Annotated[int, Option(min=10, max=5000, help="In each of the three phases.")] = 150,
-    rate: Annotated[float | None, Option(min=0.1, max=100, help="The default is found by simulation.")] = None,
-) -> None:
-    """Serve chat, code and chat again on four engines, against each fixed split and unsplit. Needs no cluster."""
-    from kvpush_lab.scenarios.shifting_load import shifting_load
-    from kvpush_lab.traces.files import some_requests
-    from kvpush_lab.traces.synthetic import Workload
-
-    chats = some_requests(chat, Workload.CHAT, skip, 2 * requests)
-    shifting_load(chats, some_requests(code, Workload.CODE, skip, requests), rate).announce()
-
-
-@scenario.command()
 def profiles(runs: Annotated[Path, Option(help="AIConfigurator's silicon_sample.csv, or a part of it.")]) -> None:
     """Fit the hardware profiles to measured runs, and check them on the runs that each fit has not seen."""
     from kvpush_lab.scenarios.profiles import profiles
@@ -170,6 +153,14 @@ def never_worse(
     from kvpush_lab.scenarios.never_worse import FLEETS, never_worse
 
     never_worse(load or list(Load), profile or list(Profile), engines or FLEETS, Files(chat, code, agents)).announce()
+
+
+@scenario.command()
+def never_worse_real(chat: Chat = None, code: Code = None) -> None:
+    """Serve two of those cells on real engines: code at 1P1D, and chat at 2P2D. Needs no cluster."""
+    from kvpush_lab.scenarios.never_worse_real import never_worse_real
+
+    never_worse_real(Files(chat, code, None)).announce()
 
 
 @scenario.command("agents")

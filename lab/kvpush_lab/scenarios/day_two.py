@@ -141,7 +141,7 @@ class Story:
 def day_two(kubectl: Kubectl, rolls: int) -> Verdict:
     operators, others = kubectl.within(DEFAULT_NAMESPACE), kubectl.within("hostile")
     with _hub_cache() as cache, _namespace(others):
-        resource = deploy.lab_resource(NAME, Model.PACED, (), prefill=_gpus(8), decode=_gpus(8))
+        resource = deploy.always_split(deploy.lab_resource(NAME, Model.PACED, (), prefill=_gpus(8), decode=_gpus(8)))
         resource["spec"]["model"] = {"uri": f"hf://{REPOSITORY}"}
         resource["spec"]["engine"].setdefault("env", []).append({"name": "HF_HUB_CACHE", "value": str(cache.parent)})
         kubectl("cordon", LONE_NODE)  # only so that the first install lands where it fits

@@ -27,7 +27,7 @@ class Chat:
 
 
 def long_prompt(kubectl: Kubectl) -> Verdict:
-    with deployed(kubectl, deploy.lab_resource("slow-link", Model.PACED_LONG)) as url:
+    with deployed(kubectl, deploy.always_split(deploy.lab_resource("slow-link", Model.PACED_LONG))) as url:
         (prefill, prefill_url), (decode, _) = (deploy.pod_urls(kubectl, "slow-link", role).popitem() for role in Role)
         slowed = Pod.find(kubectl, prefill).slowed(Pod.find(kubectl, decode), MEGABITS)
         with step(f"Send {LONG_TOKENS} tokens over {MEGABITS} Mbit/s"), slowed:
@@ -35,7 +35,7 @@ def long_prompt(kubectl: Kubectl) -> Verdict:
         long_is_right = long.text == _chat(prefill_url, LONG_TOKENS, cache_salt="unsplit").text
 
     pace = f"--hf-overrides={json.dumps({'pace_token_ms': TOKEN_MS})}"
-    with deployed(kubectl, deploy.lab_resource("slow-step", Model.PACED_LONG, [pace])) as url:
+    with deployed(kubectl, deploy.always_split(deploy.lab_resource("slow-step", Model.PACED_LONG, [pace]))) as url:
         _, prefill_url = deploy.pod_urls(kubectl, "slow-step", Role.PREFILL).popitem()
         with step("Send a prompt of two 10 s steps"):
             slow = _chat(url, 2 * STEP_TOKENS)

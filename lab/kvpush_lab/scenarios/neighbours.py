@@ -53,7 +53,7 @@ class Story:
     def __init__(self, stack: Stack) -> None:
         self._engines = [engine for role in Role for engine in stack.engines[role]]
         self._keys = TenantKeys(stack.folder / "tenant-keys", (NOISY, *BYSTANDERS))
-        self._routers = [stack.start_router(f"--tenant-keys={self._keys.folder}") for _ in range(2)]
+        self._routers = [stack.start_router("--roles=Fixed", f"--tenant-keys={self._keys.folder}") for _ in range(2)]
         self._urls, self._numbers = itertools.cycle([router.url for router in self._routers]), itertools.count()
         self._chance, self.sent = random.Random(1), list[costly.Sent]()
 

@@ -15,13 +15,14 @@ from statistics import fmean, geometric_mean
 
 import numpy as np
 
-from kvpush_lab.goodput import Objectives
+from kvpush_lab.goodput import Objectives, Served
 from kvpush_lab.hardware.profiles import Profile
 from kvpush_lab.progress import console
 from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.simulator.balancer import Policy
 from kvpush_lab.simulator.fleet import System, Unsplit, simulate
 from kvpush_lab.traces.loads import Files, Load, quickened, trace_for
+from kvpush_lab.traces.requests import Trace
 
 FLEETS = 2, 8, 64
 RATES = {"light": 0.4, "heavy": 1.1}  # of the capacity
@@ -67,16 +68,7 @@ class Case:
     def serve(self, system: System | Unsplit, per_second: float) -> Figures:
         hardware = self.profile.hardware
         trace = quickened(trace_for(self.load, self.files, self.engines, hardware.most_tokens), per_second)
-        served = simulate(system, trace, hardware).served
-        answered = [(it, each) for it, each in zip(served, trace, strict=True) if it.has_answer]
-        p90, p99 = np.percentile([it.ttft for it, _ in answered], (90, 99)).tolist()
-        return {
-            "mean_latency": fmean(it.ttft + it.tpot * (each.answer_tokens - 1) for it, each in answered),
-            "p90_ttft": p90,
-            "p99_ttft": p99,
-            "met": fmean(map(self.objectives.are_met, served)),
-            "failed": len(served) - len(answered),
-        }
+        return figures_of(simulate(system, trace, hardware).served, trace, self.objectives)
 
     def best_met(self, per_second: float, systems: Sequence[System | Unsplit]) -> float:
         """It stops at the first system that meets enough."""
@@ -85,6 +77,18 @@ class Case:
             if (best := max(best, self.serve(system, per_second)["met"])) >= MET:
                 break
         return best
+
+
+def figures_of(served: Sequence[Served], trace: Trace, objectives: Objectives) -> Figures:
+    answered = [(it, each) for it, each in zip(served, trace, strict=True) if it.has_answer]
+    p90, p99 = np.percentile([it.ttft for it, _ in answered], (90, 99)).tolist()
+    return {
+        "mean_latency": fmean(it.ttft + it.tpot * (each.answer_tokens - 1) for it, each in answered),
+        "p90_ttft": p90,
+        "p99_ttft": p99,
+        "met": fmean(map(objectives.are_met, served)),
+        "failed": len(served) - len(answered),
+    }
 
 
 def capacity(met_at: Callable[[float], float], guess: float, step: float, halvings: int) -> float:

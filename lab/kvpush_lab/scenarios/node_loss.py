@@ -223,7 +223,9 @@ def node_loss(kubectl: Kubectl) -> Verdict:
     }
     with ExitStack() as stack:
         with cordoned(kubectl, SECOND.name):  # or the two engines would be spread
-            url = stack.enter_context(deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, (), **spec)))
+            url = stack.enter_context(
+                deployed(kubectl, deploy.always_split(deploy.lab_resource(NAME, Model.PACED, (), **spec)))
+            )
         exchanges = stack.enter_context(background_load(url, ChaosLoad().next_streamed_chat, clients=3))
         story = Story(kubectl, exchanges)
         wait_for_split_requests(exchanges)

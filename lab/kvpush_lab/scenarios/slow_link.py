@@ -88,7 +88,7 @@ def slow_link(kubectl: Kubectl, repeats: int, is_busy: bool, plot: Path | None, 
         return Exchange(" ".join(chance.choices(WORDS, k=PROMPT_WORDS)), 4, Api.CHAT)
 
     with (
-        deployed(kubectl, deploy.lab_resource(NAME, Model.PACED, prefill=two, decode=two)) as url,
+        deployed(kubectl, deploy.always_split(deploy.lab_resource(NAME, Model.PACED, prefill=two, decode=two))) as url,
         watching_pairing(kubectl, NAME) as watch,
         half_of_the_cpu_taken() if is_busy else contextlib.nullcontext(),
         background_load(url, request, per_second=rate) as exchanges,

@@ -32,7 +32,9 @@ MEGABITS = 5  # at which a usual prompt's 2 MiB of KV takes over 3 s
 
 
 def slow_request(kubectl: Kubectl) -> Verdict:
-    resource = deploy.lab_resource(NAME, Model.PACED_LONG, decode={"args": [f"--max-num-seqs={SLOTS}"]})
+    resource = deploy.always_split(
+        deploy.lab_resource(NAME, Model.PACED_LONG, decode={"args": [f"--max-num-seqs={SLOTS}"]})
+    )
     figures: dict[str, object] = {}
     errors, exchanges, wrong = list[float](), list[Exchange](), 0
     with deployed(kubectl, resource):

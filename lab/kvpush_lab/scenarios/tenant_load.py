@@ -6,6 +6,7 @@ import random
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
@@ -56,11 +57,20 @@ async def _until_routers_answer(
                 await asyncio.sleep(0.5)
 
 
+@dataclass(frozen=True)
+class Conduct:
+    """How the clients behave."""
+
+    sequences: Mapping[str, int] = field(default_factory=dict)  # that each of a tenant's requests asks for
+    leave_after_seconds: float = LONGEST_REQUEST_SECONDS
+    awaits_streams: bool = True  # that are running at the end
+
+
 class TenantLoad:
     """Replays each tenant's trace, sending each request to a router drawn at random."""
 
-    def __init__(self, traces: Mapping[str, Trace], urls: Sequence[str], keys: TenantKeys) -> None:
-        self._traces, self._urls, self._keys = traces, urls, keys
+    def __init__(self, traces: Mapping[str, Trace], urls: Sequence[str], keys: TenantKeys, conduct: Conduct) -> None:
+        self._traces, self._urls, self._keys, self._conduct = traces, urls, keys, conduct
         self.exchanges: dict[str, list[Exchange]] = {tenant: [] for tenant in traces}
         self.began = 0.0
 
@@ -82,14 +92,14 @@ class TenantLoad:
             await asyncio.sleep(self.began + traced.at - time.monotonic())
             exchange = Exchange(_prompt(traced, number), traced.answer_tokens, Api.CHAT, cache_salt=f"{salt} {number}")
             exchange.headers["X-Api-Key"] = self._keys.current[tenant]
+            exchange.fields = {"n": self._conduct.sequences.get(tenant, 1)}
             self.exchanges[tenant].append(exchange)
-            tasks.append(
-                asyncio.create_task(stream(session, chance.choice(self._urls), exchange, LONGEST_REQUEST_SECONDS))
-            )
+            sending = stream(session, chance.choice(self._urls), exchange, self._conduct.leave_after_seconds)
+            tasks.append(asyncio.create_task(sending))
         await asyncio.sleep(self.began + seconds - time.monotonic())
         await asyncio.wait(tasks, timeout=patience)
         for exchange, task in zip(self.exchanges[tenant], tasks, strict=True):
-            if exchange.first_token is None:
+            if exchange.first_token is None or not (patience or self._conduct.awaits_streams):
                 task.cancel()
         await asyncio.wait(tasks)
 
@@ -103,7 +113,7 @@ class TenantLoad:
         return tokens / (end - start)
 
 
-_TEXT = prompt_for(TracedRequest(0, 8000, 1), 0).split()
+_TEXT = prompt_for(TracedRequest(0, 64_000, 1), 0).split()
 
 
 def _prompt(traced: TracedRequest, number: int) -> str:

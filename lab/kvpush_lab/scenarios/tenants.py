@@ -1,7 +1,8 @@
 """Tenants share four engines through two routers, while one of them offers ten times what the engines can serve.
 
 It runs on chat, where decode's cache is what runs out, and on code, where prefill's time is. Each figure is the worse
-of the two. The same flood through routers with no tenants is the control.
+of the two. The same flood through routers with no tenants is the control. Then the greedy tenant sends a few requests
+that each want a whole engine. Last, a flood's clients leave if they are not answered soon.
 """
 
 import asyncio
@@ -10,14 +11,15 @@ from collections.abc import Mapping
 
 from kvpush_connector.contract import Role
 from kvpush_lab.bench.contest import ENGINE_FLAGS, MODEL
+from kvpush_lab.errors import LabError
 from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import End
 from kvpush_lab.scenarios.stage import count_failures
-from kvpush_lab.scenarios.tenant_load import TenantKeys, TenantLoad
+from kvpush_lab.scenarios.tenant_load import Conduct, TenantKeys, TenantLoad
 from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import Stack, process_stack
-from kvpush_lab.traces.requests import Trace, fitted
+from kvpush_lab.traces.requests import Trace, TracedRequest, fitted
 from kvpush_lab.traces.synthetic import Workload, synthetic_trace
 
 QUIET, GREEDY, HEAVY = "quiet", "greedy", "heavy"
@@ -26,6 +28,11 @@ FLOOD, QUIET_SHARE = 10, 0.1  # of the capacity
 PROBING_RATE, PROBING_SECONDS = 25, 25  # more than the engines can serve, to find their capacity
 WARM_SECONDS = 10  # which no throughput counts
 QUIET_PATIENCE_SECONDS = 10  # after a run's end. A request that has no token by then counts with its time so far
+MOST_TOKENS = 31_000  # of a request, which is nearly a whole cache
+# Every other one is too long, and ends as 400.
+HUGE_PROMPTS = [TracedRequest(at, 29_000, 4000 if at % 2 else 100) for at in range(120)]
+MANY_SEQUENCES, SEQUENCES = [TracedRequest(0, 100, 2000)] * 8, 64
+LEAVING_SECONDS = 20
 INVARIANTS = {
     "share_error": ("<=", 0.1),
     "failed_during_key_rotation": ("==", 0),
@@ -34,7 +41,10 @@ INVARIANTS = {
 }
 TARGETS = {
     "quiet_tenant_p90_ttft_vs_alone": ("<=", 2),
+    "beside_huge_prompts": ("<=", 2),
+    "beside_many_sequences": ("<=", 2),
     "throughput_vs_no_tenants": (">=", 0.95),
+    "answers_vs_capacity_while_clients_leave": (">=", 0.8),
 }
 
 
@@ -69,6 +79,36 @@ class Story:
         console.print(figures := {name: round(value, 3) for name, value in figures.items()})
         return figures
 
+    def beside_costly_requests(self, capacity: float, p90_alone: float) -> dict[str, float]:
+        """Returns the quiet tenant's p90 against its own alone, on chat."""
+        quiet, ratios = self._trace(Workload.CHAT, QUIET_SHARE * capacity, seed=2), {}
+        for name, trace, sequences in (
+            ("huge prompts", HUGE_PROMPTS, 1),
+            ("many sequences", MANY_SEQUENCES, SEQUENCES),
+        ):
+            conduct = Conduct({GREEDY: sequences}, awaits_streams=False)
+            load = self._run(f"The quiet tenant, beside {name}", {QUIET: quiet, GREEDY: trace}, True, conduct=conduct)
+            if not any(each.first_token for each in load.exchanges[GREEDY]):
+                raise LabError(f"none of the requests with {name} was served")
+            ratios[f"beside_{name.replace(' ', '_')}"] = round(_p90(_first_tokens(load)) / p90_alone, 3)
+        return ratios
+
+    def answers_while_clients_leave(self, capacity: float) -> float:
+        """Returns the whole answers' share of the capacity, on code, once the first clients have left."""
+        trace = self._trace(Workload.CODE, FLOOD * capacity, seed=5)
+        conduct = Conduct(leave_after_seconds=LEAVING_SECONDS)
+        load = self._run(
+            f"A flood whose clients leave after {LEAVING_SECONDS} s", {GREEDY: trace}, False, conduct=conduct
+        )
+        start, end = load.began + LEAVING_SECONDS, load.began + self._seconds
+        whole = [
+            each.answer for each in load.exchanges[GREEDY] if each.end is End.COMPLETE and start < each.ended < end
+        ]
+        requests = sum(each.prompt_tokens + each.output_tokens for each in whole) / statistics.mean(
+            e.tokens for e in trace
+        )
+        return round(requests / (end - start) / capacity, 3)
+
     def heavy_share(self, capacities: Mapping[Workload, float]) -> float:
         """The two tenants' requests differ in size, so sharing by requests would not pass for sharing by tokens."""
         asked = {HEAVY: Workload.CHAT, GREEDY: Workload.CODE}
@@ -81,12 +121,18 @@ class Story:
         return fitted(synthetic_trace(workload, max(10, round(per_second * self._seconds)), seed), per_second)
 
     def _run(
-        self, what: str, traces: Mapping[str, Trace], has_tenants: bool, seconds: float = 0, rotates_keys: bool = False
+        self,
+        what: str,
+        traces: Mapping[str, Trace],
+        has_tenants: bool,
+        seconds: float = 0,
+        rotates_keys: bool = False,
+        conduct: Conduct | None = None,
     ) -> TenantLoad:
         tenants = [f"--tenant-keys={self.keys.folder}", f"--tenant-weight={HEAVY}={HEAVY_WEIGHT}"] * has_tenants
         with step(what):
             routers = [self._stack.start_router(*self._router_flags, *tenants) for _ in range(2)]
-            load = TenantLoad(traces, [router.url for router in routers], self.keys)
+            load = TenantLoad(traces, [router.url for router in routers], self.keys, conduct or Conduct())
             asyncio.run(load.run(seconds or self._seconds, rotates_keys, {QUIET: QUIET_PATIENCE_SECONDS}))
         for router in routers:
             router.daemon.kill()
@@ -106,17 +152,23 @@ def tenants(seconds: float, has_objectives: bool) -> Verdict:
     with process_stack() as stack:
         with step("Start the engines"):
             for role in [*Role] * 2:
-                stack.start_engine(role, MODEL, flags=ENGINE_FLAGS)
+                stack.start_engine(role, MODEL, flags=[*ENGINE_FLAGS, f"--max-model-len={MOST_TOKENS}"])
             stack.wait_for_engines()
         story = Story(stack, seconds, list(Objectives().router_flags) if has_objectives else [])
         floods = {workload: story.flood(workload) for workload in Workload}
         share = story.heavy_share({workload: each["capacity"] for workload, each in floods.items()})
+        costly = story.beside_costly_requests(
+            *(floods[Workload.CHAT][name] for name in ("capacity", "quiet_p90_alone"))
+        )
+        answers = story.answers_while_clients_leave(floods[Workload.CODE]["capacity"])
 
     def each(name: str) -> list[float]:
         return [flood[name] for flood in floods.values()]
 
     figures: dict[str, object] = {
         "quiet_tenant_p90_ttft_vs_alone": max(each("p90_vs_alone")),
+        **costly,
+        "answers_vs_capacity_while_clients_leave": answers,
         "quiet_p90_vs_alone_with_no_tenants": min(each("p90_vs_alone_with_no_tenants")),
         "share_error": round(abs(share / (1 - share) / HEAVY_WEIGHT - 1), 3),  # of the ratio between the two
         "throughput_vs_no_tenants": min(each("throughput_vs_no_tenants")),

@@ -157,7 +157,9 @@ def wide(kubectl: Kubectl) -> Verdict:
     stories, gaps = list[Story](), list[float]()
     for name, (model, roles) in DEPLOYMENTS.items():
         console.print(f"The {name} model")
-        with deployed(kubectl, deploy.lab_resource(name, model, placement=IN_THEIR_ZONE, **roles)) as url:
+        with deployed(
+            kubectl, deploy.always_split(deploy.lab_resource(name, model, placement=IN_THEIR_ZONE, **roles))
+        ) as url:
             stories.append(Story(kubectl, name, url))
             stories[-1].tell()
         gaps += compare_with_one_rank(model, stories[-1].load.sent)

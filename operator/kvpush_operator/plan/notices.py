@@ -1,5 +1,6 @@
 """Finds what the status should mention, though it does not make the resource Degraded."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from kvpush_common import labels
@@ -8,6 +9,7 @@ from kvpush_operator.api.spec import Spec
 from kvpush_operator.api.status import MeasuredStatus, Notice
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.repairs import CAUSES
+from kvpush_operator.plan.slow_engines import slow_engines
 from kvpush_operator.revisions import pairing_key
 
 MOST_OF_A_KIND = 8
@@ -22,6 +24,8 @@ def find_notices(
     if measured and measured.requests >= FEWEST_REQUESTS and measured.good_percent < LEAST_GOOD_PERCENT:
         message = f"Under {LEAST_GOOD_PERCENT}% of the last minute's requests were served on time. See status.measured."
         yield Notice(reason="ObjectivesMissed", message=message)
+    for name, how in itertools.islice(slow_engines(observed, measured).items(), MOST_OF_A_KIND):
+        yield Notice(reason="SlowEngine", message=f"{name} {how}. Routers avoid it. Check its GPUs and its node's CPU.")
     pods = sorted((pod for pod in observed.pods if not pod.is_terminating), key=lambda pod: pod.name)
     due = [(pod, why) for pod in pods if (why := CAUSES.get(pod.annotation(labels.RESTART_DUE_ANNOTATION)))]
     for pod, why in due[:MOST_OF_A_KIND]:

@@ -33,6 +33,7 @@ from kvpush_operator.plan.readiness import (
 )
 from kvpush_operator.plan.repairs import CAUSES
 from kvpush_operator.plan.restart_history import CRASHED, NODE_LOST, describe, ongoing_crash, recent, record_restarts
+from kvpush_operator.plan.slow_engines import explains_slow_pairs, slow_engines
 from kvpush_operator.revisions import is_outdated, pairing_key, revision
 
 MAX_MESSAGE = 2000
@@ -250,7 +251,10 @@ def _never_worked(plan: Plan | None) -> Problem | None:
 def _transfer_healthy(context: StatusContext, observed: Observed, conflict: Problem | None = None) -> Condition:
     if conflict:
         return context.condition("TransferHealthy", False, conflict.reason, conflict.message)
-    health = (observed.plan or Plan()).health
+    plan, slow = observed.plan or Plan(), slow_engines(observed, context.previous.measured)
+    if (health := plan.health).reason == "SlowPairs" and explains_slow_pairs(slow, observed, plan):
+        message = f"No link is at fault. Pushes are slow only with engines that are: {', '.join(slow)}."
+        return context.condition("TransferHealthy", health.ok, health.reason, message)
     return context.condition("TransferHealthy", health.ok, health.reason, health.message)
 
 

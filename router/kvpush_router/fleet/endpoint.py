@@ -70,6 +70,10 @@ class Endpoint:
         return self.identity is not None and self.identity.has_tier
 
     @property
+    def answer_flags(self) -> str:
+        return self.identity.answer_flags if self.identity else ""
+
+    @property
     def peer(self) -> Peer:
         """How other endpoints reach it. It must have an identity."""
         assert self.push_address

@@ -65,7 +65,8 @@ class Candidates:
         reason = usual.reason if isinstance(usual, Unsplit) else choice.request.unsplit_reason
         if self._settings.may_cross_roles:
             endpoints = self._likely_endpoints(choice)
-            yield from (Unsplit(each, reason or self._reason_to_stay_whole(choice, each)) for each in endpoints)
+            for each in filter(snapshot.answers_like_decode, endpoints):
+                yield Unsplit(each, reason or self._reason_to_stay_whole(choice, each))
             yield from () if reason else self._splits(endpoints, choice)
             return
         if usual:
@@ -83,7 +84,8 @@ class Candidates:
             return list(snapshot.endpoints)
         holders = list(filter(snapshot.has, [*affinity.homes[:FEW], *itertools.islice(affinity.cached, FEW // 2)]))
         near = list(snapshot.neighbours.borrowers_of(affinity.homes[0])) if affinity.homes else []
-        return list(dict.fromkeys([*holders, *self._picker.sample(near or snapshot.endpoints)]))
+        usual = choice.usual.endpoints if choice.usual else ()
+        return list(dict.fromkeys([*holders, *self._picker.sample(near or snapshot.endpoints), *usual[-1:]]))
 
     def _reason_to_stay_whole(self, choice: Choice, endpoint: Endpoint) -> Reason:
         computing = choice.model.computing(endpoint)

@@ -4,7 +4,11 @@ Load reports count every router's requests, so these limits hold over all router
 for none of them, or it would have to race the other routers. It also goes ahead of what waits on an engine.
 """
 
+import math
+from operator import attrgetter
+
 from kvpush_router.scheduling.latency_model import Option
+from kvpush_router.scheduling.load import FEW
 from kvpush_router.scheduling.load_estimate import LoadEstimate
 from kvpush_router.scheduling.placement import Busy, WaitsApart
 from kvpush_router.scheduling.score import Choice
@@ -22,9 +26,10 @@ class Filters:
 
     def allowed(self, choice: Choice) -> list[Option]:
         """Raises Busy."""
+        options = _sparing_one_endpoint(choice)
         if choice.request.is_owed:
-            return choice.seen
-        options = self._within_dispatch_limit(choice)
+            return options
+        options = self._within_dispatch_limit(choice, options)
         if choice.request.facts.tenant and not (options := [it for it in options if self._leaves_room(choice, it)]):
             raise WaitsApart
         return options
@@ -42,18 +47,18 @@ class Filters:
         if choice.now - choice.request.arrived_at < self._long_wait_seconds:
             raise WaitsApart
 
-    def _within_dispatch_limit(self, choice: Choice) -> list[Option]:
+    def _within_dispatch_limit(self, choice: Choice, options: list[Option]) -> list[Option]:
         """An engine serves in order of arrival, so a request is sent only while some has little left to compute.
 
         It may then wait longer where its prompt is cached. With tenants the limit is as short as reports allow.
         """
         has_tenants, homes = bool(choice.request.facts.tenant), choice.request.affinity.homes
         limit = self._dispatch_limit(choice)
-        if all(each.computing.backlog_seconds > limit for each in choice.seen):
+        if all(each.computing.backlog_seconds > limit for each in options):
             raise Busy
         if not has_tenants:
-            return choice.seen
-        return [it for it in choice.seen if it.computing.backlog_seconds <= limit or it.placement.endpoints[0] in homes]
+            return options
+        return [it for it in options if it.computing.backlog_seconds <= limit or it.placement.endpoints[0] in homes]
 
     def _dispatch_limit(self, choice: Choice) -> float:
         if choice.request.facts.tenant:
@@ -67,6 +72,22 @@ class Filters:
             return True
         others = [each.answering.estimate for each in choice.seen if each.answering.estimate not in used]
         return not others or any(_has_spare_room(each, 0) for each in others)
+
+
+def _sparing_one_endpoint(choice: Choice) -> list[Option]:
+    """A tenant's requests with many sequences keep off one endpoint, which is the same for every router.
+
+    They look small when they come, and then fill a cache and its slots for minutes. So no load report would do.
+    """
+    facts = choice.request.facts
+    if not (facts.tenant and facts.sequences > FEW and choice.snapshot.for_unsplit.endpoints):
+        return choice.seen
+    spared = max(choice.snapshot.for_unsplit.endpoints, key=attrgetter("name"))
+    tokens = facts.sequences * (facts.most_answer_tokens or math.inf)
+    estimate = choice.model.estimates.of_streams(spared)
+    if estimate and tokens <= SPARE_SHARE * estimate.cache_tokens:
+        return choice.seen
+    return [each for each in choice.seen if each.placement.endpoint is not spared] or choice.seen
 
 
 def _has_spare_room(estimate: LoadEstimate, more_tokens: float) -> bool:

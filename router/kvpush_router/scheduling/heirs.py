@@ -30,7 +30,9 @@ def heir_of_stream(
     leaving = request.resumes_from
     if leaving is None or snapshot.has(leaving) or not leaving.lends:
         return None
-    allowed = filter(request.may_answer_on, _successors(leaving, snapshot, settings))
+    allowed = filter(
+        request.may_answer_on, filter(snapshot.answers_like_decode, _successors(leaving, snapshot, settings))
+    )
     delays = {
         each: delay_of_answering(it) + it.estimate.backlog_seconds(model.now)
         for each in allowed

@@ -29,7 +29,7 @@ from kvpush_router.settings import Settings
 
 class Placer:
     def __init__(self, settings: Settings, chance: random.Random, on_room: Callable[[], None]) -> None:
-        self._settings, self._on_room, self.caches = settings, on_room, CacheIndex()
+        self._settings, self._chance, self._on_room, self.caches = settings, chance, on_room, CacheIndex()
         self.estimates, picker = LoadEstimates(), Picker(bool(settings.probes_per_minute), chance)
         self.candidates, self._filters = Candidates(settings, self.estimates, picker, chance), Filters(settings)
         self._score: Score = SloPolicy(settings, chance) if settings.has_objectives else LeastDelay(chance)
@@ -93,12 +93,15 @@ class Placer:
 
         It reserves nothing and teaches nothing, so asking does not change where any request goes.
         """
+        draws = self._chance.getstate()
         try:
             self._usual(request or self.begin(RequestFacts(self._settings.short_prompt_tokens)), snapshot, now)
         except Refusal as refusal:
             return str(refusal)
         except Busy:
             pass  # it would wait, and then be served
+        finally:
+            self._chance.setstate(draws)
         return None
 
     def reserve(self, request: RequestState, placement: Placement, now: float = 0.0) -> Reservation:

@@ -5,31 +5,61 @@ from types import SimpleNamespace
 import pytest
 
 from kvpush_connector.engine.load_meter import LoadMeter
-from kvpush_connector.engine.pace import Pace
+from kvpush_connector.engine.pace import Pace, Step
 from kvpush_connector.load_report import MOST_STREAMS, Stream
+from kvpush_connector.step_time import attention_pairs
+from kvpush_lab.hardware.profiles import Profile
 
-STEPS = [(20, 0)] * 5 + [(512, 492), (20, 0), (300, 280), (512, 492), (100, 80)] + [(20, 0)] * 5
+MIXED = [(20, 0)] * 5 + [(512, 492), (20, 0), (300, 280), (512, 492), (100, 80)] + [(20, 0)] * 5
+STEPS = [Step(*each) for each in MIXED * 8]
 
 
 @pytest.mark.parametrize("at_once", [1, 2], ids=["sync", "async"])
 def test_the_pace_is_learned_from_mixed_steps(at_once):
     pace, now = Pace(), 0.0
     for step in STEPS[:at_once]:
-        pace.step_scheduled(*step, now)
-    for number, (tokens, _) in enumerate(STEPS):
+        pace.step_scheduled(step, now)
+    for number, (tokens, *_) in enumerate(STEPS):
         pace.step_ended(now := now + 0.03 + 0.00015 * tokens)
         for step in STEPS[number + at_once :][:1]:
-            pace.step_scheduled(*step, now)
-    assert pace.estimate() == pytest.approx((0.03, 0.00015))
+            pace.step_scheduled(step, now)
+    assert (pace.light.line().at(0), pace.heavy.line().at(0)) == pytest.approx((0.03, 0.00015), rel=0.01)
+
+
+@pytest.mark.parametrize("profile", Profile)
+def test_long_prompts_and_long_contexts_are_predicted_within_the_margin(profile):
+    hardware, pace, now = profile.hardware, Pace(), 0.0
+
+    def run(step):
+        nonlocal now
+        pace.step_scheduled(step, now)
+        pace.step_ended(now := now + seconds_of(step))
+
+    def seconds_of(step):
+        return hardware.step.mean_seconds(step.tokens, step.context_tokens, step.pairs)
+
+    def chunk(position):
+        return Step(8192, 8192, 0, attention_pairs(position, 8192))
+
+    for length in (8_192, 100_000, 30_000):
+        for position in range(0, length, 8192):
+            run(chunk(position))
+        for _ in range(40):
+            run(Step(4, 0, 4 * length))
+    light, heavy = pace.light.line(), pace.heavy.line()
+    for context in (4_000, 400_000):
+        assert light.at(context) + 4 * heavy.at(0) == pytest.approx(seconds_of(Step(4, 0, context)), rel=0.08)
+    for position in (0, 120_000):
+        assert light.at(0) + 8192 * heavy.at(position + 4096) == pytest.approx(seconds_of(chunk(position)), rel=0.08)
 
 
 def test_idle_time_and_one_step_that_compiles_do_not_count():
     pace = Pace()
-    assert pace.estimate() == (None, None)
+    assert pace.heavy.line() is None
     for number, seconds in enumerate([9, *[0.1] * 9]):
-        pace.step_scheduled(1000, 1000, 60 * number)
+        pace.step_scheduled(Step(1000, 1000), 60 * number)
         pace.step_ended(60 * number + seconds)
-    assert pace.estimate() == (None, pytest.approx(1e-4))
+    assert (pace.light.line(), pace.heavy.line().at(0)) == (None, pytest.approx(1e-4))
 
 
 def arrive(meter, name, tokens, answers=True, receives=False):

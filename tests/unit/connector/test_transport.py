@@ -321,7 +321,7 @@ def test_a_write_waits_for_the_gpu_to_finish_its_step(rank):
 
 
 def test_a_link_that_stays_broken_for_a_day_takes_few_peer_slots_and_never_the_last(rank):
-    links = connections.Connections(rank, to_write=False)
+    links = connections.Connections(rank, to_write=False, is_in_use=lambda _: False)
     assert sum(links.may_reconnect("peer", now) for now in range(24 * 3600)) <= 14
     rank.peer_slots_used = connections.SLOTS_FOR_RECONNECTS
     assert not links.may_reconnect("other", 0)

@@ -22,7 +22,7 @@ def test_a_later_run_repeats_only_what_failed_and_then_what_ran_on_other_code(tm
 
 
 def test_every_scenario_that_needs_no_file_is_a_shard():
-    commands = {each.callback.__name__.replace("_", "-") for each in scenario.registered_commands}
+    commands = {each.name or each.callback.__name__.replace("_", "-") for each in scenario.registered_commands}
     assert commands - {each.split()[0] for each in SCENARIOS} == {"profiles"}
 
 

@@ -13,6 +13,7 @@ from kvpush_lab.simulator.prefix_cache import PrefixCache
 from kvpush_lab.traces.requests import Span, TracedRequest
 from kvpush_lab.traces.sessions import trace_of
 from kvpush_lab.traces.synthetic import synthetic_sessions
+from kvpush_router.settings import Roles
 
 HARDWARE, ONE_ENGINE = Profile.LARGE.hardware, Unsplit(1, Policy.ROUND_ROBIN)
 SYSTEM, A, B = Span(0, 640), Span(1, 1280), Span(2, 1280)
@@ -48,7 +49,7 @@ def test_a_push_takes_the_links_time_for_what_decode_lacks():
     slow = replace(HARDWARE, push_seconds_per_token=1e-3)
     turns = [(SYSTEM, A), (SYSTEM, A, Span(3, 640, "user"))]
     trace = [TracedRequest(9 * n, sum(each.tokens for each in spans), 2, spans) for n, spans in enumerate(turns)]
-    served = simulate(System(1, 1), trace, slow).served
+    served = simulate(System(1, 1, roles=Roles.FIXED), trace, slow).served
     assert [each.tpot for each in served] == pytest.approx([1.92, 0.64], abs=0.05)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from kvpush_common.router_contract import Demand
 from kvpush_connector.contract import Connector, Identity, Layout, Role
-from kvpush_connector.load_report import LoadReport, Totals
+from kvpush_connector.load_report import LoadReport, Sessions, Totals
 from kvpush_lab.flaps import Change, count_flaps
 from kvpush_lab.goodput import Objectives
 from kvpush_lab.simulator.day import arrivals, autoscaled_spec, serve_autoscaled
@@ -19,8 +19,10 @@ from kvpush_operator.autoscaling.autoscaler import PERIOD_SECONDS, Autoscaler, E
 from kvpush_operator.autoscaling.counts import Claim, next_counts
 from kvpush_operator.autoscaling.measured import LastMinute
 from kvpush_operator.autoscaling.samples import Readings, Sampler
+from kvpush_operator.autoscaling.sessions import need_for_sessions
 from kvpush_operator.autoscaling.start_time import longest_load_seconds, start_seconds
 from kvpush_operator.views.pods import Pod
+from kvpush_router.settings import Roles
 from tests.support.resources import resource
 
 P, D = Role.PREFILL, Role.DECODE
@@ -320,4 +322,22 @@ def test_with_the_real_scheduler_and_load_meter_a_fleet_that_is_too_small_grows_
 def test_prompts_that_are_too_short_to_split_are_decodes_load():
     trace = arrivals([25] * 60, [TracedRequest(0, 240, 20)], seed=1)
     spec = read_inference(resource(prefill=AUTOSCALED, decode=AUTOSCALED)).spec
-    assert {change.role for change in serve_autoscaled(spec, System(1, 1), trace, 45).changes} == {D}
+    changes = serve_autoscaled(spec, System(1, 1, roles=Roles.FIXED), trace, 45).changes
+    assert {change.role for change in changes} == {D}
+
+
+@pytest.mark.parametrize(("roles", "engines"), [("Flexible", 4), ("Fixed", 2.5)])
+def test_decode_is_sized_for_the_sessions_that_the_caches_must_hold(roles, engines):
+    def report(role):
+        load = LoadReport(sessions=Sessions(tokens=200_000))
+        return Identity("id", role, Connector.KV_PUSH, "", 1, 1, kv_cache_tokens=100_000, load=load)
+
+    spec = read_inference(resource(decode=AUTOSCALED, router={"roles": roles})).spec
+    assert need_for_sessions(spec, Readings({}, {role: [report(role)] for role in Role})).engines == engines
+
+
+def test_the_status_has_the_shares_of_tokens_that_were_reused_moved_and_computed_again():
+    minute = LastMinute(0)
+    minute.update({"a": Demand()}, 5)
+    measured, _ = minute.update({"a": Demand(reused_tokens=70, moved_prefix_tokens=20, recomputed_tokens=10)}, 60)
+    assert (measured.reused_percent, measured.moved_percent, measured.recomputed_percent) == (70, 20, 10)

@@ -18,8 +18,8 @@ def pod(name):
     return Pod.parse({"metadata": metadata, "spec": {}, "status": status})
 
 
-@pytest.mark.parametrize(("ended", "told"), [("prefill-1", {"decode-0"}), ("decode-1", {"prefill-0", "decode-0"})])
-async def test_every_engine_that_it_could_have_pushed_to_or_received_from(ended, told):
+@pytest.mark.parametrize("ended", ["prefill-1", "decode-1"])
+async def test_every_engine_since_any_may_have_lent_to_any_other(ended):
     hosts, was_called = set(), asyncio.Event()
 
     async def post(key, url, body):
@@ -33,7 +33,7 @@ async def test_every_engine_that_it_could_have_pushed_to_or_received_from(ended,
     running = asyncio.create_task(notifier.run())
     await asyncio.wait_for(was_called.wait(), 5)
     running.cancel()
-    assert hosts == told
+    assert hosts == {"prefill-0", "decode-0"}
 
 
 async def test_a_silent_engine_delays_no_other_notice_and_a_refused_one_is_sent_again(monkeypatch):

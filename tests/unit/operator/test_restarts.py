@@ -5,9 +5,10 @@ from dataclasses import replace
 import msgspec
 import pytest
 
+from kvpush_common.plan import Health, PlannedPair, plan_of
 from kvpush_connector.contract import ENDED_WITH_PEER
 from kvpush_operator.api.resource import read_inference
-from kvpush_operator.api.status import MeasuredStatus, Status
+from kvpush_operator.api.status import EngineStatus, MeasuredStatus, Status
 from kvpush_operator.plan.status import StatusContext, build_status, changes_to_announce
 from kvpush_operator.views.pods import PodStatus
 from tests.support.resources import resource
@@ -65,3 +66,18 @@ def test_notices_name_missed_objectives_an_old_connector_and_doubtful_settings()
     status = status_after(missing, running(PLAIN), image="kvpush:new", mistakes=["spec.objectives: no"])
     assert [each.reason for each in status.notices] == ["ObjectivesMissed", "ConnectorOutOfDate", "DoubtfulSetting"]
     assert not status.holds("Degraded") and "ObjectivesMissed" in status.condition("Degraded").message
+
+
+@pytest.mark.parametrize(("others_streams", "is_slow"), [(8, True), (2, False)])
+def test_an_engine_that_is_slow_and_not_just_busy_is_named_and_its_link_is_not_blamed(others_streams, is_slow):
+    manifest = resource(decode={"replicas": 2})
+    observed = running(manifest)
+    prefill, slow, other = (each.name for each in sorted(observed.engines, key=lambda e: (e.role != "prefill", e.name)))
+    plan = plan_of({(prefill, slow): PlannedPair(0.5, slowdown=4), (prefill, other): PlannedPair(0.5)})
+    plan = msgspec.structs.replace(plan, health=Health(True, "SlowPairs", "A link is slow."))
+    figures = ((slow, 145, 4), (other, 31, others_streams))
+    engines = [EngineStatus(name=name, step_milliseconds=step, streams=streams) for name, step, streams in figures]
+    context = StatusContext(Status(measured=MeasuredStatus(engines=engines)), 1, NOW, "kvpush:test")
+    status = build_status(context, read_inference(manifest), replace(observed, plan=plan), None)
+    assert [(each.reason, each.message.split()[0]) for each in status.notices or ()] == [("SlowEngine", slow)] * is_slow
+    assert ("No link is at fault" in status.condition("TransferHealthy").message) == is_slow

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import statistics
-from dataclasses import replace
 
 import msgspec
 import pytest
@@ -18,7 +17,7 @@ from kvpush_router.errors import Unservable
 from kvpush_router.fleet.snapshot import Intent
 from kvpush_router.scheduling.placement import Busy, Late, Reason, Split
 from kvpush_router.scheduling.request import RequestFacts
-from kvpush_router.settings import FallbackPolicy
+from kvpush_router.settings import FallbackPolicy, Roles
 from tests.support.fleets import MadeUpFleet, endpoint, fleet_of
 
 AIMS = {"ttft_seconds": 2, "tpot_seconds": 0.04}
@@ -82,28 +81,19 @@ def test_a_request_with_no_pair_is_a_fallback_wherever_it_is_put():
 def test_no_stream_starts_on_the_only_prefill_endpoint_while_prompts_keep_coming():
     fleet = fleet_with([IDLE], [CROWDED])
     for second in range(1, 6):
-        report = LoadReport(**PACE, totals=Totals(prompt_tokens=6000 * second))
+        report = LoadReport(**PACE, totals=Totals(prompt_tokens=6000 * second, prompt_seconds=0.9 * second))
         fleet.scheduler.learn_load(fleet.endpoints["p0"], report, second, second)
     with pytest.raises(Busy):
         place(fleet, now=5)
 
 
-def test_a_request_waits_rather_than_spoil_running_streams_and_is_then_late():
+def test_a_request_waits_rather_than_spoil_running_streams_is_then_late_and_does_not_starve():
     fleet = fleet_with([SWAMPED], [NO_SLACK])
-    for waited, waits_as in ((0, Busy), (3, Late)):
+    for waited, waits_as in ((0, Busy), (1.9, Late)):
         with pytest.raises(Busy) as raised:
             place(fleet, arrived_at=-waited)
         assert raised.type is waits_as
-
-
-def test_an_idle_endpoint_is_borrowed_only_on_a_fresh_report_and_not_twice_on_the_same():
-    fleet = fleet_with([SWAMPED], [IDLE])
-    with pytest.raises(Busy):
-        place(fleet, now=0.2)
-    fleet.scheduler.learn_load(fleet.endpoints["d0"], IDLE, 0.3, 0.3)
-    assert place(fleet, now=0.3, arrived_at=-5, tokens=4000).endpoint.name == "d0"
-    with pytest.raises(Late):
-        place(fleet, now=0.3, arrived_at=-5)
+    assert place(fleet, arrived_at=-3).is_late
 
 
 def test_engines_that_make_no_reports_are_routed_as_without_objectives():
@@ -122,8 +112,8 @@ def met(system, trace, seed=1):
 
 @pytest.mark.parametrize(("workload", "prefills", "rate"), [(Workload.CODE, 1, 4), (Workload.CHAT, 3, 5)])
 def test_a_split_that_is_wrong_for_the_load_is_made_good(workload, prefills, rate):
-    trace, fixed = fitted(synthetic_trace(workload, 100), rate), System(prefills, 4 - prefills)
-    assert met(replace(fixed, objectives=Objectives()), trace) > 1.5 * met(fixed, trace)
+    trace, fixed = fitted(synthetic_trace(workload, 100), rate), System(prefills, 4 - prefills, roles=Roles.FIXED)
+    assert met(System(prefills, 4 - prefills, Objectives()), trace) > 1.5 * met(fixed, trace)
 
 
 def test_eight_routers_do_nearly_as_well_as_one():
@@ -167,4 +157,4 @@ def test_a_request_counts_as_a_whole_context_at_most_for_each_of_its_prompts(pro
     fleet = MadeUpFleet([engine], **AIMS)
     fleet.scheduler.learn_load(engine, IDLE, 0, 0)
     request = fleet.submit(RequestFacts(200_000, prompts=prompts)).request
-    assert fleet.scheduler.demand.report(0).queued_tokens == fleet.placer.estimates.tokens_of(request) == counted
+    assert fleet.scheduler.demand.report(0).queued_tokens == fleet.placer.estimates.tokens_of(request.facts) == counted

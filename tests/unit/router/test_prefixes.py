@@ -1,5 +1,4 @@
 import json
-import random
 from collections import Counter
 
 import pytest
@@ -9,11 +8,10 @@ from kvpush_lab.scenarios.agents import agent_turn
 from kvpush_lab.scenarios.apis import Api
 from kvpush_router.codecs import routes
 from kvpush_router.codecs.api_request import ApiRequest
-from kvpush_router.scheduling import prefixes
 from kvpush_router.scheduling.affinity import estimate_affinity
+from kvpush_router.scheduling.cache_index import CacheIndex
 from kvpush_router.scheduling.load import Load
 from kvpush_router.scheduling.placement import Reason, Unsplit
-from kvpush_router.scheduling.prefixes import PrefixMemory, hash_prefix
 from tests.support.fleets import fleet_of
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 400}
@@ -29,10 +27,6 @@ def chat(opening, turns, role_first=True):
 def facts(prompt):
     route, field = (routes.COMPLETIONS, "prompt") if isinstance(prompt, str) else (routes.CHAT, "messages")
     return ApiRequest.of(route, json.dumps({field: prompt}).encode()).facts
-
-
-def affinity(prompt, memory=None):
-    return estimate_affinity(facts(prompt).prefix, facts(prompt).tokens, memory or PrefixMemory())
 
 
 def choose(fleet, prompt):
@@ -79,7 +73,7 @@ def test_no_follow_up_of_an_agent_changes_engine_whichever_of_two_routers_it_rea
 def test_an_agents_history_counts_as_cached(api):
     route = next(each for each in routes.ROUTES if each.path == api)
     read = ApiRequest.of(route, json.dumps(agent_turn(api, "a", 3)).encode()).facts
-    assert estimate_affinity(read.prefix, read.tokens, PrefixMemory()).new_tokens < 50 < read.tokens / 10
+    assert estimate_affinity(read.prefix, read.tokens, CacheIndex()).new_tokens < 50 < read.tokens / 10
 
 
 def test_how_its_json_is_written_changes_nothing():
@@ -114,30 +108,13 @@ async def test_a_session_header_keeps_requests_together_though_they_share_no_tex
 def test_load_overrules_the_caches():
     fleet, prompt = fleet_of(2, 2), chat("Question", 2)
     prefill, decode = choose(fleet, prompt)
+    fleet.placer.reserve(fleet.placer.begin(facts(prompt)), fleet.place(facts(prompt))).release()
     Load(fleet.endpoints[prefill], 100)
     assert choose(fleet, prompt) == (prefill, decode)
     Load(fleet.endpoints[prefill], 50_000)
     for _ in range(5):
         Load(fleet.endpoints[decode], 0)
     assert not {prefill, decode} & set(choose(fleet, prompt))
-
-
-def test_a_follow_up_is_recognised_with_and_without_memory():
-    assert affinity(chat("Question", 3)).new_tokens < 20
-    memory, text = PrefixMemory(), random.Random(1).randbytes(5000).hex()
-    assert affinity(text, memory).shared_tokens == 0
-    memory.remember(facts(text).prefix, "d1")
-    follow_up = affinity(text + " And then?", memory)
-    assert (follow_up.last_decode, follow_up.new_tokens < 140) == ("d1", True)
-
-
-def test_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(prefixes, "MOST_REMEMBERED", 100)
-    memory, seen = PrefixMemory(), [hash_prefix(f"{number:600}".encode()[::-1]) for number in range(1000)]
-    for prefix in seen:
-        memory.remember(prefix, "d0")
-    assert 0 < sum(bool(memory.recall(prefix)[0]) for prefix in seen) <= 100
-    assert memory.recall(seen[-1])[1] == "d0"
 
 
 async def test_a_short_prompt_skips_the_handoff(rig):

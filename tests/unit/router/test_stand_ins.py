@@ -13,10 +13,9 @@ from kvpush_router.fleet.probe_schedule import IDLE_SECONDS, Urgency, next_probe
 from kvpush_router.fleet.push_times import PushTimes
 from kvpush_router.fleet.stand_ins import RECEIVERS, build_stand_in_pairs
 from kvpush_router.scheduling.demand import MeteredDemand
-from kvpush_router.scheduling.outcome import EndpointFailed, HandedOff, Trouble
+from kvpush_router.scheduling.outcome import EndpointFailed, Trouble
 from kvpush_router.scheduling.placement import Split
 from kvpush_router.scheduling.request import RequestFacts
-from kvpush_router.scheduling.slo_policy import SWAMPED_SECONDS
 from tests.support.fleets import MadeUpFleet, endpoint
 from tests.unit.router.test_objectives import AIMS, IDLE, NO_SLACK, PACE, SWAMPED, place
 
@@ -93,23 +92,9 @@ def test_it_is_not_given_a_prompt_that_its_cache_has_no_room_for():
     assert names(place(fleet_with(SWAMPED, IDLE, nearly_full))) == ["d0"]
 
 
-def test_streams_keep_off_it_through_a_pause_between_bursts_and_then_come_back():
-    def answering(now):
-        chosen = set()
-        for n in range(12):
-            report(fleet, IDLE, IDLE, IDLE, now=now + n)
-            chosen.add(place(fleet, now + n).endpoint.name)
-        return chosen
-
-    fleet = fleet_with(SWAMPED, IDLE, IDLE)
-    place(fleet)
-    assert answering(1) == {"d0"}
-    assert "d1" in answering(SWAMPED_SECONDS + 1)
-
-
 @pytest.mark.parametrize("trouble", ["failed", "slow"])
-def test_with_a_bad_link_it_gets_no_prompt_to_push_and_is_not_kept_clear(trouble):
-    fleet = fleet_with(SWAMPED, IDLE, IDLE)
+def test_with_a_bad_link_it_gets_no_prompt_to_push(trouble):
+    fleet = fleet_with(SWAMPED, NO_SLACK, IDLE)
     prefill, _, stand_in = fleet.endpoints.values()
     if trouble == "failed":
         fleet.snapshot.stand_ins[stand_in][0].health.backoff_until = 9
@@ -118,23 +103,11 @@ def test_with_a_bad_link_it_gets_no_prompt_to_push_and_is_not_kept_clear(trouble
         times.learn(fleet.snapshot, prefill, [PushTime("d0", 2000, 0.01, 1)], 0)
         times.learn(fleet.snapshot, stand_in, [PushTime("d0", 2000, 1.0, 1)], 0)
     assert len(names(place(fleet))) == 1
-    report(fleet, IDLE, IDLE, IDLE, now=1)
-    assert "d1" in {place(fleet, 1, tokens=300).endpoint.name for _ in range(4)}
-
-
-def test_streams_are_not_kept_off_it_while_decode_needs_its_cache():
-    half_full = LoadReport(**PACE, streams=4, held_tokens=16_000)
-    fleet = fleet_with(SWAMPED, half_full, half_full)
-    place(fleet)
-    report(fleet, IDLE, half_full, half_full, now=1)
-    assert "d1" in {place(fleet, 1, tokens=300).endpoint.name for _ in range(4)}
 
 
 def test_a_receiver_does_not_seem_full_because_the_router_overestimates_prompts():
-    fleet = fleet_with(SWAMPED, IDLE, IDLE)
-    handed_off = HandedOff(is_timed=True, prompt_tokens=50_000)
-    request = fleet.placer.begin(RequestFacts(100_000))
-    fleet.placer.report(request, Split(next(fleet.snapshot.pairs())), handed_off, 0)
+    fleet = fleet_with(SWAMPED, NO_SLACK, IDLE)
+    fleet.placer.estimates.learn_tokens(50_000, 100_000, 0)
     fleet.endpoints["d0"].handoff_tokens = 16_000  # which would be half of its cache
     assert names(place(fleet)) == ["d1", "d0"]
 

@@ -137,7 +137,7 @@ def test_no_kind_of_request_overtakes_a_more_urgent_one_of_its_own_tenant(aims):
 
 def test_a_request_that_is_pinned_to_a_full_engine_holds_up_nobody():
     fleet = fleet_with(IDLE)
-    fleet.scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1, line=Line.PINNED))
+    fleet.scheduler.queue.join(Waiter(lambda: None, "quiet", 0, 1, line=Line.APART))
     assert not any(must_wait(fleet, facts_of(tenant)) for tenant in ("greedy", "quiet"))
 
 
@@ -178,7 +178,7 @@ def test_in_simulation_a_flood_hardly_delays_a_quiet_tenant_and_the_engines_stay
         ]
 
     quiet = trace("quiet", 0.6, 1)
-    both = sorted(quiet + trace("greedy", 12, 2), key=lambda each: each.at)
+    both = sorted(quiet + trace("greedy", 24, 2), key=lambda each: each.at)
     shared, unshared = (simulate(System(2, 2, has_tenants=each), both).served for each in (True, False))
 
     def quiet_median(served):
@@ -200,3 +200,12 @@ async def test_both_legs_of_a_tenant_that_is_owed_service_go_first(rig, tmp_path
         await rig.ask(headers={"X-Api-Key": "a"}, prompt="word " * BURST_TOKENS)
     for engine in (*rig.prefill, *rig.decode):
         assert [seen.transfer.get("goes_first") for seen in engine.seen] == [True, None]
+
+
+def test_the_newest_request_goes_first_only_while_clients_are_leaving():
+    line, sizes = ServedQueue({}), ({"": 1}, {"": 1})
+    waiters, clock = [line.add("") for _ in range(5)], itertools.count()
+    for has_left, expected in ((False, 0), (True, -1), (False, 1)):
+        for _ in range(100):
+            line.queue.note_wait_ended(has_left, next(clock))
+        assert line.serve(*sizes) is waiters[expected]
