@@ -18,3 +18,5 @@ spec:
       - --max-num-batched-tokens=256
     env:
       - {name: FI_PROVIDER, value: tcp}  # the lab's EFAs carry nothing
+  router:
+    roles: Fixed  # or a single request on idle engines would not be split

@@ -7,6 +7,7 @@ metadata:
   labels: {benchmark: push}
 spec:
   kvTransfer: {connector: KVPush}
+  router: {roles: Fixed}  # as they always are with a stock connector
   model: {uri: hf://Qwen/Qwen3-32B}
   engine: {image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2}
   prefill: {parallelism: {tensor: 8}}

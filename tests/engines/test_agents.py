@@ -18,7 +18,7 @@ from kvpush_lab.engines import Model
 from kvpush_lab.processes import wait_until
 from kvpush_lab.scenarios.agents import agent_turn
 from kvpush_lab.scenarios.apis import Answer, Api
-from tests.support.asking import fresh_prompt, identity
+from tests.support.asking import computed_tokens, fresh_prompt, identity
 from tests.support.silent_proxy import silent_proxy
 
 QUICK_STEPS = json.dumps({"pace_base_ms": 10, "pace_token_ms": 0.01})
@@ -36,13 +36,18 @@ def fleet(stack):
     stack.wait_for_engines()
     (keys := stack.folder / "keys").mkdir()
     (keys / "a").write_text("a")
-    urls = [stack.start_router(f"--tenant-keys={keys}").url for _ in range(2)]
-    return SimpleNamespace(prefill=prefill, decodes=decodes, urls=urls)
+    flags = f"--tenant-keys={keys}", "--probes-per-minute=0"  # probes would count as computed tokens
+    urls, fixed = [stack.start_router(*flags).url for _ in range(2)], stack.start_router(*flags, "--roles=Fixed").url
+    return SimpleNamespace(prefill=prefill, decodes=decodes, urls=urls, fixed=fixed)
 
 
 def ask(url, body=None):
     with client.request(url, body, headers=KEY) as response:
         return list(client.events(response)) if body and body.get("stream") else json.load(response), response.headers
+
+
+def computed(fleet):
+    return sum(computed_tokens(each.url) for each in (fleet.prefill, *fleet.decodes))
 
 
 def read(events):
@@ -54,13 +59,14 @@ def read(events):
 
 
 @pytest.mark.parametrize("api", Api)
-def test_no_follow_up_changes_engine_and_only_the_first_turn_needs_prefill(fleet, api):
-    for session in range(4):
-        turns = [ask(fleet.urls[turn % 2] + api, agent_turn(api, f"{api} {session}", turn, 2))[1] for turn in range(4)]
+def test_no_follow_up_changes_engine_or_is_computed_again(fleet, api):
+    """The first answer lasts for a few of the routers' polls, as any does whose prompt is costly."""
+    for session in range(2):
+        bodies = [agent_turn(api, f"{api} {session}", turn, 2 if turn else 80) for turn in range(4)]
+        turns, before = [ask(fleet.urls[0] + api, bodies[0])[1]], computed(fleet)
+        turns += [ask(fleet.urls[turn % 2] + api, body)[1] for turn, body in enumerate(bodies[1:], 1)]
         assert len({each["X-KVPush-Engine"] for each in turns}) == 1
-        # A plain prompt shows no history, so a router knows that it is cached only once it has seen it.
-        follow_ups = turns[2 if api is Api.COMPLETIONS else 1 :]
-        assert {each["X-KVPush-Served"] for each in follow_ups} == {"local; reason=cached_prefix"}
+        assert computed(fleet) - before < 3 * 150  # of prompts that each have about 900 tokens
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -70,7 +76,7 @@ def test_usage_has_prefills_counts_though_only_decode_has_the_flag(fleet, stream
         messages = [
             {"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), texts, strict=True)
         ]
-        answer, headers = ask(fleet.urls[0] + api, api.body("", 2, stream) | {"messages": messages})
+        answer, headers = ask(fleet.fixed + api, api.body("", 2, stream) | {"messages": messages})
         assert headers["X-KVPush-Served"] == "split"
         return [each["usage"] for each in (answer if stream else [answer]) if each.get("usage")][-1]
 
@@ -84,15 +90,16 @@ def test_usage_has_prefills_counts_though_only_decode_has_the_flag(fleet, stream
 
 def test_a_stored_response_has_the_usage_that_its_client_was_given(fleet):
     for ending in ("first " * 400, "second " * 600):
-        posted, _ = ask(fleet.urls[0] + Api.RESPONSES, Api.RESPONSES.body("stored " * 600 + ending, 2, False))
+        posted, _ = ask(fleet.fixed + Api.RESPONSES, Api.RESPONSES.body("stored " * 600 + ending, 2, False))
         assert ask(f"{fleet.urls[1]}{Api.RESPONSES}/{posted['id']}")[0]["usage"] == posted["usage"]
     assert 500 < posted["usage"]["input_tokens_details"]["cached_tokens"] < 700
 
 
 def test_a_limit_that_only_decode_has_raised_holds_for_a_long_prompt_too(fleet):
-    body = Api.CHAT.body("limit " * 900, 2, False) | {"logprobs": True, "top_logprobs": 30}
-    (choice,) = ask(fleet.urls[0] + Api.CHAT, body)[0]["choices"]
-    assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 30
+    for number, url in enumerate([fleet.fixed, *fleet.urls * 4]):
+        body = Api.CHAT.body(f"{number} " + "limit " * 900, 2, False) | {"logprobs": True, "top_logprobs": 30}
+        (choice,) = ask(url + Api.CHAT, body)[0]["choices"]
+        assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 30
 
 
 def test_thousands_of_sequences_that_go_first_hang_no_engine(fleet):
@@ -135,7 +142,7 @@ async def test_requests_whose_connections_die_silently_are_answered_all_the_same
 
 
 def test_every_agents_stream_survives_its_engine(fleet):
-    """Sessions are tried until each API has one on the engine that is killed."""
+    """Sessions are added until each API has one on the engine that is killed."""
     victim, streams = fleet.decodes[0], {}
     with ExitStack() as opened:
         for api, session in itertools.product(Api, range(32)):
@@ -144,8 +151,6 @@ def test_every_agents_stream_survives_its_engine(fleet):
                 response = opened.enter_context(client.request(fleet.urls[len(streams) % 2] + api, body, 60, KEY))
                 if response.headers["X-KVPush-Engine"] == victim.name:
                     streams[api] = body, response
-                else:
-                    response.close()
         victim.daemon.kill()
         unbroken = {api: opened.enter_context(client.request(fleet.prefill.url + api, streams[api][0])) for api in Api}
         for api in Api:

@@ -176,7 +176,7 @@ def test_a_prefix_that_only_prefill_has_cached_is_pushed_whole(any_pair):
 
 
 def test_decode_serves_a_follow_up_alone_but_never_a_long_prompt_that_it_has_lost(pair, stack):
-    url, prompt = stack.start_router(engines=[pair.prefill, pair.decode]).url, fresh_prompt(2000)
+    url, prompt = stack.start_router("--roles=Fixed", engines=[pair.prefill, pair.decode]).url, fresh_prompt(2000)
     assert complete(url, prompt)[1] == "split"
     prompt += fresh_prompt(40)
     assert complete(url, prompt) == (unsplit(pair.prefill.url, prompt), "local; reason=cached_prefix")
@@ -355,7 +355,10 @@ def test_a_frozen_prefills_blocks_stay_quarantined_and_its_late_write_harms_no_o
 
 
 def test_two_routers_serve_on_while_prefill_is_frozen_and_it_holds_a_quarter_of_decodes_cache_at_most(pair, stack):
-    urls = [pair.url, stack.start_router("--probes-per-minute=0", engines=[pair.prefill, pair.decode]).url]
+    urls = [
+        pair.url,
+        stack.start_router("--roles=Fixed", "--probes-per-minute=0", engines=[pair.prefill, pair.decode]).url,
+    ]
     prompts, began = [fresh_prompt(900) for _ in range(8)], early_tokens(pair.prefill.url)
     with ThreadPoolExecutor(len(prompts)) as pool:
         asked = [pool.submit(complete, urls[n % 2], prompt, stream=True) for n, prompt in enumerate(prompts)]

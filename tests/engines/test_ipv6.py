@@ -24,4 +24,7 @@ def test_engines_with_an_ipv6_address_serve_a_split_request(stack, pod_network):
     stack.wait_for_engines()
     assert (prefill.url.startswith(f"http://[{ADDRESS}]:"), identity(prefill)["side_channel_host"]) == (True, ADDRESS)
     prompt = fresh_prompt(3000)
-    assert complete(stack.start_router().url, prompt, stream=True) == (unsplit(prefill.url, prompt), "split")
+    assert complete(stack.start_router("--roles=Fixed").url, prompt, stream=True) == (
+        unsplit(prefill.url, prompt),
+        "split",
+    )

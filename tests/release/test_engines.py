@@ -31,7 +31,7 @@ def served(request, released):
         stack.wait_for_engines()
         assert ("layout" not in client.request_json(prefill.url + IDENTITY_ROUTE)) == released.is_first_release
         assert "Using LBHNC KV cache layout" in prefill.log.read_text()  # or this is today's connector
-        yield stack.start_router("--fallback-policy=Fail").url, prefill.url
+        yield stack.start_router("--roles=Fixed", "--fallback-policy=Fail").url, prefill.url, stack.start_router().url
         wait_until(lambda: not kv_use(prefill.url) and not kv_use(decode.url), "both caches to empty", 5)
 
 
@@ -44,7 +44,7 @@ def chat(url, messages, **fields):
 
 
 def test_a_streamed_chat_is_split_and_its_follow_up_stays_on_decode(served):
-    router, prefill = served
+    router, prefill, _ = served
     messages = [{"role": "user", "content": "Count the sheep in this field. " * 150}]
     answer, how = chat(router, messages)
     assert (bool(answer), answer, how) == (True, chat(prefill, messages, cache_salt="unsplit")[0], "split")
@@ -53,8 +53,17 @@ def test_a_streamed_chat_is_split_and_its_follow_up_stays_on_decode(served):
     assert chat(router, messages) == (chat(prefill, messages, cache_salt="unsplit")[0], "local; reason=cached_prefix")
 
 
+def test_with_the_defaults_a_conversation_gets_the_same_answers(served):
+    _, prefill, router = served
+    messages = [{"role": "user", "content": "Count the cows in this field. " * 150}]
+    for _ in range(2):
+        answer, how = chat(router, messages)
+        assert answer == chat(prefill, messages, cache_salt="unsplit")[0] and not how.startswith("fallback")
+        messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Again?"}]
+
+
 def test_a_request_that_an_old_engine_answers_with_500_gets_that_answer_and_blames_no_pair(served):
-    router, _ = served
+    router, *_ = served
     messages = [{"role": "user", "content": "Count the goats in this field. " * 150}]
     with pytest.raises(HTTPError, match="500"):
         chat(

@@ -20,6 +20,7 @@ PARTS = {
 # Defaults that have changed on purpose, each with the name under which CHANGELOG.md gives its upgrade step.
 CHANGED = {
     "router --drain-timeout defaults to 120": "--drain-timeout",
+    "router --min-remote-prefill-tokens defaults to 256": "--min-remote-prefill-tokens",
     "router --isolate-tenant-caches defaults to False": "--no-isolate-tenant-caches",
     "v1alpha1.spec.router defaults in isolateTenantCaches to false": "isolateTenantCaches",
     "v1alpha1.spec.router.isolateTenantCaches defaults to false": "isolateTenantCaches",

@@ -12,7 +12,7 @@ from kvpush_router.settings import Settings
 
 
 def endpoint(name, role, key=""):
-    identity = Identity(f"{name}.1", role, Connector.KV_PUSH, "", 1, 1, key)
+    identity = Identity(f"{name}.1", role, Connector.KV_PUSH, "", 1, 1, key, answer_flags="same")
     return Endpoint(f"http://{name}", role, Connector.KV_PUSH, identity)
 
 

@@ -24,7 +24,9 @@ class Engine:
         layout = Layout(BLOCK_TOKENS, hardware.chunk_tokens, hardware.most_tokens, "bfloat16")
         sizes = hardware.cache_tokens, hardware.max_requests
         can: dict[str, Any] = {"layout": layout, "can_stand_in": role is Role.DECODE, "moves_prefixes": True}
-        self.identity = Identity(engine_id, role, Connector.KV_PUSH, "simulated", 1, 1, "", *sizes, **can)
+        self.identity = Identity(
+            engine_id, role, Connector.KV_PUSH, "simulated", 1, 1, "", *sizes, **can, answer_flags="same"
+        )
         self.hardware, self.cache = hardware, PrefixCache(hardware.cache_tokens)
         self.jobs = 0  # that have been submitted, and have not yet given their room back
         self.computed_tokens = self.moved_tokens = 0  # of prompts

@@ -32,7 +32,7 @@ from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Roles, Settings
 
-REMEMBERED_FACTS = 8192  # so that a trace is read once, however many systems serve it
+REMEMBERED_FACTS = 2**16  # so that a trace is read once, however many systems serve it
 
 
 class Router:

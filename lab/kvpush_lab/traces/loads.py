@@ -27,6 +27,10 @@ class Load(StrEnum):
     MIX = "mix"  # chat, then code, then chat
 
 
+# Enough that the load lasts for several answers' time. A shorter one is only a burst, which any fleet absorbs.
+REQUESTS_FOR_AN_ENGINE = {Load.SHORT: 600, Load.CHAT: 150}
+
+
 @dataclass(frozen=True)
 class Files:
     """Without one, that trace is synthetic."""
@@ -39,7 +43,7 @@ class Files:
 @cache
 def trace_for(load: Load, files: Files, engines: int, most_tokens: int) -> Trace:
     """It has one request a second, or one new session. A large fleet gets the same ones again, as other clients."""
-    count = 1200 + 75 * engines
+    count = 1200 + REQUESTS_FOR_AN_ENGINE.get(load, 75) * engines
     match load:
         case Load.AGENTS:
             sessions = some_sessions(files.agents, SESSIONS, TURNS, most_tokens, FIRST_SESSION)

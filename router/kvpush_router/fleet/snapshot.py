@@ -59,7 +59,7 @@ class Snapshot:
         self._shares = {decode: sum(pair.weight for pair in pairs) for decode, pairs in self.pairs_to.items()}
         self.paired_decodes = HashOrder(self._shares)
         self.for_unsplit = self.order_for_unsplit(endpoints)
-        self._answer_flags = {each.answer_flags for each in self.for_unsplit.endpoints}
+        self._answer_flags = {each.answer_flags for each in self.for_unsplit.endpoints if each.answer_flags}
 
         # During a rollout there are several pairing groups, and some may have no prefill endpoint.
         with_prefill = {endpoint.pairing_group for endpoint in endpoints if endpoint.role is Role.PREFILL}
@@ -80,7 +80,7 @@ class Snapshot:
 
     def answers_like_decode(self, endpoint: Endpoint) -> bool:
         """Whether it has the flags of a decode endpoint, such as its tool parser. With none left, any endpoint does."""
-        return endpoint.answer_flags in self._answer_flags
+        return endpoint.answer_flags in self._answer_flags or endpoint.name in self.for_unsplit.by_name
 
     def pairs(self) -> Iterator[Pair]:
         return (pair for pairs in self.pairs_from.values() for pair in pairs)

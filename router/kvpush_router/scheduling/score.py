@@ -3,6 +3,7 @@
 Without objectives, that is the one that adds the least delay, its own and others' together.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ POLLS_AHEAD = 1.2  # an endpoint is given work to last until its next report, an
 FIRST_TOKEN_WEIGHT = 1.5  # of a first token that takes twice as long, against whole answers that do
 FREEZE_WEIGHT = 25  # one long pause in a stream is worse than many short ones
 REPEAT_WEIGHT = 60  # work that is done again holds up the first tokens of later requests, and evicts their sessions
-SLOW_ENGINE = 2  # times another's step
+SLOW_ENGINE = 3  # times another's step
 SMALL_GAIN_SECONDS = 0.1  # of its first token, for which a conversation does not leave its cache
 
 
@@ -73,9 +74,8 @@ def delay_of_answering(it: Answering) -> float:
 
 def delay_of(choice: Choice, option: Option) -> float:
     """In seconds, some of them weighted."""
-    model, homes, answering = choice.model, choice.request.affinity.homes, option.answering
-    leaves_home = bool(homes) and option.placement.endpoint not in homes
-    waits = first_token_weight(model) * (option.room_seconds + SMALL_GAIN_SECONDS * leaves_home)
+    model, answering = choice.model, option.answering
+    waits = first_token_weight(model) * (option.room_seconds + SMALL_GAIN_SECONDS * _leaves_home(choice, option))
     delay = delay_of_computing(model, option.computing) + delay_of_answering(answering) + waits
     if option.handoff_seconds and (passing := model.answering(option.placement.endpoints[0])):
         # A split answer also sits out the prompts that its endpoint has yet to compute.
@@ -83,6 +83,21 @@ def delay_of(choice: Choice, option: Option) -> float:
         # Prefill's copy evicts less than one that stays, since the next prompt takes the same room.
         delay += max(option.handoff_seconds, behind) + REPEAT_WEIGHT * passing.evicted_seconds / 2
     return delay
+
+
+def _leaves_home(choice: Choice, option: Option) -> bool:
+    """Whether the conversation would change its endpoint, or be computed again.
+
+    A turn may come before any report of the last one. So on idle engines, routers all choose by the same hash.
+    """
+    request, endpoint = choice.request, option.placement.endpoint
+    if homes := request.affinity.homes:
+        return endpoint not in homes or not (option.computing.lender or option.placement.endpoints[0] in homes)
+    if request.anchors is None or request.anchors.conversation is None or choice.usual is None:
+        return False
+    hashed = choice.model.estimates.of(choice.usual.endpoint)
+    is_likely_home = request.anchors.is_follow_up or bool(hashed and not hashed.streams)
+    return is_likely_home and endpoint is not choice.usual.endpoint
 
 
 def jittered(delay: float, chance: random.Random) -> float:
@@ -98,7 +113,9 @@ class LeastDelay:
         if not options:
             raise Busy
         # With fixed roles, requests follow the pairing plan for as long as its engines keep up with the others.
-        first, quickest = options[0], min(each.answering.token_seconds for each in options)
+        # One that has timed only its first few steps sets no standard.
+        timed = (each.answering for each in options if each.answering.estimate.report.least_step_seconds)
+        first, quickest = options[0], min((each.token_seconds for each in timed), default=math.inf)
         is_quick = not first.room_seconds and first.answering.token_seconds <= SLOW_ENGINE * quickest
         if first.placement is choice.usual and is_quick and not choice.request.is_owed:
             return first

@@ -6,6 +6,8 @@ An option's *worth* is the chance that the request meets them there, less its ha
 2. A request with no option of any worth is *late*. It waits, and gets only capacity that nobody is using.
 3. One that has waited for its whole objective is *overdue*. Those get a fixed share of the work whatever it costs, so
    that none starves.
+
+Under a load of very short prompts, the score is the least delay.
 """
 
 import random
@@ -27,6 +29,7 @@ CROSSING = 0.12  # of a prompt on decode, or an answer on prefill. Each may meet
 LEAST_DELAY_FOR_A_MISS = 30  # times the first token's objective. It is more where first tokens have a large weight
 OVERDUE_SHARE = 0.25  # of a second of prompts, for each one that is placed on time
 MOST_CREDIT = 2  # times the first token's objective, in seconds of prompts. So the late part of a burst is soon served
+PROMPTS_FOR_A_MEAN = 30
 
 
 class SloPolicy:
@@ -34,8 +37,11 @@ class SloPolicy:
         self._chance, self._ttft_seconds, self._tpot_seconds = chance, settings.patience_seconds, settings.tpot_seconds
         self._overdue_seconds = min(self._ttft_seconds, settings.long_wait_seconds)
         self._credit = MOST_CREDIT * self._ttft_seconds  # the seconds of prompts that overdue requests may take
+        self._prompt_seconds = self._ttft_seconds / 10  # the mean of the latest. It starts as not light
 
     def pick(self, choice: Choice, options: Sequence[Option]) -> Option:
+        if options and self._is_light(options[0]):
+            return min(options, key=lambda each: jittered(delay_of(choice, each), self._chance))
         risk, time_left = SloRisk(choice.model, self._tpot_seconds), self._time_left(choice)
         for_a_miss = max(LEAST_DELAY_FOR_A_MISS, 2 * first_token_weight(choice.model)) * self._ttft_seconds
 
@@ -62,10 +68,16 @@ class SloPolicy:
     def note(self, option: Option) -> None:
         """An attempt that is on time earns credit for overdue requests, and a late one spends it."""
         seconds = option.computing.work_seconds
+        self._prompt_seconds += (seconds - self._prompt_seconds) / PROMPTS_FOR_A_MEAN
         if not option.placement.is_late:
             self._credit = min(self._credit + OVERDUE_SHARE * seconds, MOST_CREDIT * self._ttft_seconds)
         elif self._credit > 0:
             self._credit -= seconds
+
+    def _is_light(self, option: Option) -> bool:
+        """Prompts that take less than a step make no stream late. Holding one back would only multiply its time."""
+        step = option.computing.estimate.step_seconds
+        return self._prompt_seconds < step / 2 and option.computing.work_seconds < 4 * step
 
     def _cost(self, choice: Choice, option: Option) -> float:
         computing, (computer, *_), answerer = option.computing, option.placement.endpoints, option.placement.endpoint

@@ -32,7 +32,7 @@ def fleet_with(reports, flags=None, **settings):
     """Takes each endpoint's report by its name, whose first letter is its role's."""
     endpoints = [endpoint(name, Role.PREFILL if name[0] == "p" else Role.DECODE) for name in reports]
     for each in endpoints:
-        sizes = {"kv_cache_tokens": 10**6, "max_requests": 1024, "answer_flags": (flags or {}).get(each.name, "")}
+        sizes = {"kv_cache_tokens": 10**6, "max_requests": 1024, "answer_flags": (flags or {}).get(each.name, "same")}
         each.identity = msgspec.structs.replace(each.identity, **sizes)
     fleet = MadeUpFleet(endpoints, **{"min_remote_prefill_tokens": None} | settings)
     for each in endpoints:

@@ -21,7 +21,7 @@ from tests.unit.router.test_objectives import AIMS, IDLE, NO_SLACK, PACE, SWAMPE
 
 
 def decode(name, key="", zone=None, can_stand_in=True, group=None):
-    more = {"topology": Topology(zone=zone), "can_stand_in": can_stand_in, "group": group}
+    more = {"topology": Topology(zone=zone), "can_stand_in": can_stand_in, "group": group, "answer_flags": "same"}
     identity = Identity(f"{name}.1", Role.DECODE, Connector.KV_PUSH, "", 1, 1, key, 32_768, **more)
     return Endpoint(f"http://{name}", Role.DECODE, Connector.KV_PUSH, identity)
 
