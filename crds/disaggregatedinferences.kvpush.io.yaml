@@ -1527,8 +1527,8 @@ spec:
                     type: string
                   roles:
                     default: Flexible
-                    description: With Flexible, any engine may take any part of a request. Fixed keeps prompts on prefill
-                      and answers on decode.
+                    description: Flexible lets any engine take any part of a request. Fixed keeps prompts on prefill and answers
+                      on decode.
                     enum:
                     - Flexible
                     - Fixed
@@ -1536,8 +1536,8 @@ spec:
                   minRemotePrefillTokens:
                     minimum: 0
                     type: integer
-                    description: If set, decode serves a request alone with fewer uncached tokens than this, and others are
-                      split; 0 always splits.
+                    description: If set, a request with fewer uncached tokens is served by decode alone, and any other is
+                      split.
                   maxQueuedRequests:
                     default: 4096
                     description: How many requests may wait in each router for room on an engine. More get 429.

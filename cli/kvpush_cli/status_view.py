@@ -123,7 +123,8 @@ def _following_the_load(status: Summary) -> list[str]:
         " engines, and {recomputedPercent}% were computed again."
     )
     measured = defaultdict(int, status.get("measured", {}))
-    uses = sum(measured[f"{each}Percent"] for each in ("reused", "moved", "recomputed")) and cached.format_map(measured)
+    was_sent_before = any(measured[f"{each}Percent"] for each in ("reused", "moved", "recomputed"))
+    uses = cached.format_map(measured) if was_sent_before else None
     results = measured["requests"] and ended.format_map(measured)
     shares = moved and sentence.format_map(defaultdict(int, moved))
     return list(filter(None, [scaling.get("message"), scaling.get("limit"), results, uses, shares]))

@@ -33,7 +33,7 @@ from kvpush_lab.traces.requests import Trace, by_session
 from kvpush_lab.traces.sessions import scaled_down, trace_of
 
 SHORTER_PROMPTS, SHORTER_ANSWERS = 8, 4
-CACHE_TOKENS, MOST_TOKENS = 280 * 1024, 200 * 1024  # at full size
+CACHE_TOKENS, MOST_TOKENS = 400 * 1024, 200 * 1024  # at full size
 HARDWARE = replace(Profile.LARGE.hardware, cache_tokens=CACHE_TOKENS, most_tokens=MOST_TOKENS + 4096).scaled_down(
     SHORTER_PROMPTS, SHORTER_ANSWERS
 )
@@ -102,9 +102,11 @@ def agent_sessions(path: Path | None) -> Verdict:
         f"{name}_vs_unsplit": round(value / min(each.figures[name] for each in unsplit), 3)
         for name, value in defaults.figures.items()
     }
+    new_tokens = sum(span.tokens for span in {span for each in trace for span in each.spans})
     every = [*drain_exchanges, *(each for run in (*ours, unsplit[0]) for each in run.exchanges)]
     figures |= {
         "turns": len(trace),
+        "unsplit_computed_vs_new_tokens": round(min(each.figures["computed"] for each in unsplit) / new_tokens, 3),
         "unsplit_met": round(unsplit_met, 3),
         "goodput_vs_unsplit": round(with_objectives.met(objectives) / unsplit_met, 3),
         "recomputed_share_after_drain": round(recomputed, 3),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pool
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, median
 
 import numpy as np
 
@@ -135,6 +135,7 @@ def never_worse(loads: Sequence[Load], profiles: Sequence[Profile], fleets: Sequ
     summary = {name: max(each[name] for each in rows.values()) for name in list(TARGETS)[:3]} | {
         "rate_at_90_percent_met_vs_unsplit": round(geometric_mean(rates), 3),
         "worst_rate_vs_unsplit": min(rates),
+        "median_rate_vs_unsplit": round(median(rates), 3),
         "failed_requests": sum(each["failed_requests"] for each in rows.values()),
     }
     return Verdict({**rows, **summary}, {"failed_requests": ("==", 0)}, TARGETS)

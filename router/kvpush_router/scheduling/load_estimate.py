@@ -13,6 +13,7 @@ from kvpush_connector.contract import Identity
 from kvpush_connector.load_report import LoadReport
 from kvpush_connector.step_time import StepTimeModel, attention_pairs
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.scheduling.load import SAMPLE
 from kvpush_router.scheduling.request import RequestFacts
 
 DELIVERY_SECONDS = 0.03  # from a placement until the endpoint's core has the request
@@ -23,6 +24,7 @@ FREEZES_SECONDS = 60  # over which freezes are counted, since long prompts are r
 # An endpoint that seems idle may just have been given a prompt by another router. The wait for that counts as this,
 # times the share of its time that other routers use. So each router comes to prefer endpoints of its own.
 COLLISION_SECONDS = 0.4
+COLLISION_PROMPTS = 8  # it is never longer than so many usual prompts, or very short ones would crowd those endpoints
 FEWEST_ANSWERS = 16  # over which their mean length is taken
 
 
@@ -65,6 +67,7 @@ class LoadEstimate:
         self.prompt_share = Ratio(0, 1, MEMORY_SECONDS)  # of its time, that goes to prompts
         self.frozen_share = Ratio(0, 1, FREEZES_SECONDS)
         self._own_share = Ratio(0, 1, MEMORY_SECONDS)  # and to this router's
+        self._usual_prompt_seconds = Ratio(COLLISION_SECONDS, 1, COLLISION_PROMPTS)
         self._add_up()
 
     def learn(self, report: LoadReport, pace: StepTimeModel, asked_at: float, now: float) -> None:
@@ -78,6 +81,8 @@ class LoadEstimate:
 
     def add(self, work: Work) -> None:
         self._unreported.append(work)
+        if work.prompt_seconds:
+            self._usual_prompt_seconds.add(work.prompt_seconds, 1, work.sent_at)
         self._add_up()
 
     def take_back(self, held_tokens: float, streams: int) -> None:
@@ -111,7 +116,7 @@ class LoadEstimate:
         """How long a new prompt would wait for those ahead of it."""
         others = min(1.0, max(0.0, self.prompt_share.value - self._own_share.value))
         expected = self._free_at - now + others * (now - self.reported_at)
-        return max(expected, others * COLLISION_SECONDS)
+        return max(expected, others * min(COLLISION_SECONDS, COLLISION_PROMPTS * self._usual_prompt_seconds.value))
 
 
 class LoadEstimates:
@@ -127,7 +132,8 @@ class LoadEstimates:
         self._estimates: WeakKeyDictionary[Endpoint, LoadEstimate] = WeakKeyDictionary()
         self._latest: StepTimeModel | None = None
         # The latest that any endpoint has learned. Those of prompts are for a single rank.
-        self._empty_seconds = self._seconds_per_token = self._seconds_per_pair = self._seconds_per_context_token = 0.0
+        self._empty_seconds = self._seconds_per_token = self._seconds_per_pair = 0.0
+        self._seconds_per_context_token: dict[int, float] = {}  # the mean of the endpoints that have so many ranks
 
     @property
     def has_pace(self) -> bool:
@@ -169,11 +175,16 @@ class LoadEstimates:
         return min(facts.tokens * self.tokens_per_estimate.value, self.most_tokens * facts.prompts)
 
     def _pace_of(self, identity: Identity, report: LoadReport) -> StepTimeModel:
-        """An endpoint's pace is its own where it has lately measured that, and else the fleet's."""
+        """An endpoint's pace is its own where it has lately measured that, and else the fleet's.
+
+        The cost of context is always the fleet's. Each endpoint's is so noisy that equal ones would get unequal loads.
+        """
         own, ranks = StepTimeModel.of(identity, report), identity.tensor_parallel_size
         if report.step_seconds is not None and report.step_age_seconds < STALE_PACE_SECONDS:
             self._empty_seconds = own.empty_seconds
-            self._seconds_per_context_token = own.seconds_per_context_token or self._seconds_per_context_token
+            if slope := own.seconds_per_context_token:
+                mean = self._seconds_per_context_token.get(ranks, slope)
+                self._seconds_per_context_token[ranks] = mean + (slope - mean) / SAMPLE
         elif not report.streams or report.step_seconds is None:
             seconds = min(report.step_seconds or math.inf, self._empty_seconds or report.step_seconds or 0)
             own = StepTimeModel.of(identity, msgspec.structs.replace(report, step_seconds=seconds))
@@ -184,9 +195,7 @@ class LoadEstimates:
             own = replace(
                 own, seconds_per_token=min(own.seconds_per_token or math.inf, self._seconds_per_token / ranks)
             )
-        if own.seconds_per_pair and own.seconds_per_context_token:
-            return own
-        per_context_token = own.seconds_per_context_token or self._seconds_per_context_token or None
+        per_context_token = self._seconds_per_context_token.get(ranks)
         per_pair = own.seconds_per_pair or self._seconds_per_pair / ranks
         return replace(own, seconds_per_pair=per_pair, seconds_per_context_token=per_context_token)
 
