@@ -26,7 +26,7 @@ from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request
 
 ASK_SECONDS = 4  # for the lender's answer, which waits for its step to end
-ROOM_SECONDS = 25  # for room in this cache
+ROOM_SECONDS = 25  # for room in this cache, and again for its ranks to be ready
 STALL_SECONDS = 6  # for which the writes may make no progress
 CUT_OFF_SECONDS = 60  # for which a lender is not asked again after a failure
 LINK_FAILURES = (Outcome.WRITE_FAILED, Outcome.EXPIRED, Outcome.UNREACHABLE, Outcome.MISMATCH)
@@ -74,7 +74,11 @@ class Borrower(LegScheduler):
 
     def add_request(self, request: Request, params: TransferParams) -> None:
         assert params.prefix_from
-        if not self._core.moves_prefixes or not (hashes := tuple(request.block_hashes)):
+        if not self._core.moves_prefixes:
+            return
+        # vLLM always computes a prompt's last token, and a sliding window must end where its cache hit does.
+        blocks = (request.prompt_tokens + request.output_tokens - 1) // self._core.prefixes.block_tokens
+        if not (hashes := tuple(request.block_hashes[:blocks])):
             return
         with self._shared.event() as now:
             # The sequences of one request each come as a request of their own.
@@ -151,11 +155,12 @@ class Borrower(LegScheduler):
 
     def tick(self, now: float) -> None:
         for handoff, move in list(self._moves.items()):
-            if move.phase in (Phase.ASKING, Phase.FOUND) and now > move.deadline:
+            is_armed = move.armed_ranks >= self._shared.me.ranks
+            if move.phase is not Phase.NEW and not is_armed and now > move.deadline:
                 self._give_up(handoff, Outcome.EXPIRED if move.phase is Phase.ASKING else Outcome.CANCELLED, now)
             elif move.phase is Phase.ASKING:
                 self._send_ask(handoff, move)
-            elif move.armed_ranks < self._shared.me.ranks:
+            elif not is_armed:
                 self.side.extend_deadline(handoff, now)  # this engine's own long steps are no fault of the link
         self.side.notifications_read(self._step_times[0], now)
         self.side.tick(now)
@@ -191,6 +196,8 @@ class Borrower(LegScheduler):
             return False
         slots = sum(peer_slots(each.ranks, each.stages, me.ranks) for each in {lender, *self._lenders})
         if slots > SLOTS_FOR_LENDERS or self._has_hung(lender, now):
+            why = "this engine has no peer slot left for it" if slots > SLOTS_FOR_LENDERS else "its writes have hung"
+            log.warning("kvpush: no prefix moves from %r: %s", lender.engine_id, why)
             self._cut_off(lender, now)
             return False
         self._lenders.add(lender)
@@ -239,7 +246,7 @@ class Borrower(LegScheduler):
         elif verdict is Verdict.ADMIT and (
             blocks := self._core.prefixes.allocate(move.ranges, len(self._shared.requests))
         ):
-            move.phase, move.blocks = Phase.ALLOCATED, blocks
+            move.phase, move.blocks, move.deadline = Phase.ALLOCATED, blocks, now + ROOM_SECONDS
             self.side.allocated(handoff, blocks)
             if not self._core.prefixes.has_tier:
                 self._order(handoff, move)

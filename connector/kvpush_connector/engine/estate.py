@@ -20,11 +20,13 @@ QUIET_SECONDS = 3
 SETTLED_SECONDS = 1  # after a session's last request. Until then, its stream may be on its way to another endpoint
 REPEATS = 20  # of each bequest, a tick apart, until its heir answers. That waits for the heir's step to end
 AT_ONCE = 16  # bequests that await an answer, or are being written
+BESIDE_STREAMS = 2  # the same, while streams may want the link. Their clients are waiting
 
 
 @dataclass
 class Offered:
     send: Send
+    conversation: int
     repeats_left: int = REPEATS
 
 
@@ -36,10 +38,11 @@ class Estate:
         self._draining_since: float | None = None
         self._offered: dict[str, Offered] = {}  # by handoff
         self._settled: set[int] = set()  # the conversations that have been dealt with
+        self._has_begun = False
 
     def name_heirs(self, heirs: Sequence[Heir], now: float) -> None:
         """Each router names them. Once sessions have gone out, only this endpoint knows what room is left."""
-        if not self._settled:
+        if not self._has_begun:
             self._room, self._named_at = {heir.peer: heir.room_tokens for heir in heirs}, now
 
     def drain_began(self, now: float) -> None:
@@ -59,28 +62,29 @@ class Estate:
         """Returns what to send now. The latest sessions go first, and follow-ups before conversations of one turn."""
         if self._draining_since is None or not self._room:
             return []
-        sends = []
+        sends, has_streams = [], any(each.users for each in self._ledger.sessions.values())
         sessions = [each for each in reversed(self._ledger.sessions.items()) if each[0] not in self._settled]
         for conversation, session in sorted(sessions, key=lambda each: not each[1].anchors.is_follow_up):
-            if loans + len(self._offered) >= AT_ONCE:
+            if loans + len(self._offered) >= (BESIDE_STREAMS if has_streams else AT_ONCE):
                 break
             if session.users or now < session.used_at + SETTLED_SECONDS:
                 continue
             self._settled.add(conversation)
+            self._has_begun = True
             heir = max(self._room, key=self._room.__getitem__)
             if session.own_tokens <= self._room[heir] and self._ledger.has(session):
                 self._room[heir] -= session.own_tokens
                 bequest = Bequest(new_move_id(), tuple(session.blocks), session.anchors, session.prompt_tokens)
-                self._offered[bequest.handoff] = Offered(Send(heir, bequest))
+                self._offered[bequest.handoff] = Offered(Send(heir, bequest), conversation)
                 sends.append(Send(heir, bequest))
         return sends
 
     def repeats(self) -> list[Send]:
-        """Call it on each tick. An heir that never answers gets no more."""
+        """Call it on each tick. An heir that never answers gets no more, and its sessions are offered to the others."""
         for handoff, offered in list(self._offered.items()):
             offered.repeats_left -= 1
             if offered.repeats_left < 0 and self._room is not None:
-                del self._offered[handoff]
+                self._settled.discard(self._offered.pop(handoff).conversation)
                 self._room.pop(offered.send.to, None)
         return [each.send for each in self._offered.values()]
 

@@ -194,7 +194,8 @@ class HandoffScheduler:
 
     def _bequeath(self, estate: Estate) -> None:
         with self.event() as now:
-            loans = sum(len(part.side.pushes) for part in self.parts if isinstance(part.side, PrefillSide))
+            sides = (part.side for part in self.parts if isinstance(part.side, PrefillSide))
+            loans = sum(not push.is_stalled(now) for side in sides for push in side.pushes.values())
             for send in estate.bequests(loans, now):
                 self._carry_out(send)
         if not self.requests:

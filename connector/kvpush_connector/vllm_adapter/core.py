@@ -1,6 +1,7 @@
 """vLLM's engine core, as the handoff's schedulers see it."""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable
 
@@ -51,7 +52,10 @@ class Core:
         is_all_sent = len(self._stock.kv_cache_config.transfer_group_ids) == len(cache.coordinator.single_type_managers)
         is_in_one_pod = self.stages == 1 and own_span() is None
         is_exact = self.prefixes.holds_only_attention and not (self._is_sparse or self.drafter_outlasts_step)
-        self.moves_prefixes = is_exact and is_all_sent and is_in_one_pod
+        # vLLM seeds these hashes at random, so no two engines would know a block by the same one.
+        is_xxhash = "xxhash" in self._config.cache_config.prefix_caching_hash_algo
+        has_own_hashes = is_xxhash and "PYTHONHASHSEED" not in os.environ
+        self.moves_prefixes = is_exact and is_all_sent and is_in_one_pod and not has_own_hashes
 
     def defer_frees(self) -> None:
         """Has vLLM keep an ended request's blocks until its last step has run, as it does by itself on decode.

@@ -52,6 +52,10 @@ class ModelConfig(Protocol):
 
 class CacheConfig(Protocol):
     block_size: int
+
+    @property
+    def prefix_caching_hash_algo(self) -> str: ...
+
     cache_dtype: str
     kv_cache_size_tokens: int | None
     enable_extensible_kv_cache: bool

@@ -105,7 +105,7 @@ class GeneratingCodec(Codec, ABC):
     def read(self, body: Body, envelope: Envelope) -> RequestFacts:
         prompt = self.read_prompt(body)
         session = envelope.session and f"{envelope.tenant} ".encode() + envelope.session
-        salt = _start_of(body.parts("model", "cache_salt"))
+        salt = envelope.anchors_key + _start_of(body.parts("model", "cache_salt"))
         prefix = hash_prefix(_start_of(prompt.parts), prompt.turns, salt, size_of(prompt.parts), session)
         is_portable = prompt.is_one and not self.needs_one_engine(body)
         return RequestFacts(

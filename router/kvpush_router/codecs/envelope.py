@@ -11,3 +11,4 @@ class Envelope:
     isolates_caches: bool = False
     priority: int | None = None  # from its header, which goes before the field
     session: bytes = b""  # the client's name for it
+    anchors_key: bytes = b""  # see `Prefix.scope`

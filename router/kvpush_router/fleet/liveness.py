@@ -10,7 +10,6 @@ class Cause(StrEnum):
     BROKEN = "its connection broke"
     SILENT = "it fell silent or restarted"
     HUNG = "it hung"
-    DRAINING = "it drains, and hands its streams over"
     DEAD_CONNECTION = "it is well, but this request's connection fell silent"
 
 

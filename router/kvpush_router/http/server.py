@@ -140,6 +140,8 @@ class Server:
         envelope = Envelope(
             dict(http.match_info), record.tenant, settings.isolate_tenant_caches, priority_in(http), session_in(http)
         )
+        if record.tenant and settings.internal_key:
+            envelope.anchors_key = settings.internal_key.derive("anchors")
         summary, shared = await self.parser.parse(route.codec, pieces, envelope)
         headers = headers_for_engines(http, self.keys.are_needed, settings.has_tenants) | (
             record.trace.headers if record.trace else {}

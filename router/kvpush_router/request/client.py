@@ -84,7 +84,7 @@ class EndpointClient:
         is_movable: Callable[[], bool],
         can_hand_over: Callable[[], bool],
     ) -> None:
-        """Passes the rest of a response on, until it ends or reports a fault. Raises EndpointUnreachable.
+        """Passes the rest of a response on, until it ends or reports a fault. Raises EndpointUnreachable or Paused.
 
         A stream is passed in whole events, so that the caller can add an error event at any point. Cutting the wait
         short closes the connection and does not interrupt a write, so no committed event is lost.

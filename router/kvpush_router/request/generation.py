@@ -4,8 +4,8 @@
         await generation.pass_on(client)
 
 Entering waits in the queue if need be, then runs attempts until one has a response for the client. If a stream then
-breaks off, further attempts resume it from its journal. Its handle places each attempt and is told how it ended.
-Only when to give up on a resume is decided here. Leaving releases the endpoints.
+breaks off, or its endpoint drains, further attempts resume it from its journal. Its handle places each attempt and is
+told how it ended. Only when to give up on a resume is decided here. Leaving releases the endpoints.
 """
 
 import asyncio
@@ -25,6 +25,7 @@ from kvpush_router.request.attempt import Attempt, Context, UnsplitAttempt
 from kvpush_router.request.client import Output
 from kvpush_router.request.failures import loss_of, named_failure
 from kvpush_router.request.history import History
+from kvpush_router.request.http_exchange import Paused
 from kvpush_router.request.journal import Journal
 from kvpush_router.request.response import Response
 from kvpush_router.request.strategies import STRATEGIES
@@ -70,6 +71,7 @@ class Generation:
         self.history, self._timeline, self._resumes = History(record), record.timeline, 0
         self._record, self._attempt_log = record, AttemptLog(context.metrics, request.client_id)
         self._unfinished: Split | None = None  # the placement of a handoff that is still running
+        self._stays_with: Attempt | None = None  # whose stream an heir has failed to take
 
     async def __aenter__(self) -> Self:
         """Raises a Refusal if the request cannot be served."""
@@ -128,7 +130,12 @@ class Generation:
             client = _WithUsage(self.attempt, client)
         while True:
             began = time.monotonic()
-            if (failure := await self._pump(client)) is None:
+            try:
+                failure = await self._pump(client)
+            except Paused:
+                await self._hand_over()
+                continue
+            if failure is None:
                 return
             await self._resume(failure, streamed_seconds=time.monotonic() - began)
 
@@ -175,7 +182,7 @@ class Generation:
         )
         return is_telling and (not isinstance(placement, Split) or blame.is_at_fault(self._state))
 
-    async def _run_attempt(self, placement: Placement) -> Outcome:
+    async def _run_attempt(self, placement: Placement, is_hand_over: bool = False) -> Outcome:
         context, request = self._context, self._request
         reservation = self._handle.reserve(placement, time.monotonic())
         self._attempt_log.note_placed(placement)
@@ -184,7 +191,8 @@ class Generation:
             self.attempt = strategy(context, request, placement, reservation, self._journal)
         else:
             self.attempt = UnsplitAttempt(context, request, placement, reservation, self._journal)
-        self.attempt.is_movable = self._can_move
+        if not is_hand_over:  # which can always go back to its draining endpoint
+            self.attempt.is_movable = self._can_move
         self.history.note_attempt(self.attempt)
         try:
             outcome = await self.attempt.run()
@@ -236,12 +244,6 @@ class Generation:
         def is_movable() -> bool:
             return journal.can_resume() and self._can_move(endpoint)
 
-        def can_hand_over() -> bool:
-            """A stream that has moved often stays, so that it has resumes left for a fault."""
-            if not (stream and journal.can_resume()) or stream.is_complete or 2 * self._resumes >= MOST_RESUMES:
-                return False
-            return self._handle.can_hand_over(self._fleet.snapshot(now := time.monotonic()), now, endpoint)
-
         if stream:
             journal.follow(stream)
         await client.write(response.take_head())
@@ -254,10 +256,46 @@ class Generation:
                 return failure
         try:
             if response.rest:
-                await self._context.client.pump(endpoint, response, client, is_movable, can_hand_over)
+                await self._context.client.pump(endpoint, response, client, is_movable, lambda: bool(self._heir()))
         except EndpointUnreachable as error:
             return None if stream and stream.is_complete else loss_of(endpoint, error)
         return named_failure(endpoint, stream.fault) if stream and stream.fault and stream.has_failed else None
+
+    def _heir(self) -> Placement | None:
+        """A stream that has moved often stays, so that it has resumes left for a fault."""
+        stream, may_move = (
+            self.response.events,
+            self.attempt is not self._stays_with and 2 * self._resumes < MOST_RESUMES,
+        )
+        if not (stream and may_move and self._journal.can_resume()) or stream.is_complete:
+            return None
+        return self._handle.heir(self._fleet.snapshot(now := time.monotonic()), now, self.attempt.endpoint)
+
+    async def _hand_over(self) -> None:
+        """Has an heir resume the paused stream. The draining endpoint keeps it until then, in case the heir cannot."""
+        if (heir := self._heir()) is None:
+            return
+        old, stream, began, outcome = self.attempt, self.response.events, time.monotonic(), None
+        assert stream
+        self._resumes += 1
+        self._journal.begin_resume()
+        self._handle.begin_resume(old.endpoint, [old.endpoint])
+        try:
+            with contextlib.suppress(TimeoutError, Refusal):
+                async with self._context.clock.timeout(self._context.settings.resume_seconds):
+                    outcome = await self._run_attempt(heir, is_hand_over=True)
+        finally:
+            self._timeline.pause(Stage.RETRY, time.monotonic() - began)
+            if isinstance(outcome, Answered) and self.attempt.response:
+                old.close()
+                self.response = self.attempt.response
+                drained = EndpointFailed(old.endpoint, Trouble.ABSENT, "it drains, and hands its streams over")
+                self._attempt_log.note_resumed(old.endpoint, drained, heir.endpoint, time.monotonic() - began)
+            else:
+                self.attempt.close()
+                self.attempt = self._stays_with = old
+                self._journal.cancel_resume(stream)
+                self.history.withdraw_attempt()
 
     async def _resume(self, failure: Failure, streamed_seconds: float) -> None:
         lost, began = self.attempt.endpoint, time.monotonic()

@@ -28,6 +28,11 @@ class History:
         else:
             self._record.resumed_on = attempt.endpoint
 
+    def withdraw_attempt(self) -> None:
+        """The one before it goes on."""
+        self.attempts.pop()
+        self._record.resumed_on = None if self.attempts[-1] is self.opener else self.attempts[-1].endpoint
+
     def note_answer(self, response: Response) -> None:
         self._timeline.answered_at = time.monotonic()
         is_whole = response.rest is None and self.estimated_prompt_tokens and response.status < 400

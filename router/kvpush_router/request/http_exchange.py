@@ -26,6 +26,10 @@ class ConnectionFailed(Exception):
         self.is_refused, self.errno = is_refused, errno  # both are about opening it
 
 
+class Paused(Exception):
+    """A read was interrupted. The connection stays open, and the next read goes on from the same place."""
+
+
 class Exchange:
     """Whoever has one must close it, unless it has been read to its end."""
 
@@ -47,7 +51,7 @@ class Exchange:
         # Offered each chunk that comes while `read` waits. If it takes one, that saves waking the reader's task.
         self.shortcut: Callable[[bytes], bool] | None = None
         self._chunks: deque[bytes] = deque()
-        self._unread_bytes = 0
+        self._unread_bytes, self._is_paused = 0, False
         self._error: ConnectionFailed | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -68,10 +72,13 @@ class Exchange:
             await self._next_event()
 
     async def read(self) -> bytes:
-        """Returns all of the body that has come, or nothing at its end. Raises ConnectionFailed."""
+        """Returns all of the body that has come, or nothing at its end. Raises ConnectionFailed or Paused."""
         while not self._chunks:
             if self.has_ended:
                 return b""
+            if self._is_paused:
+                self._is_paused = False
+                raise Paused
             await self._next_event()
         data = self._chunks.pop() if len(self._chunks) == 1 else b"".join(self._chunks)
         self._chunks.clear()
@@ -79,6 +86,11 @@ class Exchange:
             self.connection.transport.resume_reading()
         self._unread_bytes = 0
         return data
+
+    def pause(self) -> None:
+        """Makes `read` raise Paused once, when it has given all that has come."""
+        self._is_paused = True
+        self.wake()
 
     def close(self) -> None:
         """Hangs up, which makes vLLM abort the request. A read that is waiting fails."""

@@ -38,7 +38,9 @@ class Journal:
 
     def follow(self, stream: MarkedStream) -> None:
         """Takes the stream that the client now gets. From here on, the body is needed only for a resume."""
-        if stream.is_journalled:
+        if stream is self._stream:
+            return
+        if stream.is_journalled and not self.was_dropped:
             self._stream = stream
             self._lease.make_optional(self._drop)
         else:
@@ -63,6 +65,10 @@ class Journal:
         self._steps += self._stream.steps
         self._stream = None
         self._lease.make_required()
+
+    def cancel_resume(self, stream: MarkedStream) -> None:
+        """Takes the stream that was running, which now goes on after all."""
+        del self._steps[len(self._steps) - len(stream.steps) :]
 
     def _drop(self) -> None:
         if self._stream:

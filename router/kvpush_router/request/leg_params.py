@@ -10,7 +10,7 @@ def describe_request(params: TransferParams, request: ApiRequest, endpoint: Endp
     if not (endpoint.runs_kvpush and request.facts.generates):
         return
     params.goes_first, params.leaves_slots = request.goes_first, bool(request.facts.tenant)
-    if not (request.anchors and endpoint.reports_cache):
+    if not endpoint.reports_cache:
         return
     params.anchors = request.anchors
     asks_decode_first = isinstance(placement, Split) and placement.local_below

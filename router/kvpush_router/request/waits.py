@@ -26,13 +26,11 @@ class Waits(dict[Endpoint, set["Wait"]]):
             wait.cut(cause)
 
     def hand_over(self, draining: Endpoint) -> None:
-        """Cuts short the streams that can go on elsewhere with their KV. It takes a few at a time.
-
-        Each is placed only after all have been cut, so many at once could count on the same room.
-        """
+        """Pauses the streams that can go on elsewhere with their KV. A few at a time keeps each one's pause short."""
         streams = (wait for wait in list(self.get(draining, ())) if wait.can_hand_over and wait.can_hand_over())
         for wait in list(itertools.islice(streams, STREAMS_AT_ONCE)):
-            wait.cut(Cause.DRAINING)
+            wait.can_hand_over = None
+            wait.call.pause()
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

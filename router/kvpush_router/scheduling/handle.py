@@ -69,11 +69,11 @@ class RequestHandle:
             self._placer.begin_resume(trial, streaming_on, [])
         return not (self._placer.refusal(snapshot, now, trial) or trial.facts.stored_id)
 
-    def can_hand_over(self, snapshot: Snapshot, now: float, draining: Endpoint) -> bool:
-        """Whether the request's stream could go on elsewhere at once, with its KV."""
+    def heir(self, snapshot: Snapshot, now: float, draining: Endpoint) -> Placement | None:
+        """Returns where the request's stream could go on at once, with its KV. Asking changes nothing."""
         trial = replace(self.request)
         self._placer.begin_resume(trial, draining, [draining])
-        return self._placer.heir_of_stream(trial, snapshot, now) is not None
+        return self._placer.heir_of_stream(trial, snapshot, now)
 
     def learn_prompt_tokens(self, counted: int, now: float) -> None:
         """Takes an engine's count, from which the router learns how far off its estimates are."""

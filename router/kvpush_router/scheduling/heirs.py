@@ -3,6 +3,7 @@
 from kvpush_connector.cache_report import MOST_HEIRS, Heir
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.snapshot import Snapshot
+from kvpush_router.scheduling.blame import is_at_fault, is_harmful
 from kvpush_router.scheduling.latency_model import LatencyModel
 from kvpush_router.scheduling.load_estimate import LoadEstimates
 from kvpush_router.scheduling.placement import Reason, Unsplit
@@ -28,11 +29,10 @@ def heir_of_stream(
 ) -> Unsplit | None:
     """Returns where a stream can go on at once, with the KV that its draining endpoint still has."""
     leaving = request.resumes_from
-    if leaving is None or snapshot.has(leaving) or not leaving.lends:
+    if leaving is None or snapshot.has(leaving) or not leaving.lends or is_harmful(request) or is_at_fault(request):
         return None
-    allowed = filter(
-        request.may_answer_on, filter(snapshot.answers_like_decode, _successors(leaving, snapshot, settings))
-    )
+    alike = (each for each in _successors(leaving, snapshot, settings) if each.answer_flags == leaving.answer_flags)
+    allowed = filter(request.may_answer_on, alike)
     delays = {
         each: delay_of_answering(it) + it.estimate.backlog_seconds(model.now)
         for each in allowed

@@ -63,8 +63,8 @@ class Placer:
             return placement
         try:
             usual = self._usual(request, snapshot, now)
-            if not all(map(self.estimates.of, usual.endpoints)):
-                return usual
+            if not (snapshot.has(usual.endpoint) and all(map(self.estimates.of, usual.endpoints))):
+                return usual  # it is a last resort, or nothing is known of its load
         except Asleep:
             raise
         except Busy:
@@ -131,7 +131,7 @@ class Placer:
     def begin_resume(self, request: RequestState, lost: Endpoint, avoided: list[Endpoint]) -> None:
         """Starts the request's attempts afresh, after its stream has broken off. The suspicion on it stays."""
         request.resumes_from, request.unsplit_reason = lost, self.candidates.reason_not_to_split(request.facts)
-        request.failed_pairs, request.avoided = [], avoided
+        request.failed_pairs, request.avoided, request.option = [], avoided, None
         request.unsplit_failures = request.unexplained_errors = 0
 
     def _usual(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:

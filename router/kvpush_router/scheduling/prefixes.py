@@ -34,7 +34,9 @@ class Prefix:
     conversation: int | None  # a hash that all requests of one conversation share
     history: int  # the bytes before the newest question, which the endpoint that last answered has cached
     session: int | None = None  # a hash of the client's own name for its session, which may hold several conversations
-    scope: int = 0  # a strong hash of its salt. A CRC can be made to collide, which would show another tenant's prompts
+    # A strong hash of its salt, and of a secret. A tenant that could work out another's scope could make a CRC collide,
+    # and so learn from its placements which prompts that one has sent.
+    scope: int = 0
     opening: int = 0  # the bytes that `conversation` covers
 
     @property

@@ -13,13 +13,14 @@ from kvpush_connector.load_report import FREEZE_SECONDS
 from kvpush_router.fleet.member import load_poll_seconds
 from kvpush_router.fleet.snapshot import Snapshot
 from kvpush_router.scheduling.latency_model import Answering, Computing, LatencyModel, Option
-from kvpush_router.scheduling.placement import Busy, Placement
+from kvpush_router.scheduling.placement import Busy, Placement, Reason
 from kvpush_router.scheduling.request import RequestState
 
 POLLS_AHEAD = 1.2  # an endpoint is given work to last until its next report, and a little longer
 FIRST_TOKEN_WEIGHT = 1.5  # of a first token that takes twice as long, against whole answers that do
 FREEZE_WEIGHT = 25  # one long pause in a stream is worse than many short ones
 REPEAT_WEIGHT = 60  # work that is done again holds up the first tokens of later requests, and evicts their sessions
+JITTER, SHORT_PROMPTS_JITTER = 0.01, 0.3  # of a delay
 SLOW_ENGINE = 3  # times another's step
 SMALL_GAIN_SECONDS = 0.1  # of its first token, for which a conversation does not leave its cache
 
@@ -100,9 +101,13 @@ def _leaves_home(choice: Choice, option: Option) -> bool:
     return is_likely_home and endpoint is not choice.usual.endpoint
 
 
-def jittered(delay: float, chance: random.Random) -> float:
-    """Routers then choose differently between equals, and do not all send to one endpoint."""
-    return delay * (1 + 0.01 * chance.random())
+def jittered_delay(choice: Choice, option: Option, chance: random.Random) -> float:
+    """Routers then choose differently between equals, and do not all send to one endpoint.
+
+    Short prompts come by the hundred between two reports, and have no cache to lose. So they are spread far more.
+    """
+    spread = SHORT_PROMPTS_JITTER if choice.request.unsplit_reason is Reason.SHORT_PROMPT else JITTER
+    return delay_of(choice, option) * (1 + spread * chance.random())
 
 
 class LeastDelay:
@@ -119,7 +124,7 @@ class LeastDelay:
         is_quick = not first.room_seconds and first.answering.token_seconds <= SLOW_ENGINE * quickest
         if first.placement is choice.usual and is_quick and not choice.request.is_owed:
             return first
-        return min(options, key=lambda each: jittered(delay_of(choice, each), self._chance))
+        return min(options, key=lambda each: jittered_delay(choice, each, self._chance))
 
     def note(self, option: Option) -> None:
         pass

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from kvpush_connector.contract import Role
 from kvpush_router.scheduling.latency_model import Option
 from kvpush_router.scheduling.placement import Busy, Late, Split
-from kvpush_router.scheduling.score import Choice, delay_of, first_token_weight, jittered
+from kvpush_router.scheduling.score import Choice, delay_of, first_token_weight, jittered_delay
 from kvpush_router.scheduling.slo_risk import USABLE, SloRisk
 from kvpush_router.settings import Settings
 
@@ -41,7 +41,7 @@ class SloPolicy:
 
     def pick(self, choice: Choice, options: Sequence[Option]) -> Option:
         if options and self._is_light(options[0]):
-            return min(options, key=lambda each: jittered(delay_of(choice, each), self._chance))
+            return min(options, key=lambda each: jittered_delay(choice, each, self._chance))
         risk, time_left = SloRisk(choice.model, self._tpot_seconds), self._time_left(choice)
         for_a_miss = max(LEAST_DELAY_FOR_A_MISS, 2 * first_token_weight(choice.model)) * self._ttft_seconds
 
@@ -50,7 +50,7 @@ class SloPolicy:
             return (risk.chance_of_pace(option) if seconds <= time_left else 0.0) - risk.harm(option)
 
         def cost(option: Option) -> float:
-            return self._cost(choice, option) + jittered(delay_of(choice, option), self._chance) / for_a_miss
+            return self._cost(choice, option) + jittered_delay(choice, option, self._chance) / for_a_miss
 
         ranked = sorted(((worth(each), cost(each), each) for each in options), key=lambda it: it[1] - it[0])
         for its_worth, _, option in ranked:

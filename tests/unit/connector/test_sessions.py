@@ -104,6 +104,20 @@ def test_a_session_that_is_running_or_evicted_is_not_sent():
     assert [each.message.anchors.conversation for each in estate.bequests(0, 10)] == [1]
 
 
+def test_the_sessions_of_a_silent_heir_go_to_another():
+    _, estate = draining([1, 2, 3], rooms=[999, 500])
+    assert [each.to for each in estate.bequests(0, 10)] == HEIRS[:1] * 3
+    for _ in range(estates.REPEATS + 1):
+        estate.repeats()
+    assert [each.to for each in estate.bequests(0, 21)] == HEIRS[1:] * 3
+
+
+def test_idle_sessions_leave_the_link_to_running_streams():
+    cache, estate = draining(range(1, 9), rooms=[999])
+    cache.begin(8, 11, now=10)
+    assert len(estate.bequests(0, 10)) == estates.BESIDE_STREAMS
+
+
 def test_neither_a_silent_heir_nor_the_lack_of_a_router_holds_up_a_drain():
     cache, estate = draining([1, 2], rooms=[99])
     assert len(estate.bequests(0, 10)) == 2

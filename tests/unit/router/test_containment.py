@@ -148,7 +148,8 @@ async def test_an_idle_connection_that_closes_as_it_is_reused_is_nobodys_fault(r
 
 @pytest.mark.parametrize(("serves_alone", "answer"), [(True, "decode-0"), (False, None)])
 async def test_an_engine_that_can_still_serve_is_used_before_anyone_gets_503(rig, quick_checks, serves_alone, answer):
-    await rig.start(0, 2)
+    load = LoadReport(step_seconds=0.01, seconds_per_token=4e-5)
+    await rig.start(0, 2, identity={"load": load}, min_remote_prefill_tokens=None)
     rig.decode[0].report(problem="starved", serves_alone=serves_alone)
     await rig.until(lambda: len(rig.router.fleet.usable) == 1)
     assert {(await rig.ask()).headers["X-KVPush-Engine"] for _ in range(8)} == {"decode-1"}

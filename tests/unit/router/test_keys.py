@@ -3,12 +3,20 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
 
+from kvpush_connector.cache_report import CacheReport
+from kvpush_connector.internal_key import InternalKey
+from kvpush_connector.transfer_params import TransferParams
+from kvpush_router.codecs.completions import CompletionsCodec
+from kvpush_router.codecs.envelope import Envelope
+from kvpush_router.codecs.parsing import parse_body
 from kvpush_router.http import key_files
 from kvpush_router.http.key_files import read_keys
 from kvpush_router.settings import Settings
 from kvpush_router.telemetry.metrics import MOST_TENANT_LABELS, Metrics, Result
+from tests.support.scripted_engines import status
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +100,18 @@ async def test_with_isolation_no_salt_that_a_client_gives_reaches_another_tenant
     assert await salt_of("a", cache_salt=None) == first
     others = [await salt_of("a", cache_salt="own"), await salt_of("b"), await salt_of("b", cache_salt=first)]
     assert len({first, *others}) == 4
+
+
+async def test_a_tenants_anchors_cannot_be_worked_out_without_the_internal_key(rig, tmp_path):
+    (tmp_path / "a").write_text("a")
+    identity = {"cache": CacheReport(), "keeps_journals": True}
+    await rig.start(0, 1, identity=identity, tenant_keys_folder=tmp_path, internal_key=InternalKey("k" * 32))
+    rig.decode[0].script = status(200)
+    await rig.ask(headers=key("a"), prompt="secret " * 200)
+    sent = rig.decode[0].seen[0]
+    guessed = parse_body(CompletionsCodec(), sent.raw, Envelope())[0].facts.prefix.anchors().hashes
+    anchors = msgspec.convert(sent.transfer, TransferParams).anchors.hashes
+    assert len(anchors) == len(guessed) and not {each >> 32 for each in anchors} & {each >> 32 for each in guessed}
 
 
 def test_tenants_labels_are_bounded_and_go_with_their_keys():
