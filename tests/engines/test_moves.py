@@ -31,9 +31,8 @@ def fleet(request):
         second = stack.start_engine(Role.DECODE, model, flags=[DRAIN])
         stack.wait_for_engines()
         engines, more = [prefill, first, second], {"model": ADAPTER} if model is Model.LORA else {}
-        yield SimpleNamespace(
-            stack=stack, prefill=prefill, first=first, second=second, engines=engines, more=more, moves=model != "mamba"
-        )
+        named = {"prefill": prefill, "first": first, "second": second, "engines": engines}
+        yield SimpleNamespace(stack=stack, model=model, more=more, moves=model is not Model.MAMBA, **named)
 
 
 @pytest.fixture(autouse=True)
@@ -151,6 +150,7 @@ def test_an_engine_that_drains_hands_over_its_sessions_and_its_stream(fleet):
     assert client.Scrape(routers[1].url).total("kvpush_router_resumed_streams_total", cause="drained") == 1
     wait_until(lambda: leaving.daemon.process.poll() is not None, "the engine to end", 20)
     assert [engine_for(routers[2].url, 3, session) for session in "ab"] == [heir.name] * 2
-    assert computed_tokens(heir.url) - before <= 3 * 2 * BLOCK
+    answer_so_far = 150 * (fleet.model is Model.WINDOW)  # vLLM caches a window only at a prompt's end
+    assert computed_tokens(heir.url) - before <= 3 * 2 * BLOCK + answer_so_far
     for router in routers:
         router.daemon.kill()

@@ -30,6 +30,8 @@ REQUESTS, CLIENTS = 3000, 8
 FAULT_SECONDS = 18  # longer than a stream may wait after a hang, so that a thaw cannot be what ends the wait
 DRAIN_SECONDS = 2
 PAIRS = 4
+# A quarter of the KV, in as many blocks. Over TCP the full size is slower to push than to compute, and is seldom split.
+SMALL_HEADS = ('--hf-overrides={"head_dim": 32}', "--kv-cache-memory-bytes=256M")
 HEALING_SECONDS = 60
 NEVER = ("wrong_answers", "hung_requests", "leaked_blocks", "unhealed_pairs", "failed_before_first_byte")
 INVARIANTS = {
@@ -72,7 +74,7 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
     role = {"replicas": 2, "drainTimeoutSeconds": DRAIN_SECONDS}
     settings = {"kvTransfer": {"connector": connector}, "model": {"servedNames": [Model.PACED.served_name]}}
     flags = ["--distributed-executor-backend=mp"]  # as with several GPUs, so that a worker can hang by itself
-    resource = deploy.lab_resource(NAME, Model.PACED, flags, prefill=role, decode=role, **settings)
+    resource = deploy.lab_resource(NAME, Model.PACED, [*flags, *SMALL_HEADS], prefill=role, decode=role, **settings)
     load, turns, leaks, unhealed = ChaosLoad(), list[Turn](), Counter[str](), 0
     with deployed(kubectl, resource) as url:
         for each in blows():
