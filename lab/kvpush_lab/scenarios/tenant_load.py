@@ -92,7 +92,8 @@ class TenantLoad:
             await asyncio.sleep(self.began + traced.at - time.monotonic())
             exchange = Exchange(_prompt(traced, number), traced.answer_tokens, Api.CHAT, cache_salt=f"{salt} {number}")
             exchange.headers["X-Api-Key"] = self._keys.current[tenant]
-            exchange.fields = {"n": self._conduct.sequences.get(tenant, 1)}
+            if (sequences := self._conduct.sequences.get(tenant, 1)) > 1:
+                exchange.fields = {"n": sequences, "temperature": 1}  # vLLM refuses several greedy ones
             self.exchanges[tenant].append(exchange)
             sending = stream(session, chance.choice(self._urls), exchange, self._conduct.leave_after_seconds)
             tasks.append(asyncio.create_task(sending))

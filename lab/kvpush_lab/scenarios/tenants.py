@@ -91,6 +91,7 @@ class Story:
             if not any(each.first_token for each in load.exchanges[GREEDY]):
                 raise LabError(f"none of the requests with {name} was served")
             ratios[f"beside_{name.replace(' ', '_')}"] = round(_p90(_first_tokens(load)) / p90_alone, 3)
+            console.print(ratios)
         return ratios
 
     def answers_while_clients_leave(self, capacity: float) -> float:

@@ -7,6 +7,7 @@ for none of them, or it would have to race the other routers. It also goes ahead
 import math
 from operator import attrgetter
 
+from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.scheduling.latency_model import Option
 from kvpush_router.scheduling.load import FEW
 from kvpush_router.scheduling.load_estimate import LoadEstimate
@@ -18,6 +19,7 @@ DISPATCH_SECONDS = 2  # of prompts that an endpoint may have waiting, without te
 OBJECTIVE_SHARE = 0.5  # of the first token's objective. The rest is kept for the tenants that are owed service
 ROOM_AHEAD_SECONDS = 1.2  # a prompt is computed while room for it is being freed, or that room would stand empty
 SPARE_SHARE = 1 / 8  # of a cache. With that much free, it has room for most requests
+SPARED_ONE_IN = 8  # of the decode endpoints
 
 
 class Filters:
@@ -26,13 +28,16 @@ class Filters:
 
     def allowed(self, choice: Choice) -> list[Option]:
         """Raises Busy."""
-        options = _sparing_one_endpoint(choice)
+        closed = _spared_from(choice)
+        options = [each for each in choice.seen if closed.isdisjoint(each.placement.endpoints)] or choice.seen
         if choice.request.is_owed:
             return options
-        options = self._within_dispatch_limit(choice, options)
-        if choice.request.facts.tenant and not (options := [it for it in options if self._leaves_room(choice, it)]):
-            raise WaitsApart
-        return options
+        try:
+            return self._within_dispatch_limit(choice, options)
+        except Busy:
+            if closed:  # other requests can still go there
+                raise WaitsApart from None
+            raise
 
     def check_room(self, choice: Choice, best: Option) -> None:
         """Raises if the best option has no room yet. A worse one could cost a session its cache, so none is taken.
@@ -65,29 +70,24 @@ class Filters:
             return max(OBJECTIVE_SHARE * self._ttft_seconds, choice.seconds_to_next_report)
         return max(self._ttft_seconds, DISPATCH_SECONDS, choice.seconds_to_next_report)
 
-    def _leaves_room(self, choice: Choice, option: Option) -> bool:
-        """A tenant's huge prompts must not fill every cache, or another's request would wait for one to end."""
-        used, tokens = (option.computing.estimate, option.answering.estimate), choice.model.tokens
-        if tokens <= 2 * SPARE_SHARE * used[1].cache_tokens or _has_spare_room(used[1], tokens):
-            return True
-        others = [each.answering.estimate for each in choice.seen if each.answering.estimate not in used]
-        return not others or any(_has_spare_room(each, 0) for each in others)
 
+def _spared_from(choice: Choice) -> set[Endpoint]:
+    """Returns the endpoints that a tenant's costly request must keep off, so that another's never waits for it to end.
 
-def _sparing_one_endpoint(choice: Choice) -> list[Option]:
-    """A tenant's requests with many sequences keep off one endpoint, which is the same for every router.
-
-    They look small when they come, and then fill a cache and its slots for minutes. So no load report would do.
+    They are the same for every router. If each left some endpoint free by its load reports, two could fill the last
+    ones at the same moment. Many sequences also look small when they come, and then fill a cache for minutes.
     """
-    facts = choice.request.facts
-    if not (facts.tenant and facts.sequences > FEW and choice.snapshot.for_unsplit.endpoints):
-        return choice.seen
-    spared = max(choice.snapshot.for_unsplit.endpoints, key=attrgetter("name"))
-    tokens = facts.sequences * (facts.most_answer_tokens or math.inf)
-    estimate = choice.model.estimates.of_streams(spared)
-    if estimate and tokens <= SPARE_SHARE * estimate.cache_tokens:
-        return choice.seen
-    return [each for each in choice.seen if each.placement.endpoint is not spared] or choice.seen
+    facts, tokens = choice.request.facts, choice.model.tokens
+    if not (facts.tenant and choice.seen):
+        return set()
+    cache_tokens = choice.seen[0].answering.estimate.cache_tokens
+    answer_tokens = facts.sequences * (facts.most_answer_tokens or math.inf)
+    has_many = facts.sequences > FEW and answer_tokens > SPARE_SHARE * cache_tokens
+    if not has_many and tokens <= 2 * SPARE_SHARE * cache_tokens:
+        return set()
+    spared = sorted(choice.snapshot.for_unsplit.endpoints, key=attrgetter("name"))[::-SPARED_ONE_IN]
+    estimates = {each: choice.model.estimates.of_streams(each) for each in spared}
+    return {each for each, it in estimates.items() if has_many or (it and not _has_spare_room(it, tokens))}
 
 
 def _has_spare_room(estimate: LoadEstimate, more_tokens: float) -> bool:

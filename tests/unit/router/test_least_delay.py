@@ -127,6 +127,13 @@ def test_in_a_large_fleet_a_burst_is_no_worse_with_objectives():
     assert median(with_them) < 1.25 * median(without) and max(with_them) < 1.5 * max(without)
 
 
+def test_huge_prompts_that_reach_both_routers_at_once_still_leave_an_engine_free():
+    small = replace(HARDWARE, cache_tokens=32_768, most_tokens=32_000)
+    both = [TracedRequest(1, 30_000, 1000, tenant="big")] * 12 + [TracedRequest(4, 3000, 10, tenant="quiet")]
+    for seed in range(3):
+        assert simulate(System(2, 2, has_tenants=True), both, small, seed).served[-1].ttft < 0.5
+
+
 def test_one_tenants_huge_prompts_hardly_delay_another():
     quiet = [TracedRequest(2 + n, 1000, 50, tenant="quiet") for n in range(50)]
     small = replace(HARDWARE, cache_tokens=131_072, most_tokens=131_000)
