@@ -127,11 +127,13 @@ def test_in_a_large_fleet_a_burst_is_no_worse_with_objectives():
     assert median(with_them) < 1.25 * median(without) and max(with_them) < 1.5 * max(without)
 
 
-def test_huge_prompts_that_reach_both_routers_at_once_still_leave_an_engine_free():
+def test_all_routers_keep_a_tenants_huge_prompts_off_the_same_engine():
+    """Were it whichever is free, two routers could fill the last two at once."""
     small = replace(HARDWARE, cache_tokens=32_768, most_tokens=32_000)
-    both = [TracedRequest(1, 30_000, 1000, tenant="big")] * 12 + [TracedRequest(4, 3000, 10, tenant="quiet")]
-    for seed in range(3):
-        assert simulate(System(2, 2, has_tenants=True), both, small, seed).served[-1].ttft < 0.5
+    fleet = Fleet(System(2, 2, has_tenants=True), small)
+    fleet.replay([TracedRequest(n / 2, 30_000, 100, tenant="big") for n in range(16)], lambda *_: None)
+    engines = [each for role in fleet.engines.values() for each in role]
+    assert [each.computed_tokens >= 30_000 for each in engines] == [True, True, True, False]
 
 
 def test_one_tenants_huge_prompts_hardly_delay_another():
