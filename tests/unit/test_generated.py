@@ -31,4 +31,4 @@ def test_the_crd_fits_the_annotation_that_a_client_side_apply_keeps_it_in():
 
 def test_the_labs_example_is_the_resource_that_the_demo_and_the_cluster_tests_start_from():
     example = yaml.safe_load((paths.CHECKOUT / "examples" / "lab.yaml").read_text())
-    assert example == deploy.lab_resource("smol", Model.REAL, (), Backend.LIBFABRIC)
+    assert example == deploy.always_split(deploy.lab_resource("smol", Model.REAL, (), Backend.LIBFABRIC))
