@@ -81,8 +81,9 @@ def delay_of(choice: Choice, option: Option) -> float:
     if option.handoff_seconds and (passing := model.answering(option.placement.endpoints[0])):
         # A split answer also sits out the prompts that its endpoint has yet to compute.
         behind = answering.estimate.backlog_seconds(choice.now) - option.computing.first_token_seconds
-        # Prefill's copy evicts less than one that stays, since the next prompt takes the same room.
-        delay += max(option.handoff_seconds, behind) + REPEAT_WEIGHT * passing.evicted_seconds / 2
+        # The next prompt takes the room of prefill's copy. So only one that is large for its cache evicts much.
+        evicted = passing.evicted_seconds * min(0.5, model.tokens / passing.estimate.cache_tokens)
+        delay += max(option.handoff_seconds, behind) + REPEAT_WEIGHT * evicted
     return delay
 
 

@@ -11,10 +11,10 @@ import pytest
 from kvpush_connector.contract import Role
 from kvpush_connector.load_report import LoadReport, Totals
 from kvpush_lab.goodput import Objectives
-from kvpush_lab.hardware.profiles import Profile
+from kvpush_lab.hardware.profiles import PACED, Profile
 from kvpush_lab.simulator.balancer import Policy
 from kvpush_lab.simulator.fleet import Fleet, System, Unsplit, simulate
-from kvpush_lab.traces.requests import TracedRequest, at_rate
+from kvpush_lab.traces.requests import Span, TracedRequest, at_rate
 from kvpush_lab.traces.sessions import trace_of
 from kvpush_lab.traces.synthetic import Workload, synthetic_sessions, synthetic_trace
 from kvpush_router.scheduling.placement import Reason
@@ -125,6 +125,16 @@ def test_in_a_large_fleet_a_burst_is_no_worse_with_objectives():
         for aims in (None, Objectives(1, 0.03))
     )
     assert median(with_them) < 1.25 * median(without) and max(with_them) < 1.5 * max(without)
+
+
+def test_prompts_are_still_split_when_some_are_of_conversations():
+    trace = []
+    for n in range(150):
+        trace.append(first := TracedRequest(0.3 * n, 1000, 40, (Span(3 * n + 1, 1000, "user"),), session=str(n)))
+        spans = (*first.spans, Span(3 * n + 2, 20, "assistant"), Span(3 * n + 3, 20, "user"))
+        trace += [replace(first, prompt_tokens=1040, spans=spans, pause=1)] * (n % 3 == 0)
+    served = simulate(System(2, 2), trace, replace(PACED, cache_tokens=16_384)).served
+    assert sum(each.how.startswith("split") for each in served[100:]) >= 8
 
 
 def test_all_routers_keep_a_tenants_huge_prompts_off_the_same_engine():
