@@ -32,7 +32,7 @@ def fleet(request):
         stack.wait_for_engines()
         engines, more = [prefill, first, second], {"model": ADAPTER} if model is Model.LORA else {}
         named = {"prefill": prefill, "first": first, "second": second, "engines": engines}
-        yield SimpleNamespace(stack=stack, model=model, more=more, moves=model is not Model.MAMBA, **named)
+        yield SimpleNamespace(stack=stack, more=more, moves=model is not Model.MAMBA, **named)
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +137,7 @@ def test_an_engine_that_drains_hands_over_its_sessions_and_its_stream(fleet):
     routers = [fleet.stack.start_router(engines=[leaving])]
     with chat(heir.url, 2, "stream", 600, cache_salt="apart") as response:
         expected = text_of(client.events(response))
-    for session in ("a", "b", "stream"):
+    for session in ("x", "y", "stream"):
         engine_for(routers[0].url, 3 - (session == "stream"), session)
     routers += [fleet.stack.start_router(engines=[leaving, heir]) for _ in range(2)]
     with chat(routers[1].url, 2, "stream", 600) as response:
@@ -149,8 +149,7 @@ def test_an_engine_that_drains_hands_over_its_sessions_and_its_stream(fleet):
         assert begun + text_of(events) == expected
     assert client.Scrape(routers[1].url).total("kvpush_router_resumed_streams_total", cause="drained") == 1
     wait_until(lambda: leaving.daemon.process.poll() is not None, "the engine to end", 20)
-    assert [engine_for(routers[2].url, 3, session) for session in "ab"] == [heir.name] * 2
-    answer_so_far = 150 * (fleet.model is Model.WINDOW)  # vLLM caches a window only at a prompt's end
-    assert computed_tokens(heir.url) - before <= 3 * 2 * BLOCK + answer_so_far
+    assert [engine_for(routers[2].url, 3, session) for session in "xy"] == [heir.name] * 2
+    assert computed_tokens(heir.url) - before <= 3 * 2 * BLOCK
     for router in routers:
         router.daemon.kill()
