@@ -92,7 +92,7 @@ def test_moves_and_handoffs_go_both_ways_at_once_while_the_lenders_still_compute
 
 
 def chat(url, turns, session, max_tokens=4, **more):
-    words = random.Random(session).choices(["the", "and", "for", "are", "but", "not"], k=100 * turns)
+    words = random.Random(session).choices([f"w{n}" for n in range(100, 1000)], k=100 * turns)
     texts = [" ".join(words[start : start + 50]) for start in range(0, 100 * turns - 50, 50)]
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -110,13 +110,14 @@ def engine_for(url, turns, session):
 
 
 def test_a_router_that_has_just_started_finds_each_session(fleet):
+    """They are few, since they stay live, and an heir in the last test must have room beside them."""
     first = fleet.stack.start_router()
     with ThreadPoolExecutor(3) as pool:
-        homes = list(pool.map(lambda session: engine_for(first.url, 2, session), range(6)))
+        homes = list(pool.map(lambda session: engine_for(first.url, 2, session), range(2)))
     second = fleet.stack.start_router("--probes-per-minute=0")
-    assert [engine_for(second.url, 3, session) for session in range(6)] == homes
+    assert [engine_for(second.url, 3, session) for session in range(2)] == homes
     uses = {use: client.Scrape(second.url).total("kvpush_router_cached_tokens_total", use=use) for use in ("reused",)}
-    assert uses["reused"] > 6 * 100 or not fleet.moves
+    assert uses["reused"] > 2 * 100 or not fleet.moves
     for router in (first, second):
         router.daemon.kill()
 
