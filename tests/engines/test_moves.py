@@ -110,7 +110,6 @@ def engine_for(url, turns, session):
 
 
 def test_a_router_that_has_just_started_finds_each_session(fleet):
-    """They are few, since they stay live, and an heir in the last test must have room beside them."""
     first = fleet.stack.start_router()
     with ThreadPoolExecutor(3) as pool:
         homes = list(pool.map(lambda session: engine_for(first.url, 2, session), range(2)))
@@ -132,6 +131,7 @@ def test_a_request_whose_lender_is_frozen_computes_its_prompt(fleet):
 
 
 def test_an_engine_that_drains_hands_over_its_sessions_and_its_stream(fleet):
+    """The first router knows of no heir, and must not undo what the others name."""
     if not fleet.moves:
         return
     leaving, heir = fleet.second, fleet.first

@@ -16,6 +16,7 @@ from kvpush_connector.handoff.moves import new_move_id
 
 HEIRS_SECONDS = 3  # for which it waits for a router to name them
 HEIRS_KEPT_SECONDS = 60  # a router names them when a pod is deleted, which may be long before the pod drains
+RENAMED_SECONDS = 3  # within which each router names an heir again, unless that has left or filled up
 QUIET_SECONDS = 3
 SETTLED_SECONDS = 1  # after a session's last request. Until then, its stream may be on its way to another endpoint
 REPEATS = 20  # of each bequest, a tick apart, until its heir answers. That waits for the heir's step to end
@@ -33,22 +34,28 @@ class Offered:
 class Estate:
     def __init__(self, ledger: CacheLedger[bytes]) -> None:
         self._ledger = ledger
-        self._room: dict[Peer, int] | None = None  # of each heir
-        self._named_at = self._active_at = -math.inf
+        self._room: dict[Peer, int] | None = None  # of each heir. None while no router has named one
+        self._named_at: dict[Peer, float] = {}
+        self._active_at = -math.inf
         self._draining_since: float | None = None
         self._offered: dict[str, Offered] = {}  # by handoff
         self._settled: set[int] = set()  # the conversations that have been dealt with
         self._has_begun = False
 
     def name_heirs(self, heirs: Sequence[Heir], now: float) -> None:
-        """Each router names them. Once sessions have gone out, only this endpoint knows what room is left."""
+        """Adds to what the other routers have named, since one that has just started may know few heirs, or none.
+
+        Once sessions have gone out, only this endpoint knows what room is left.
+        """
         if not self._has_begun:
-            self._room, self._named_at = {heir.peer: heir.room_tokens for heir in heirs}, now
+            self._room = (self._room or {}) | {heir.peer: heir.room_tokens for heir in heirs}
+            self._named_at |= {heir.peer: now for heir in heirs}
+            self._forget_heirs_named_before(now - RENAMED_SECONDS)
 
     def drain_began(self, now: float) -> None:
         if self._draining_since is None:
             self._draining_since = now
-            self._room = self._room if now < self._named_at + HEIRS_KEPT_SECONDS else None
+            self._forget_heirs_named_before(now - HEIRS_KEPT_SECONDS)
 
     def asked(self, handoff: str, now: float) -> None:
         self._offered.pop(handoff, None)
@@ -95,3 +102,7 @@ class Estate:
             return now < self._draining_since + HEIRS_SECONDS
         is_left = not self._settled.issuperset(self._ledger.sessions)
         return bool(self._room) and (is_left or bool(self._offered) or now < self._active_at + QUIET_SECONDS)
+
+    def _forget_heirs_named_before(self, time: float) -> None:
+        self._named_at = {heir: named_at for heir, named_at in self._named_at.items() if named_at >= time}
+        self._room = {heir: room for heir, room in (self._room or {}).items() if heir in self._named_at} or None

@@ -1,5 +1,6 @@
 """What an endpoint reports of its cache, and how it hands its sessions over when it drains."""
 
+import itertools
 import random
 
 import pytest
@@ -126,3 +127,20 @@ def test_neither_a_silent_heir_nor_the_lack_of_a_router_holds_up_a_drain():
     alone = Estate(cache.ledger)
     alone.drain_began(10)
     assert alone.must_stay(11) and not alone.must_stay(10 + estates.HEIRS_SECONDS)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations([[], HEIRS[:1], HEIRS[1:]])))
+def test_a_router_that_knows_fewer_heirs_takes_none_away(order):
+    cache, _ = draining([1, 2], rooms=[])
+    estate = Estate(cache.ledger)
+    estate.drain_began(10)
+    for known in order:
+        estate.name_heirs([Heir(peer, 12 * BLOCK) for peer in known], 10)
+        assert estate.must_stay(10)
+    assert {each.to for each in estate.bequests(0, 10)} == set(HEIRS)
+
+
+def test_an_heir_that_no_router_names_any_longer_gets_nothing():
+    _, estate = draining([1, 2], rooms=[999, 99])
+    estate.name_heirs([Heir(HEIRS[1], 99 * BLOCK)], 20)
+    assert [each.to for each in estate.bequests(0, 20)] == HEIRS[1:] * 2
