@@ -4,6 +4,7 @@ import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from tests.support.logprobs import are_equal, ask, ask_unsplit, tiny_prompt
 from tests.support.stacks import frozen, stack_for
 
 BLOCK, DRAIN = 16, "--shutdown-timeout=60"
+ROOMY = "--num-gpu-blocks-override=480"  # so that new routers' probes, of 512 tokens each, evict no session
 OTHERS = [(model, 1) for model in (Model.WINDOW, Model.MLA, Model.NGRAM, Model.LORA, Model.MAMBA)] + [(Model.DENSE, 2)]
 LAYOUTS = [(Model.DENSE, 1), *(pytest.param(each, marks=pytest.mark.qualify) for each in OTHERS)]
 
@@ -28,7 +30,7 @@ def fleet(request):
     with stack_for(request) as stack:
         prefill = stack.start_engine(Role.PREFILL, model)
         first = stack.start_engine(Role.DECODE, model, flags=[DRAIN, f"--tensor-parallel-size={ranks}"])
-        second = stack.start_engine(Role.DECODE, model, flags=[DRAIN])
+        second = stack.start_engine(Role.DECODE, model, flags=[DRAIN, ROOMY])
         stack.wait_for_engines()
         engines, more = [prefill, first, second], {"model": ADAPTER} if model is Model.LORA else {}
         named = {"prefill": prefill, "first": first, "second": second, "engines": engines}
@@ -149,6 +151,8 @@ def test_an_engine_that_drains_hands_over_its_sessions_and_its_stream(fleet):
         leaving.daemon.process.terminate()
         assert begun + text_of(events) == expected
     assert client.Scrape(routers[1].url).total("kvpush_router_resumed_streams_total", cause="drained") == 1
+    use = partial(client.Scrape(routers[1].url).total, "kvpush_router_cached_tokens_total")
+    assert use(use="moved") >= 9 * BLOCK and not use(use="recomputed")  # vLLM itself counts neither for a resume
     wait_until(lambda: leaving.daemon.process.poll() is not None, "the engine to end", 20)
     assert [engine_for(routers[2].url, 3, session) for session in "xy"] == [heir.name] * 2
     assert computed_tokens(heir.url) - before <= 3 * 2 * BLOCK

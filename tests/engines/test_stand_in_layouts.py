@@ -9,7 +9,7 @@ import pytest
 
 from kvpush_connector.contract import Role
 from kvpush_lab.engines import Model
-from kvpush_lab.legs import leg_bodies, open_request, time_handoff
+from kvpush_lab.legs import leg_bodies, open_request
 from kvpush_lab.processes import wait_until
 from tests.support.asking import computed_tokens, kv_use, preemptions
 from tests.support.logprobs import are_equal, ask, ask_unsplit, tiny_prompt
@@ -71,9 +71,3 @@ def test_a_prompt_that_is_preempted_is_pushed_whole_or_not_at_all(engines):
             hog.result()
     assert False not in outcomes and True in outcomes
     assert preemptions(engines.stand_in) > before
-
-
-def test_a_push_the_other_way_fails_and_spoils_nothing(engines):
-    assert is_right(engines.stand_in, engines.decode, tiny_prompt(50))
-    assert time_handoff(engines.decode, engines.stand_in, tiny_prompt(50)) is None
-    assert is_right(engines.stand_in, engines.decode, tiny_prompt(50))

@@ -26,13 +26,13 @@ def tolerance(model):
     return 0.05 if model.dtype == "float16" else 0.001
 
 
-def ask(url, text, max_tokens, has_logprobs=True, salt=None):
+def ask(url, text, max_tokens, has_logprobs=True, salt=None, **more):
     """Returns the greedy answer, and how it was served. Each request has a salt of its own, so no cache helps it."""
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens, "temperature": 0}
     body |= {"stream": True, "ignore_eos": True, "return_token_ids": True, "cache_salt": salt or uuid.uuid4().hex}
     if has_logprobs:
         body |= {"logprobs": True, "top_logprobs": LIKELIEST, "return_tokens_as_token_ids": True}
-    with client.request(f"{url}/v1/chat/completions", body) as response:
+    with client.request(f"{url}/v1/chat/completions", body | more) as response:
         events = list(client.events(response))
     assert all("choices" in event for event in events), events[-1]
     choices = [event["choices"][0] for event in events]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from kvpush_connector.contract import Role
+from kvpush_lab import client
 from kvpush_lab.fetch.engine import fetch_engine
 from kvpush_lab.gpu.engines import GpuModel, chosen_device, gpu_stack
 from kvpush_lab.gpu.machine import Device
@@ -48,6 +49,9 @@ def engines(request):
         prefill, decode = (stack.start_engine(role, model) for role in (Role.PREFILL, Role.DECODE))
         spare = stack.start_engine(Role.DECODE, model) if needs_spare else None
         stack.wait_for_engines()
+        if model.device is Device.CUDA:
+            for engine in stack.servers:
+                client.request_json(f"{engine.url}/collective_rpc", {"method": "lag_like_a_large_model"})
         yield Engines(
             model, stack, prefill, decode, stack.start_router(*ROUTER_FLAGS, engines=[prefill, decode]), spare
         )

@@ -4,6 +4,7 @@ The interpreter is slow, so `make test` runs only a few dense tests. `make quali
 """
 
 import asyncio
+import itertools
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +17,18 @@ from kvpush_connector.contract import Role
 from kvpush_lab import client
 from kvpush_lab.gpu.engines import CHUNK_TOKENS, Case
 from kvpush_lab.gpu.machine import Device
+from kvpush_lab.legs import moved_from
 from kvpush_lab.processes import wait_until
-from tests.gpu_runner.answers import ask_split, ask_unsplit, difference, question, tolerance
+from tests.gpu_runner.answers import ask, ask_split, ask_unsplit, difference, question, tolerance
 from tests.support import logprobs
-from tests.support.asking import computed_tokens, early_tokens, first_tokens, kv_use
+from tests.support.asking import computed_tokens, early_tokens, first_tokens, identity, kv_use, moved_tokens
 from tests.support.cutting_proxy import Cuts, cutting_proxy
 
 RUNNER = "vllm.v1.worker.gpu"
 SEVERAL_CHUNKS = 2 * CHUNK_TOKENS + 22
 # A GPU needs a long prompt to be still at work when decode asks for the KV.
 LONG_PROMPT = {Device.INTERPRETER: 3 * CHUNK_TOKENS + 9, Device.CUDA: 4000}
+MOVES_UNDER_WAY = {Device.INTERPRETER: 1, Device.CUDA: 10}
 
 
 def cases(*chosen, quick=(Case.DENSE,)):
@@ -155,6 +158,35 @@ def test_the_drafters_kv_is_pushed_while_prefill_runs(engines, assert_equal, rec
     if engines.model.dtype == "float32":  # in half precision, a draft may fall on either side of a tie
         assert accepted == unsplit[1]
     assert early_tokens(engines.prefill.url) > before
+
+
+@cases()
+def test_a_cached_prefix_moves_either_way(engines, assert_equal):
+    text, moves = question(SEVERAL_CHUNKS), engines.model.case is not Case.LINEAR
+    for lender, borrower in itertools.permutations((engines.prefill, engines.decode)):
+        assert identity(borrower)["moves_prefixes"] == moves
+        expected, before = ask(lender.url, text, 3, salt=lender.name)[0], computed_tokens(borrower.url)
+        answer, _ = ask(borrower.url, text, 3, salt=lender.name, kv_transfer_params=moved_from(lender.url))
+        assert_equal(answer, expected)
+        assert computed_tokens(borrower.url) - before == (SEVERAL_CHUNKS % 16 if moves else SEVERAL_CHUNKS)
+
+
+@cases(Case.DENSE, Case.FP8, quick=())
+def test_a_prefix_moves_while_its_lender_still_computes_it(engines, record_property):
+    """vLLM caches a block before the GPU has computed it. To push it so soon would send what the block held before."""
+    lender, borrower, length = engines.prefill, engines.decode, LONG_PROMPT[engines.model.device]
+    text, params, shares = question(length), moved_from(lender.url), []
+    for salt in map(str, range(MOVES_UNDER_WAY[engines.model.device])):
+        before = moved_tokens(borrower.url)
+        with ThreadPoolExecutor() as pool:
+            expected = pool.submit(ask, lender.url, text, 2, salt=salt)
+            wait_until(lambda: kv_use(lender.url) or expected.done(), "the lender to begin", interval=0.001)  # noqa: B023
+            answer, _ = ask(borrower.url, text, 2, salt=salt, kv_transfer_params=params)
+        assert difference(answer, expected.result()[0]) <= tolerance(engines.model)
+        shares.append((moved_tokens(borrower.url) - before) / length)
+    record_property("moved_shares", f"{min(shares):.2f} to {max(shares):.2f}")
+    assert max(shares) > 0
+    assert min(filter(None, shares)) < 0.9 or engines.model.device is Device.INTERPRETER, "each came too late to race"
 
 
 @cases(quick=())

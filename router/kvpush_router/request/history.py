@@ -87,12 +87,13 @@ class History:
         receipt = self._timeline.prefill_receipt or last
         if not receipt or receipt.cached_tokens is None:
             return None
-        is_resumed = last and self._record.resumed_on
-        moved = 0 if is_resumed and receipt is last else min(receipt.moved_tokens, receipt.cached_tokens)
-        recomputed = max(0, int(self.cached_share * receipt.prompt_tokens) - receipt.cached_tokens)
-        return CacheUse(
-            receipt.cached_tokens - moved, moved + (last.moved_tokens if last and is_resumed else 0), recomputed
-        )
+        expected, taken_along = int(self.cached_share * receipt.prompt_tokens), 0
+        if last and self._record.resumed_on:
+            taken_along = last.moved_tokens
+            if receipt is last:  # vLLM counts no cache hit for a stream that it resumes
+                return CacheUse(0, taken_along, max(0, expected - taken_along))
+        moved = min(receipt.moved_tokens, receipt.cached_tokens)
+        return CacheUse(receipt.cached_tokens - moved, moved + taken_along, max(0, expected - receipt.cached_tokens))
 
     def _tokens(self) -> Tokens:
         """They are estimated if the engine has given no counts, as when it is lost."""

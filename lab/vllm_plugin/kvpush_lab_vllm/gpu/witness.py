@@ -1,6 +1,11 @@
-"""A worker extension that says what really runs the model. Tests call it through vLLM's `/collective_rpc`."""
+"""A worker extension that says what really runs the model, and can slow it. Tests call it by `/collective_rpc`."""
 
+from collections.abc import Callable
 from typing import Any
+
+import torch
+
+LAG_CYCLES = 20_000_000  # about 10 ms
 
 
 class Witness:
@@ -20,6 +25,24 @@ class Witness:
             "block_size": config.cache_config.block_size,
             "layout": config.cache_config.get_resolved_kv_cache_layout().name,
         }
+
+    def lag_like_a_large_model(self) -> None:
+        """Keeps the GPU busy before each forward pass and each draft, so that the CPU runs ahead of it.
+
+        A tiny model's kernels end as soon as they are launched, which would hide a push that comes too soon.
+        """
+        runner = self.model_runner
+        runner.prepare_attn = _lagging(runner.prepare_attn)
+        if runner.speculator:
+            runner.speculator.propose = _lagging(runner.speculator.propose)
+
+
+def _lagging(launch: Callable[..., Any]) -> Callable[..., Any]:
+    def lag_and_launch(*args: Any, **kwargs: Any) -> Any:
+        torch.cuda._sleep(LAG_CYCLES)
+        return launch(*args, **kwargs)
+
+    return lag_and_launch
 
 
 def _name(instance: object) -> str:
