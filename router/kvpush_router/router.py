@@ -134,7 +134,7 @@ class Router:
     def _on_leaving(self, endpoint: Endpoint) -> None:
         heirs = self.scheduler.heirs_of(endpoint, self.fleet.snapshot(time.monotonic()))
         self.supervisor.start("hand-over", self._context.client.name_heirs(endpoint, heirs))
-        if endpoint.identity and endpoint.identity.is_draining:
+        if endpoint.is_draining:
             self._waits.hand_over(endpoint)
 
     def _on_push_times(self, prefill: Endpoint, pushes: Sequence[PushTime]) -> None:

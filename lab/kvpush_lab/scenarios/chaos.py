@@ -158,7 +158,8 @@ def _wait_until_used(pod: Pod, blow: Blow, load: ChaosLoad) -> None:
 
     def is_used() -> bool:
         own = [each for each in load.sent[seen:] if pod.name in (each.prefill, each.engine)]
-        long_streams = (each for each in own if each.is_streamed and each.max_tokens == LONG_ANSWER_TOKENS)
+        answered = (each for each in own if each.engine == pod.name)  # a decode engine may also stand in for prefill
+        long_streams = (each for each in answered if each.is_streamed and each.max_tokens == LONG_ANSWER_TOKENS)
         is_streaming = any(each.first_token and time.monotonic() - each.first_token < 0.5 for each in long_streams)
         return len(own) >= 5 and (is_streaming or blow.role is Role.PREFILL)
 

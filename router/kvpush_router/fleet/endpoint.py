@@ -58,6 +58,10 @@ class Endpoint:
         return self.identity is not None and self.identity.keeps_journals
 
     @property
+    def is_draining(self) -> bool:
+        return self.identity is not None and self.identity.is_draining
+
+    @property
     def reports_cache(self) -> bool:
         return self.identity is not None and self.identity.cache is not None
 

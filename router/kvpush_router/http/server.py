@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from aiohttp import web
 
@@ -55,6 +55,11 @@ class Server:
         served = [web.route(route.method, route.path, partial(self._handle, route)) for route in ROUTES]
         app.add_routes([*served, web.route("*", r"/{path:[\s\S]*}", self._unlisted)])
         app.on_response_prepare.append(self._add_cors_headers)
+
+    @cached_property
+    def _anchors_key(self) -> bytes:
+        key = self.context.settings.internal_key
+        return key.derive("anchors") if key else b""
 
     async def _handle(self, route: Route, http: web.Request) -> web.StreamResponse:
         """Serves one request, from top to bottom."""
@@ -140,8 +145,8 @@ class Server:
         envelope = Envelope(
             dict(http.match_info), record.tenant, settings.isolate_tenant_caches, priority_in(http), session_in(http)
         )
-        if record.tenant and settings.internal_key:
-            envelope.anchors_key = settings.internal_key.derive("anchors")
+        if record.tenant:
+            envelope.anchors_key = self._anchors_key
         summary, shared = await self.parser.parse(route.codec, pieces, envelope)
         headers = headers_for_engines(http, self.keys.are_needed, settings.has_tenants) | (
             record.trace.headers if record.trace else {}

@@ -24,7 +24,7 @@ def named_failure(endpoint: Endpoint, fault: Fault) -> EndpointFailed:
 
 def loss_of(endpoint: Endpoint, error: EndpointUnreachable) -> EndpointFailed:
     """The end of an endpoint that was draining is no surprise, so it casts no suspicion on its requests."""
-    is_expected = not error.had_request or (endpoint.identity is not None and endpoint.identity.is_draining)
+    is_expected = not error.had_request or endpoint.is_draining
     return EndpointFailed(
         endpoint, Trouble.ABSENT if is_expected else LOSSES.get(error.cause, Trouble.LOST), str(error)
     )

@@ -13,8 +13,7 @@ def describe_request(params: TransferParams, request: ApiRequest, endpoint: Endp
     if not endpoint.reports_cache:
         return
     params.anchors = request.anchors
-    asks_decode_first = isinstance(placement, Split) and placement.local_below
-    if endpoint is (placement.endpoint if asks_decode_first else placement.endpoints[0]):  # it computes the prompt
+    if endpoint is placement.computes_prompt:
         params.new_share = placement.new_share
         params.prefix_from = placement.lender.peer if placement.lender and not params.do_remote_prefill else None
         params.gives_up_copy = isinstance(placement, Split) and placement.gives_up_copy

@@ -20,6 +20,7 @@ from kvpush_router.scheduling.request import RequestState
 
 MOVE_STEPS = 5  # that the two ends of a move take, beside the link's time
 HANDOFF_STEPS = 2  # likewise, that decode takes after the last write
+RETRY_RISK_SECONDS = 1  # that a move must save a retry. The same fault may have taken the lender, unseen so far
 BUSIEST = 0.8  # the share of its time that an endpoint is expected to give to prompts, at most
 
 
@@ -80,11 +81,8 @@ class LatencyModel:
         self.tokens = estimates.tokens_of(facts)
         self.answer_tokens = min(estimates.answer_tokens.value, facts.most_answer_tokens or math.inf)
         self._scale = self.tokens / max(1, facts.tokens)
-        # One that drains lends to any. One that has a tier does not otherwise, since its prefix may be there.
-        lenders = (
-            each for each in self._cached if each.lends and (not snapshot.has(each) or (moves and not each.has_tier))
-        )
-        self._lenders, self._moves = list(itertools.islice(lenders, FEW)), moves
+        self._moves = moves
+        self._lenders = list(itertools.islice(filter(self._may_lend, self._cached), FEW))
         self._most_cached = next((self._scale * n for each, n in self._cached.items() if each.usable or each.lends), 0)
         self._computing: dict[Endpoint, Computing | None] = {}
         self._answering: dict[Endpoint, Answering | None] = {}
@@ -96,9 +94,7 @@ class LatencyModel:
 
     def predict(self, placement: Placement) -> Option | None:
         """Returns None if nothing is known of an endpoint. It gives the placement its lender."""
-        computer = placement.endpoints[0]
-        if isinstance(placement, Split) and placement.local_below:
-            computer = placement.endpoint
+        computer = placement.computes_prompt
         if not ((computing := self.computing(computer)) and (answering := self.answering(placement.endpoint))):
             return None
         placement.new_share = min(1.0, computing.new_tokens / max(1.0, self.tokens))
@@ -130,7 +126,8 @@ class LatencyModel:
         for each in self._lenders:
             if (theirs := self._cached_on(each)) > cached and self._can_move(each, endpoint, estimate):
                 seconds = (theirs - cached) * self._link_seconds(each) + MOVE_STEPS * estimate.present_step_seconds
-                if seconds < work - (rest := self._work_seconds(estimate, theirs)) or not self._snapshot.has(each):
+                rest, risk = self._work_seconds(estimate, theirs), RETRY_RISK_SECONDS * self._request.is_retry
+                if seconds + risk < work - rest or not self._snapshot.has(each):
                     cached, work, lender, move_seconds = theirs, rest, each, seconds
                 break
         repeated = work - self._work_seconds(estimate, self._most_cached) if self._most_cached > cached else 0.0
@@ -189,6 +186,15 @@ class LatencyModel:
     def _link_seconds(self, source: Endpoint) -> float:
         own = (estimate := self.estimates.of(source)) and estimate.report.push_seconds_per_token
         return own or self.estimates.push_seconds_per_token
+
+    def _may_lend(self, endpoint: Endpoint) -> bool:
+        """One that drains always may. Otherwise it must have no tier, where the prefix may be, and be above suspicion.
+
+        A request that has failed on an endpoint knows of its death before any poll does.
+        """
+        if not (endpoint.lends and self._snapshot.has(endpoint)):
+            return endpoint.lends
+        return self._moves and not endpoint.has_tier and not self._request.has_failed_on(endpoint)
 
     def _can_move(self, lender: Endpoint, endpoint: Endpoint, estimate: LoadEstimate) -> bool:
         return (

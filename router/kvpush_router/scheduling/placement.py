@@ -58,6 +58,10 @@ class Unsplit:
     def endpoints(self) -> tuple[Endpoint, ...]:
         return (self.endpoint,)
 
+    @property
+    def computes_prompt(self) -> Endpoint:
+        return self.endpoint
+
 
 @dataclass(slots=True)
 class Split:
@@ -80,6 +84,11 @@ class Split:
     def endpoint(self) -> Endpoint:
         """The endpoint that answers."""
         return self.pair.decode
+
+    @property
+    def computes_prompt(self) -> Endpoint:
+        """The endpoint that is expected to."""
+        return self.pair.decode if self.local_below else self.pair.prefill
 
 
 Placement = Split | Unsplit

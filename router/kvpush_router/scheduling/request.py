@@ -76,6 +76,9 @@ class RequestState:
     def avoids(self, endpoint: Endpoint) -> bool:
         return endpoint in self.avoided or endpoint in self.doubted
 
+    def has_failed_on(self, endpoint: Endpoint) -> bool:
+        return self.avoids(endpoint) or any(endpoint in (pair.prefill, pair.decode) for pair in self.failed_pairs)
+
     def may_answer_on(self, endpoint: Endpoint) -> bool:
         if self.resumes_from and not endpoint.can_go_on_from(self.resumes_from):
             return False

@@ -9,9 +9,12 @@ import pytest
 from kvpush_connector.cache_report import CacheReport
 from kvpush_connector.contract import Role
 from kvpush_connector.handoff.moves import SLOTS_FOR_LENDERS
+from kvpush_connector.load_report import LoadReport
 from kvpush_router.scheduling import cache_index
 from kvpush_router.scheduling.cache_index import GUESS_SECONDS, CacheIndex
+from kvpush_router.scheduling.latency_model import LatencyModel
 from kvpush_router.scheduling.prefixes import CHUNK_BYTES, hash_prefix
+from kvpush_router.scheduling.request import RequestFacts
 from tests.support.fleets import MadeUpFleet, endpoint
 
 A, B = endpoint("a", Role.DECODE), endpoint("b", Role.PREFILL)
@@ -79,3 +82,29 @@ def test_every_endpoint_can_lend_and_none_meets_more_lenders_than_it_has_slots_f
     assert all(len(neighbours.borrowers_of(each)) >= 3 for each in endpoints)
     lenders = Counter(borrower for each in endpoints for borrower in neighbours.borrowers_of(each))
     assert max(lenders.values()) <= SLOTS_FOR_LENDERS
+
+
+def lender_to_a_resume(tokens, holder):
+    """Its stream has just broken off on d0, and is to go on on d2. No poll has failed yet, so d0 seems well."""
+    endpoints = [endpoint(f"d{number}", Role.DECODE) for number in range(3)]
+    for each in endpoints:
+        each.identity = msgspec.structs.replace(each.identity, moves_prefixes=True, keeps_journals=True)
+        each.lends = True
+    fleet, prompt = MadeUpFleet(endpoints), TEXT[: 4 * tokens]
+    for each in endpoints:
+        fleet.placer.estimates.learn(each, LoadReport(step_seconds=0.01, seconds_per_token=1e-4), 0, 0)
+    fleet.placer.caches.learn(fleet.endpoints[holder], CacheReport(1, True, anchors(prompt)), 0)
+    handle = fleet.submit(RequestFacts(tokens, hash_prefix(prompt)))
+    handle.begin_resume(endpoints[0], [endpoints[0]])
+    model = LatencyModel(fleet.placer.estimates, handle.request, fleet.snapshot, 0, moves=True)
+    return model.computing(endpoints[2]).lender
+
+
+def test_a_resume_does_not_wait_for_a_prefix_from_the_endpoint_that_it_lost():
+    assert lender_to_a_resume(100_000, holder="d0") is None
+
+
+def test_a_resume_borrows_from_another_endpoint_only_if_that_saves_much():
+    """A fault often takes several endpoints, and a dead lender costs seconds."""
+    assert lender_to_a_resume(3000, holder="d1") is None
+    assert lender_to_a_resume(100_000, holder="d1").name == "d1"
