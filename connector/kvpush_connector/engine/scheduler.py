@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -36,9 +37,11 @@ from kvpush_connector.handoff.prefill import PrefillSide
 from kvpush_connector.load_report import LoadReport
 from kvpush_connector.metrics import MetricUpdate, MetricUpdates
 from kvpush_connector.side_channel import SideChannel
-from kvpush_connector.vllm_adapter.core import Core
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds
 from kvpush_connector.vllm_adapter.request import Request, log_bad_params
+
+if TYPE_CHECKING:
+    from kvpush_connector.vllm_adapter.core import Core
 
 log = logging.getLogger("vllm.kvpush")  # below vLLM's logger, to share its handler
 
@@ -47,7 +50,7 @@ LASTING_QUARANTINE_SECONDS = 5  # a cancelled handoff's blocks are in quarantine
 
 
 class HandoffScheduler:
-    def __init__(self, core: Core, pushes: bool) -> None:
+    def __init__(self, core: "Core", pushes: bool) -> None:
         self.parts: list[LegScheduler] = []  # the connector adds them, with that of the endpoint's own role first
         self.core, self.orders, self.metrics = core, StepOrders(step=1), MetricUpdates()
         self.requests: dict[str, Request] = {}  # every live one, split or not, by its id

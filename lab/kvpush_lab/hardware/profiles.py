@@ -13,7 +13,7 @@ from kvpush_lab.hardware.step_cost import StepCost
 BLOCK_TOKENS = 64
 MEMORY_SHARE, WORKING_BYTES = 0.92, 6e9  # of a GPU: what vLLM takes, and what activations and CUDA graphs need of that
 LINK_BYTES_PER_SECOND = 46e9  # of EFA on a P5 or P5en, for each GPU, in large pieces
-ATTENTION_FLOPS = 8e14  # of one GPU. It is about the rate that the 70B's fit gives for its other layers
+ATTENTION_FLOPS = 8e14  # of one GPU, as the 70B's fit gives for its other layers. An H100 gave 5.9e14 in bfloat16
 STEP_NOISE = 0.05  # assumed, since the runs give only means
 
 
