@@ -7,6 +7,7 @@ Entering waits in the queue if need be, then runs `attempts` until one has a res
 that on. Leaving releases the endpoints.
 """
 
+import asyncio
 import time
 from typing import Self
 
@@ -46,9 +47,9 @@ class Generation:
             placement = await attempts.place()
             self._record.timeline.placed_at = time.monotonic()
             await attempts.run_until_answered(placement)
-        except BaseException:
+        except BaseException as error:
             history.note_end()
-            self._end()
+            self._end(has_left=isinstance(error, asyncio.CancelledError))
             raise
         history.note_answer(self.response)
         if not attempts.unfinished:
@@ -92,6 +93,6 @@ class Generation:
         if is_wrong and (usage := await self._attempts.latest.prefill_usage()):
             response.head = answer_with_usage(codec, response.head, usage)
 
-    def _end(self) -> None:
-        self._attempts.handle.close(time.monotonic())
+    def _end(self, has_left: bool = False) -> None:
+        self._attempts.handle.close(time.monotonic(), has_left)
         self._request.forget_body()  # now, and not whenever the garbage collector next runs

@@ -37,7 +37,7 @@ class RequestHandle:
     _fair_share: FairShare
     _demand: MeteredDemand
     _queue_seconds: float
-    waits_until: float = 0.0
+    waits_until: float = 0.0  # stays 0 if it never waits
     _waiter: Waiter | None = None  # while it is in the queue
     _is_admitted: bool = False  # so its further attempts pass the queue
     _charged_tokens: float = 0.0  # to its tenant
@@ -85,9 +85,12 @@ class RequestHandle:
             self._fair_share.correct(self.request.facts.tenant, self._charged_tokens, prompt_tokens, answer_tokens)
             self._queue.wake_first()
 
-    def close(self, now: float) -> None:
+    def close(self, now: float, has_left: bool = False) -> None:
+        """`has_left` says that its client has gone before the answer's first byte."""
         if self._waiter:
             self._queue.note_wait_ended(has_left=True, now=now)
+        elif has_left and self.waits_until:
+            self._queue.note_left_once_placed(now)
         self._leave_queue()
         self._demand.end(now)
 

@@ -68,7 +68,7 @@ class Queue:
         self._lines: dict[str, _Lines] = {}  # of the tenants that have a request waiting
         self._count = self._bytes = 0
         self._numbers = itertools.count()
-        self._leaving = Ratio(0, 20)  # the share of waits that end because the client has left
+        self._leaving = Ratio(0, 20)  # the share of waits whose client has left with no answer
 
     def __len__(self) -> int:
         return self._count
@@ -104,6 +104,13 @@ class Queue:
     def note_wait_ended(self, has_left: bool, now: float) -> None:
         """Takes each request that was placed after a wait, or whose client left meanwhile."""
         self._leaving.add(has_left, 1, now)
+
+    def note_left_once_placed(self, now: float) -> None:
+        """Corrects the note of a wait that ended just before its client left.
+
+        Such a request frees its room at once for the next, which is as old. So hardly any client leaves while it waits.
+        """
+        self._leaving.add(1, 0, now)
 
     def move(self, waiter: Waiter, line: Line) -> None:
         """No request goes back to a line that it has left, or two lines' first could wake each other for ever."""

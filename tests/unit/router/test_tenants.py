@@ -6,7 +6,9 @@ import random
 import statistics
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -209,3 +211,15 @@ def test_the_newest_request_goes_first_only_while_clients_are_leaving():
         for _ in range(100):
             line.queue.note_wait_ended(has_left, next(clock))
         assert line.serve(*sizes) is waiters[expected]
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_clients_that_leave_just_after_their_wait_count_as_leaving(has_left):
+    fleet, woken = fleet_of(1, 1), []
+    with patch.object(fleet.placer, "place", side_effect=Busy):
+        handles = [fleet.submit(RequestFacts(100), partial(woken.append, number)) for number in range(20)]
+        assert not any(each.next(fleet.snapshot, 0) for each in handles)
+    for handle in handles[:10]:
+        assert handle.next(fleet.snapshot, 1)
+        handle.close(1, has_left)
+    assert woken[-1] == (19 if has_left else 10)
