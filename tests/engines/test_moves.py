@@ -19,7 +19,6 @@ from tests.support.logprobs import are_equal, ask, ask_unsplit, tiny_prompt
 from tests.support.stacks import frozen, stack_for
 
 BLOCK, DRAIN = 16, "--shutdown-timeout=60"
-ROOMY = "--num-gpu-blocks-override=480"  # so that new routers' probes, of 512 tokens each, evict no session
 OTHERS = [(model, 1) for model in (Model.WINDOW, Model.MLA, Model.NGRAM, Model.LORA, Model.MAMBA)] + [(Model.DENSE, 2)]
 LAYOUTS = [(Model.DENSE, 1), *(pytest.param(each, marks=pytest.mark.qualify) for each in OTHERS)]
 
@@ -30,7 +29,7 @@ def fleet(request):
     with stack_for(request) as stack:
         prefill = stack.start_engine(Role.PREFILL, model)
         first = stack.start_engine(Role.DECODE, model, flags=[DRAIN, f"--tensor-parallel-size={ranks}"])
-        second = stack.start_engine(Role.DECODE, model, flags=[DRAIN, ROOMY])
+        second = stack.start_engine(Role.DECODE, model, flags=[DRAIN])
         stack.wait_for_engines()
         engines, more = [prefill, first, second], {"model": ADAPTER} if model is Model.LORA else {}
         named = {"prefill": prefill, "first": first, "second": second, "engines": engines}

@@ -6,7 +6,7 @@ as it finds any cached prefix.
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -76,9 +76,7 @@ class Borrower(LegScheduler):
         assert params.prefix_from
         if not self._core.moves_prefixes:
             return
-        # vLLM always computes a prompt's last token, and a sliding window must end where its cache hit does.
-        blocks = (request.prompt_tokens + request.output_tokens - 1) // self._core.prefixes.block_tokens
-        if not (hashes := tuple(request.block_hashes[:blocks])):
+        if not (hashes := self._before_last_token(request.block_hashes, request.prompt_tokens + request.output_tokens)):
             return
         with self._shared.event() as now:
             # The sequences of one request each come as a request of their own.
@@ -112,7 +110,10 @@ class Borrower(LegScheduler):
         elif self._core.moves_prefixes and is_move(message.handoff) and message.handoff not in self._bequests:
             self._bequests.append(message.handoff)
             if self._may_ask(sender, now):
-                self._moves[message.handoff] = Move(sender, message.hashes, message.anchors.conversation, message)
+                hashes = message.hashes
+                if self._core.prefixes.has_window:  # so that the same prompt hits, as well as the next turn
+                    hashes = self._before_last_token(hashes, message.prompt_tokens)
+                self._moves[message.handoff] = Move(sender, hashes, message.anchors.conversation, message)
 
     def before_step(self) -> None:
         if not self._moves:
@@ -189,6 +190,10 @@ class Borrower(LegScheduler):
     def cut_off_from(self, now: float) -> tuple[str, ...]:
         self._cut_off_until = {name: until for name, until in self._cut_off_until.items() if now < until}
         return tuple(self._cut_off_until)
+
+    def _before_last_token(self, hashes: Sequence[bytes], tokens: int) -> tuple[bytes, ...]:
+        """vLLM always computes a prompt's last token, and a sliding window must end where its cache hit does."""
+        return tuple(hashes[: (tokens - 1) // self._core.prefixes.block_tokens])
 
     def _may_ask(self, lender: Peer, now: float) -> bool:
         me = self._shared.me

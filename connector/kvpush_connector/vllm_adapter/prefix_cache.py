@@ -40,6 +40,7 @@ class PrefixCache:
         kinds = [type(each).__name__ if each.block_size == self.block_tokens else None for each in managers]
         self._full_group = kinds.index(FULL) if FULL in kinds else 0
         self.can_be_followed = self._pool.enable_caching and FULL in kinds
+        self.has_window = WINDOW in kinds
         self.holds_only_attention = self.can_be_followed and set(kinds) <= {FULL, WINDOW}
 
     def is_cached(self, block_hash: bytes) -> bool:
