@@ -26,7 +26,7 @@ from kvpush_router.telemetry.metrics import FAILED_HANDOFF, RESUME_CAUSES
 
 RESUMES = "kvpush_router_resumed_streams_total"
 NAME = "chaos"
-REQUESTS, CLIENTS = 3000, 8
+REQUESTS, MOVED_TOKENS, CLIENTS = 3000, 10_000, 8
 FAULT_SECONDS = 18  # longer than a stream may wait after a hang, so that a thaw cannot be what ends the wait
 DRAIN_SECONDS = 2
 PAIRS = 4
@@ -86,17 +86,19 @@ def chaos(kubectl: Kubectl, connector: Connector) -> Verdict:
             _note_leaks(kubectl, leaks)
         with step(f"Go on to {REQUESTS} requests"), background_load(url, load.next_request, CLIENTS):
             wait_until(lambda: len(load.sent) >= REQUESTS, "the load to end", timeout=1200)
+            if connector is Connector.KV_PUSH:
+                with contextlib.suppress(LabError):  # the verdict then says so
+                    wait_until(lambda: _count_moved(kubectl) >= MOVED_TOKENS, "more moves", timeout=300, interval=2)
         _note_leaks(kubectl, leaks)
         resumes, late_failures = _count_resumes(kubectl), _count_resumes(kubectl, causes=[FAILED_HANDOFF])
-        routers = map(client.Scrape, deploy.pod_urls(kubectl, NAME, "router").values())
-        moved_tokens = round(sum(each.total("kvpush_router_cached_tokens_total", use="moved") for each in routers))
+        moved_tokens = _count_moved(kubectl)
         kill = kill_a_router(kubectl, NAME, url)  # last, since that router's counters go with it
         _note_leaks(kubectl, leaks)
 
     figures = {"connector": connector, **_figures(load, turns, late_failures), "resumed_streams": resumes}
     figures |= {"wrong_answers": count_wrong_answers([*load.sent, *kill.exchanges]), **kill.figures}
     figures |= {"leaked_blocks": leaks.total(), "unhealed_pairs": unhealed, "moved_tokens": moved_tokens}
-    moves = {"moved_tokens": (">=", 10_000)} if connector is Connector.KV_PUSH else {}
+    moves = {"moved_tokens": (">=", MOVED_TOKENS)} if connector is Connector.KV_PUSH else {}
     return Verdict(figures, INVARIANTS | moves, TARGETS)
 
 
@@ -170,6 +172,11 @@ def _wait_until_used(pod: Pod, blow: Blow, load: ChaosLoad) -> None:
 def _count_resumes(kubectl: Kubectl, causes: Collection[str] = tuple(RESUME_CAUSES.values())) -> int:
     routers = deploy.pod_urls(kubectl, NAME, "router").values()
     return round(sum(page.total(RESUMES, cause=cause) for page in map(client.Scrape, routers) for cause in causes))
+
+
+def _count_moved(kubectl: Kubectl) -> int:
+    routers = map(client.Scrape, deploy.pod_urls(kubectl, NAME, "router").values())
+    return round(sum(each.total("kvpush_router_cached_tokens_total", use="moved") for each in routers))
 
 
 def _all_serve(kubectl: Kubectl) -> bool:
