@@ -43,9 +43,11 @@ class Filters:
         """Raises if the best option has no room yet. A worse one could cost a session its cache, so none is taken.
 
         While other requests would fit, this one must not hold them up. Once it has waited long it is sent all the same,
-        and its endpoint then admits no other until it fits.
+        and its endpoint then admits no other until it fits. With tenants none is sent ahead of its room, since a tenant
+        that is owed service would then find every cache full.
         """
-        if best.room_seconds <= ROOM_AHEAD_SECONDS or choice.request.is_owed:
+        ahead_seconds = 0 if choice.request.facts.tenant else ROOM_AHEAD_SECONDS
+        if best.room_seconds <= ahead_seconds or choice.request.is_owed:
             return
         if not any(_has_spare_room(each.answering.estimate, 0) for each in choice.seen):
             raise Busy

@@ -21,6 +21,7 @@ from kvpush_router.scheduling.request import RequestState
 MOVE_STEPS = 5  # that the two ends of a move take, beside the link's time
 HANDOFF_STEPS = 2  # likewise, that decode takes after the last write
 RETRY_RISK_SECONDS = 1  # that a move must save a retry. The same fault may have taken the lender, unseen so far
+KEPT_FOR_THE_OWED = 1 / 16  # of each cache, for the tenants that are owed service
 BUSIEST = 0.8  # the share of its time that an endpoint is expected to give to prompts, at most
 
 
@@ -164,8 +165,10 @@ class LatencyModel:
         """How long until it has the slots, and its cache holds the prompt. One with no stream has them in its turn."""
         if not estimate.streams:
             return 0.0
-        for_slots = 0 if self._request.is_owed else _turnovers(estimate.streams, sequences, estimate.slots)
-        turnovers = max(_turnovers(estimate.held_tokens, self.tokens, estimate.cache_tokens), for_slots)
+        is_owed = self._request.is_owed
+        kept = KEPT_FOR_THE_OWED if self._request.facts.tenant and not is_owed else 0
+        for_slots = 0 if is_owed else _turnovers(estimate.streams, sequences, estimate.slots)
+        turnovers = max(_turnovers(estimate.held_tokens, self.tokens, (1 - kept) * estimate.cache_tokens), for_slots)
         return turnovers and turnovers * self.estimates.answer_tokens.value * estimate.step_seconds
 
     def _evicted_seconds(self, endpoint: Endpoint, estimate: LoadEstimate) -> float:

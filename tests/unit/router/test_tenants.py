@@ -5,11 +5,13 @@ import itertools
 import random
 import statistics
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import msgspec
 import pytest
 
 from kvpush_connector.load_report import LoadReport, Stream
@@ -223,3 +225,15 @@ def test_clients_that_leave_just_after_their_wait_count_as_leaving(has_left):
         assert handle.next(fleet.snapshot, 1)
         handle.close(1, has_left)
     assert woken[-1] == (19 if has_left else 10)
+
+
+@pytest.mark.parametrize(("tenant", "is_owed", "waits"), [("", False, False), ("a", True, False), ("a", False, True)])
+def test_the_last_of_a_cache_is_kept_for_tenants_that_are_owed_service(tenant, is_owed, waits):
+    fleet = fleet_of(1, 1)
+    for each in fleet.endpoints.values():
+        each.identity = msgspec.structs.replace(each.identity, kv_cache_tokens=160_000)
+        report = LoadReport(step_seconds=0.02, seconds_per_token=1e-4, streams=50, held_tokens=150_000)
+        fleet.placer.estimates.learn(each, report, 0, 0)
+    request = replace(fleet.placer.begin(RequestFacts(2000, tenant=tenant)), is_owed=is_owed)
+    with pytest.raises(Busy) if waits else nullcontext():
+        fleet.placer.place(request, fleet.snapshot, 0)
