@@ -16,7 +16,7 @@ from kvpush_connector.handoff.moves import new_move_id
 
 HEIRS_SECONDS = 3  # for which it waits for a router to name them
 HEIRS_KEPT_SECONDS = 60  # a router names them when a pod is deleted, which may be long before the pod drains
-RENAMED_SECONDS = 3  # within which each router names an heir again, unless that has left or filled up
+NAMED_AGAIN_SECONDS = 3  # within which each router names an heir again, unless that has left or filled up
 QUIET_SECONDS = 3
 SETTLED_SECONDS = 1  # after a session's last request. Until then, its stream may be on its way to another endpoint
 REPEATS = 20  # of each bequest, a tick apart, until its heir answers. That waits for the heir's step to end
@@ -50,7 +50,7 @@ class Estate:
         if not self._has_begun:
             self._room = (self._room or {}) | {heir.peer: heir.room_tokens for heir in heirs}
             self._named_at |= {heir.peer: now for heir in heirs}
-            self._forget_heirs_named_before(now - RENAMED_SECONDS)
+            self._forget_heirs_named_before(now - NAMED_AGAIN_SECONDS)
 
     def drain_began(self, now: float) -> None:
         if self._draining_since is None:

@@ -170,13 +170,15 @@ def _wait_until_used(pod: Pod, blow: Blow, load: ChaosLoad) -> None:
 
 
 def _count_resumes(kubectl: Kubectl, causes: Collection[str] = tuple(RESUME_CAUSES.values())) -> int:
-    routers = deploy.pod_urls(kubectl, NAME, "router").values()
-    return round(sum(page.total(RESUMES, cause=cause) for page in map(client.Scrape, routers) for cause in causes))
+    return round(sum(page.total(RESUMES, cause=cause) for page in _scrape_routers(kubectl) for cause in causes))
 
 
 def _count_moved(kubectl: Kubectl) -> int:
-    routers = map(client.Scrape, deploy.pod_urls(kubectl, NAME, "router").values())
-    return round(sum(each.total("kvpush_router_cached_tokens_total", use="moved") for each in routers))
+    return round(sum(page.total("kvpush_router_cached_tokens_total", use="moved") for page in _scrape_routers(kubectl)))
+
+
+def _scrape_routers(kubectl: Kubectl) -> list[client.Scrape]:
+    return [client.Scrape(url) for url in deploy.pod_urls(kubectl, NAME, "router").values()]
 
 
 def _all_serve(kubectl: Kubectl) -> bool:
