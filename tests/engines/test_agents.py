@@ -4,9 +4,8 @@ Only decode has the flags that shape usage and limit logprobs. The last test kil
 """
 
 import asyncio
-import itertools
 import json
-from contextlib import ExitStack
+import random
 from types import SimpleNamespace
 
 import aiohttp
@@ -19,6 +18,7 @@ from kvpush_lab.processes import wait_until
 from kvpush_lab.scenarios.agents import agent_turn
 from kvpush_lab.scenarios.apis import Answer, Api
 from tests.support.asking import computed_tokens, fresh_prompt, identity
+from tests.support.cutting_proxy import Cuts, cutting_proxy
 from tests.support.silent_proxy import silent_proxy
 
 QUICK_STEPS = json.dumps({"pace_base_ms": 10, "pace_token_ms": 0.01})
@@ -38,7 +38,7 @@ def fleet(stack):
     (keys / "a").write_text("a")
     flags = f"--tenant-keys={keys}", "--probes-per-minute=0"  # probes would count as computed tokens
     urls, fixed = [stack.start_router(*flags).url for _ in range(2)], stack.start_router(*flags, "--roles=Fixed").url
-    return SimpleNamespace(prefill=prefill, decodes=decodes, urls=urls, fixed=fixed)
+    return SimpleNamespace(prefill=prefill, decodes=decodes, urls=urls, fixed=fixed, router_flags=flags)
 
 
 def ask(url, body=None):
@@ -141,18 +141,28 @@ async def test_requests_whose_connections_die_silently_are_answered_all_the_same
     router.daemon.kill()
 
 
-def test_every_agents_stream_survives_its_engine(fleet):
-    """Sessions are added until each API has one on the engine that is killed."""
-    victim, streams = fleet.decodes[0], {}
-    with ExitStack() as opened:
-        for api, session in itertools.product(Api, range(32)):
-            if api not in streams:
-                body = agent_turn(api, f"kill {session}", 2, max_tokens=400)
-                response = opened.enter_context(client.request(fleet.urls[len(streams) % 2] + api, body, 60, KEY))
-                if response.headers["X-KVPush-Engine"] == victim.name:
-                    streams[api] = body, response
+async def test_every_agents_stream_survives_its_engine(stack, fleet):
+    """The streams begin while the routers know one decode engine, and are held half way until that is killed."""
+    cuts, bodies = Cuts(random.Random(0), of_any_salt=[40] * len(Api)), {a: agent_turn(a, "kill", 2, 80) for a in Api}
+
+    def answer(url, api):
+        return read(ask(url + api, bodies[api])[0])
+
+    def wait_for_decodes(count):
+        wait_until(lambda: all(client.request_json(f"{url}/health")[Role.DECODE] == count for url in urls), "decodes")
+
+    unbroken = [answer(fleet.prefill.url, api) for api in Api]
+    victim, survivor = fleet.decodes
+    async with cutting_proxy(victim.url, cuts) as first, cutting_proxy(survivor.url, cuts) as second:
+        members = [f"--prefill={fleet.prefill.url}", f"--decode={first.url}", f"--decode={second.url}"]
+        urls = [(await asyncio.to_thread(stack.start_router_for, members, *fleet.router_flags)).url for _ in range(2)]
+        second.is_open = False
+        await asyncio.to_thread(wait_for_decodes, 1)
+        answers = asyncio.gather(*(asyncio.to_thread(answer, urls[n % 2], api) for n, api in enumerate(Api)))
+        await asyncio.to_thread(wait_until, lambda: cuts.stopped == len(Api), "every stream to be held")
+        second.is_open = True
+        await asyncio.to_thread(wait_for_decodes, 2)
         victim.daemon.kill()
-        unbroken = {api: opened.enter_context(client.request(fleet.prefill.url + api, streams[api][0])) for api in Api}
-        for api in Api:
-            assert read(client.events(streams[api][1])) == read(client.events(unbroken[api]))
-    assert sum(client.Scrape(url).total("kvpush_router_resumed_streams_total") for url in fleet.urls) == len(Api)
+        cuts.may_close.set()
+        assert await answers == unbroken
+    assert sum(client.Scrape(url).total("kvpush_router_resumed_streams_total") for url in urls) == len(Api)

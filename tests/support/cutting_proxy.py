@@ -18,6 +18,7 @@ class Cuts:
 
     chance: random.Random
     after_tokens: dict[str, list[int]] = field(default_factory=dict)  # for each of a request's attempts in turn
+    of_any_salt: list[int] = field(default_factory=list)  # likewise, for the other streams in the order that they come
     stopped: int = 0  # streams that have reached their place
     may_close: asyncio.Event = field(default_factory=asyncio.Event)  # until then, a stopped stream stays open
     resumes: list[dict] = field(default_factory=list)  # the transfer parameters of each request with a journal
@@ -47,7 +48,7 @@ class CuttingProxy:
                         name: value for name, value in answer.headers.items() if name.lower() != "transfer-encoding"
                     }
                     return web.Response(status=answer.status, body=await answer.read(), headers=headers)
-                places = self.cuts.after_tokens.get(body.get("cache_salt"))
+                places = self.cuts.after_tokens.get(body.get("cache_salt"), self.cuts.of_any_salt)
                 return await self._relay(request, answer, places.pop(0) if places else None)
         except aiohttp.ClientError:
             request.transport.abort()
