@@ -2231,7 +2231,8 @@ spec:
                           type: string
                         stepMilliseconds:
                           type: number
-                          description: How long a step takes, with its present streams and no prompt.
+                          description: How long a step takes, with its present streams and no prompt. It is unset until there
+                            were 64 such steps.
                         streams:
                           type: integer
                           description: Answers that it is writing.

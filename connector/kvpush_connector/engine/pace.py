@@ -59,6 +59,9 @@ class Samples:
         self._slope, self._until_refit = 0.0, 0
         self._line: Line | None = None
 
+    def __len__(self) -> int:
+        return len(self._latest)
+
     def add(self, sample: Sample) -> None:
         self._latest.append(sample)
         (of_its_size := self._by_size[int(sample.size).bit_length()]).append(sample)
@@ -119,6 +122,9 @@ class Pace:
 
     def _note_prompt(self, step: Step, seconds: float, now: float) -> None:
         light = self.light.line()
+        if light and len(self.light) == 1 and light.seconds > seconds:
+            # A step with a prompt is never the quicker one. So the only light step so far included a warm-up.
+            self.light, light = Samples(), None
         seconds -= light.at(step.context_tokens) if light else 0
         seconds -= self._seconds_per_token * (step.tokens - step.prompt_tokens)
         self.prompt_seconds += max(0.0, seconds)

@@ -87,7 +87,7 @@ class EngineStatus(Part):
     name: str
     """The engine's first pod. The figures need KVPush, and are over all of its endpoints."""
     step_milliseconds: float | None = None
-    """How long a step takes, with its present streams and no prompt."""
+    """How long a step takes, with its present streams and no prompt. It is unset until there were 64 such steps."""
     streams: int | None = None
     """Answers that it is writing."""
     cache_use_percent: int | None = None

@@ -54,7 +54,8 @@ def engine_status(name: str, endpoints: Sequence[Identity | None]) -> EngineStat
     if not reports:
         return EngineStatus(name=name)
     loads, room = [load for load, _ in reports], sum(tokens for _, tokens in reports)
-    timed = ((each, each.load) for each in endpoints if each and each.load and each.load.step_seconds)
+    # The least step is known once there have been many. The first few include warm-ups, and would look like a fault.
+    timed = ((each, each.load) for each in endpoints if each and each.load and each.load.least_step_seconds)
     steps = [StepTimeModel.of(each, load).step_seconds(load.streams) for each, load in timed]
     return EngineStatus(
         name=name,

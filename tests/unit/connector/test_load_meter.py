@@ -62,6 +62,15 @@ def test_idle_time_and_one_step_that_compiles_do_not_count():
     assert (pace.light.line(), pace.heavy.line().at(0)) == (None, pytest.approx(1e-4))
 
 
+def test_a_first_light_step_that_compiles_does_not_hide_the_time_of_prompts():
+    """A prefill engine may have no second one for minutes."""
+    pace = Pace()
+    for number, (tokens, seconds) in enumerate([(8, 5), (1000, 0.1), (1000, 0.1)]):
+        pace.step_scheduled(Step(tokens, tokens), 10 * number)
+        pace.step_ended(10 * number + seconds)
+    assert (pace.light.line(), pace.heavy.line().at(0)) == (None, pytest.approx(1e-4))
+
+
 def arrive(meter, name, tokens, answers=True, receives=False):
     request = SimpleNamespace(id=name, prompt_tokens=tokens, finished_tokens=0, output_tokens=0)
     meter.request_arrived(request, answers, receives)

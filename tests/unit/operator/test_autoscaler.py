@@ -17,7 +17,7 @@ from kvpush_operator.api.resource import read_inference
 from kvpush_operator.api.status import AutoscalingStatus, Wakefulness
 from kvpush_operator.autoscaling.autoscaler import PERIOD_SECONDS, Autoscaler, Engines
 from kvpush_operator.autoscaling.counts import Claim, next_counts
-from kvpush_operator.autoscaling.measured import LastMinute
+from kvpush_operator.autoscaling.measured import LastMinute, engine_status
 from kvpush_operator.autoscaling.samples import Readings, Sampler
 from kvpush_operator.autoscaling.sessions import need_for_sessions
 from kvpush_operator.autoscaling.start_time import longest_load_seconds, start_seconds
@@ -341,3 +341,10 @@ def test_the_status_has_the_shares_of_tokens_that_were_reused_moved_and_computed
     minute.update({"a": Demand()}, 5)
     measured, _ = minute.update({"a": Demand(reused_tokens=70, moved_prefix_tokens=20, recomputed_tokens=10)}, 60)
     assert (measured.reused_percent, measured.moved_percent, measured.recomputed_percent) == (70, 20, 10)
+
+
+@pytest.mark.parametrize(("least", "shown"), [(None, None), (0.03, 174)])
+def test_an_engines_step_is_shown_only_once_many_have_been_timed(least, shown):
+    """Its first may include a warm-up, and the status would name it as slow."""
+    load = LoadReport(step_seconds=0.174, least_step_seconds=least)
+    assert engine_status("p", [Identity("p.1", P, Connector.KV_PUSH, "", 1, 1, load=load)]).step_milliseconds == shown
