@@ -42,14 +42,14 @@ class Filters:
     def check_room(self, choice: Choice, best: Option) -> None:
         """Raises if the best option has no room yet. A worse one could cost a session its cache, so none is taken.
 
-        While other requests would fit, this one must not hold them up. Once it has waited long it is sent all the same,
-        and its endpoint then admits no other until it fits. With tenants none is sent ahead of its room, since a tenant
-        that is owed service would then find every cache full.
+        One whose room is about to come is sent ahead. With tenants it keeps its turn here instead, since a tenant that
+        is owed service would find every cache full. One with a longer wait must not hold up others that would fit. Once
+        it has waited long it is sent all the same, and its endpoint then admits no other until it fits.
         """
-        ahead_seconds = 0 if choice.request.facts.tenant else ROOM_AHEAD_SECONDS
-        if best.room_seconds <= ahead_seconds or choice.request.is_owed:
+        is_soon = best.room_seconds <= ROOM_AHEAD_SECONDS
+        if not best.room_seconds or choice.request.is_owed or (is_soon and not choice.request.facts.tenant):
             return
-        if not any(_has_spare_room(each.answering.estimate, 0) for each in choice.seen):
+        if is_soon or not any(_has_spare_room(each.answering.estimate, 0) for each in choice.seen):
             raise Busy
         if choice.now - choice.request.arrived_at < self._long_wait_seconds:
             raise WaitsApart

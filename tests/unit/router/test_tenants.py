@@ -21,9 +21,13 @@ from kvpush_lab.traces.synthetic import Workload, synthetic_trace
 from kvpush_router.budget import MOST_WAITING, Budget, Lease
 from kvpush_router.errors import Overloaded
 from kvpush_router.scheduling.fair_share import BURST_TOKENS, DEBT_TOKENS, FairShare
-from kvpush_router.scheduling.placement import Busy
+from kvpush_router.scheduling.filters import Filters
+from kvpush_router.scheduling.latency_model import LatencyModel
+from kvpush_router.scheduling.placement import Busy, Reason, Unsplit, WaitsApart
 from kvpush_router.scheduling.queue import Line, Queue, Waiter
 from kvpush_router.scheduling.request import RequestFacts
+from kvpush_router.scheduling.score import Choice
+from kvpush_router.settings import Settings
 from tests.support.fleets import fleet_of
 
 
@@ -237,3 +241,21 @@ def test_the_last_of_a_cache_is_kept_for_tenants_that_are_owed_service(tenant, i
     request = replace(fleet.placer.begin(RequestFacts(2000, tenant=tenant)), is_owed=is_owed)
     with pytest.raises(Busy) if waits else nullcontext():
         fleet.placer.place(request, fleet.snapshot, 0)
+
+
+@pytest.mark.parametrize(("tokens", "keeps_turn"), [(2000, True), (140_000, False)])
+def test_a_tenant_keeps_its_turn_while_its_room_is_about_to_come(tokens, keeps_turn):
+    """Otherwise all of an overload's requests would wait apart, where weights count for nothing."""
+    fleet = fleet_of(1, 1)
+    for each, streams, held in zip(fleet.endpoints.values(), (0, 50), (0, 150_000), strict=True):
+        each.identity = msgspec.structs.replace(each.identity, kv_cache_tokens=160_000)
+        report = LoadReport(step_seconds=0.02, seconds_per_token=1e-4, streams=streams, held_tokens=held)
+        fleet.placer.estimates.learn(each, report, 0, 0)
+    request = fleet.placer.begin(RequestFacts(tokens, tenant="a"))
+    choice = Choice(
+        request, None, fleet.snapshot, LatencyModel(fleet.placer.estimates, request, fleet.snapshot, 0, True)
+    )
+    choice.seen.extend(choice.model.predict(Unsplit(each, Reason.NO_GAIN)) for each in fleet.endpoints.values())
+    with pytest.raises(Busy) as raised:
+        Filters(Settings()).check_room(choice, choice.seen[1])
+    assert isinstance(raised.value, WaitsApart) != keeps_turn
