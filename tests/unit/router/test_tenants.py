@@ -231,13 +231,21 @@ def test_clients_that_leave_just_after_their_wait_count_as_leaving(has_left):
     assert woken[-1] == (19 if has_left else 10)
 
 
+EMPTY_CACHE, NEARLY_FULL_CACHE = {}, {"streams": 50, "held_tokens": 150_000}
+
+
+def fleet_holding(*loads):
+    """One prefill and one decode endpoint, whose caches have room for 160,000 tokens."""
+    fleet = fleet_of(1, 1)
+    for each, load in zip(fleet.endpoints.values(), loads, strict=True):
+        each.identity = msgspec.structs.replace(each.identity, kv_cache_tokens=160_000)
+        fleet.placer.estimates.learn(each, LoadReport(step_seconds=0.02, seconds_per_token=1e-4, **load), 0, 0)
+    return fleet
+
+
 @pytest.mark.parametrize(("tenant", "is_owed", "waits"), [("", False, False), ("a", True, False), ("a", False, True)])
 def test_the_last_of_a_cache_is_kept_for_tenants_that_are_owed_service(tenant, is_owed, waits):
-    fleet = fleet_of(1, 1)
-    for each in fleet.endpoints.values():
-        each.identity = msgspec.structs.replace(each.identity, kv_cache_tokens=160_000)
-        report = LoadReport(step_seconds=0.02, seconds_per_token=1e-4, streams=50, held_tokens=150_000)
-        fleet.placer.estimates.learn(each, report, 0, 0)
+    fleet = fleet_holding(NEARLY_FULL_CACHE, NEARLY_FULL_CACHE)
     request = replace(fleet.placer.begin(RequestFacts(2000, tenant=tenant)), is_owed=is_owed)
     with pytest.raises(Busy) if waits else nullcontext():
         fleet.placer.place(request, fleet.snapshot, 0)
@@ -246,11 +254,7 @@ def test_the_last_of_a_cache_is_kept_for_tenants_that_are_owed_service(tenant, i
 @pytest.mark.parametrize(("tokens", "keeps_turn"), [(2000, True), (140_000, False)])
 def test_a_tenant_keeps_its_turn_while_its_room_is_about_to_come(tokens, keeps_turn):
     """Otherwise all of an overload's requests would wait apart, where weights count for nothing."""
-    fleet = fleet_of(1, 1)
-    for each, streams, held in zip(fleet.endpoints.values(), (0, 50), (0, 150_000), strict=True):
-        each.identity = msgspec.structs.replace(each.identity, kv_cache_tokens=160_000)
-        report = LoadReport(step_seconds=0.02, seconds_per_token=1e-4, streams=streams, held_tokens=held)
-        fleet.placer.estimates.learn(each, report, 0, 0)
+    fleet = fleet_holding(EMPTY_CACHE, NEARLY_FULL_CACHE)
     request = fleet.placer.begin(RequestFacts(tokens, tenant="a"))
     choice = Choice(
         request, None, fleet.snapshot, LatencyModel(fleet.placer.estimates, request, fleet.snapshot, 0, True)
