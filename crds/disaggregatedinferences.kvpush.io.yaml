@@ -1837,8 +1837,7 @@ spec:
                 properties:
                   enabled:
                     default: true
-                    description: Whether engines accept connections only from their routers, each other, the operator and
-                      metricsFrom.
+                    description: Whether engines accept connections only from kvpush's own pods and metricsFrom.
                     type: boolean
                   metricsFrom:
                     description: NetworkPolicy peers that may scrape the engines. They can read only /metrics and /health.

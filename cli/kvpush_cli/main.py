@@ -24,10 +24,29 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 LOCAL_IMAGE = f"localhost/kvpush:{version('kvpush')}"
 Namespace = Annotated[str | None, Option("--namespace", "-n", help="The default is the kubeconfig's.")]
 Image = Annotated[str, Option(envvar="KVPUSH_IMAGE", help="The kvpush image, for routers and the connector.")]
+Load = Annotated[
+    str, Option(help="chat, code, agents, or a trace: Azure's, Mooncake's, kv-cache-tester's, or routers' log lines.")
+]
+TtftObjective = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=3_600_000,
+        help="For a first token. The default is the resource's, or 2000, or 10000 for long prompts.",
+    ),
+]
+TpotObjective = Annotated[
+    int | None, Option(min=1, max=60_000, help="For each further token. The default is the resource's, or 40.")
+]
 
 
 class Output(StrEnum):
     TABLE = "table"
+    JSON = "json"
+
+
+class YamlOrJson(StrEnum):
+    YAML = "yaml"
     JSON = "json"
 
 
@@ -281,6 +300,72 @@ def verify(
 
 
 @app.command()
+def bench(
+    name: Annotated[str, Argument(help="A running DisaggregatedInference.")],
+    namespace: Namespace = None,
+    load: Load = "chat",
+    ttft_objective_ms: TtftObjective = None,
+    tpot_objective_ms: TpotObjective = None,
+    repeats: Annotated[int, Option(min=1, max=20, help="Of each system's search. Their spread shows the noise.")] = 3,
+    seconds: Annotated[
+        int | None, Option(min=5, max=3600, help="Of each trial. The default is 60, or more for long answers.")
+    ] = None,
+    clients: Annotated[
+        int | None, Option(min=1, max=64, help="Processes that send the load. The default is one for 8 endpoints.")
+    ] = None,
+    while_serving: Annotated[
+        bool, Option("--while-serving", help="Run although it has users. They will be slowed.")
+    ] = False,
+    page: Annotated[
+        Path | None, Option(dir_okay=False, help="For the HTML report. The default is kvpush-bench-NAME-TIME.html.")
+    ] = None,
+    output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
+) -> None:
+    """Measure its engines' highest good rate: as configured, with fixed roles, and unsplit. It edits nothing."""
+    from kvpush_cli.bench.run import Options, run_bench
+
+    objectives = ttft_objective_ms, tpot_objective_ms
+    options = Options(name, namespace, load, *objectives, repeats, seconds, clients, while_serving)
+    run_bench(options, page, prints_json=output is Output.JSON)
+
+
+@app.command()
+def size(
+    name: Annotated[
+        str | None, Argument(help="A running DisaggregatedInference, whose engines' figures are used.")
+    ] = None,
+    namespace: Namespace = None,
+    filename: Annotated[str | None, Option("--filename", "-f", help="A resource that is not running yet.")] = None,
+    model: Annotated[
+        str | None,
+        Option(help="A hub name, such as Qwen/Qwen3-32B. With a resource, also a folder with its config.json."),
+    ] = None,
+    profile: Annotated[
+        ProfileName | None, Option(help="With --model alone, the kind of node.", show_default="p5en")
+    ] = None,
+    load: Load = "chat",
+    rate: Annotated[
+        float | None, Option(help="The peak requests a second. The default is that of a trace's busiest minute.")
+    ] = None,
+    ttft_objective_ms: TtftObjective = None,
+    tpot_objective_ms: TpotObjective = None,
+    output: Annotated[YamlOrJson, Option("--output", "-o")] = YamlOrJson.YAML,
+) -> None:
+    """Print the cheapest counts and tensor sizes that serve a load, as a resource. It only simulates."""
+    from kvpush_cli.size.run import Question, run_size
+
+    if (name and filename) or not (name or filename or model):
+        fail("give a running resource's name, or a resource's file as -f, or --model")
+    if profile and (name or filename):
+        fail("--profile is for --model alone, since a resource has its own")
+    if rate is not None and not 0.001 <= rate <= 1e6:
+        fail("--rate must be between 0.001 and 1,000,000 requests a second")
+    objectives = ttft_objective_ms, tpot_objective_ms
+    question = Question(name, namespace, filename, model, profile or ProfileName.P5EN, load, rate, *objectives)
+    run_size(question, prints_json=output is YamlOrJson.JSON)
+
+
+@app.command()
 def doctor(
     filename: Annotated[
         str | None, Option("--filename", "-f", help="Check the cluster against this resource; - reads standard input.")
@@ -307,6 +392,14 @@ def diagnose(
     from kvpush_cli.diagnose.archive import write_archive
 
     write_archive(name, namespace, output)
+
+
+@app.command(hidden=True)
+def bench_agent() -> None:
+    """Send the load of `kvpush bench`, from the pod that it makes."""
+    from kvpush_capacity.bench.agent import main
+
+    main()
 
 
 @app.command(hidden=True)

@@ -164,7 +164,11 @@ class Kube:
 
         With `force`, a pod is removed without waiting for its kubelet to say that it has stopped.
         """
-        options = {"preconditions": {"uid": uid}, **({"gracePeriodSeconds": 0} if force else {})}
+        options: Manifest = {
+            "preconditions": {"uid": uid},
+            "propagationPolicy": "Background",
+        }  # a Job would leave its pods
+        options |= {"gracePeriodSeconds": 0} if force else {}
         try:
             await self._call("DELETE", kind.path(namespace, name), body=options)
         except KubeError as error:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "kvpush"
 PREFIX = "kvpush.io/"
 INSTANCE = "kvpush.io/instance"  # the resource's name
-ROLE = "kvpush.io/role"  # prefill, decode or router
+ROLE = "kvpush.io/role"  # prefill, decode, router or bench
 PAIRING_KEY = "kvpush.io/pairing-key"
 REVISION = "kvpush.io/revision"
 ASLEEP = "kvpush.io/asleep"  # on the engines' Services, while requests should wait for engines to start
@@ -39,6 +39,7 @@ METRICS_TOKEN_ANNOTATION = "kvpush.io/metrics-token"  # on a router's pod, where
 NAMESPACES_ANNOTATION = "kvpush.io/namespaces"  # on the operator's Lease: those that it serves, or none for all
 
 ROUTER_ROLE = "router"
+BENCH_ROLE = "bench"  # of the pod from which `kvpush bench` sends its load
 HTTP_PORT_NAME = "http"
 HTTP_PORT = 8000
 HTTPS_PORT_NAME = "https"  # a router with TLS has it at `HTTP_PORT`. Its port named http is then the next one

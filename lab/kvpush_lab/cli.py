@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from kvpush_capacity.errors import CapacityError
 from kvpush_cli.exits import fail
 from kvpush_connector.contract import Connector, Role
 from kvpush_lab import paths
@@ -135,12 +136,11 @@ def bench(
     tpot_objective_ms: Annotated[int, Option(min=1)] = 40,
 ) -> None:
     """Compare kvpush with pull, stock push and unsplit engines, on paced engines and the same prompts."""
+    from kvpush_capacity.goodput import Objectives
+    from kvpush_capacity.traces.synthetic import Workload
     from kvpush_lab.bench.run import run_bench
     from kvpush_lab.bench.trace_bench import bench_trace
-    from kvpush_lab.goodput import Objectives
-    from kvpush_lab.traces.files import some_requests
-    from kvpush_lab.traces.requests import fitted
-    from kvpush_lab.traces.synthetic import Workload
+    from kvpush_lab.traces.cuts import fitted, some_requests
 
     parts = only or ([] if trace else list(Part))
     replayed = fitted(some_requests(trace, Workload.CODE, skip, requests), rate)  # first, in case the file is bad
@@ -195,5 +195,5 @@ def main() -> None:
         signal.signal(number, lambda received, _: sys.exit(128 + received))  # so that every clean-up runs
     try:
         app()
-    except LabError as error:
+    except (LabError, CapacityError) as error:
         fail(str(error))

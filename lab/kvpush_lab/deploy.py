@@ -15,7 +15,7 @@ from kvpush_lab import client, paths
 from kvpush_lab.client import Scrape
 from kvpush_lab.cluster import images
 from kvpush_lab.cluster.kubectl import Kubectl
-from kvpush_lab.engines import Model, default_backend
+from kvpush_lab.engines import Model, Servable, default_backend
 from kvpush_lab.errors import LabError
 from kvpush_lab.fetch.models import REAL_MODEL
 from kvpush_lab.processes import wait_until
@@ -54,7 +54,7 @@ def always_split(resource: Manifest) -> Manifest:
 
 
 def lab_resource(
-    name: str, model: Model, flags: Sequence[str] = (), backend: Backend | None = None, /, **spec: Any
+    name: str, model: Servable, flags: Sequence[str] = (), backend: Backend | None = None, /, **spec: Any
 ) -> Manifest:
     """Builds a resource with the default p5en profile, but over TCP, since the nodes' EFAs carry nothing."""
     real = {"uri": f"hf://{REAL_MODEL}", "cacheClaimName": MODELS_CLAIM}

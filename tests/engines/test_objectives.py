@@ -6,16 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.traces.requests import TracedRequest
 from kvpush_connector.contract import Role
 from kvpush_lab import client
 from kvpush_lab.bench.contest import ENGINE_FLAGS, MODEL
 from kvpush_lab.bench.replay import replay
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.legs import leg_bodies, open_request, time_handoff
 from kvpush_lab.processes import wait_until
 from kvpush_lab.scenarios.load import End
 from kvpush_lab.stack import ENGINE_START_SECONDS
-from kvpush_lab.traces.requests import TracedRequest
 from tests.support.asking import early_tokens, fresh_prompt, identity, kv_use, pushes, quarantined
 from tests.support.stacks import frozen
 

@@ -12,7 +12,7 @@ from kvpush_cli.diagnose.engine_logs import engine_log
 from kvpush_cli.diagnose.redaction import OWN_CONTAINERS, without_quoted_error
 from kvpush_cli.doctor.needs import Needs
 from kvpush_cli.doctor.report import examine, to_json
-from kvpush_cli.verify.port_forward import forwarded
+from kvpush_cli.port_forward import forwarded
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.text import Text
 
 from kvpush_cli.exits import fail
+from kvpush_cli.port_forward import forwarded
 from kvpush_cli.verify.checker import Checker, PairResult
 from kvpush_cli.verify.choices import possible_pairs, sample_pairs, unpaired
 from kvpush_cli.verify.engines import Client, Engine, EngineFailed
-from kvpush_cli.verify.port_forward import forwarded
 from kvpush_cli.verify.report import Report, draw, summarise
 from kvpush_common import kinds, labels
 from kvpush_common.kube import TRANSIENT_ERRORS, KubeError, connect

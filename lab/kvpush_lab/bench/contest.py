@@ -7,23 +7,27 @@ engines of both roles are started for any of them, and those that a system does 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from statistics import fmean
 
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.hardware import Hardware
+from kvpush_capacity.simulator.fleet import System, Unsplit, simulate
+from kvpush_capacity.traces.requests import Trace
 from kvpush_connector.contract import Role
 from kvpush_lab.bench.replay import replay, served
 from kvpush_lab.bench.systems import start_load_balancer
 from kvpush_lab.client import Scrape
 from kvpush_lab.engines import Model
-from kvpush_lab.goodput import Objectives, Summary, summarise
+from kvpush_lab.goodput import Summary, summarise
 from kvpush_lab.hardware.paced_model import ProfiledModel
-from kvpush_lab.hardware.profiles import PACED, Hardware
+from kvpush_lab.hardware.profiles import PACED
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import End, Exchange
-from kvpush_lab.simulator.balancer import Policy
-from kvpush_lab.simulator.fleet import System, Unsplit, expected_share
 from kvpush_lab.stack import Server, Stack, process_stack
-from kvpush_lab.traces.requests import Trace
 from kvpush_router.settings import Roles
 
+SEEDS = range(1, 6)
 # This model's KV is small, because two cores could not copy an 8B model's for four busy engines.
 MODEL = Model.PACED_LONG
 ENGINE_FLAGS = [
@@ -86,6 +90,12 @@ class Contest:
         run = Run(system, real, simulated, self._computed_tokens() - computed_before, exchanges)
         console.print(f"  {run.figures()}", markup=False, soft_wrap=True)
         return run
+
+
+def expected_share(system: System | Unsplit, trace: Trace, objectives: Objectives, hardware: Hardware = PACED) -> float:
+    """The mean share of requests that meet the objectives. Near its limit, a fleet's result varies much by chance."""
+    runs = (simulate(system, trace, hardware, seed) for seed in SEEDS)
+    return round(fmean(objectives.are_met(each) for run in runs for each in run.served), 3)
 
 
 def fixed_splits(engines: int) -> list[System]:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import aiohttp
 
-from kvpush_lab.goodput import Served
+from kvpush_capacity.goodput import Served
+from kvpush_capacity.replay import send_when_due
+from kvpush_capacity.traces.requests import Trace, TracedRequest
+from kvpush_capacity.traces.text import messages_for
 from kvpush_lab.scenarios.apis import Api
 from kvpush_lab.scenarios.load import End, Exchange, stream
-from kvpush_lab.traces.requests import Trace, Turns, by_session
-from kvpush_lab.traces.text import messages_for
 
 LONGEST_REQUEST_SECONDS = 300  # well beyond the router's queue timeout
 
@@ -22,24 +23,20 @@ def replay(trace: Trace, urls: Sequence[str], salt: str | None = None) -> list[E
 
 
 async def _replay(trace: Trace, urls: Sequence[str], salt: str) -> list[Exchange]:
-    chance, began = random.Random(1), time.monotonic()
+    chance, exchanges = random.Random(1), dict[int, Exchange]()
     chosen_urls = [chance.choice(urls) for _ in trace]
 
-    async def play(turns: Turns) -> list[Exchange]:
-        exchanges: list[Exchange] = []
-        for number, traced in turns:
-            due = began + traced.at if traced.pause is None else exchanges[-1].ended + traced.pause
-            await asyncio.sleep(due - time.monotonic())
-            exchange = Exchange("", traced.answer_tokens, Api.CHAT, cache_salt=salt, began=due)
-            exchange.fields = {"messages": messages_for(traced, number)}
-            exchange.headers = {"X-Session-ID": f"{salt} {traced.session}"} if traced.session else {}
-            exchanges.append(await stream(http, chosen_urls[number], exchange, LONGEST_REQUEST_SECONDS))
-            exchange.fields = {}  # a long replay's prompts would not fit in memory
-        return exchanges
+    async def send(number: int, traced: TracedRequest, due: float) -> None:
+        exchange = exchanges[number] = Exchange("", traced.answer_tokens, Api.CHAT, cache_salt=salt, began=due)
+        exchange.fields = {"messages": messages_for(traced, number)}
+        exchange.headers = {"X-Session-ID": f"{salt} {traced.session}"} if traced.session else {}
+        await stream(http, chosen_urls[number], exchange, LONGEST_REQUEST_SECONDS)
+        exchange.fields = {}  # a long replay's prompts would not fit in memory
 
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, read_bufsize=2**20) as http:
-        return [each for session in await asyncio.gather(*map(play, by_session(trace))) for each in session]
+        await send_when_due(trace, send, time.monotonic())
+    return [exchanges[number] for number in range(len(trace))]
 
 
 def served(exchange: Exchange) -> Served:

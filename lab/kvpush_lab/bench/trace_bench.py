@@ -5,11 +5,11 @@ from pathlib import Path
 
 from rich.table import Table
 
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.traces.requests import Trace
 from kvpush_lab.bench.contest import contest
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import console
-from kvpush_lab.simulator.balancer import Policy
-from kvpush_lab.traces.requests import Trace
 
 
 def bench_trace(trace: Trace, engines: int, objectives: Objectives, output: Path) -> None:

@@ -13,12 +13,13 @@ from statistics import fmean
 import numpy as np
 from scipy.optimize import lsq_linear
 
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.hardware import Hardware
+from kvpush_capacity.simulator.fleet import Unsplit, simulate
+from kvpush_capacity.step_cost import StepCost, attention_pairs
+from kvpush_capacity.traces.requests import TracedRequest
 from kvpush_lab.errors import LabError
-from kvpush_lab.hardware.profiles import Deployment, Hardware
-from kvpush_lab.hardware.step_cost import StepCost, attention_pairs
-from kvpush_lab.simulator.balancer import Policy
-from kvpush_lab.simulator.fleet import Unsplit, simulate
-from kvpush_lab.traces.requests import TracedRequest
+from kvpush_lab.hardware.profiles import Deployment
 
 FOLDS = 3
 LEAST_RUNS = 8

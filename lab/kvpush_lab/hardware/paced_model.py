@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
+from kvpush_capacity.hardware import BLOCK_TOKENS, Hardware
 from kvpush_lab.engines import Model
-from kvpush_lab.hardware.profiles import BLOCK_TOKENS, Hardware
 
 # One layer and one head make 256 bytes a token, so a cache of a million tokens fits in memory several times over.
 SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}

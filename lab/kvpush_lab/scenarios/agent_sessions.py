@@ -13,24 +13,25 @@ from statistics import fmean
 
 import numpy as np
 
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.hardware import BLOCK_TOKENS
+from kvpush_capacity.traces.requests import Trace, by_session
+from kvpush_capacity.traces.sessions import trace_of
 from kvpush_connector.contract import Role
 from kvpush_lab.bench.replay import replay, served
 from kvpush_lab.bench.systems import start_load_balancer
 from kvpush_lab.client import Scrape
 from kvpush_lab.errors import LabError
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.hardware.paced_model import ProfiledModel
-from kvpush_lab.hardware.profiles import BLOCK_TOKENS, Profile
+from kvpush_lab.hardware.profiles import Profile
 from kvpush_lab.processes import wait_until
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import End, Exchange
 from kvpush_lab.scenarios.verdict import Verdict
-from kvpush_lab.simulator.balancer import Policy
 from kvpush_lab.stack import Server, Stack, process_stack
-from kvpush_lab.traces.files import some_sessions
+from kvpush_lab.traces.cuts import scaled_down, some_sessions
 from kvpush_lab.traces.loads import FIRST_SESSION
-from kvpush_lab.traces.requests import Trace, by_session
-from kvpush_lab.traces.sessions import scaled_down, trace_of
 
 SHORTER_PROMPTS, SHORTER_ANSWERS = 8, 4
 CACHE_TOKENS, MOST_TOKENS = 400 * 1024, 200 * 1024  # at full size

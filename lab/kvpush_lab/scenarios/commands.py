@@ -180,6 +180,20 @@ def simulator(chat: Chat = None, agents: Agents = None) -> None:
 
 
 @scenario.command()
+def advice(
+    chat: Chat = None, repeats: Annotated[int, Option(min=1, max=10, help="Of each search for a rate.")] = 2
+) -> None:
+    """Run `kvpush bench` and `kvpush size` on real pods, and check their figures with the lab's own client."""
+    from kvpush_lab.scenarios.advice import advice, save_trace
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    trace = save_trace(chat)
+    with lab_cluster() as kubectl:
+        verdict = advice(kubectl, trace, repeats)
+    verdict.announce()
+
+
+@scenario.command()
 def tenants(
     seconds: Annotated[int, Option(min=30, max=110, help="Of each run.")] = 80,
     objectives: Annotated[bool, Option("--objectives", help="Give the routers objectives too.")] = False,
@@ -230,10 +244,9 @@ def day(
     seed: int = 1,
 ) -> None:
     """Simulate the router's scheduler and the autoscaler over a day-shaped load. Needs no cluster."""
+    from kvpush_capacity.traces.synthetic import Workload
     from kvpush_lab.scenarios.day import day
-    from kvpush_lab.traces.files import some_requests
-    from kvpush_lab.traces.requests import fitted
-    from kvpush_lab.traces.synthetic import Workload
+    from kvpush_lab.traces.cuts import fitted, some_requests
 
     parts = some_requests(chat, Workload.CHAT, skip, 2000), some_requests(code, Workload.CODE, skip, 1000)
     day([request for part in parts for request in fitted(part, 1)], engines, hours, seed).announce()

@@ -2,14 +2,14 @@
 
 import math
 
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.simulator.fleet import System
+from kvpush_capacity.traces.requests import Trace
 from kvpush_lab.flaps import count_flaps
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import step
 from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.simulator.day import Day, arrivals, autoscaled_spec, serve_autoscaled
-from kvpush_lab.simulator.fleet import System
 from kvpush_lab.simulator.hindsight import engines_for_one_a_second, full_rate, measure_table
-from kvpush_lab.traces.requests import Trace
 from kvpush_operator.api.autoscaling import MOST_REPLICAS
 
 OBJECTIVES, START_SECONDS, SHARE = Objectives(), 240, 0.95

@@ -15,6 +15,8 @@ from functools import partial
 
 import aiohttp
 
+from kvpush_capacity.traces.requests import TracedRequest
+from kvpush_capacity.traces.text import prompt_for
 from kvpush_connector.contract import IDENTITY_ROUTE, QUARANTINED_BLOCKS_METRIC, Role
 from kvpush_lab.client import Scrape, request_json
 from kvpush_lab.engines import PACED_CACHE_BLOCKS, Model
@@ -28,8 +30,6 @@ from kvpush_lab.scenarios.stage import count_failures, wait_for_split_requests
 from kvpush_lab.scenarios.tenant_load import TenantKeys
 from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import Server, Stack, process_stack
-from kvpush_lab.traces.requests import TracedRequest
-from kvpush_lab.traces.text import prompt_for
 
 NOISY, BYSTANDERS = "noisy", ("search", "support")
 CLIENTS, PROMPT_TOKENS, ANSWER_TOKENS = 3, 1200, 16  # of each bystander, on each router

@@ -6,8 +6,7 @@ does best on that figure. kvpush has half of the engines in each role, and two r
 """
 
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pool
@@ -15,18 +14,19 @@ from statistics import fmean, geometric_mean, median
 
 import numpy as np
 
-from kvpush_lab.goodput import Objectives, Served
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.goodput import Objectives, Served
+from kvpush_capacity.rate_search import GOOD_SHARE, RateSearch
+from kvpush_capacity.simulator.fleet import System, Unsplit, simulate
+from kvpush_capacity.traces.requests import Trace
 from kvpush_lab.hardware.profiles import Profile
 from kvpush_lab.progress import console
 from kvpush_lab.scenarios.verdict import Verdict
-from kvpush_lab.simulator.balancer import Policy
-from kvpush_lab.simulator.fleet import System, Unsplit, simulate
 from kvpush_lab.traces.loads import Files, Load, quickened, trace_for
-from kvpush_lab.traces.requests import Trace
 
 FLEETS = 2, 8, 64
 RATES = {"light": 0.4, "heavy": 1.1}  # of the capacity
-MET = 0.9
+PRECISION = 1.2  # of a search for a rate
 # The objectives, and a first guess at one engine's capacity.
 AIMS = {Profile.SMALL: Objectives(2, 0.04), Profile.LARGE: Objectives(2, 0.03), Profile.MOE: Objectives(1, 0.02)}
 AGENTS_TTFT_SECONDS = {Profile.SMALL: 10, Profile.LARGE: 5, Profile.MOE: 5}
@@ -70,11 +70,18 @@ class Case:
         trace = quickened(trace_for(self.load, self.files, self.engines, hardware.most_tokens), per_second)
         return figures_of(simulate(system, trace, hardware).served, trace, self.objectives)
 
+    def unsplit_capacity(self) -> float:
+        search = RateSearch(GUESSES[self.load] * self.engines, 2, PRECISION)
+        if not (rate := search.run(partial(self.best_met, systems=self.baselines))):
+            assert search.failed
+            return search.failed.rate  # no rate meets the objectives, so the lowest stands for it
+        return rate
+
     def best_met(self, per_second: float, systems: Sequence[System | Unsplit]) -> float:
         """It stops at the first system that meets enough."""
         best = 0.0
         for system in systems:
-            if (best := max(best, self.serve(system, per_second)["met"])) >= MET:
+            if (best := max(best, self.serve(system, per_second)["met"])) >= GOOD_SHARE:
                 break
         return best
 
@@ -91,27 +98,11 @@ def figures_of(served: Sequence[Served], trace: Trace, objectives: Objectives) -
     }
 
 
-def capacity(met_at: Callable[[float], float], guess: float, step: float, halvings: int) -> float:
-    """Steps by a factor until it has passed the rate, narrows that down, and draws a line between the last two."""
-    low = high = guess, met_at(guess)
-    for _ in range(6):
-        if high[1] >= MET:
-            low, high = high, (high[0] * step, met_at(high[0] * step))
-        elif low[1] < MET:
-            high, low = low, (low[0] / step, met_at(low[0] / step))
-    if not low[1] >= MET > high[1]:
-        return high[0] if high[1] >= MET else low[0]  # the objectives are met at every rate, or at none
-    for _ in range(halvings):
-        middle = (rate := math.sqrt(low[0] * high[0])), met_at(rate)
-        low, high = (middle, high) if middle[1] >= MET else (low, middle)
-    return low[0] * math.pow(high[0] / low[0], (low[1] - MET) / (low[1] - high[1]))
-
-
 def measure(case: Case) -> tuple[Case, Figures]:
     """Each of a cell's figures is the worse of the two rates."""
-    theirs = capacity(partial(case.best_met, systems=case.baselines), GUESSES[case.load] * case.engines, 2, 2)
+    theirs = case.unsplit_capacity()
     with_objectives = case.ours(case.objectives)
-    ours = capacity(partial(case.best_met, systems=[with_objectives]), 1.2 * theirs, 1.4, 1)
+    ours = RateSearch(1.2 * theirs, 1.4, PRECISION).run(partial(case.best_met, systems=[with_objectives]))
     figures = {"unsplit_capacity": theirs, "rate_vs_unsplit": ours / theirs, "failed_requests": 0.0}
     for rate in (share * theirs for share in RATES.values()):
         unsplit = [case.serve(each, rate) for each in case.baselines]

@@ -4,18 +4,17 @@ The engines have the 70B's profile, in slow motion. Each ratio is given beside t
 """
 
 from dataclasses import replace
-from functools import partial
 
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.simulator.fleet import simulate
+from kvpush_capacity.traces.requests import at_rate
 from kvpush_lab.bench.contest import Contest, Run, count_differences, engines_for_a_contest
 from kvpush_lab.bench.replay import served
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.hardware.profiles import Profile
-from kvpush_lab.scenarios.never_worse import GUESSES, TARGETS, Case, Figures, capacity, figures_of
+from kvpush_lab.scenarios.never_worse import TARGETS, Case, Figures, figures_of
 from kvpush_lab.scenarios.verdict import Verdict
-from kvpush_lab.simulator.fleet import simulate
 from kvpush_lab.stack import Stack
 from kvpush_lab.traces.loads import Files, Load, trace_for
-from kvpush_lab.traces.requests import at_rate
 
 SLOW_MOTION, MOST_TOKENS = 6, 16_384
 HARDWARE = replace(Profile.LARGE.hardware.slowed(SLOW_MOTION), most_tokens=MOST_TOKENS)
@@ -34,7 +33,7 @@ def never_worse_real(files: Files) -> Verdict:
 
 
 def _serve(stack: Stack, case: Case) -> Figures:
-    rate = capacity(partial(case.best_met, systems=case.baselines), GUESSES[case.load] * case.engines, 2, 2)
+    rate = case.unsplit_capacity()
     requests = trace_for(case.load, case.files, case.engines, MOST_TOKENS)[: CELLS[case.load][1]]
     cut = [replace(each, answer_tokens=min(each.answer_tokens, LONGEST_ANSWER_TOKENS)) for each in requests]
     trace = at_rate(cut, rate / SLOW_MOTION)

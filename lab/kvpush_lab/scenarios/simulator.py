@@ -7,16 +7,16 @@ alike. The work of CPUs and the routers' timers are not, on either side. Run it 
 from dataclasses import replace
 from pathlib import Path
 
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.simulator.fleet import System, simulate
+from kvpush_capacity.traces.requests import Trace, at_rate
+from kvpush_capacity.traces.sessions import trace_of
+from kvpush_capacity.traces.synthetic import Workload
 from kvpush_lab.bench.contest import contest, count_differences
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.hardware.profiles import Profile
 from kvpush_lab.scenarios.verdict import Verdict
-from kvpush_lab.simulator.balancer import Policy
-from kvpush_lab.simulator.fleet import System, simulate
-from kvpush_lab.traces.files import some_requests, some_sessions
-from kvpush_lab.traces.requests import Trace, at_rate, slowed
-from kvpush_lab.traces.sessions import trace_of
-from kvpush_lab.traces.synthetic import Workload
+from kvpush_lab.traces.cuts import slowed, some_requests, some_sessions
 
 ENGINES, SLOW_MOTION, MOST_TOKENS = 4, 8, 2**17
 HARDWARE = replace(Profile.LARGE.hardware.slowed(SLOW_MOTION), most_tokens=MOST_TOKENS)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import aiohttp
 
+from kvpush_capacity.traces.requests import Trace, TracedRequest
+from kvpush_capacity.traces.text import TEMPLATE_TOKENS, prompt_for
 from kvpush_lab.scenarios.apis import Api
 from kvpush_lab.scenarios.load import Exchange, stream
-from kvpush_lab.traces.requests import Trace, TracedRequest
-from kvpush_lab.traces.text import TEMPLATE_TOKENS, prompt_for
 
 LONGEST_REQUEST_SECONDS = 150  # beyond the router's queue timeout
 KEY_SECONDS = 15  # in which a router must have read a change

@@ -9,18 +9,19 @@ import asyncio
 import statistics
 from collections.abc import Mapping
 
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.traces.requests import Trace, TracedRequest
+from kvpush_capacity.traces.synthetic import Workload, synthetic_trace
 from kvpush_connector.contract import Role
 from kvpush_lab.bench.contest import ENGINE_FLAGS, MODEL
 from kvpush_lab.errors import LabError
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.load import End
 from kvpush_lab.scenarios.stage import count_failures
 from kvpush_lab.scenarios.tenant_load import Conduct, TenantKeys, TenantLoad
 from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import Stack, process_stack
-from kvpush_lab.traces.requests import Trace, TracedRequest, fitted
-from kvpush_lab.traces.synthetic import Workload, synthetic_trace
+from kvpush_lab.traces.cuts import fitted
 
 QUIET, GREEDY, HEAVY = "quiet", "greedy", "heavy"
 HEAVY_WEIGHT = 3

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpush_capacity.goodput import Objectives, Served
+from kvpush_capacity.simulator.fleet import Fleet, System
+from kvpush_capacity.traces.requests import TracedRequest
 from kvpush_lab.flaps import Change
-from kvpush_lab.goodput import Objectives, Served
-from kvpush_lab.simulator.fleet import Fleet, System
+from kvpush_lab.hardware.profiles import PACED
 from kvpush_lab.simulator.operator import Operator
-from kvpush_lab.traces.requests import TracedRequest
 from kvpush_operator.api.spec import Spec
 
 NIGHT = 0.15  # of the peak's rate
@@ -65,7 +66,7 @@ def autoscaled_spec(objectives: Objectives, most_engines: int) -> Spec:
 
 
 def serve_autoscaled(spec: Spec, first: System, trace: Iterator[TracedRequest], start_seconds: float) -> Scaled:
-    fleet, objectives, counts = Fleet(first), first.objectives or Objectives(), [0, 0, 0]
+    fleet, objectives, counts = Fleet(first, PACED), first.objectives or Objectives(), [0, 0, 0]
     operator = Operator(spec, fleet, start_seconds)
 
     def count(_: int, served: Served) -> None:

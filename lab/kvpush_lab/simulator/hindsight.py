@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d
 
-from kvpush_lab.goodput import Objectives
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.simulator.fleet import System, simulate
+from kvpush_capacity.traces.requests import TracedRequest
 from kvpush_lab.hardware.profiles import PACED
 from kvpush_lab.simulator.day import arrivals
-from kvpush_lab.simulator.fleet import System, simulate
-from kvpush_lab.traces.requests import TracedRequest
 
 LOADS = (0.4, 0.55, 0.7, 0.8, 0.9, 1.0, 1.2)  # as shares of `full_rate`
 LOAD_FOR_SPLIT = 0.8  # at which the best split is chosen
@@ -67,7 +67,7 @@ def measure_table(lengths: Sequence[TracedRequest], sizes: Sequence[int], object
         rate = load * full_rate(lengths, engines)
         seconds = WARM_SECONDS + max(LEAST_SECONDS, round(LEAST_REQUESTS / rate))
         trace = list(arrivals([rate] * seconds, lengths, seed=engines))
-        served = simulate(System(prefills, engines - prefills, objectives), trace).served
+        served = simulate(System(prefills, engines - prefills, objectives), trace, PACED).served
         return float(
             np.mean([objectives.are_met(s) for s, t in zip(served, trace, strict=True) if t.at > WARM_SECONDS])
         )

@@ -4,10 +4,10 @@ from functools import partial
 
 import msgspec
 
+from kvpush_capacity.simulator.engine import Engine
+from kvpush_capacity.simulator.fleet import Fleet
 from kvpush_connector.contract import Role
 from kvpush_lab.flaps import Change
-from kvpush_lab.simulator.engine import Engine
-from kvpush_lab.simulator.fleet import Fleet
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.api.status import AutoscalingStatus
 from kvpush_operator.autoscaling.autoscaler import PERIOD_SECONDS, Autoscaler, Engines

@@ -18,12 +18,12 @@ import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import eye_array, kron, vstack
 
+from kvpush_capacity.simulator.events import Events
+from kvpush_capacity.simulator.waiting import submit
 from kvpush_common.plan import PairState
 from kvpush_connector.contract import Connector, Identity, PushKind, Role, Topology
 from kvpush_connector.engine.push_times import PushTimes as ListedPushes
 from kvpush_connector.metrics import PushRecord
-from kvpush_lab.simulator.events import Events
-from kvpush_lab.simulator.waiting import submit
 from kvpush_operator import engines
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.pairing.counters import Measurements

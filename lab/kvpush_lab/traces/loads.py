@@ -9,10 +9,10 @@ from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 
-from kvpush_lab.traces.files import some_requests, some_sessions
-from kvpush_lab.traces.requests import Trace, at_rate, in_turn
-from kvpush_lab.traces.sessions import trace_of
-from kvpush_lab.traces.synthetic import Workload
+from kvpush_capacity.traces.requests import Trace, at_rate
+from kvpush_capacity.traces.sessions import trace_of
+from kvpush_capacity.traces.synthetic import Workload
+from kvpush_lab.traces.cuts import in_turn, some_requests, some_sessions
 
 SECOND_HALVES = {Workload.CHAT: (5054, 5054), Workload.CODE: (2870, 2870)}  # where each starts, and its length
 FIRST_SESSION, SESSIONS, TURNS = 58, 40, 15

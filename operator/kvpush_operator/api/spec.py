@@ -301,7 +301,7 @@ class Recovery(Part):
 
 class NetworkPolicy(Part):
     enabled: Bool = True
-    """Whether engines accept connections only from their routers, each other, the operator and metricsFrom."""
+    """Whether engines accept connections only from kvpush's own pods and metricsFrom."""
     metrics_from: Annotated[list[FreeForm], Field(max_length=16)] = []
     """NetworkPolicy peers that may scrape the engines. They can read only /metrics and /health."""
 

@@ -11,6 +11,7 @@ from kvpush_operator.manifests.installation import OPERATOR_LABELS, Installation
 def build_network_policy(inference: Inference, installation: Installation, pod_endpoints: int) -> Manifest:
     engines = meta.selector_of_roles(inference, list(Role))
     routers = {"podSelector": {"matchLabels": meta.selector(inference, labels.ROUTER_ROLE)}}
+    bench = {"podSelector": {"matchLabels": meta.selector(inference, labels.BENCH_ROLE)}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": installation.namespace}},
         "podSelector": {"matchLabels": OPERATOR_LABELS},
@@ -19,7 +20,7 @@ def build_network_policy(inference: Inference, installation: Installation, pod_e
     ingress = [
         # Every port: each role dials the other's side channel, and UCX, NCCL and vLLM's ranks listen where they like.
         {"from": [{"podSelector": engines}]},
-        {"from": [routers, operator, *inference.spec.network_policy.metrics_from], "ports": api},
+        {"from": [routers, bench, operator, *inference.spec.network_policy.metrics_from], "ports": api},
     ]
     spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
     name, own_labels = meta.child_name(inference, "engines"), {labels.INSTANCE: inference.name}

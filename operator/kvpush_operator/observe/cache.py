@@ -151,7 +151,11 @@ class Cache:
         return [entry.view for (held, _), entry in self._entries.get(key, {}).items() if held is kind]
 
     def pods(self, key: Key) -> list[Pod]:
-        return self._views(key, Pod)
+        """Returns its engines' and its routers'."""
+        return [pod for pod in self._views(key, Pod) if pod.role != labels.BENCH_ROLE]
+
+    def has_benchmark(self, key: Key) -> bool:
+        return any(pod.role == labels.BENCH_ROLE for pod in self._views(key, Pod))
 
     def plan(self, key: Key) -> Plan | None:
         entry = self.get(key, kinds.CONFIG_MAP, config_map_name(key.name))

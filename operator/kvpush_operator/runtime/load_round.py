@@ -48,7 +48,10 @@ class LoadRound:
             await self._write(resource, "movedWork", None)
         observed = self._observer.last_seen(self._key, resource)
         reads = 0
-        if is_on:
+        if self._observer.cache.has_benchmark(self._key):
+            # Its load is no demand, and no router sees it. So the counts are held, and nothing of it is remembered.
+            self._autoscaler = Autoscaler(time.monotonic())
+        elif is_on:
             readings = await self._read(observed, asks_engines=sizes_roles)
             await self._autoscale(resource, with_forced_roll(spec, observed), observed, readings)
             reads = len(readings.routers) + sizes_roles * sum(map(len, readings.endpoints.values()))

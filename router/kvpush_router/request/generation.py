@@ -23,7 +23,7 @@ from kvpush_router.request.journal import Journal
 from kvpush_router.request.relay import Relay
 from kvpush_router.request.response import Response
 from kvpush_router.scheduling.scheduler import Scheduler
-from kvpush_router.telemetry.record import Record
+from kvpush_router.telemetry.record import Origin, Record
 
 
 class Generation:
@@ -42,6 +42,8 @@ class Generation:
         state = attempts.handle.request
         request.goes_first = state.is_owed and request.facts.sequences == 1  # thousands would pass everyone
         request.anchors, history.cached_share = state.anchors, state.cached_share
+        if state.anchors:
+            self._record.origin = Origin(state.anchors.conversation, request.facts.prefix.head, state.cached_share)
         history.estimated_prompt_tokens = request.facts.tokens_within(fleet.snapshot(state.arrived_at).most_tokens)
         try:
             placement = await attempts.place()

@@ -24,6 +24,14 @@ class CacheUse(NamedTuple):
     recomputed: int  # an estimate, since only the router knows what was sent before, and only in bytes
 
 
+class Origin(NamedTuple):
+    """What a prompt has in common with earlier ones, so that a log can be replayed. The hashes are of `Prefix`."""
+
+    conversation: int | None
+    prefix: int | None
+    repeated_share: float  # of it, that was sent before
+
+
 class Served(NamedTuple):
     """The attempt that gave the client its first byte, or the last one if none did."""
 
@@ -43,6 +51,7 @@ class Record:
     tenant: str = ""
     generates: bool = False  # it has a valid key, and is for a route that generates
     refusal: str | None = None  # the router's own error, if the request ended with one
+    origin: Origin | None = None
     # The request's `history` writes these.
     served: Served | None = None
     resumed_on: Endpoint | None = None

@@ -1,9 +1,11 @@
 """Says how a request was served, and where its time went: to the client, the log, the metrics and its trace."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from kvpush_router.scheduling.load_estimate import Ratio
 from kvpush_router.settings import Settings
@@ -40,6 +42,10 @@ class Reporter:
     count_cache_use: Callable[[int, int, int], None]  # likewise
     token_seconds: Ratio = field(default_factory=lambda: Ratio(0.03, 10))  # the pace of the latest answers
 
+    @cached_property
+    def _hash_key(self) -> bytes:
+        return key.derive("log") if (key := self.settings.internal_key) else b""
+
     def report(self, record: Record) -> None:
         """Call it once, when the request has ended."""
         timeline, status = record.timeline, record.status
@@ -49,7 +55,7 @@ class Reporter:
             self._count(record, stages, first_token_seconds)
         if record.trace or log.isEnabledFor(logging.INFO):
             fields = _fields(record, stages, first_token_seconds)
-            log.info("request", extra=fields)
+            log.info("request", extra=fields | _origin_fields(record, self._hash_key))
             if record.trace:
                 has_failed = status >= 500 or bool(record.refusal and status < 400)
                 record.trace.end(timeline.spans(timeline.ended_at), fields, has_failed)
@@ -93,6 +99,18 @@ def _fields(record: Record, stages: dict[Stage, float], first_token_seconds: flo
         "trace_id": record.trace.id if record.trace else None,
     }
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _origin_fields(record: Record, key: bytes) -> dict[str, str | float]:
+    """The hashes are keyed, so that a reader of the log cannot test a guess at a prompt."""
+    if not (origin := record.origin):
+        return {}
+    hashes = {"conversation": origin.conversation, "prefix": origin.prefix}
+    return {"repeated_tokens": round(origin.repeated_share * record.tokens.prompt)} | {
+        name: hashlib.blake2s(value.to_bytes(8), digest_size=6, key=key).hexdigest()
+        for name, value in hashes.items()
+        if value is not None
+    }
 
 
 def _result(record: Record, first_token_seconds: float | None, aims: Settings) -> Result:

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.simulator.fleet import System, Unsplit, simulate
+from kvpush_capacity.simulator.prefix_cache import PrefixCache
+from kvpush_capacity.traces.requests import Span, TracedRequest
+from kvpush_capacity.traces.sessions import trace_of
+from kvpush_capacity.traces.synthetic import synthetic_sessions
 from kvpush_lab.hardware.fit import MeasuredRun, fit, simulated_tpot
 from kvpush_lab.hardware.profiles import DEPLOYMENTS, FITTED, Profile
-from kvpush_lab.simulator.balancer import Policy
-from kvpush_lab.simulator.fleet import System, Unsplit, simulate
-from kvpush_lab.simulator.prefix_cache import PrefixCache
-from kvpush_lab.traces.requests import Span, TracedRequest
-from kvpush_lab.traces.sessions import trace_of
-from kvpush_lab.traces.synthetic import synthetic_sessions
 from kvpush_router.settings import Roles
 
 HARDWARE, ONE_ENGINE = Profile.LARGE.hardware, Unsplit(1, Policy.ROUND_ROBIN)

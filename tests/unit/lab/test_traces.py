@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from kvpush_capacity.goodput import Objectives, Served
+from kvpush_capacity.traces.files import read_trace
+from kvpush_capacity.traces.requests import TracedRequest
+from kvpush_capacity.traces.sessions import trace_of
+from kvpush_capacity.traces.synthetic import Workload
+from kvpush_capacity.traces.text import messages_for, prompt_for
 from kvpush_lab.errors import LabError
-from kvpush_lab.goodput import Objectives, Served, summarise
-from kvpush_lab.traces.files import read_trace, some_requests, some_sessions
-from kvpush_lab.traces.requests import TracedRequest, fitted, in_turn
-from kvpush_lab.traces.sessions import trace_of
-from kvpush_lab.traces.synthetic import Workload
-from kvpush_lab.traces.text import messages_for, prompt_for
+from kvpush_lab.goodput import summarise
+from kvpush_lab.traces.cuts import fitted, in_turn, some_requests, some_sessions
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 AZURE = [HEADER, "2023-11-16 18:17:04.5000000,30,8", "2023-11-16 18:17:03.0000000,4808,10"]

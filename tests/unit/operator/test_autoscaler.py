@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import pytest
 
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.simulator.fleet import System
+from kvpush_capacity.traces.requests import TracedRequest
 from kvpush_common.router_contract import Demand
 from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_connector.load_report import LoadReport, Sessions, Totals
 from kvpush_lab.flaps import Change, count_flaps
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.simulator.day import arrivals, autoscaled_spec, serve_autoscaled
-from kvpush_lab.simulator.fleet import System
-from kvpush_lab.traces.requests import TracedRequest
 from kvpush_operator.api.resource import read_inference
 from kvpush_operator.api.status import AutoscalingStatus, Wakefulness
 from kvpush_operator.autoscaling.autoscaler import PERIOD_SECONDS, Autoscaler, Engines

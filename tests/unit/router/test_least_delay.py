@@ -8,15 +8,15 @@ from statistics import fmean, median
 import msgspec
 import pytest
 
+from kvpush_capacity.balancer import Policy
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.simulator.fleet import Fleet, System, Unsplit, simulate
+from kvpush_capacity.traces.requests import Span, TracedRequest, at_rate
+from kvpush_capacity.traces.sessions import trace_of
+from kvpush_capacity.traces.synthetic import Workload, synthetic_sessions, synthetic_trace
 from kvpush_connector.contract import Role
 from kvpush_connector.load_report import LoadReport, Totals
-from kvpush_lab.goodput import Objectives
 from kvpush_lab.hardware.profiles import PACED, Profile
-from kvpush_lab.simulator.balancer import Policy
-from kvpush_lab.simulator.fleet import Fleet, System, Unsplit, simulate
-from kvpush_lab.traces.requests import Span, TracedRequest, at_rate
-from kvpush_lab.traces.sessions import trace_of
-from kvpush_lab.traces.synthetic import Workload, synthetic_sessions, synthetic_trace
 from kvpush_router.scheduling.placement import Reason
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.settings import Roles

@@ -7,12 +7,15 @@ import statistics
 import msgspec
 import pytest
 
+from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.simulator.fleet import System, simulate
+from kvpush_capacity.traces.requests import TracedRequest
+from kvpush_capacity.traces.synthetic import Workload, synthetic_trace
 from kvpush_connector.contract import Layout, Role
 from kvpush_connector.load_report import LoadReport, Stream, Totals
-from kvpush_lab.goodput import Objectives, summarise
-from kvpush_lab.simulator.fleet import System, simulate
-from kvpush_lab.traces.requests import TracedRequest, fitted
-from kvpush_lab.traces.synthetic import Workload, synthetic_trace
+from kvpush_lab.goodput import summarise
+from kvpush_lab.hardware.profiles import PACED
+from kvpush_lab.traces.cuts import fitted
 from kvpush_router.errors import Unservable
 from kvpush_router.fleet.snapshot import Intent
 from kvpush_router.scheduling.placement import Busy, Late, Reason, Split
@@ -102,12 +105,14 @@ def test_engines_that_make_no_reports_are_routed_as_without_objectives():
 
 def test_an_objective_that_no_engine_can_meet_stops_no_request():
     trace, impossible = fitted(synthetic_trace(Workload.CODE, 30), 1), Objectives(0.001, 0.001)
-    fixed, ours = (summarise(simulate(System(1, 1, aims), trace).served, 1, impossible) for aims in (None, impossible))
+    fixed, ours = (
+        summarise(simulate(System(1, 1, aims), trace, PACED).served, 1, impossible) for aims in (None, impossible)
+    )
     assert not ours.failed and ours.slowest_ttft_ms < 2 * fixed.slowest_ttft_ms
 
 
 def met(system, trace, seed=1):
-    return summarise(simulate(system, trace, seed=seed).served, 1, Objectives()).met
+    return summarise(simulate(system, trace, PACED, seed=seed).served, 1, Objectives()).met
 
 
 @pytest.mark.parametrize(("workload", "prefills", "rate"), [(Workload.CODE, 1, 4), (Workload.CHAT, 3, 5)])
@@ -126,7 +131,7 @@ def test_eight_routers_do_nearly_as_well_as_one():
 
 def test_under_lasting_overload_many_meet_the_objectives_and_a_long_prompt_does_not_starve():
     trace = [TracedRequest(n / 10, 3900 if n % 50 == 49 else 1000, 20) for n in range(600)]
-    runs = [simulate(System(1, 1, Objectives()), trace, seed=seed).served for seed in (1, 2, 3)]
+    runs = [simulate(System(1, 1, Objectives()), trace, PACED, seed=seed).served for seed in (1, 2, 3)]
     for summary in (summarise(served, 60, Objectives()) for served in runs):
         assert summary.goodput > 2.5 and not summary.failed  # a fixed split meets them for the first few requests alone
     assert statistics.fmean(served[49].ttft for served in runs) < 30  # and so well before the load ends

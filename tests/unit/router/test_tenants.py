@@ -14,10 +14,11 @@ from unittest.mock import patch
 import msgspec
 import pytest
 
+from kvpush_capacity.simulator.fleet import System, simulate
+from kvpush_capacity.traces.synthetic import Workload, synthetic_trace
 from kvpush_connector.load_report import LoadReport, Stream
-from kvpush_lab.simulator.fleet import System, simulate
-from kvpush_lab.traces.requests import fitted
-from kvpush_lab.traces.synthetic import Workload, synthetic_trace
+from kvpush_lab.hardware.profiles import PACED
+from kvpush_lab.traces.cuts import fitted
 from kvpush_router.budget import MOST_WAITING, Budget, Lease
 from kvpush_router.errors import Overloaded
 from kvpush_router.scheduling.fair_share import BURST_TOKENS, DEBT_TOKENS, FairShare
@@ -187,7 +188,7 @@ def test_in_simulation_a_flood_hardly_delays_a_quiet_tenant_and_the_engines_stay
 
     quiet = trace("quiet", 0.6, 1)
     both = sorted(quiet + trace("greedy", 24, 2), key=lambda each: each.at)
-    shared, unshared = (simulate(System(2, 2, has_tenants=each), both).served for each in (True, False))
+    shared, unshared = (simulate(System(2, 2, has_tenants=each), both, PACED).served for each in (True, False))
 
     def quiet_median(served):
         return statistics.median(it.ttft for each, it in zip(both, served, strict=True) if each.tenant == "quiet")
@@ -195,7 +196,7 @@ def test_in_simulation_a_flood_hardly_delays_a_quiet_tenant_and_the_engines_stay
     def last_start(served):
         return max(each.at + it.ttft for each, it in zip(both, served, strict=True))
 
-    alone = statistics.median(each.ttft for each in simulate(System(2, 2, has_tenants=True), quiet).served)
+    alone = statistics.median(each.ttft for each in simulate(System(2, 2, has_tenants=True), quiet, PACED).served)
     assert quiet_median(shared) < 3 * alone < quiet_median(unshared) / 3
     assert last_start(shared) < last_start(unshared) / 0.95
 

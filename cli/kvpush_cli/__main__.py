@@ -1,0 +1,3 @@
+from kvpush_cli.main import app
+
+app(prog_name="kvpush")

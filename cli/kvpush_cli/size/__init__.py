@@ -1,0 +1,1 @@
+"""`kvpush size`: gathers what is known of a model and its engines, has `kvpush_capacity.sizing` search, and prints."""

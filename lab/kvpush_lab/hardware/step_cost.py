@@ -1,1 +1,0 @@
-../../vllm_plugin/kvpush_lab_vllm/step_cost.py
