@@ -5,10 +5,12 @@ A trial stands for a slice of traffic that has been going on for long.
 - Its first requests are not counted, because they find the engines empty.
 - Its last are not counted either. At its end every request is cut off, and a stream is judged by its pace so far.
 
-Lone requests keep their order and their bursts, and are only brought closer or spread out. Sessions keep their pauses,
+Lone requests come at the times of one stretch of the load, brought closer or spread out, so they keep its bursts. Their
+sizes are from all over the load, or one stretch of long prompts would stand for the whole. Sessions keep their pauses,
 so a higher rate has more of them at once, each at some random point of its life.
 """
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +25,7 @@ LEAD_IN, LEAD_OUT = 0.25, 0.1  # of its time
 ANSWERS_IN_A_TRIAL, PAUSES_IN_A_TRIAL, FIRST_TOKENS_IN_A_TRIAL = 8, 4, 10
 LONG_PROMPT_TOKENS, LONG_PROMPT_TTFT_SECONDS = 10_000, 10
 LEAST_REQUESTS = 4
+RUN, PARTS = 8, 16  # lone requests are taken this many at a time, from that many parts of the load in turn
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,10 @@ def _draw_lone(
     gaps = [after.traced.at - before.traced.at for before, after in pairwise(lone)]
     gaps.append(sum(gaps) / len(gaps) if gaps else 0)  # to its own start again, if it is too short
     first = chance.randrange(len(lone))
-    places = [divmod(first + number, len(lone)) for number in range(count)]
-    own_gaps = [gaps[place] for _, place in places]
+    apart = max(len(lone) // PARTS, RUN * math.ceil(count / (RUN * PARTS)))  # so that none is taken twice
+    runs = (first + run % PARTS * apart + run // PARTS * RUN for run in range(math.ceil(count / RUN)))
+    places = [divmod(start + number, len(lone)) for start in runs for number in range(RUN)][:count]
+    own_gaps = [gaps[(first + number) % len(lone)] for number in range(count)]
     if not any(own_gaps):  # its times say nothing
         own_gaps = [chance.expovariate(1) for _ in places]
     times = list(accumulate(own_gaps, initial=0.0))

@@ -186,6 +186,15 @@ def router(
     tenant_weight: Annotated[
         list[str] | None, Option(metavar="NAME=WEIGHT", help="A tenant's share. The default is 1. Repeatable.")
     ] = None,
+    tenant_tokens_per_minute: Annotated[
+        list[str] | None, Option(metavar="NAME=TOKENS", help="A tenant's quota, over all routers. Repeatable.")
+    ] = None,
+    tenant_max_concurrent_requests: Annotated[
+        list[str] | None, Option(metavar="NAME=REQUESTS", help="A tenant's quota, over all routers. Repeatable.")
+    ] = None,
+    peer: Annotated[
+        list[str] | None, Option(metavar="URL", help="Another router, with which it shares the quotas. Repeatable.")
+    ] = None,
     isolate_tenant_caches: Annotated[
         bool, Option(help="Keep tenants out of each other's prefix cache.")
     ] = Settings.isolate_tenant_caches,
@@ -221,7 +230,7 @@ def router(
 ) -> None:
     """Run a router. If KVPUSH_API_KEY is set, clients must present it."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as a container's first process, it would else ignore it
-    from kvpush_cli.router import read_internal_key, read_weights, run_router
+    from kvpush_cli.router import read_by_tenant, read_internal_key, read_quotas, run_router
 
     settings = Settings(
         host=host,
@@ -243,7 +252,8 @@ def router(
         tpot_seconds=tpot_objective_ms and tpot_objective_ms / 1e3,
         api_key_file=api_key_file,
         tenant_keys_folder=tenant_keys,
-        tenant_weights=read_weights(tenant_weight or []),
+        tenant_weights=read_by_tenant("--tenant-weight", tenant_weight),
+        tenant_quotas=read_quotas(tenant_tokens_per_minute, tenant_max_concurrent_requests),
         isolate_tenant_caches=isolate_tenant_caches,
         internal_key=read_internal_key(internal_key_file),
         tls_cert_file=tls_cert_file,
@@ -254,7 +264,23 @@ def router(
         traces_endpoint=otlp_traces_endpoint,
     )
     configure_logging(log_level)
-    run_router(settings, prefill or [], decode or [], namespace, instance)
+    run_router(settings, prefill or [], decode or [], peer or [], namespace, instance)
+
+
+@app.command()
+def model_router(
+    model: Annotated[list[str], Option(metavar="NAME=URL", help="A model, and its resource's Service. Repeatable.")],
+    host: Annotated[str, Option(help="The address to listen on; empty means all.")] = Settings.host,
+    port: Annotated[int, Option(min=1, max=65535)] = Settings.port,
+    drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
+    log_level: LogLevel = LogLevel.INFO,
+) -> None:
+    """Serve several models at one base URL, by passing each request on to the model that it names."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as a container's first process, it would else ignore it
+    from kvpush_cli.router import route_by_model
+
+    configure_logging(log_level)
+    route_by_model(Settings(host=host, port=port, drain_seconds=drain_timeout), model)
 
 
 @app.command()

@@ -1,4 +1,5 @@
-# Two models on one host name. A client's base URL is https://llm.example.com/qwen/v1 or …/gpt-oss/v1. See docs/gateway.md.
+# Two models at one base URL, https://llm.example.com/v1. A client names qwen or gpt-oss in its request.
+# Put in your own Gateway, host name and kvpush image. See docs/gateway.md.
 apiVersion: kvpush.io/v1alpha1
 kind: DisaggregatedInference
 metadata:
@@ -17,6 +18,55 @@ spec:
   engine:
     image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2
 ---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: models
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: models}}
+  strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+  template:
+    metadata: {labels: {app: models}}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      nodeSelector: {kubernetes.io/arch: amd64}
+      terminationGracePeriodSeconds: 1820  # for long answers. It exits sooner, once it is idle
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: topology.kubernetes.io/zone
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {app: models}}
+      containers:
+        - name: model-router
+          image: 123456789012.dkr.ecr.us-west-2.amazonaws.com/kvpush:0.1.0
+          command: [kvpush, model-router, --host=]
+          args:
+            - --model=qwen=http://qwen:8000
+            - --model=gpt-oss=http://gpt-oss:8000
+          ports: [{name: http, containerPort: 8000}]
+          readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2}
+          lifecycle: {preStop: {sleep: {seconds: 5}}}  # until the gateway has heard that it stops
+          resources:
+            requests: {cpu: 500m, memory: 256Mi}
+            limits: {memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            runAsUser: 65532
+            seccompProfile: {type: RuntimeDefault}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: models
+spec:
+  selector: {app: models}
+  ports: [{name: http, port: 8000, targetPort: http}]
+---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 metadata:
@@ -25,18 +75,11 @@ spec:
   parentRefs: [{name: your-gateway}]
   hostnames: [llm.example.com]
   rules:
+    - matches: [{path: {type: PathPrefix, value: /v1}}]
+      timeouts: {request: 0s}  # none, since an answer can take minutes
+      backendRefs: [{name: models, port: 8000}]
+    # A model can also have a base URL of its own, which needs no model router: https://llm.example.com/qwen/v1
     - matches: [{path: {type: PathPrefix, value: /qwen/v1}}]
       filters: [{type: URLRewrite, urlRewrite: {path: {type: ReplacePrefixMatch, replacePrefixMatch: /v1}}}]
-      timeouts: {request: 0s}  # none, since an answer can take minutes
-      backendRefs: [{name: qwen, port: 8000}]
-    - matches: [{path: {type: PathPrefix, value: /gpt-oss/v1}}]
-      filters: [{type: URLRewrite, urlRewrite: {path: {type: ReplacePrefixMatch, replacePrefixMatch: /v1}}}]
-      timeouts: {request: 0s}  # none, since an answer can take minutes
-      backendRefs: [{name: gpt-oss, port: 8000}]
-    # With these, one base URL serves both. Something must copy the body's model into the header.
-    - matches: [{path: {type: PathPrefix, value: /v1}, headers: [{name: X-Gateway-Model-Name, value: qwen}]}]
       timeouts: {request: 0s}
       backendRefs: [{name: qwen, port: 8000}]
-    - matches: [{path: {type: PathPrefix, value: /v1}, headers: [{name: X-Gateway-Model-Name, value: gpt-oss}]}]
-      timeouts: {request: 0s}
-      backendRefs: [{name: gpt-oss, port: 8000}]

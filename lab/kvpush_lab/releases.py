@@ -12,7 +12,7 @@ from kvpush_lab.fetch.once import build_once
 
 RELEASES = ["5481e4d", "acd01ac"]
 RELEASES_VLLM = "0.35.0"  # the newest that all of their connectors accept
-PRODUCT_FOLDERS = ("cli", "common", "connector", "operator", "router")
+PRODUCT_FOLDERS = ("capacity", "cli", "common", "connector", "operator", "router")
 
 
 def release_folder(commit: str) -> Path:

@@ -31,6 +31,16 @@ class NoRoom(Overloaded):
         super().__init__(f"No engine had room within {queue_seconds:g} s. Try again shortly.")
 
 
+class OverQuota(Refusal):
+    """Its tenant has had all that it may. That says nothing about the engines."""
+
+    status = 429
+
+    def __init__(self, message: str, headers: dict[str, str]) -> None:
+        super().__init__(message)
+        self.headers = headers
+
+
 class Unservable(Refusal):
     """No endpoint may serve this request, and waiting would not help."""
 

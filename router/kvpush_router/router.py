@@ -28,8 +28,11 @@ from kvpush_router.request.client import EndpointClient
 from kvpush_router.request.dead_connections import DeadConnections
 from kvpush_router.request.generation import Generation
 from kvpush_router.request.model_lists import ModelLists
+from kvpush_router.request.peer_routers import PeerRouters
 from kvpush_router.request.probe import send_probe
+from kvpush_router.request.quota_gate import QuotaGate
 from kvpush_router.request.waits import Waits
+from kvpush_router.scheduling.quota import QuotaLedger
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
@@ -69,8 +72,19 @@ class Router:
         self.prober = Prober(self.fleet, settings, partial(send_probe, self._context, on_room=wake), wake)
         self.connections = Connections(self.budget, self.clock, settings.client_stall_seconds)
         self._dead_connections = DeadConnections(client, waits, self.clock)
+        ledger = QuotaLedger(settings.tenant_quotas)
+        self.peers = PeerRouters(ledger, settings.internal_key, session, self.clock, self.supervisor)
+        self._quotas = QuotaGate(ledger, self.peers, self.scheduler)
         self._monitoring = Monitoring(
-            settings, self.fleet, self.prober, self.scheduler, self.metrics, self.supervisor, self.budget, self.keys
+            settings,
+            self.fleet,
+            self.prober,
+            self.scheduler,
+            self.metrics,
+            self.supervisor,
+            self.budget,
+            self.keys,
+            self.peers,
         )
 
     def start(self) -> None:
@@ -83,6 +97,8 @@ class Router:
         self._tracing.follow(self._options.current)
         if self.settings.api_key_file or self.settings.has_tenants:
             self.supervisor.keep_running("key reader", self.keys.follow)
+        if self.settings.tenant_quotas:
+            self.supervisor.keep_running("quota exchange", self.peers.run)
         if self.settings.probes_per_minute:
             self.supervisor.keep_running("prober", self.prober.run)
 
@@ -107,6 +123,7 @@ class Router:
             self._parser,
             self.drain,
             self.keys,
+            self._quotas,
             self._options,
             self._tracing,
             self._reporter,

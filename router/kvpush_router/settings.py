@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from kvpush_connector.contract import Connector
 from kvpush_connector.internal_key import InternalKey
@@ -34,6 +35,13 @@ class Roles(StrEnum):
     FIXED = "Fixed"
 
 
+class Quota(NamedTuple):
+    """One tenant's, over all routers."""
+
+    tokens_per_minute: int | None = None
+    max_concurrent_requests: int | None = None
+
+
 @dataclass(frozen=True)
 class Settings:
     host: str = "127.0.0.1"
@@ -58,6 +66,7 @@ class Settings:
     api_key_file: Path | None = None  # of keys, one a line. It is read again whenever it changes
     tenant_keys_folder: Path | None = None  # of such files, each named after its tenant
     tenant_weights: Mapping[str, int] = field(default_factory=dict, hash=False)
+    tenant_quotas: Mapping[str, Quota] = field(default_factory=dict, hash=False)
     isolate_tenant_caches: bool = True
     # Unless they are set, these three are as the engines' own flags say.
     allowed_origins: tuple[str, ...] | None = None

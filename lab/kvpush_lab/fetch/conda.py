@@ -32,6 +32,10 @@ def fetch_prometheus() -> Path:
     return _fetch(paths.LAB / "prometheus", "Fetch Prometheus", ["prometheus"]) / "prometheus"
 
 
+def fetch_traefik() -> Path:
+    return _fetch(paths.LAB / "traefik", "Fetch Traefik", ["traefik=3.7"]) / "traefik"
+
+
 def fetch_argo_cd() -> Path:
     """Returns the folder of programs. Argo CD's one binary is also its controller, and it needs Redis and Helm 3."""
     return _fetch(paths.LAB / "argo-cd", "Fetch Argo CD", ["argocd-cli=3.4", "redis-server", "kubernetes-helm=3"])

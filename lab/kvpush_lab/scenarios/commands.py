@@ -205,6 +205,30 @@ def tenants(
 
 
 @scenario.command()
+def quotas() -> None:
+    """Flood one router and both as tenants that have quotas, with the autoscaler on, and kill a router."""
+    from kvpush_lab.scenarios.quotas import quotas
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = quotas(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def gateway() -> None:
+    """Run the examples of several models and of two zones through Traefik, with OpenAI's client."""
+    from kvpush_lab.fetch.conda import fetch_traefik
+    from kvpush_lab.scenarios.gateway import gateway
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    program = fetch_traefik()  # first, since the cluster's network has no way out
+    with lab_cluster() as kubectl:
+        verdict = gateway(kubectl, program)
+    verdict.announce()
+
+
+@scenario.command()
 def neighbours() -> None:
     """Send costly requests as one tenant beside two others, while prefill is frozen and thawed. Needs no cluster."""
     from kvpush_lab.scenarios.neighbours import neighbours

@@ -239,6 +239,10 @@ class Tenant(Part):
     """Its entry in the Secret. The keys of apiKeySecretRef belong to the tenant named default."""
     weight: Annotated[Int, Field(ge=1, le=10_000)] = 1
     """Its share of the tokens, beside the others' weights, while several tenants want more than there is."""
+    tokens_per_minute: Annotated[Int, Field(ge=1, le=2_000_000_000)] | None = None
+    """The most tokens of prompts and answers that it gets in any minute, over all routers. More get 429."""
+    max_concurrent_requests: Annotated[Int, Field(ge=1, le=1_000_000)] | None = None
+    """The most requests that it may have open at once, over all routers, queued ones included. More get 429."""
 
 
 class Cors(Part):
@@ -256,7 +260,7 @@ class Router(Part):
     tenant_keys_secret_ref: SecretName | None = None
     """Each entry of this Secret is a tenant, and holds its keys, one a line. Tenants share the engines fairly."""
     tenants: Annotated[list[Tenant], Field(max_length=256)] = []
-    """The tenants' weights. One that is not listed has the weight 1."""
+    """The tenants' weights and quotas. One that is not listed has the weight 1, and no quota."""
     isolate_tenant_caches: Bool = True
     """Keeps tenants out of each other's prefix cache, so that response times show none what another has sent."""
     tls_secret_ref: SecretName | None = None

@@ -98,13 +98,13 @@ class EngineStatus(Part):
 
 class MeasuredStatus(Part):
     requests: int = 0
-    """Requests to generate that ended in the last minute. Invalid ones, and those left early, do not count."""
+    """Requests to generate that ended in the last minute. Those invalid, over a quota or left early do not count."""
     good_percent: int = 0
     """Those that were served, within the objectives if there are any."""
     late_percent: int = 0
     """Those that missed an objective, even if their clients then left."""
     shed_percent: int = 0
-    """Those that got 429."""
+    """Those that got 429 for want of room."""
     failed_percent: int = 0
     """Those that got a 5xx, or whose streams broke."""
     reused_percent: int = 0

@@ -144,7 +144,13 @@ def _container(inference: Inference, image: str) -> Manifest:
         "monitoring-port": router.tls_secret_ref and labels.MONITORING_PORT,
     }
     arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    arguments += [f"--tenant-weight={tenant.name}={tenant.weight}" for tenant in router.tenants]
+    for tenant in router.tenants:
+        own = {
+            "weight": tenant.weight,
+            "tokens-per-minute": tenant.tokens_per_minute,
+            "max-concurrent-requests": tenant.max_concurrent_requests,
+        }
+        arguments += [f"--tenant-{name}={tenant.name}={value}" for name, value in own.items() if value]
     if router.cors.allowed_origins is not None:
         arguments += [f"--allowed-origin={origin}" for origin in router.cors.allowed_origins or [""]]
     switches = {

@@ -12,9 +12,10 @@ from kvpush_router.codecs.base import LEG_FIELDS, Codec
 from kvpush_router.codecs.body import TRANSFER_FIELDS, Body
 from kvpush_router.codecs.envelope import Envelope
 from kvpush_router.codecs.json_size import JsonSize
-from kvpush_router.codecs.raw_json import Fields, as_code, as_object
+from kvpush_router.codecs.raw_json import NULL, Fields, as_code, as_object, as_string
 from kvpush_router.errors import BadRequest
 from kvpush_router.scheduling.request import RequestFacts
+from kvpush_router.settings import MAX_OPTION_BYTES
 
 TRUE = {"true", "1", "1.0", "t", "y", "yes", "on"}  # as vLLM reads a boolean
 Shared = dict[str, Raw | Fields]
@@ -26,6 +27,7 @@ class Summary:
     facts: RequestFacts
     is_streamed: bool
     leg_fields: dict[str, bytes]  # those that may differ between the request's legs
+    model: str | None = None
 
 
 def parse_body(codec: Codec, raw: bytes, envelope: Envelope, size: JsonSize | None = None) -> tuple[Summary, Shared]:
@@ -51,7 +53,8 @@ def parse_body(codec: Codec, raw: bytes, envelope: Envelope, size: JsonSize | No
     facts.tenant = envelope.tenant
     facts.priority = (as_code(body.fields.get("priority")) or 0) if envelope.priority is None else envelope.priority
     leg_fields = {name: bytes(body.as_sent(body.option(name))) for name in LEG_FIELDS if name in body.fields}
-    return Summary(facts, is_streamed, leg_fields), shared
+    model = body.fields.get("model", NULL)
+    return Summary(facts, is_streamed, leg_fields, as_string(model) if len(model) < MAX_OPTION_BYTES else ""), shared
 
 
 def encode_fields(fields: Shared | Fields) -> Iterator[bytes | Raw]:

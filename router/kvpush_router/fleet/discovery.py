@@ -1,9 +1,9 @@
-"""Watches Kubernetes for the fleet's members, in EndpointSlices, and for the plan, in its ConfigMap."""
+"""Watches Kubernetes for the fleet's members and the other routers, in EndpointSlices, and for the plan."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
@@ -34,15 +34,32 @@ class Membership:
             ports = [port["port"] for port in endpoint_slice.get("ports") or () if port["name"] in PORT_NAMES]
             for endpoint, port in itertools.product(endpoint_slice.get("endpoints") or (), ports):
                 address, conditions = endpoint["addresses"][0], endpoint["conditions"]
-                url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-                pod = url, endpoint.get("targetRef", {}).get("uid")
+                pod = _url(address, port), endpoint.get("targetRef", {}).get("uid")
                 if not conditions.get("terminating") and (conditions.get("ready") or pod in self._joined):
                     members[pod] = Role(kinds.label(endpoint_slice, labels.ROLE))
         self._joined = set(members)
         return {url: role for (url, _), role in members.items()}
 
 
-async def follow_cluster(namespace: str, instance: str, fleet: Fleet) -> None:
+def routers_in(slices: Iterable[Manifest]) -> dict[str, bool]:
+    """Returns whether each is ready, by the URL of its plain port. One that drains is listed too."""
+    routers = {}
+    for endpoint_slice in slices:
+        for endpoint, port in itertools.product(
+            endpoint_slice.get("endpoints") or (), endpoint_slice.get("ports") or ()
+        ):
+            number = labels.MONITORING_PORT if port["name"] == labels.HTTPS_PORT_NAME else port["port"]
+            routers[_url(endpoint["addresses"][0], number)] = bool(endpoint["conditions"].get("ready"))
+    return routers
+
+
+def _url(address: str, port: int) -> str:
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+async def follow_cluster(
+    namespace: str, instance: str, fleet: Fleet, on_routers: Callable[[dict[str, bool]], None] | None
+) -> None:
     from kvpush_common.kube import connect  # slow to import, and not needed outside Kubernetes
 
     def on_plan(config_maps: dict[str, Manifest]) -> None:
@@ -59,9 +76,20 @@ async def follow_cluster(namespace: str, instance: str, fleet: Fleet) -> None:
 
     membership = Membership()
     engines = f"{labels.INSTANCE}={instance},{labels.ROLE} in ({','.join(Role)})"
+    routers = labels.as_selector(labels.of_role(instance, labels.ROUTER_ROLE))
     plan = f"metadata.name={config_map_name(instance)}"
     async with connect() as kube:
-        await asyncio.gather(
+        watches = [
             kube.follow(kinds.ENDPOINT_SLICE, namespace, on_slices, labelSelector=engines),
             kube.follow(kinds.CONFIG_MAP, namespace, on_plan, fieldSelector=plan),
-        )
+        ]
+        if on_routers:
+            watches.append(
+                kube.follow(
+                    kinds.ENDPOINT_SLICE,
+                    namespace,
+                    lambda it: on_routers(routers_in(it.values())),
+                    labelSelector=routers,
+                )
+            )
+        await asyncio.gather(*watches)

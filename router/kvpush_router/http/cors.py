@@ -8,7 +8,8 @@ from kvpush_router.http.errors import error_response
 ANY = "*"
 ALWAYS_ALLOWED_HEADERS = {"accept", "accept-language", "content-language", "content-type"}
 EXPOSED_HEADERS = (
-    "X-Request-Id, X-KVPush-Served, X-KVPush-Engine, X-KVPush-Endpoint, X-KVPush-Prefill, Server-Timing, Retry-After"
+    "X-Request-Id, X-KVPush-Served, X-KVPush-Engine, X-KVPush-Endpoint, X-KVPush-Prefill, Server-Timing, Retry-After, "
+    + ", ".join(f"x-ratelimit-{what}-{of}" for of in ("tokens", "requests") for what in ("limit", "remaining", "reset"))
 )
 PREFLIGHT_SECONDS = 600  # for which a browser may keep the answer
 

@@ -24,7 +24,7 @@ def error_json(status: int, message: str) -> bytes:
 
 
 def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
-    headers = (headers or {}) | HEADERS.get(status, {})
+    headers = HEADERS.get(status, {}) | (headers or {})
     return web.Response(
         status=status, body=error_json(status, message), content_type="application/json", headers=headers
     )

@@ -94,7 +94,6 @@ def read_keys(settings: Settings) -> tuple[Keyring, list[str]]:
     keyring = Keyring(tenant_keys, [*shared, *([settings.api_key.encode()] if settings.api_key else [])])
     problems += [f"{' and '.join(each)} have the same key, which is refused" for each in keyring.conflicts]
     if settings.has_tenants:
-        problems += [
-            f"{name} has a weight, and no key" for name in settings.tenant_weights if name not in keyring.tenants
-        ]
+        listed = dict.fromkeys(settings.tenant_quotas, "quota") | dict.fromkeys(settings.tenant_weights, "weight")
+        problems += [f"{name} has a {what}, and no key" for name, what in listed.items() if name not in keyring.tenants]
     return keyring, problems

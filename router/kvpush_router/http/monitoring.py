@@ -15,6 +15,8 @@ from kvpush_router.fleet.prober import Prober
 from kvpush_router.http.errors import error_response
 from kvpush_router.http.insiders import has_metrics_token, is_insider
 from kvpush_router.http.key_files import Keys
+from kvpush_router.http.limits.connections import claim_connection
+from kvpush_router.request.peer_routers import SENDER_PARAMETER, USAGE_ROUTE, PeerRouters
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
@@ -34,6 +36,7 @@ class Monitoring:
     supervisor: Supervisor
     budget: Budget
     keys: Keys
+    peers: PeerRouters
     has_started: bool = False
     warm_by: float | None = None
 
@@ -45,7 +48,8 @@ class Monitoring:
             "/metrics": self._metrics,
             REPORT_ROUTE: self._report,
         }
-        return [*(web.get(path, handler) for path, handler in handlers.items()), web.post("/ping", self._ready)]
+        posts = web.post("/ping", self._ready), web.post(USAGE_ROUTE, self._exchange_usage)
+        return [*(web.get(path, handler) for path, handler in handlers.items()), *posts]
 
     async def _health(self, http: web.Request) -> web.Response:
         """Answers 200 from the time that the router has polled its first members and warmed their pairs.
@@ -74,6 +78,18 @@ class Monitoring:
             return error_response(503, STARTING)
         report = RouterReport(self._refusal(), self.fleet.contacts(), self.scheduler.demand.report(time.monotonic()))
         return web.Response(body=msgspec.json.encode(report), content_type="application/json")
+
+    async def _exchange_usage(self, http: web.Request) -> web.Response:
+        """A router finds itself among the resource's routers, and is told so."""
+        if http.query.get(SENDER_PARAMETER) == self.peers.own_id:
+            return web.Response(status=204)
+        if not is_insider(http, self.settings.internal_key):
+            return error_response(403, "This route is for the resource's other routers.")
+        claim_connection(http, "")
+        try:
+            return web.Response(body=self.peers.answer(await http.read()), content_type="application/json")
+        except msgspec.DecodeError as error:
+            return error_response(400, f"This is no router's usage: {error}")
 
     def _refusal(self) -> str | None:
         if not (self.has_started or self.fleet.settled):

@@ -104,7 +104,8 @@ class Reply:
         await self._end_with_event(error_json(status, message))
 
     def _own_headers(self) -> dict[str, str]:
-        return {"X-Request-Id": self._record.client_id, **server_timing(self._record, is_whole=not self._is_stream)}
+        timing = server_timing(self._record, is_whole=not self._is_stream)
+        return {"X-Request-Id": self._record.client_id, **timing, **self._record.quota_headers}
 
     async def _end_with_event(self, error: bytes) -> None:
         await self.write(bytes(self._unsent) + Event(self._codec.error_event_name, error).encode())
@@ -124,6 +125,7 @@ class Reply:
                 self._written_at = time.monotonic()
                 if not self._has_begun:
                     headers = {"Content-Type": sse.CONTENT_TYPE, "X-Request-Id": self._record.client_id}
+                    headers |= self._record.quota_headers
                     self._is_stream = True
                     await self._begin(_HeadersWithFirstWrite(headers=headers))
                 if not (self._unsent or self._protocol.writing_paused):

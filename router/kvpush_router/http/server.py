@@ -13,7 +13,7 @@ from kvpush_router.codecs.api_request import ApiRequest
 from kvpush_router.codecs.envelope import Envelope
 from kvpush_router.codecs.routes import ROUTES, Route
 from kvpush_router.codecs.withheld import WITHHELD
-from kvpush_router.errors import BadRequest, Refusal
+from kvpush_router.errors import BadRequest, OverQuota, Refusal
 from kvpush_router.fleet.http_options import FollowedOptions
 from kvpush_router.http.auth import KEY_NEEDED
 from kvpush_router.http.cors import answer_preflight, cors_headers, is_preflight
@@ -29,6 +29,8 @@ from kvpush_router.http.reply import ClientGone, Reply
 from kvpush_router.request.attempt import Context
 from kvpush_router.request.generation import Generation
 from kvpush_router.request.model_lists import ModelLists
+from kvpush_router.request.quota_gate import QuotaGate
+from kvpush_router.scheduling.quota import Claim
 from kvpush_router.telemetry.record import CLIENT_LEFT, Record
 from kvpush_router.telemetry.report import Reporter
 from kvpush_router.telemetry.timeline import Timeline
@@ -43,6 +45,7 @@ class Server:
     parser: Parser
     drain: Drain
     keys: Keys
+    quotas: QuotaGate
     options: FollowedOptions
     tracing: Tracing
     reporter: Reporter
@@ -66,6 +69,7 @@ class Server:
         trace = self.tracing.begin(f"{route.method} {route.label}", http.headers)
         record = Record(client_id_of(http), route.label, Timeline(time.monotonic()), trace)
         reply, lease, generation = Reply(http, route.codec, record, self.context, self.budget), None, None
+        claim = None
         self.context.metrics.active.inc()
         try:
             try:
@@ -73,6 +77,7 @@ class Server:
                 lease = Lease(self.budget, record.tenant)  # for its body, and later its journal
                 async with self.drain.request():
                     request = await self._read(route, http, record, lease)
+                    claim = await self._check_quota(request, record)
                     if request.is_streamed and (seconds := self.options.current.keep_alive_seconds):
                         reply.start_keep_alives(seconds)
                     generation = self.new_generation(request, lease, record)
@@ -102,13 +107,23 @@ class Server:
             reply.stop_keep_alives()
             if lease:
                 lease.release()
-            self._end(record, generation)
+            self._end(record, generation, claim)
 
     def _check_key(self, route: Route, http: web.Request, record: Record) -> None:
         if (tenant := self.keys.tenant_of(http)) is None:
             raise BadRequest(KEY_NEEDED, 401)
         record.tenant, record.generates = tenant, route.codec.generates
         claim_connection(http, tenant)
+
+    async def _check_quota(self, request: ApiRequest, record: Record) -> Claim | None:
+        try:
+            claim = await self.quotas.admit(request.facts)
+        except OverQuota as refusal:
+            record.is_over_quota, record.quota_headers = True, refusal.headers
+            raise
+        if claim:
+            record.quota_headers = self.quotas.ledger.headers(claim.tenant, time.monotonic())
+        return claim
 
     async def _amend_whole_answer(self, route: Route, http: web.Request, generation: Generation) -> None:
         response = generation.response
@@ -117,26 +132,30 @@ class Server:
             if route.codec.lists_models:
                 response.head = route.codec.select(await self.model_lists.complete(response.head), http.match_info)
 
-    def _end(self, record: Record, generation: Generation | None) -> None:
+    def _end(self, record: Record, generation: Generation | None, claim: Claim | None) -> None:
         metrics, record.timeline.ended_at = self.context.metrics, time.monotonic()
         metrics.active.dec()
+        if claim:
+            self.quotas.ledger.close(claim)
         metrics.request_series(record.route, record.status).inc()
         if record.status >= 500 and not self.is_suspended():
             metrics.server_errors.inc()
         if record.status == CLIENT_LEFT and generation and generation.history.lacks_counts:
-            self.context.supervisor.start("receipt", self._report_with_counts(record, generation))
+            self.context.supervisor.start("receipt", self._report_with_counts(record, generation, claim))
         else:
-            self._report(record, generation)
+            self._report(record, generation, claim)
 
-    async def _report_with_counts(self, record: Record, generation: Generation) -> None:
+    async def _report_with_counts(self, record: Record, generation: Generation, claim: Claim | None) -> None:
         try:
             await generation.ask_for_counts()
         finally:
-            self._report(record, generation)
+            self._report(record, generation, claim)
 
-    def _report(self, record: Record, generation: Generation | None) -> None:
+    def _report(self, record: Record, generation: Generation | None, claim: Claim | None) -> None:
         if generation:
             generation.settle()
+        if claim:
+            self.quotas.ledger.settle(claim, record.tokens.prompt + record.tokens.answer, time.monotonic())
         self.reporter.report(record)
 
     async def _read(self, route: Route, http: web.Request, record: Record, lease: Lease) -> ApiRequest:

@@ -1,7 +1,7 @@
 """Every rule about who serves a request. Nothing here does I/O or reads a clock, so the simulator drives it as it is.
 
 Start at `scheduler`. It gives each request a `handle`, which says whether to place it, let it wait in the `queue`, or
-refuse it. With tenants, `fair_share` orders that queue.
+refuse it. With tenants, `fair_share` orders that queue, and a `quota` may keep a request from coming in at all.
 
 `placer` has the one path by which a `placement` is chosen: `candidates`, then `filters`, then a `score`.
 - The `cache_index` says which endpoints have how much of the prompt, which is its `affinity`.

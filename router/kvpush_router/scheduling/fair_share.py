@@ -38,6 +38,9 @@ class FairShare:
     def standing(self, tenant: str) -> float:
         return self._account(tenant).standing
 
+    def usual_answer_tokens(self, tenant: str) -> float:
+        return self._account(tenant).answer_tokens
+
     def is_owed(self, tenant: str) -> bool:
         return self.standing(tenant) < self._level
 

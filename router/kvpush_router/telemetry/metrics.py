@@ -36,7 +36,8 @@ class Result(StrEnum):
 
     GOOD = "good"  # served, within the objectives if there are any
     LATE = "late"
-    SHED = "shed"  # with a 429
+    SHED = "shed"  # with a 429, for want of room
+    OVER_QUOTA = "over_quota"
     LEFT = "left"  # by its client
     ERROR = "error"
 

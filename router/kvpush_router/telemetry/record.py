@@ -51,6 +51,8 @@ class Record:
     tenant: str = ""
     generates: bool = False  # it has a valid key, and is for a route that generates
     refusal: str | None = None  # the router's own error, if the request ended with one
+    is_over_quota: bool = False
+    quota_headers: dict[str, str] = field(default_factory=dict)
     origin: Origin | None = None
     # The request's `history` writes these.
     served: Served | None = None

@@ -66,7 +66,8 @@ class Reporter:
         if use := record.cache_use:
             self.metrics.count_cache_use(use)
             self.count_cache_use(*use)
-        is_clients_doing = result is Result.LEFT or (result is Result.ERROR and 400 <= record.status < 500)
+        is_invalid = result is Result.ERROR and 400 <= record.status < 500
+        is_clients_doing = is_invalid or result in (Result.LEFT, Result.OVER_QUOTA)
         if not is_clients_doing:
             self.count_ended("failed" if result is Result.ERROR else result)
         if record.status < 400:
@@ -116,7 +117,7 @@ def _origin_fields(record: Record, key: bytes) -> dict[str, str | float]:
 def _result(record: Record, first_token_seconds: float | None, aims: Settings) -> Result:
     status, timeline, now = record.status, record.timeline, record.timeline.ended_at
     if status == 429:
-        return Result.SHED
+        return Result.OVER_QUOTA if record.is_over_quota else Result.SHED
     if status == CLIENT_LEFT:
         # In an overload every client may give up. A whole answer that an engine has begun shows no first token.
         waited = first_token_seconds or (now if timeline.is_streamed else timeline.placed_at or now) - timeline.began_at

@@ -1,0 +1,217 @@
+"""`kvpush model-router`: passes each request on to the resource that serves the model which its body names.
+
+An HTTPRoute cannot read a body, so several models need this to share one base URL. It decides nothing else: keys,
+quotas and retries stay with each resource's routers. It has the same bounds on what a client can cost as they have.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from kvpush_common.logs import describe_error
+from kvpush_router.budget import Budget, Lease
+from kvpush_router.clock import ResponsiveClock
+from kvpush_router.codecs.base import Codec
+from kvpush_router.codecs.envelope import Envelope
+from kvpush_router.codecs.parsing import Pieces
+from kvpush_router.codecs.routes import ROUTES
+from kvpush_router.errors import BadRequest, Refusal, Unservable
+from kvpush_router.http.auth import KEY_NEEDED
+from kvpush_router.http.drain import Drain
+from kvpush_router.http.errors import error_response
+from kvpush_router.http.limits.connections import Connections, announce_closing, claim_connection, track_requests
+from kvpush_router.http.limits.loop_budget import LoopBudget
+from kvpush_router.http.limits.parser import Parser
+from kvpush_router.http.limits.upload import receive_body
+from kvpush_router.http.listening import READ_BUFFER_BYTES, listen, server_of
+from kvpush_router.settings import MAX_HEADER_BYTES, Settings
+from kvpush_router.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS, CONNECT_TRIES = 2, 3
+KEY_CHECK_PATH = "/v1/kvpush-key-check"  # a router answers 401 or 404 to what it does not serve, and wakes no engine
+# These describe one connection, or a body as it was before it was decompressed.
+OWN_HEADERS = {"connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect", "host", "date"}
+BODY_HEADERS = {"content-length", "content-encoding"}
+
+
+class ModelRouter:
+    def __init__(self, settings: Settings, models: Mapping[str, str], session: aiohttp.ClientSession) -> None:
+        """`models` has the URL of each one's Service."""
+        self._settings, self._models, self._session = settings, models, session
+        self._urls, self._started_at = list(dict.fromkeys(models.values())), int(time.time())
+        self.clock, self._budget = ResponsiveClock(), Budget(settings.body_memory_mib * 2**20)
+        self._loop_budget, self.drain = LoopBudget(), Drain()
+        self.parser = Parser(self._loop_budget)
+        self.connections = Connections(self._budget, self.clock, settings.client_stall_seconds)
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[track_requests])
+        app.router.add_get("/health", _health)
+        for route in ROUTES:
+            handler = (
+                self._list if route.codec.lists_models else self._by_stored_id if "{" in route.path else self._by_model
+            )
+            if route.method == "POST" or "/v1/" in route.path:
+                app.router.add_route(route.method, route.path, partial(self._handle, handler))
+        app.router.add_route("*", r"/{path:[\s\S]*}", partial(self._handle, self._unlisted))
+        app.on_response_prepare.append(announce_closing)
+        return app
+
+    async def _handle(self, handler: Handler, http: web.Request) -> web.StreamResponse:
+        try:
+            claim_connection(http, "")
+            async with self.drain.request():
+                response = await handler(http)
+        except Refusal as refusal:
+            if http.writer.output_size and http.transport:  # the drain has run out in the middle of an answer
+                http.transport.abort()
+            response = error_response(refusal.status, str(refusal))
+        if self.drain.has_begun:
+            response.force_close()
+        return response
+
+    async def _by_model(self, http: web.Request) -> web.StreamResponse:
+        lease = Lease(self._budget)
+        try:
+            body = await receive_body(http, lease, self.clock, self._loop_budget, self._settings)
+            model = (await self.parser.parse(Codec(), list(body), Envelope()))[0].model
+            if model not in self._models:
+                what = "The request names no model" if model is None else f"The model {model[:100]!r} does not exist"
+                raise BadRequest(f"{what}. /v1/models lists them.", 400 if model is None else 404)
+            answer = await self._ask(self._models[model], http, body)
+            body.clear()
+        finally:
+            lease.release()
+        return await self._pass_on(answer, http)
+
+    async def _by_stored_id(self, http: web.Request) -> web.StreamResponse:
+        """A stored response is asked for with no model, so each resource that takes the key is asked in turn."""
+        urls, _ = await self._taking_the_key(http)
+        for url in urls:
+            if (answer := await self._ask(url, http)).status != 404:
+                return await self._pass_on(answer, http)
+            answer.close()
+        raise BadRequest("No response has that id.", 404)
+
+    async def _list(self, http: web.Request) -> web.StreamResponse:
+        urls, cors = await self._taking_the_key(http)
+        entry = {"object": "model", "created": self._started_at, "owned_by": "kvpush"}
+        models = {name: {"id": name, **entry} for name, url in self._models.items() if url in urls}
+        if (wanted := http.match_info.get("model")) and wanted not in models:
+            raise BadRequest(f"The model {wanted[:100]!r} does not exist.", 404)
+        return web.json_response(
+            models[wanted] if wanted else {"object": "list", "data": [*models.values()]}, headers=cors
+        )
+
+    async def _unlisted(self, http: web.Request) -> web.StreamResponse:
+        if http.method == "OPTIONS":  # a browser's preflight, which names no model
+            return await self._pass_on(await self._ask(self._urls[0], http), http)
+        raise BadRequest("The model router does not serve this route.", 404)
+
+    async def _taking_the_key(self, http: web.Request) -> tuple[list[str], dict[str, str]]:
+        """Returns the resources that accept the client's key, and the first one's CORS headers."""
+
+        async def check(url: str) -> aiohttp.ClientResponse | None:
+            try:
+                async with (
+                    self.clock.timeout(CONNECT_SECONDS),
+                    self._session.get(url + KEY_CHECK_PATH, headers=_for_routers(http)) as answer,
+                ):
+                    return answer
+            except (aiohttp.ClientError, TimeoutError):
+                return None
+
+        answers = dict(zip(self._urls, await asyncio.gather(*map(check, self._urls)), strict=True))
+        if not (taking := {url: answer for url, answer in answers.items() if answer and answer.status != 401}):
+            raise BadRequest(KEY_NEEDED, 401) if all(answers.values()) else Unservable("No model can be reached.")
+        headers = next(iter(taking.values())).headers
+        return list(taking), {name: it for name, it in headers.items() if name.startswith(("Access-Control-", "Vary"))}
+
+    async def _ask(self, url: str, http: web.Request, body: Pieces | None = None) -> aiohttp.ClientResponse:
+        """It tries again only if no connection was made, since the request may otherwise have begun."""
+
+        async def pieces() -> AsyncIterator[bytes]:
+            for piece in filter(None, body or ()):
+                yield piece
+
+        target, headers = URL(url + http.rel_url.raw_path_qs, encoded=True), _for_routers(http)
+        if body:
+            headers["Content-Length"] = str(sum(map(len, body)))
+        for tries_left in reversed(range(CONNECT_TRIES)):
+            try:
+                data = pieces() if body else None
+                return await self._session.request(
+                    http.method, target, headers=headers, data=data, allow_redirects=False
+                )
+            except aiohttp.ClientError as error:
+                if not (
+                    tries_left and isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+                ):
+                    log.warning("a model's routers do not answer", extra={"url": url, "error": describe_error(error)})
+                    break
+        raise Unservable("The model's routers do not answer. Try again shortly.")
+
+    async def _pass_on(self, answer: aiohttp.ClientResponse, http: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(status=answer.status, headers=_without(answer.headers, OWN_HEADERS))
+        with closing(answer):
+            try:
+                await response.prepare(http)
+                async for piece in answer.content.iter_any():
+                    await http.writer.write(piece, drain=False)
+                    if http.protocol.writing_paused:
+                        async with self.clock.timeout(self._settings.client_stall_seconds):
+                            await http.writer.drain()
+            except (aiohttp.ClientError, ConnectionError, TimeoutError):
+                if http.transport:
+                    http.transport.abort()  # which shows the client that the answer is not whole
+        return response
+
+
+async def _health(_: web.Request) -> web.Response:
+    return web.Response()
+
+
+def _without(headers: CIMultiDictProxy[str], names: set[str]) -> CIMultiDict[str]:
+    kept = ((name, value) for name, value in headers.items() if name.lower() not in names)
+    return CIMultiDict((name, value) for name, value in kept if value.isascii() and value.isprintable())
+
+
+def _for_routers(http: web.Request) -> CIMultiDict[str]:
+    return _without(http.headers, OWN_HEADERS | BODY_HEADERS)
+
+
+@asynccontextmanager
+async def serving_models(settings: Settings, models: Mapping[str, str]) -> AsyncIterator[ModelRouter]:
+    """Each request has a connection of its own, so that a Service spreads them, and leaves out a zone at once."""
+    async with AsyncExitStack() as stack:
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+            read_bufsize=READ_BUFFER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+        router, supervisor = (
+            ModelRouter(settings, models, await stack.enter_async_context(session)),
+            Supervisor(lambda _: None),
+        )
+        stack.push_async_callback(supervisor.close)
+        stack.push_async_callback(router.parser.close)
+        supervisor.keep_running("clock", router.clock.run)
+        supervisor.keep_running("connection sweeper", router.connections.close_stalled)
+        server = await stack.enter_async_context(server_of(router.application()))
+        stack.push_async_callback(router.drain.run, settings.drain_seconds)
+        stack.enter_context(closing(await listen(router.connections, server, settings.host, settings.port, None)))
+        yield router

@@ -1,0 +1,137 @@
+"""Exchanges tenants' use with the resource's other routers, so that quotas need no server of their own."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import NoReturn
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from kvpush_common.logs import describe_error
+from kvpush_connector.internal_key import InternalKey
+from kvpush_router.clock import ResponsiveClock
+from kvpush_router.scheduling.quota import OPEN_SECONDS, QuotaLedger, Usage
+from kvpush_router.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+USAGE_ROUTE, SENDER_PARAMETER = "/kvpush/usage", "from"  # POST a Message, and get one
+PERIOD_SECONDS, ANSWER_SECONDS = 1, 0.5
+CALLS_PER_SECOND, LONGEST_PAUSE_SECONDS = 100, 0.1  # however many requests ask for an exchange
+
+
+class Message(msgspec.Struct):
+    router: str
+    usages: dict[str, Usage]
+
+
+@dataclass
+class _Peer:
+    is_ready: bool  # by Kubernetes
+    is_self: bool = False
+    is_down: bool = False  # nothing listens there, so it serves nobody
+    is_being_called: bool = False
+    failing_since: float | None = None
+    is_cut_off: bool = False
+
+
+class PeerRouters:
+    def __init__(
+        self,
+        ledger: QuotaLedger,
+        key: InternalKey | None,
+        session: aiohttp.ClientSession,
+        clock: ResponsiveClock,
+        supervisor: Supervisor,
+    ) -> None:
+        self._ledger, self._key, self._session, self._clock, self._supervisor = ledger, key, session, clock, supervisor
+        self.own_id, self.are_new = secrets.token_hex(8), False  # the second holds until all have been asked once
+        self._peers: dict[str, _Peer] = {}
+        self._wanted, self._woken, self._next_round = set[str](), asyncio.Event(), asyncio.Event()
+
+    def set_peers(self, are_ready: Mapping[str, bool]) -> None:
+        """Takes them by URL. This router may be among them."""
+        if are_ready.keys() - self._peers.keys():
+            self.are_new = True
+            self._woken.set()
+        self._peers = {url: self._peers.get(url) or _Peer(is_ready) for url, is_ready in are_ready.items()}
+        for url, peer in self._peers.items():
+            peer.is_ready = are_ready[url]
+
+    async def exchange(self, tenant: str) -> None:
+        """Returns after a round that began after this call. Callers share one."""
+        if not all(peer.is_self for peer in self._peers.values()):
+            self._wanted.add(tenant)
+            self._woken.set()
+            await self._next_round.wait()
+
+    def answer(self, body: bytes) -> bytes:
+        """Raises msgspec.DecodeError."""
+        message, now = msgspec.json.decode(body, type=Message), time.monotonic()
+        self._ledger.hear(message.router, message.usages, now)
+        return msgspec.json.encode(Message(self.own_id, self._ledger.tell(message.usages, now, is_to_all=False)))
+
+    async def run(self) -> NoReturn:
+        all_due_at = 0.0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(all_due_at - time.monotonic()):
+                    await self._woken.wait()
+            self._woken.clear()
+            tenants, waiting, were_new = self._wanted, self._next_round, self.are_new
+            self._wanted, self._next_round = set(), asyncio.Event()
+            if were_new or time.monotonic() >= all_due_at:
+                tenants, all_due_at = set(self._ledger.quotas), time.monotonic() + PERIOD_SECONDS
+            try:
+                await self._round(tenants)
+            finally:
+                self.are_new &= not were_new
+                waiting.set()
+            await asyncio.sleep(min(LONGEST_PAUSE_SECONDS, (len(self._peers) - 1) / CALLS_PER_SECOND))
+
+    async def _round(self, tenants: Collection[str]) -> None:
+        """It does not wait for a peer that failed the last time, or each request near its quota would."""
+        body = msgspec.json.encode(Message(self.own_id, self._ledger.tell(tenants, time.monotonic(), is_to_all=True)))
+        others = {url: peer for url, peer in self._peers.items() if not peer.is_self}
+        for url, peer in others.items():
+            if peer.failing_since and not peer.is_being_called:
+                self._supervisor.start("quota exchange", self._call(url, peer, body))
+        await asyncio.gather(*(self._call(url, peer, body) for url, peer in others.items() if not peer.failing_since))
+        serving = [peer for peer in others.values() if not (peer.is_self or peer.is_down)]
+        self._ledger.routers = 1 + sum(not peer.is_cut_off for peer in serving)
+        self._ledger.cut_off_routers = sum(peer.is_cut_off and peer.is_ready for peer in serving)
+
+    async def _call(self, url: str, peer: _Peer, body: bytes) -> None:
+        peer.is_being_called, headers = True, self._key.headers_for(URL(url).host or "") if self._key else {}
+        try:
+            async with (
+                self._clock.timeout(ANSWER_SECONDS),
+                self._session.post(
+                    url + USAGE_ROUTE, params={SENDER_PARAMETER: self.own_id}, data=body, headers=headers
+                ) as response,
+            ):
+                response.raise_for_status()
+                if not (is_self := response.status == HTTPStatus.NO_CONTENT):
+                    message = msgspec.json.decode(await response.read(), type=Message)
+                    self._ledger.hear(message.router, message.usages, time.monotonic())
+            peer.is_self, peer.is_down, peer.failing_since, peer.is_cut_off = is_self, False, None, False
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            self._note_failure(url, peer, error)
+        finally:
+            peer.is_being_called = False
+
+    def _note_failure(self, url: str, peer: _Peer, error: Exception) -> None:
+        peer.is_down = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
+        now, was_cut_off = time.monotonic(), peer.is_cut_off
+        peer.failing_since = peer.failing_since or now
+        peer.is_cut_off = not peer.is_down and now - peer.failing_since > OPEN_SECONDS
+        if peer.is_cut_off and peer.is_ready and not was_cut_off:
+            fields = {"router": url, "error": describe_error(error)}
+            log.warning("a router does not answer, so it is taken to use its share of each quota", extra=fields)
