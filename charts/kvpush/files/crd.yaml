@@ -1465,7 +1465,7 @@ spec:
                     description: Each entry of this Secret is a tenant, and holds its keys, one a line. Tenants share the
                       engines fairly.
                   tenants:
-                    description: The tenants' weights. One that is not listed has the weight 1.
+                    description: The tenants' weights and quotas. One that is not listed has the weight 1, and no quota.
                     items:
                       properties:
                         name:
@@ -1480,6 +1480,18 @@ spec:
                           maximum: 10000
                           minimum: 1
                           type: integer
+                        tokensPerMinute:
+                          maximum: 2000000000
+                          minimum: 1
+                          type: integer
+                          description: The most tokens of prompts and answers that it gets in any minute, over all routers.
+                            More get 429.
+                        maxConcurrentRequests:
+                          maximum: 1000000
+                          minimum: 1
+                          type: integer
+                          description: The most requests that it may have open at once, over all routers, queued ones included.
+                            More get 429.
                       required:
                       - name
                       type: object
@@ -2190,8 +2202,8 @@ spec:
                 properties:
                   requests:
                     default: 0
-                    description: Requests to generate that ended in the last minute. Invalid ones, and those left early, do
-                      not count.
+                    description: Requests to generate that ended in the last minute. Those invalid, over a quota or left early
+                      do not count.
                     type: integer
                   goodPercent:
                     default: 0
@@ -2203,7 +2215,7 @@ spec:
                     type: integer
                   shedPercent:
                     default: 0
-                    description: Those that got 429.
+                    description: Those that got 429 for want of room.
                     type: integer
                   failedPercent:
                     default: 0
