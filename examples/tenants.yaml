@@ -8,4 +8,7 @@ spec:
   engine: {image: public.ecr.aws/deep-learning-containers/vllm:0.34.0-gpu-py312-cu130-ubuntu24.04-ec2}
   router:
     tenantKeysSecretRef: {name: qwen-tenants}
-    tenants: [{name: search, weight: 6}, {name: support, weight: 3}, {name: batch, weight: 1}]
+    tenants:
+      - {name: search, weight: 6}
+      - {name: support, weight: 3}
+      - {name: batch, tokensPerMinute: 500000, maxConcurrentRequests: 32}

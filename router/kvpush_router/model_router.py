@@ -10,9 +10,11 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
+from typing import cast
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import StreamWriter
 from aiohttp.typedefs import Handler
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
@@ -86,7 +88,7 @@ class ModelRouter:
         try:
             body = await receive_body(http, lease, self.clock, self._loop_budget, self._settings)
             model = (await self.parser.parse(Codec(), list(body), Envelope()))[0].model
-            if model not in self._models:
+            if model is None or model not in self._models:
                 what = "The request names no model" if model is None else f"The model {model[:100]!r} does not exist"
                 raise BadRequest(f"{what}. /v1/models lists them.", 400 if model is None else 404)
             answer = await self._ask(self._models[model], http, body)
@@ -166,12 +168,12 @@ class ModelRouter:
         response = web.StreamResponse(status=answer.status, headers=_without(answer.headers, OWN_HEADERS))
         with closing(answer):
             try:
-                await response.prepare(http)
+                writer = cast(StreamWriter, await response.prepare(http))
                 async for piece in answer.content.iter_any():
-                    await http.writer.write(piece, drain=False)
+                    await writer.write(piece, drain=False)
                     if http.protocol.writing_paused:
                         async with self.clock.timeout(self._settings.client_stall_seconds):
-                            await http.writer.drain()
+                            await writer.drain()
             except (aiohttp.ClientError, ConnectionError, TimeoutError):
                 if http.transport:
                     http.transport.abort()  # which shows the client that the answer is not whole

@@ -1,8 +1,10 @@
 import base64
 import json
 import re
+import signal
 import tarfile
 import uuid
+from subprocess import PIPE, Popen
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -12,6 +14,7 @@ import yaml
 from kvpush_common.plan import read_plan
 from kvpush_lab import client, deploy, paths
 from kvpush_lab.engines import Model, default_backend
+from kvpush_lab.errors import LabError
 from kvpush_lab.processes import run, wait_until
 from kvpush_lab.stack import KVPUSH
 from tests.support.asking import complete, computed_tokens, pushes, unsplit
@@ -110,6 +113,25 @@ def test_verify_passes_by_way_of_the_api_server(kubectl):
     (pair,) = json.loads(run(*command, env=kubectl.environment()))["pairs"]
     assert (pair["passed"], pair["backend"]) == (True, default_backend())
     assert (pair["prefill"], pair["decode"]) == tuple(only_engine(kubectl, role)[0] for role in ("prefill", "decode"))
+
+
+def test_bench_keeps_off_users_and_when_told_to_go_on_sends_from_a_pod_and_cleans_up_after_ctrl_c(kubectl, tmp_path):
+    (trace := tmp_path / "short.jsonl").write_text('{"timestamp": 0, "input_length": 40, "output_length": 2}')
+    command = [KVPUSH, "bench", "smol", f"--load={trace}", "--seconds=5", "--tpot-objective-ms=9000"]
+    command += ["--ttft-objective-ms=9000", f"--page={tmp_path / 'page.html'}"]
+    complete(deploy.service_url(kubectl, "smol"), "A user", 1)
+    with pytest.raises(LabError, match="it is serving users"):
+        run(*command, env=kubectl.environment())
+    before = deploy.engine_containers(kubectl, "smol"), kubectl.get("di", "smol")["metadata"]["generation"]
+    with Popen([*command, "--while-serving"], env=kubectl.environment(), stderr=PIPE, text=True) as bench:
+        try:
+            lines = [bench.stderr.readline() for _ in range(2)]
+        finally:
+            bench.send_signal(signal.SIGINT)
+        assert re.match(r"1/3 as configured, .* on time, p90 TTFT \d", lines[1]), lines
+        assert "interrupted" in bench.stderr.read()
+    assert not kubectl.items("jobs,pods", "kvpush.io/role=bench")
+    assert before == (deploy.engine_containers(kubectl, "smol"), kubectl.get("di", "smol")["metadata"]["generation"])
 
 
 def test_diagnose_collects_from_every_pod_and_holds_no_key(kubectl, tmp_path):

@@ -36,4 +36,5 @@ def test_an_installed_kvpush_works_outside_the_checkout(source, repository, tmp_
     assert "kind: StatefulSet" in run(programs / "kvpush", "render", "-f", "-", stdin=example, cwd=tmp_path)
     run(programs / "kvpush", "install-connector", tmp_path / "payload")
     assert (tmp_path / "payload" / "kvpush_connector" / "engine" / "connector.py").exists()
-    run(programs / "python", "-c", "import kvpush_operator.runtime.main, kvpush_cli.router", cwd=tmp_path)
+    commands = "kvpush_cli.router, kvpush_cli.bench.run, kvpush_cli.size.run, kvpush_capacity.bench.agent"
+    run(programs / "python", "-c", f"import kvpush_operator.runtime.main, {commands}", cwd=tmp_path)

@@ -1,7 +1,7 @@
 """Estimates an engine's step times and cache from a model's shape and a GPU's data sheet.
 
 The constants are chosen to match runs of vLLM on H100s and H200s, from `silicon_sample.csv` in NVIDIA's AIConfigurator
-(Apache-2.0). `kvpush-lab scenario profiles` reports their error. No run on a Blackwell GPU has checked them.
+(Apache-2.0). `kvpush-lab scenario sizing` reports their error. No run on a Blackwell GPU has checked them.
 """
 
 from collections.abc import Sequence

@@ -58,12 +58,11 @@ def fit(deployment: Deployment, runs: Sequence[MeasuredRun]) -> tuple[float, ...
 
     The formula does not hold for a run whose requests cannot all be in the cache at once, so those are left out.
     """
-    cache_tokens = deployment.hardware(StepCost(0, 0)).cache_tokens
-    runs = [run for run in runs if run.clients * (run.prompt_tokens + run.answer_tokens) < cache_tokens]
+    runs = [run for run in runs if fits_cache(run, deployment.hardware(StepCost(0, 0)))]
     count = 4 if deployment.routed_share < 1 else 3
 
     def shares_of_measured(costs: Sequence[float]) -> list[float]:
-        return [_mean_tpot(deployment.step_cost(*costs), run) / run.tpot_seconds for run in runs]
+        return [mean_tpot(deployment.step_cost(*costs), run) / run.tpot_seconds for run in runs]
 
     # TPOT is linear in the costs, so each column is what one cost of 1 adds to the known part.
     known = np.array(shares_of_measured([0] * count))
@@ -71,6 +70,10 @@ def fit(deployment: Deployment, runs: Sequence[MeasuredRun]) -> tuple[float, ...
     scales, least = columns.mean(axis=0), np.array([0, 0, deployment.least_per_context_token, 0][:count])
     costs = lsq_linear(columns / scales, 1 - known, bounds=(least * scales, np.inf), method="bvls").x / scales
     return tuple(float(f"{cost:.3g}") for cost in costs)
+
+
+def fits_cache(run: MeasuredRun, hardware: Hardware) -> bool:
+    return run.clients * (run.prompt_tokens + run.answer_tokens) < hardware.cache_tokens
 
 
 def held_out_errors(deployment: Deployment, runs: Sequence[MeasuredRun]) -> list[float]:
@@ -85,7 +88,7 @@ def held_out_errors(deployment: Deployment, runs: Sequence[MeasuredRun]) -> list
 
 def simulated_tpot(hardware: Hardware, run: MeasuredRun) -> float:
     """The clients start one after another. Started together, they would share their prompts' steps for ever."""
-    gap = _mean_tpot(hardware.step, run) * run.answer_tokens / run.clients
+    gap = mean_tpot(hardware.step, run) * run.answer_tokens / run.clients
     trace = [
         TracedRequest(client * gap, run.prompt_tokens, run.answer_tokens, pause=0 if wave else None)
         for client in range(run.clients)
@@ -95,7 +98,7 @@ def simulated_tpot(hardware: Hardware, run: MeasuredRun) -> float:
     return fmean(each.tpot for each in served[WAVES // 2 :: WAVES])
 
 
-def _mean_tpot(step: StepCost, run: MeasuredRun) -> float:
+def mean_tpot(step: StepCost, run: MeasuredRun) -> float:
     """Every step has a token for each client. During one answer, each other client's prompt is computed once."""
     context = run.clients * (run.prompt_tokens + run.answer_tokens / 2)
     prompt_seconds = (step.per_token + step.per_context_token) * run.prompt_tokens

@@ -194,6 +194,14 @@ def advice(
 
 
 @scenario.command()
+def sizing(runs: Annotated[Path | None, Option(help="As for `profiles`, to check the estimates.")] = None) -> None:
+    """Time `kvpush size` for about 64 engines, and simulate each fleet that it recommends. Needs no cluster."""
+    from kvpush_lab.scenarios.sizing import sizing
+
+    sizing(runs).announce()
+
+
+@scenario.command()
 def tenants(
     seconds: Annotated[int, Option(min=30, max=110, help="Of each run.")] = 80,
     objectives: Annotated[bool, Option("--objectives", help="Give the routers objectives too.")] = False,

@@ -144,15 +144,15 @@ class Story:
             back_at = time.monotonic()
             routers = self._kubectl.items("pods", labels.as_selector(labels.of_role("qwen-b", labels.ROUTER_ROLE)))
             with step("Kill the other zone's engines and routers at once"):
-                for pod in (*routers, *deploy.engine_pods(self._kubectl, "qwen-b")):
-                    Pod.find(self._kubectl, pod["metadata"]["name"]).signal(signal.SIGKILL)
+                for each in (*routers, *deploy.engine_pods(self._kubectl, "qwen-b")):
+                    Pod.find(self._kubectl, each["metadata"]["name"]).signal(signal.SIGKILL)
                 wait_until(lambda: chats[-1].began > back_at + 25, "answers from the zone that is left", 90)
         # A stream cannot go on in another resource, so those that had begun in a lost zone end with an error.
         broken = [each for each in chats if each.error and each.first_event]
         troubled = [each for each in chats if (each.error or each.retries) and lost_at < each.began < back_at]
         self.chats += [each for each in chats if not each.error]
-        for each in (each for each in chats if each.error):
-            console.print(f"{each.began - lost_at:.1f} s after the first loss: {each.error}", markup=False)
+        for it in (each for each in chats if each.error):
+            console.print(f"{it.began - lost_at:.1f} s after the first loss: {it.error}", markup=False)
         self.figures |= {
             "failed_new_requests_in_failover": sum(bool(each.error) for each in chats) - len(broken),
             "streams_lost_with_their_zone": len(broken),

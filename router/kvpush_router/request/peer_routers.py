@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import secrets
 import time
@@ -29,6 +30,7 @@ CALLS_PER_SECOND, LONGEST_PAUSE_SECONDS = 100, 0.1  # however many requests ask 
 
 class Message(msgspec.Struct):
     router: str
+    version: int  # rises with each of its messages
     usages: dict[str, Usage]
 
 
@@ -53,7 +55,7 @@ class PeerRouters:
     ) -> None:
         self._ledger, self._key, self._session, self._clock, self._supervisor = ledger, key, session, clock, supervisor
         self.own_id, self.are_new = secrets.token_hex(8), False  # the second holds until all have been asked once
-        self._peers: dict[str, _Peer] = {}
+        self._peers, self._versions = dict[str, _Peer](), itertools.count()
         self._wanted, self._woken, self._next_round = set[str](), asyncio.Event(), asyncio.Event()
 
     def set_peers(self, are_ready: Mapping[str, bool]) -> None:
@@ -74,9 +76,7 @@ class PeerRouters:
 
     def answer(self, body: bytes) -> bytes:
         """Raises msgspec.DecodeError."""
-        message, now = msgspec.json.decode(body, type=Message), time.monotonic()
-        self._ledger.hear(message.router, message.usages, now)
-        return msgspec.json.encode(Message(self.own_id, self._ledger.tell(message.usages, now, is_to_all=False)))
+        return self._message(self._hear(body).usages)
 
     async def run(self) -> NoReturn:
         all_due_at = 0.0
@@ -98,12 +98,13 @@ class PeerRouters:
 
     async def _round(self, tenants: Collection[str]) -> None:
         """It does not wait for a peer that failed the last time, or each request near its quota would."""
-        body = msgspec.json.encode(Message(self.own_id, self._ledger.tell(tenants, time.monotonic(), is_to_all=True)))
+        body, told = self._message(tenants), self._ledger.untold(tenants)
         others = {url: peer for url, peer in self._peers.items() if not peer.is_self}
         for url, peer in others.items():
             if peer.failing_since and not peer.is_being_called:
                 self._supervisor.start("quota exchange", self._call(url, peer, body))
         await asyncio.gather(*(self._call(url, peer, body) for url, peer in others.items() if not peer.failing_since))
+        self._ledger.note_told(told)
         serving = [peer for peer in others.values() if not (peer.is_self or peer.is_down)]
         self._ledger.routers = 1 + sum(not peer.is_cut_off for peer in serving)
         self._ledger.cut_off_routers = sum(peer.is_cut_off and peer.is_ready for peer in serving)
@@ -119,13 +120,22 @@ class PeerRouters:
             ):
                 response.raise_for_status()
                 if not (is_self := response.status == HTTPStatus.NO_CONTENT):
-                    message = msgspec.json.decode(await response.read(), type=Message)
-                    self._ledger.hear(message.router, message.usages, time.monotonic())
+                    self._hear(await response.read())
             peer.is_self, peer.is_down, peer.failing_since, peer.is_cut_off = is_self, False, None, False
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             self._note_failure(url, peer, error)
         finally:
             peer.is_being_called = False
+
+    def _message(self, tenants: Collection[str]) -> bytes:
+        return msgspec.json.encode(
+            Message(self.own_id, next(self._versions), self._ledger.tell(tenants, time.monotonic()))
+        )
+
+    def _hear(self, body: bytes) -> Message:
+        message = msgspec.json.decode(body, type=Message)
+        self._ledger.hear(message.router, message.version, message.usages, time.monotonic())
+        return message
 
     def _note_failure(self, url: str, peer: _Peer, error: Exception) -> None:
         peer.is_down = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)

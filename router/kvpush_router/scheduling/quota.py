@@ -57,6 +57,7 @@ class _Book:
     requests: int = 0
     unconfirmed: Amount = field(default_factory=Amount)
     heard_at: float = math.inf
+    version: int = 0
 
     def used(self, now: float) -> Amount:
         for end in [each for each in self.tokens if each <= now]:
@@ -138,7 +139,7 @@ class QuotaLedger:
 
     def headers(self, tenant: str, now: float) -> dict[str, str]:
         """They are OpenAI's. Here those about requests count the open ones."""
-        quota, used, headers = self.quotas[tenant], self._used(tenant, now), {}
+        quota, used, headers = self.quotas[tenant], self._used(tenant, now), dict[str, str]()
         for name, limit, count, seconds in (
             ("tokens", quota.tokens_per_minute, used.tokens, self._seconds_to_free(tenant, used.tokens, now)),
             ("requests", quota.max_concurrent_requests, used.requests, 1),
@@ -148,24 +149,36 @@ class QuotaLedger:
                 headers |= {f"x-ratelimit-{what}-{name}": str(value) for what, value in values.items()}
         return headers
 
-    def tell(self, tenants: Collection[str], now: float, is_to_all: bool) -> dict[str, Usage]:
+    def tell(self, tenants: Collection[str], now: float) -> dict[str, Usage]:
         usages = {}
         for tenant in filter(self._own.__contains__, tenants):  # during a rollout, routers may know of other quotas
             (book := self._own[tenant]).used(now)
             left = [(round(end - now, 2), tokens) for end, tokens in book.tokens.items() if tokens]
             usages[tenant] = Usage(left, book.requests, book.unconfirmed)
-            if is_to_all:
-                self._untold[tenant] = Amount()
         return usages
 
-    def hear(self, router: str, usages: Mapping[str, Usage], now: float) -> None:
-        """What a router has used goes on counting after it has gone."""
+    def untold(self, tenants: Collection[str]) -> dict[str, Amount]:
+        return {tenant: self._untold[tenant] for tenant in tenants}
+
+    def note_told(self, told: Mapping[str, Amount]) -> None:
+        """Call it once the others have answered. Until then, this router does not know what they have taken."""
+        for tenant, amount in told.items():
+            self._untold[tenant] = self._untold[tenant].plus(amount, -1)
+
+    def hear(self, router: str, version: int, usages: Mapping[str, Usage], now: float) -> None:
+        """What a router has used goes on counting after it has gone. Its messages may overtake each other."""
         for tenant in usages.keys() & self._others.keys():
+            if (known := self._others[tenant].get(router)) and known.version > version:
+                continue
             usage, tokens = usages[tenant], Counter[float]()
             for seconds, count in usage.tokens:
                 tokens[now + seconds] += count
-            live = {name: book for name, book in self._others[tenant].items() if any(book.used(now))}
-            self._others[tenant] = live | {router: _Book(tokens, usage.requests, usage.unconfirmed, now)}
+            live = {
+                name: book
+                for name, book in self._others[tenant].items()
+                if any(book.used(now)) or now - book.heard_at < OPEN_SECONDS
+            }
+            self._others[tenant] = live | {router: _Book(tokens, usage.requests, usage.unconfirmed, now, version)}
 
     def _books(self, tenant: str) -> Iterator[_Book]:
         yield self._own[tenant]

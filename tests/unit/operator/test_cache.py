@@ -105,3 +105,11 @@ def test_it_can_start_afresh_when_versions_go_backwards():
     cache.forget(KIND, None)
     take_list(cache, [service(400)], 500)
     assert held_version(cache) == 400
+
+
+def test_a_benchmarks_pod_is_noticed_and_is_neither_an_engine_nor_a_router():
+    pod, cache = service(1), Cache()
+    pod["metadata"]["labels"]["kvpush.io/role"] = "bench"
+    assert not cache.has_benchmark(KEY)
+    cache.put(kinds.POD, pod)
+    assert cache.has_benchmark(KEY) and not cache.pods(KEY)

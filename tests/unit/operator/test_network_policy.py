@@ -39,6 +39,7 @@ def test_it_guards_both_roles_and_not_the_router():
         ("own", PREFILL, {API, SIDE_CHANNEL, UCX}),
         ("own", DECODE, {API, SIDE_CHANNEL, UCX}),
         ("own", ROUTER, {API}),
+        ("own", ROUTER | {"kvpush.io/role": "bench"}, {API}),
         ("kvpush-system", OPERATOR, {API}),
         ("monitoring", {}, {API}),
         ("own", {}, set()),

@@ -63,3 +63,10 @@ def test_each_pod_mounts_only_its_own_resources_internal_key_and_no_manifest_hol
 
 def test_an_empty_list_of_origins_overrules_the_engines():
     assert router_arguments(cors={"allowedOrigins": []}) - router_arguments() == {"--allowed-origin="}
+
+
+def test_quotas_reach_the_routers():
+    tenants = [{"name": "a", "tokensPerMinute": 9000}, {"name": "b", "maxConcurrentRequests": 4}]
+    arguments = router_arguments(tenantKeysSecretRef={"name": "teams"}, tenants=tenants)
+    quotas = {each for each in arguments if each.startswith(("--tenant-tokens", "--tenant-max"))}
+    assert quotas == {"--tenant-tokens-per-minute=a=9000", "--tenant-max-concurrent-requests=b=4"}

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from kvpush_capacity.errors import CapacityError
 from kvpush_capacity.goodput import Objectives, Served
 from kvpush_capacity.traces.files import read_trace
 from kvpush_capacity.traces.requests import TracedRequest
@@ -19,9 +21,24 @@ HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 AZURE = [HEADER, "2023-11-16 18:17:04.5000000,30,8", "2023-11-16 18:17:03.0000000,4808,10"]
 
 
-@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
-def test_azures_format_is_read_in_order_of_time(tmp_path, encoding, line_end):
-    (path := tmp_path / "trace.csv").write_text(line_end.join([*AZURE, "", ""]), encoding, newline="")
+CLEAN = "\n".join(AZURE)
+SAVED = {
+    "clean": CLEAN.encode(),
+    "windows": "\r\n".join([*AZURE, "", ""]).encode("utf-8-sig"),
+    "old mac": "\r".join(AZURE).encode(),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "blank lines": "\n".join(["", HEADER, " ", AZURE[1], ",,", AZURE[2]]).encode(),
+    "other columns": "\n".join('"{2}", {0},note,{1}'.format(*each.lower().split(",")) for each in AZURE).encode(),
+    "semicolons": CLEAN.replace(",", ";").encode(),
+    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "joined": b"".join(f"{HEADER}\n{each}\n".encode("utf-8-sig") for each in AZURE[1:]),
+    "zones": CLEAN.replace("18:17:04.5000000,30", "19:17:04.5+01:00,30.0").encode(),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_azures_format_is_read_in_order_of_time_however_it_was_saved(tmp_path, how):
+    (path := tmp_path / "trace").write_bytes(SAVED[how])
     assert read_trace(path) == [TracedRequest(0, 4808, 10), TracedRequest(1.5, 30, 8)]
 
 
@@ -35,19 +52,21 @@ def test_mooncakes_shared_blocks_become_shared_text(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.csv", "time,tokens\n1,2", "request 1: it has no 'TIMESTAMP'"),
-        ("a.csv", "\n".join([*AZURE, "2023-11-16 18:17:05,x,1"]), "request 3: invalid literal"),
-        ("a.csv", f"{HEADER}\n2023-11-16 18:17:05,-1,1", "negative"),
-        ("a.csv", f"{HEADER}\n2023-11-16 18:17:05", "request 1"),
+        ("a.csv", "time,tokens\n1,2", "line 1: it needs one column named TIMESTAMP"),
+        ("a.csv", "\n".join([*AZURE, "", "2023-11-16 18:17:05,x,1"]), "line 5: 'x' is not a number"),
+        ("a.csv", f"{HEADER}\n2023-11-16 18:17:05,-1,1", "line 2: '-1' is not a number"),
+        ("a.csv", f"{HEADER}\n2023-11-16 18:17:05,1.000,1", "line 2: '1.000' is not a number"),
+        ("a.csv", f"{HEADER}\n2023-11-16 18:17:05,1,000,1", "line 2: it has 4 columns"),
+        ("a.csv", f"{HEADER}\n01/02/2023 18:17,1,1", "line 2: '01/02/2023 18:17' is not a time"),
+        ("a.csv", f"{HEADER}\n2023-11-16 18:17:05", "line 2: it has 1 columns"),
         ("a.csv", HEADER, "has no requests"),
         ("a.csv", "\n".join(AZURE), "has 2 requests, and 5 are needed"),
-        ("a.jsonl", "[1]", "request 1"),
-        ("a.jsonl", HEADER, "request 1"),
+        ("a.jsonl", '\n{"timestamp": 1}', "line 2: .* missing required field `input_length`"),
     ],
 )
 def test_a_bad_trace_is_refused_with_the_cause(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
-    with pytest.raises(LabError, match=cause):
+    with pytest.raises((CapacityError, LabError), match=cause):
         some_requests(tmp_path / name, Workload.CHAT, 0, 5)
 
 
@@ -99,7 +118,7 @@ def test_sessions_share_the_system_prompt_and_each_turn_what_its_blocks_share(tm
 )
 def test_a_bad_session_is_refused_with_the_cause(tmp_path, text, cause):
     (tmp_path / "a.json").write_text(text)
-    with pytest.raises(LabError, match=cause):
+    with pytest.raises((CapacityError, LabError), match=cause):
         some_sessions(tmp_path, 1, 9, 1000)
-    with pytest.raises(LabError, match="neither a folder nor a whole tar archive"):
+    with pytest.raises((CapacityError, LabError), match="neither a folder nor a whole tar archive"):
         some_sessions(tmp_path / "a.json", 1, 9, 1000)
