@@ -73,7 +73,9 @@ class Agent:
 
     def _answer(self, value: object) -> web.Response:
         self.heard_at = time.monotonic()
-        return web.Response(body=msgspec.json.encode(value))
+        response = web.Response(body=msgspec.json.encode(value))
+        response.enable_compression()
+        return response
 
 
 async def serve(port: int, key: InternalKey | None, silence_seconds: float = protocol.SILENCE_SECONDS) -> None:

@@ -18,6 +18,7 @@ from kvpush_operator.api.rules import ROUTER_CONTAINER
 from kvpush_operator.manifests import meta
 
 KEPT_SECONDS = 15  # after its end, so that the command can still read why
+LONGEST_SECONDS = 2 * 24 * 3600  # for a pod that never starts, or that a sidecar keeps running
 START_SECONDS, STOP_SECONDS, POLL_SECONDS = 300, 30, 0.5
 NEVER_READY = {"conditionType": "kvpush.io/serves-clients"}  # so that no Service which selects its labels lists it
 FOR_ROUTERS_ALONE = ("topologySpreadConstraints", "initContainers")
@@ -56,7 +57,12 @@ def build_job(inference: Inference, router_template: Manifest, processes: int) -
     annotations = template["metadata"].get("annotations", {}) | {"karpenter.sh/do-not-disrupt": "true"}
     annotations.pop(labels.METRICS_TOKEN_ANNOTATION, None)
     about = {"labels": template["metadata"]["labels"] | selector, "annotations": annotations}
-    spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": KEPT_SECONDS, "template": {"metadata": about, "spec": pod}}
+    spec = {
+        "backoffLimit": 0,
+        "activeDeadlineSeconds": LONGEST_SECONDS,
+        "ttlSecondsAfterFinished": KEPT_SECONDS,
+        "template": {"metadata": about, "spec": pod},
+    }
     return meta.child(kinds.JOB, inference, meta.child_name(inference, labels.BENCH_ROLE), selector, spec=spec)
 
 

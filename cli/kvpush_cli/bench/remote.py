@@ -38,7 +38,7 @@ class Remote:
         until, data = time.monotonic() + protocol.SILENCE_SECONDS, msgspec.json.encode(body) if body else None
         while True:
             try:
-                async with self._http.request(method, path, data=data) as response:
+                async with self._http.request(method, path, data=data, compress=bool(data)) as response:
                     if response.status == 502:
                         raise CapacityError(await response.text())
                     if not response.ok:

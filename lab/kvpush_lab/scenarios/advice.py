@@ -93,7 +93,7 @@ class Story:
         layouts = [(prefills, sum(best) - prefills) for prefills in range(sum(best))]
         for each in sorted(set(layouts) - rates.keys(), key=lambda each: (each != best, each)):
             self._change_to(each, advised["resource"])
-            rates[each] = self._own_rate(each, predicted)
+            rates[each] = self._own_rate(each, predicted if each[0] else self.figures["bench_rates"]["unsplit"][0])
         self.figures |= {
             "own_rates": {_name(each): round(rate, 2) for each, rate in rates.items()},
             "bench_error": round(abs(benched / rates[FIRST_LAYOUT] - 1), 3),

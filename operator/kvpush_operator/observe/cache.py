@@ -155,7 +155,11 @@ class Cache:
         return [pod for pod in self._views(key, Pod) if pod.role != labels.BENCH_ROLE]
 
     def has_benchmark(self, key: Key) -> bool:
-        return any(pod.role == labels.BENCH_ROLE for pod in self._views(key, Pod))
+        """Its pod may outlast it, if a mesh has added a sidecar."""
+        pods = (pod for pod in self._views(key, Pod) if pod.role == labels.BENCH_ROLE)
+        return any(
+            it.name == labels.BENCH_ROLE and it.state.running for pod in pods for it in pod.status.container_statuses
+        )
 
     def plan(self, key: Key) -> Plan | None:
         entry = self.get(key, kinds.CONFIG_MAP, config_map_name(key.name))

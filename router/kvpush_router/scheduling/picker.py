@@ -101,11 +101,12 @@ class Picker:
         raise Busy
 
     def quick_pairs(self, snapshot: Snapshot, source: Endpoint, now: float) -> list[Pair]:
-        """Returns its pairs that work, and whose links are not slow. If all of a prefill endpoint's are, those."""
-        if source.role is Role.DECODE:
-            working = self._working(snapshot.stand_ins.get(source, []), now)
-            return [pair for pair in working if pair.health.slow_until <= now]
-        working = self._working(snapshot.pairs_from.get(source, []), now)
+        """Returns its pairs that work, and whose links are not slow. If all of them are, it returns those.
+
+        The score then weighs how slow they are. Otherwise one slow push would idle a stand-in for many seconds.
+        """
+        row = snapshot.stand_ins if source.role is Role.DECODE else snapshot.pairs_from
+        working = self._working(row.get(source, []), now)
         return [
             pair for pair in working if pair.state is not PairState.SLOW and pair.health.slow_until <= now
         ] or working

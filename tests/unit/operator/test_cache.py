@@ -110,6 +110,7 @@ def test_it_can_start_afresh_when_versions_go_backwards():
 def test_a_benchmarks_pod_is_noticed_and_is_neither_an_engine_nor_a_router():
     pod, cache = service(1), Cache()
     pod["metadata"]["labels"]["kvpush.io/role"] = "bench"
-    assert not cache.has_benchmark(KEY)
-    cache.put(kinds.POD, pod)
-    assert cache.has_benchmark(KEY) and not cache.pods(KEY)
+    for state in ("waiting", "running", "terminated"):
+        containers = [{"name": "bench", "state": {state: {}}}, {"name": "proxy", "state": {"running": {}}}]
+        cache.put(kinds.POD, pod | {"status": {"containerStatuses": containers}})
+        assert cache.has_benchmark(KEY) is (state == "running") and not cache.pods(KEY)
