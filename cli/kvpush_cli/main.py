@@ -269,13 +269,16 @@ def router(
 
 @app.command()
 def model_router(
-    model: Annotated[list[str], Option(metavar="NAME=URL", help="A model, and its resource's Service. Repeatable.")],
+    model: Annotated[
+        list[str],
+        Option(metavar="NAME=URL", help="A model, and a Service that has it. Repeatable, also for one model."),
+    ],
     host: Annotated[str, Option(help="The address to listen on; empty means all.")] = Settings.host,
     port: Annotated[int, Option(min=1, max=65535)] = Settings.port,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
     log_level: LogLevel = LogLevel.INFO,
 ) -> None:
-    """Serve several models at one base URL, by passing each request on to the model that it names."""
+    """Serve several models, or several zones, at one base URL. Each request goes to the model that it names."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as a container's first process, it would else ignore it
     from kvpush_cli.router import route_by_model
 

@@ -88,14 +88,11 @@ def run_router(
 
 
 def route_by_model(settings: Settings, given: list[str]) -> None:
-    models: dict[str, str] = {}
+    models: dict[str, list[str]] = {}
     for each in given:
         if not (found := re.fullmatch("(.+)=(https?://[^=]+)", each)):
             fail(f"--model takes a model's name and its Service, as in qwen=http://qwen:8000, and not {each!r}")
-        if models.setdefault(found[1], url := base_url(found[2])) != url:
-            fail(
-                f"the model {found[1]!r} is given twice. To spread it over resources, put their routers in one Service"
-            )
+        models.setdefault(found[1], []).append(base_url(found[2]))
     try:
         uvloop.run(run_model_router(settings, models))
     except OSError as error:  # the port is taken

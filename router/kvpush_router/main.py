@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import aiohttp
@@ -12,7 +12,7 @@ import aiohttp
 from kvpush_common.open_files import allow_most_open_files
 from kvpush_router.http.listening import READ_BUFFER_BYTES, listen, server_of
 from kvpush_router.http.tls import Certificate
-from kvpush_router.model_router import serving_models
+from kvpush_router.model_router import Models, serving_models
 from kvpush_router.request.http_pool import IDLE_SECONDS
 from kvpush_router.router import Router
 from kvpush_router.settings import Settings
@@ -61,7 +61,7 @@ async def run(settings: Settings, follow_members: Callable[[Router], Awaitable[o
     following.cancel()
 
 
-async def run_model_router(settings: Settings, models: Mapping[str, str]) -> None:
+async def run_model_router(settings: Settings, models: Models) -> None:
     stop = _prepare_process()
     async with serving_models(settings, models):
         await stop.wait()

@@ -1,14 +1,16 @@
 """`kvpush model-router`: passes each request on to the resource that serves the model which its body names.
 
-An HTTPRoute cannot read a body, so several models need this to share one base URL. It decides nothing else: keys,
-quotas and retries stay with each resource's routers. It has the same bounds on what a client can cost as they have.
+An HTTPRoute cannot read a body, so several models need this to share one base URL. Nor can it fail over. So if several
+resources serve one model, as in two zones, a request that one cannot serve goes to the next. Keys and quotas stay with
+each resource's routers. It has the same bounds on what a client can cost as they have.
 """
 
 import asyncio
 import logging
+import socket
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import cast
 
@@ -27,9 +29,11 @@ from kvpush_router.codecs.envelope import Envelope
 from kvpush_router.codecs.parsing import Pieces
 from kvpush_router.codecs.routes import ROUTES
 from kvpush_router.errors import BadRequest, Refusal, Unservable
+from kvpush_router.fleet.backends import Backends
 from kvpush_router.http.auth import KEY_NEEDED
 from kvpush_router.http.drain import Drain
 from kvpush_router.http.errors import error_response
+from kvpush_router.http.headers import session_in
 from kvpush_router.http.limits.connections import Connections, announce_closing, claim_connection, track_requests
 from kvpush_router.http.limits.loop_budget import LoopBudget
 from kvpush_router.http.limits.parser import Parser
@@ -41,19 +45,23 @@ from kvpush_router.supervisor import Supervisor
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS, CONNECT_TRIES = 2, 3
+SILENCE_SECONDS = 15  # of a router's machine, after which its connections are given up
 KEY_CHECK_PATH = "/v1/kvpush-key-check"  # a router answers 401 or 404 to what it does not serve, and wakes no engine
 # These describe one connection, or a body as it was before it was decompressed.
 OWN_HEADERS = {"connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect", "host", "date"}
 BODY_HEADERS = {"content-length", "content-encoding"}
+Models = Mapping[str, Sequence[str]]  # the URLs of the Services that serve each
 
 
 class ModelRouter:
-    def __init__(self, settings: Settings, models: Mapping[str, str], session: aiohttp.ClientSession) -> None:
-        """`models` has the URL of each one's Service."""
+    def __init__(self, settings: Settings, models: Models, session: aiohttp.ClientSession) -> None:
         self._settings, self._models, self._session = settings, models, session
-        self._urls, self._started_at = list(dict.fromkeys(models.values())), int(time.time())
+        self._urls, self._started_at = (
+            list(dict.fromkeys(url for urls in models.values() for url in urls)),
+            int(time.time()),
+        )
         self.clock, self._budget = ResponsiveClock(), Budget(settings.body_memory_mib * 2**20)
-        self._loop_budget, self.drain = LoopBudget(), Drain()
+        self._loop_budget, self.drain, self._backends = LoopBudget(), Drain(), Backends()
         self.parser = Parser(self._loop_budget)
         self.connections = Connections(self._budget, self.clock, settings.client_stall_seconds)
 
@@ -62,7 +70,11 @@ class ModelRouter:
         app.router.add_get("/health", _health)
         for route in ROUTES:
             handler = (
-                self._list if route.codec.lists_models else self._by_stored_id if "{" in route.path else self._by_model
+                self._list
+                if route.codec.lists_models
+                else self._by_stored_id
+                if "{" in route.path
+                else partial(self._by_model, route.codec)
             )
             if route.method == "POST" or "/v1/" in route.path:
                 app.router.add_route(route.method, route.path, partial(self._handle, handler))
@@ -83,15 +95,17 @@ class ModelRouter:
             response.force_close()
         return response
 
-    async def _by_model(self, http: web.Request) -> web.StreamResponse:
+    async def _by_model(self, codec: Codec, http: web.Request) -> web.StreamResponse:
         lease = Lease(self._budget)
         try:
             body = await receive_body(http, lease, self.clock, self._loop_budget, self._settings)
-            model = (await self.parser.parse(Codec(), list(body), Envelope()))[0].model
-            if model is None or model not in self._models:
+            summary, _ = await self.parser.parse(codec, list(body), Envelope(session=session_in(http)))
+            if (model := summary.model) is None or model not in self._models:
                 what = "The request names no model" if model is None else f"The model {model[:100]!r} does not exist"
                 raise BadRequest(f"{what}. /v1/models lists them.", 400 if model is None else 404)
-            answer = await self._ask(self._models[model], http, body)
+            prefix = summary.facts.prefix
+            urls = self._backends.in_order(self._models[model], prefix.session or prefix.own_anchor, time.monotonic())
+            answer = await self._ask(urls, http, body)
             body.clear()
         finally:
             lease.release()
@@ -101,7 +115,7 @@ class ModelRouter:
         """A stored response is asked for with no model, so each resource that takes the key is asked in turn."""
         urls, _ = await self._taking_the_key(http)
         for url in urls:
-            if (answer := await self._ask(url, http)).status != 404:
+            if (answer := await self._ask([url], http)).status != 404:
                 return await self._pass_on(answer, http)
             answer.close()
         raise BadRequest("No response has that id.", 404)
@@ -109,7 +123,7 @@ class ModelRouter:
     async def _list(self, http: web.Request) -> web.StreamResponse:
         urls, cors = await self._taking_the_key(http)
         entry = {"object": "model", "created": self._started_at, "owned_by": "kvpush"}
-        models = {name: {"id": name, **entry} for name, url in self._models.items() if url in urls}
+        models = {name: {"id": name, **entry} for name, own in self._models.items() if not set(own).isdisjoint(urls)}
         if (wanted := http.match_info.get("model")) and wanted not in models:
             raise BadRequest(f"The model {wanted[:100]!r} does not exist.", 404)
         return web.json_response(
@@ -118,7 +132,7 @@ class ModelRouter:
 
     async def _unlisted(self, http: web.Request) -> web.StreamResponse:
         if http.method == "OPTIONS":  # a browser's preflight, which names no model
-            return await self._pass_on(await self._ask(self._urls[0], http), http)
+            return await self._pass_on(await self._ask(self._urls, http), http)
         raise BadRequest("The model router does not serve this route.", 404)
 
     async def _taking_the_key(self, http: web.Request) -> tuple[list[str], dict[str, str]]:
@@ -140,8 +154,24 @@ class ModelRouter:
         headers = next(iter(taking.values())).headers
         return list(taking), {name: it for name, it in headers.items() if name.startswith(("Access-Control-", "Vary"))}
 
-    async def _ask(self, url: str, http: web.Request, body: Pieces | None = None) -> aiohttp.ClientResponse:
-        """It tries again only if no connection was made, since the request may otherwise have begun."""
+    async def _ask(self, urls: Sequence[str], http: web.Request, body: Pieces | None = None) -> aiohttp.ClientResponse:
+        """Asks each in turn, until one can serve. The last one's 503 is passed on, since it says why none could."""
+        for place, url in enumerate(urls, 1):
+            try:
+                answer = await self._send(url, http, body)
+            except aiohttp.ClientError as error:
+                log.warning("a model's routers do not answer", extra={"url": url, "error": describe_error(error)})
+            else:
+                if answer.status != 503:
+                    self._backends.note_answer(url)
+                if answer.status != 503 or place == len(urls):
+                    return answer
+                answer.close()
+            self._backends.note_failure(url, time.monotonic())
+        raise Unservable("The model's routers do not answer. Try again shortly.")
+
+    async def _send(self, url: str, http: web.Request, body: Pieces | None) -> aiohttp.ClientResponse:
+        """A Service may still list a router that has just died, so a connection that is refused is made again."""
 
         async def pieces() -> AsyncIterator[bytes]:
             for piece in filter(None, body or ()):
@@ -150,19 +180,11 @@ class ModelRouter:
         target, headers = URL(url + http.rel_url.raw_path_qs, encoded=True), _for_routers(http)
         if body:
             headers["Content-Length"] = str(sum(map(len, body)))
-        for tries_left in reversed(range(CONNECT_TRIES)):
-            try:
-                data = pieces() if body else None
-                return await self._session.request(
-                    http.method, target, headers=headers, data=data, allow_redirects=False
-                )
-            except aiohttp.ClientError as error:
-                if not (
-                    tries_left and isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-                ):
-                    log.warning("a model's routers do not answer", extra={"url": url, "error": describe_error(error)})
-                    break
-        raise Unservable("The model's routers do not answer. Try again shortly.")
+        send = partial(self._session.request, http.method, target, headers=headers, allow_redirects=False)
+        for _ in range(CONNECT_TRIES - 1):
+            with suppress(aiohttp.ClientConnectorError):
+                return await send(data=pieces() if body else None)
+        return await send(data=pieces() if body else None)
 
     async def _pass_on(self, answer: aiohttp.ClientResponse, http: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(status=answer.status, headers=_without(answer.headers, OWN_HEADERS))
@@ -184,6 +206,16 @@ async def _health(_: web.Request) -> web.Response:
     return web.Response()
 
 
+def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """An answer may rightly be silent for minutes, so only the kernel can tell that its zone is gone."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, option, SILENCE_SECONDS // 3)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 2)
+    return connection
+
+
 def _without(headers: CIMultiDictProxy[str], names: set[str]) -> CIMultiDict[str]:
     kept = ((name, value) for name, value in headers.items() if name.lower() not in names)
     return CIMultiDict((name, value) for name, value in kept if value.isascii() and value.isprintable())
@@ -194,11 +226,11 @@ def _for_routers(http: web.Request) -> CIMultiDict[str]:
 
 
 @asynccontextmanager
-async def serving_models(settings: Settings, models: Mapping[str, str]) -> AsyncIterator[ModelRouter]:
-    """Each request has a connection of its own, so that a Service spreads them, and leaves out a zone at once."""
+async def serving_models(settings: Settings, models: Models) -> AsyncIterator[ModelRouter]:
+    """Each request has a connection of its own, so that a Service spreads them over its routers."""
     async with AsyncExitStack() as stack:
         session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=_watched_socket),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             read_bufsize=READ_BUFFER_BYTES,
             max_field_size=MAX_HEADER_BYTES,

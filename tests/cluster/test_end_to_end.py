@@ -201,10 +201,13 @@ def ask(url, key):
 
 @pytest.fixture(scope="module")
 def shared_url(kubectl):
-    """From here on the model has tenants, and its routers are behind the Service of the example for two zones."""
-    zone, _, service, _ = yaml.safe_load_all((paths.CHECKOUT / "examples/gateway/two-zones.yaml").read_text())
+    """From here on the model has tenants, and its routers are behind a Service that lists them only while `/ready`."""
+    ready = {"containers": [{"name": "router", "readinessProbe": {"httpGet": {"path": "/ready"}}}]}
+    spec = {"selector": {"model": "qwen"}, "ports": [{"name": "http", "port": 8000, "targetPort": "http"}]}
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "qwen"}, "spec": spec}
     set_keys(kubectl, search="first")
-    router = zone["spec"]["router"] | {"tenantKeysSecretRef": {"name": "teams"}}
+    router = {"podTemplate": {"metadata": {"labels": {"model": "qwen"}}, "spec": ready}}
+    router["tenantKeysSecretRef"] = {"name": "teams"}
     kubectl("patch", "di", "smol", "--type=merge", "-p", json.dumps({"spec": {"router": router}}))
     kubectl.apply(service)
     deploy.wait_until_settled(kubectl, "smol")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvpush_capacity.bench.protocol import System
+from kvpush_capacity.bench.results import LEAST_DIFFERENCE
 from kvpush_capacity.trial import least_seconds
 from kvpush_cli.bench.report import Report
 from kvpush_common.text import plain_text
@@ -35,7 +36,8 @@ def _against_unsplit(report: Report) -> str:
         return f"As configured, {name} served {ratio}. One repeat cannot tell that from noise."
     ratio += f" ({it.low:.2f} to {it.high:.2f}, with 95% confidence)"
     if it.is_noise:
-        return f"No difference is shown. As configured, {name} served {ratio}, which is within the noise."
+        more = " More --repeats would narrow that." * (abs(it.ratio - 1) >= LEAST_DIFFERENCE)
+        return f"No difference is shown. As configured, {name} served {ratio}, which is within the noise.{more}"
     return f"{'kvpush wins' if it.ratio > 1 else 'Unsplit wins'}. As configured, {name} serves {ratio}."
 
 

@@ -40,7 +40,7 @@ INVARIANTS = {
     "first_event_share_of_a_stream": ("<=", 0.5),  # or something has buffered it
     "served_by_the_zone_that_returned": (">=", 1),
 }
-TARGETS = {"seconds_to_leave_a_zone": ("<=", 10)}
+TARGETS = {"longest_request_in_failover_seconds": ("<=", 20), "retries_in_failover": ("==", 0)}
 
 
 @dataclass
@@ -141,15 +141,14 @@ class Story:
                 returned = wait_until(
                     lambda: self._served_since(chats, "qwen-a", lost_at + 5), "the zone to return", 300
                 )
-            back_at = time.monotonic()
             routers = self._kubectl.items("pods", labels.as_selector(labels.of_role("qwen-b", labels.ROUTER_ROLE)))
-            with step("Kill the other zone's engines and routers at once"):
+            with step("Silently cut off the other zone's routers and engines"), ExitStack() as cuts:
                 for each in (*routers, *deploy.engine_pods(self._kubectl, "qwen-b")):
-                    Pod.find(self._kubectl, each["metadata"]["name"]).signal(signal.SIGKILL)
-                wait_until(lambda: chats[-1].began > back_at + 25, "answers from the zone that is left", 90)
+                    cuts.enter_context(Pod.find(self._kubectl, each["metadata"]["name"]).cut_off())
+                cut_at = time.monotonic()
+                wait_until(lambda: chats[-1].began > cut_at + 25, "answers from the zone that is left", 90)
         # A stream cannot go on in another resource, so those that had begun in a lost zone end with an error.
         broken = [each for each in chats if each.error and each.first_event]
-        troubled = [each for each in chats if (each.error or each.retries) and lost_at < each.began < back_at]
         self.chats += [each for each in chats if not each.error]
         for it in (each for each in chats if each.error):
             console.print(f"{it.began - lost_at:.1f} s after the first loss: {it.error}", markup=False)
@@ -157,7 +156,7 @@ class Story:
             "failed_new_requests_in_failover": sum(bool(each.error) for each in chats) - len(broken),
             "streams_lost_with_their_zone": len(broken),
             "retries_in_failover": sum(each.retries for each in chats),
-            "seconds_to_leave_a_zone": round(max((each.began - lost_at for each in troubled), default=0), 1),
+            "longest_request_in_failover_seconds": round(max(each.ended - each.began for each in chats), 1),
             "served_by_the_zone_that_returned": returned,
         }
 

@@ -50,6 +50,8 @@ def even_load(prompt, answer):
 def few_requests(monkeypatch):
     monkeypatch.setattr(prediction, "ENOUGH_REQUESTS", 25)
     monkeypatch.setattr(prediction, "PRECISION", 1.3)
+    monkeypatch.setattr(prediction, "MOST_ENDPOINT_SECONDS", 20)
+    monkeypatch.setattr(prediction, "USUAL_SECONDS", 20)
 
 
 @pytest.mark.parametrize("name", MODELS.keys() - {"Llama-3.1-405B-Instruct-FP8"})  # which leaves layers unquantized
@@ -68,11 +70,8 @@ def test_only_sizes_that_hold_the_weights_and_the_longest_request_are_offered():
         engine = {"image": "vllm", "args": list(args)}
         return [it.tensor for it in kinds("Llama-3.3-70B-Instruct", engine=engine, hardware={"profile": profile})]
 
-    assert (tensors(), tensors(profile="p5"), tensors("--quantization", "fp8", "--kv-cache-dtype=fp8")) == (
-        [2, 4, 8],
-        [4, 8],
-        [1, 2, 4, 8],
-    )
+    assert (tensors(), tensors(profile="p5"), tensors("--max-model-len", "500k")) == ([2, 4, 8], [4, 8], [4, 8])
+    assert tensors("--max-model-len", "500k", "--kv-cache-dtype=fp8") == [2, 4, 8]
     assert tensors("--max_model_len=1K", "--gpu-memory-utilization=0.99", profile="p5") == [2, 4, 8]
     with pytest.raises(CapacityError, match="812 GB do not fit 8 such GPUs"):
         kinds("Llama-3.1-405B-Instruct", hardware={"profile": "p5"})
@@ -115,7 +114,7 @@ def test_the_fewest_engines_are_found_from_any_guess_and_a_large_fleet_is_multip
 
 
 @pytest.mark.usefixtures("few_requests")
-@pytest.mark.parametrize(("prompt", "rate", "splits"), [(3000, 1.2, True), (30, 0.5, False)])
+@pytest.mark.parametrize(("prompt", "rate", "splits"), [(3000, 1.2, True), (900, 0.2, False)])
 def test_long_prompts_beside_a_tight_pace_are_split_and_a_light_load_is_not(prompt, rate, splits):
     search = Search(Predictor(even_load(prompt, 30), Objectives(2, 0.036), Roles.FLEXIBLE), rate)
     best, *others = find_layouts(search, dict.fromkeys(Role, (KIND,)), partial(can_pair, shape=None))

@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 
 from kvpush_lab.processes import free_port
+from kvpush_router.fleet.backends import Backends
 from kvpush_router.model_router import serving_models
 from kvpush_router.settings import Settings
 from tests.support.scripted_engines import event, open_stream, status
@@ -23,7 +24,8 @@ async def front(tmp_path):
         for name in ("org/qwen", "oss"):
             (keys := tmp_path / name[-3:]).write_text(f"both\n{name}")
             rigs[name] = await Rig(stack).start(prefill=0, api_key_file=keys)
-        models = {name: f"http://127.0.0.1:{rig.router.settings.port}" for name, rig in rigs.items()}
+        models = {name: [f"http://127.0.0.1:{rig.router.settings.port}"] for name, rig in rigs.items()}
+        models["zoned"] = [url for urls in models.values() for url in urls]
         serving = await stack.enter_async_context(AsyncExitStack())
         await serving.enter_async_context(serving_models(Settings(port=port, drain_seconds=5), models))
         http = await stack.enter_async_context(aiohttp.ClientSession(f"http://127.0.0.1:{port}"))
@@ -66,7 +68,7 @@ async def test_what_no_model_can_serve_gets_an_error_that_says_why(front, how, c
 
 async def test_a_client_is_shown_the_models_that_take_its_key_and_no_engine_is_woken(front):
     lists = [(await front.call("/v1/models", key))[1]["data"] for key in ("both", "oss")]
-    assert [[each["id"] for each in it] for it in lists] == [["org/qwen", "oss"], ["oss"]]
+    assert [[each["id"] for each in it] for it in lists] == [["org/qwen", "oss", "zoned"], ["oss", "zoned"]]
     assert (await front.call("/v1/models/org/qwen"))[1]["id"] == "org/qwen"
     assert all(rig.router.scheduler.demand.last_ended_at is None for rig in front.rigs.values())
 
@@ -76,6 +78,28 @@ async def test_a_stored_response_is_found_with_no_model_and_a_model_that_is_down
     assert (await front.call("/v1/responses/resp_0a"))[0] == 200 and front.oss.seen
     await front.rigs["org/qwen"].stop_router()
     assert [(await front.call(json={"model": name}))[0] for name in front.rigs] == [503, 200]
+
+
+@pytest.mark.parametrize("lost", ["engines", "routers"])
+async def test_sessions_stay_in_their_zones_until_one_cannot_serve(front, lost):
+    async def ask_twice():
+        asked = [{"json": {"model": "zoned"}, "headers": {"X-Session-ID": f"session {n}"}} for n in range(24)]
+        assert {(await front.call(**how))[0] for how in 2 * asked} == {200}
+
+    await ask_twice()
+    here, there = ({seen.headers["X-Session-ID"] for seen in rig.decode[0].seen} for rig in front.rigs.values())
+    assert here and there and here.isdisjoint(there)
+    await (front.rigs["oss"].announce() if lost == "engines" else front.rigs["oss"].stop_router())
+    await ask_twice()
+
+
+def test_a_zone_that_has_failed_is_tried_by_one_request_at_a_time_until_it_answers():
+    backends = Backends()
+    home, other = backends.in_order(["a", "b"], 7, now=0)
+    backends.note_failure(home, 0)
+    assert [backends.in_order(["a", "b"], 7, now)[0] for now in (1, 6, 7)] == [other, home, other]
+    backends.note_answer(home)
+    assert backends.in_order(["b", "a"], 7, 8) == [home, other]
 
 
 @pytest.mark.parametrize("ending", ["drain", "client leaves", "router dies"])

@@ -3,6 +3,7 @@
 import math
 import random
 
+import msgspec
 import pytest
 
 from kvpush_connector.contract import Connector, Identity, Role, Topology
@@ -92,17 +93,19 @@ def test_it_is_not_given_a_prompt_that_its_cache_has_no_room_for():
     assert names(place(fleet_with(SWAMPED, IDLE, nearly_full))) == ["d0"]
 
 
-@pytest.mark.parametrize("trouble", ["failed", "slow"])
-def test_with_a_bad_link_it_gets_no_prompt_to_push(trouble):
-    fleet = fleet_with(SWAMPED, NO_SLACK, IDLE)
+@pytest.mark.parametrize(
+    ("push_seconds", "engines"), [(None, 1), (3.0, 1), (0.04, 2)], ids=["failed", "slow", "outlier"]
+)
+def test_with_a_bad_link_it_gets_no_prompt_to_push_unless_that_costs_little(push_seconds, engines):
+    fleet = fleet_with(SWAMPED, NO_SLACK, msgspec.structs.replace(IDLE, push_seconds_per_token=0.01 / 2000))
     prefill, _, stand_in = fleet.endpoints.values()
-    if trouble == "failed":
+    if push_seconds is None:
         fleet.snapshot.stand_ins[stand_in][0].health.backoff_until = 9
     else:
         times = PushTimes()
         times.learn(fleet.snapshot, prefill, [PushTime("d0", 2000, 0.01, 1)], 0)
-        times.learn(fleet.snapshot, stand_in, [PushTime("d0", 2000, 1.0, 1)], 0)
-    assert len(names(place(fleet))) == 1
+        assert times.learn(fleet.snapshot, stand_in, [PushTime("d0", 2000, push_seconds, 1)], 0)
+    assert len(names(place(fleet))) == engines
 
 
 def test_a_receiver_does_not_seem_full_because_the_router_overestimates_prompts():
