@@ -5,8 +5,9 @@ It is the unsplit baseline, both in the simulator and in `kvpush bench`.
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from functools import partial
 from itertools import takewhile
 from typing import Generic, TypeVar
 
@@ -27,7 +28,9 @@ class Policy(StrEnum):
 
 
 class Balancer(Generic[E]):
-    def __init__(self, policy: Policy, engines: Sequence[E], seed: int) -> None:
+    def __init__(self, policy: Policy, engines: Sequence[E], seed: int, gpus: Mapping[E, float] | None = None) -> None:
+        """With `gpus`, an engine gets work in proportion to its own. The real one knows no sizes."""
+        self._gpus = gpus or dict.fromkeys(engines, 1)
         self._policy, self._engines, self._chance = policy, list(engines), random.Random(seed)
         self._open, self._sessions = Counter[E](), Counter[E]()
         self._homes: dict[str, E] = {}  # by session
@@ -52,13 +55,16 @@ class Balancer(Generic[E]):
                 return min(shuffled[:2], key=self._open.__getitem__)
             case Policy.STICKY if traced.session:
                 if traced.session not in self._homes:
-                    self._homes[traced.session] = home = min(shuffled, key=self._sessions.__getitem__)
+                    self._homes[traced.session] = home = min(shuffled, key=partial(self._for_a_gpu, self._sessions))
                     self._sessions[home] += 1
                 return self._homes[traced.session]
             case _:
-                engine = min(self._best_matches(traced, shuffled), key=self._open.__getitem__)
+                engine = min(self._best_matches(traced, shuffled), key=partial(self._for_a_gpu, self._open))
                 self._sent[engine].update(span.id for span in traced.spans)
                 return engine
+
+    def _for_a_gpu(self, counts: Counter[E], engine: E) -> float:
+        return (counts[engine] + 1) / self._gpus[engine]
 
     def _best_matches(self, traced: TracedRequest, engines: list[E]) -> list[E]:
         def matched(engine: E) -> int:

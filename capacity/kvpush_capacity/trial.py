@@ -63,38 +63,31 @@ def least_seconds(load: Load, objectives: Objectives) -> float:
 
 def draw_trial(load: Load, objectives: Objectives, rate: float, seconds: float, seed: int) -> Trial:
     """With one seed, a higher rate has the requests of a lower one, and more."""
-    lone, sessions = [each[0] for each in load.sessions if len(each) == 1], [s for s in load.sessions if len(s) > 1]
+    sessions = [each for each in load.sessions if len(each) > 1]
     count = max(LEAST_REQUESTS, round(rate * seconds))
-    lone_count = round(count * len(lone) / len(load.requests))
+    lone_count = round(count * len(load.lone) / len(load.requests))
     drawn = [
-        *_draw_lone(load, lone, lone_count, seconds, random.Random(seed)),
+        *_draw_lone(load, lone_count, seconds, random.Random(seed)),
         *_draw_sessions(load, sessions, count - lone_count, seconds, objectives, random.Random(seed)),
     ]
     drawn.sort(key=lambda turns: turns[0].traced.at)
     requests = [each.traced for turns in drawn for each in turns]
     end = seconds - min(seconds / 2, max(LEAD_OUT * seconds, objectives.ttft_seconds))
     counted = [place for place, each in enumerate(requests) if LEAD_IN * seconds <= each.at <= end]
-    # One that falls wholly into a lull, or into a burst at its very start, would otherwise show nothing.
-    counted = counted or [len(requests) // 2]
+    counted = counted or [len(requests) // 2]  # it may have only a few requests
     new_tokens = sum(each.traced.prompt_tokens - each.old_tokens for turns in drawn for each in turns)
     return Trial(rate, seconds, list(_history_of(drawn)), requests, counted, new_tokens)
 
 
-def _draw_lone(
-    load: Load, lone: Sequence[Request], count: int, seconds: float, chance: random.Random
-) -> Iterator[list[Request]]:
+def _draw_lone(load: Load, count: int, seconds: float, chance: random.Random) -> Iterator[list[Request]]:
     if not count:
         return
-    gaps = [after.traced.at - before.traced.at for before, after in pairwise(lone)]
-    gaps.append(sum(gaps) / len(gaps) if gaps else 0)  # to its own start again, if it is too short
+    lone, gaps = load.lone, load.lone_gaps
     first = chance.randrange(len(lone))
     apart = max(len(lone) // PARTS, RUN * math.ceil(count / (RUN * PARTS)))  # so that none is taken twice
     runs = (first + run % PARTS * apart + run // PARTS * RUN for run in range(math.ceil(count / RUN)))
     places = [divmod(start + number, len(lone)) for start in runs for number in range(RUN)][:count]
-    own_gaps = [gaps[(first + number) % len(lone)] for number in range(count)]
-    if not any(own_gaps):  # its times say nothing
-        own_gaps = [chance.expovariate(1) for _ in places]
-    times = list(accumulate(own_gaps, initial=0.0))
+    times = list(accumulate((gaps[(first + number) % len(lone)] for number in range(count)), initial=0.0))
     for (lap, place), at in zip(places, times, strict=False):
         yield [_copy(load, lone[place], lap, seconds * at / times[-1], session="", pause=None)]
 

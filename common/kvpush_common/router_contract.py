@@ -54,6 +54,7 @@ class Demand(msgspec.Struct, frozen=True):
     reused_tokens: Count = 0
     moved_prefix_tokens: Count = 0
     recomputed_tokens: Count = 0
+    generating_idle_seconds: float | None = None  # as `idle_seconds`, but blind to calls such as to list the models
 
 
 class RouterReport(msgspec.Struct, frozen=True):

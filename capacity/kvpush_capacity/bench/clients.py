@@ -69,5 +69,8 @@ async def child(*command: str, has_pipes: bool = False) -> AsyncIterator[asyncio
 
 
 def cpu_seconds(process_id: int) -> float:
-    user, system = Path(f"/proc/{process_id}/stat").read_text().rpartition(")")[2].split()[11:13]
+    try:
+        user, system = Path(f"/proc/{process_id}/stat").read_text().rpartition(")")[2].split()[11:13]
+    except FileNotFoundError:
+        raise CapacityError("a copy of a router, or a client, has stopped. It may have run out of memory") from None
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

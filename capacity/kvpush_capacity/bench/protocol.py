@@ -25,6 +25,7 @@ class Setup(msgspec.Struct):
     routers: int
     tenants: list[str]  # none unless the resource has tenants
     clients: int
+    gpus: dict[str, float] = {}  # by URL
 
 
 class Run(msgspec.Struct):

@@ -53,7 +53,8 @@ class Runner:
         """Its salt is new, so it finds nothing cached from an earlier trial, and users find nothing of its."""
         await self._put_in_front(run.system)
         await self._until_empty()
-        salt, balancer = secrets.token_hex(8), Balancer(Policy.STICKY, self._setup.urls, self._chance.getrandbits(32))
+        salt = secrets.token_hex(8)
+        balancer = Balancer(Policy.STICKY, self._setup.urls, self._chance.getrandbits(32), self._setup.gpus)
         self.stage = "filling the caches"
         await self._replay(run.history, None, salt, balancer)
         self.stage = "sending"

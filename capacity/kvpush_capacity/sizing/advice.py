@@ -12,10 +12,11 @@ from kvpush_operator.api.resource import Inference
 
 # A router's CPU time, from docs/results.md, and the share of its one core that it should use.
 REQUEST_SECONDS, EVENT_SECONDS, BUSY_SHARE, MOST_ROUTERS = 1e-3, 3.5e-5, 0.6, 64
+KEPT_BY_TOOLS = "kubectl.kubernetes.io/", "kopf.zalando.org/"
 
 
 def resource_for(inference: Inference, layout: Layout, objectives: Objectives, load: Load, rate: float) -> Manifest:
-    """All else in its spec is kept. The objectives are set, since routers were simulated with them."""
+    """All else is kept. The objectives are set, since routers were simulated with them."""
     if max(layout.prefills, layout.decodes) > MOST_REPLICAS:
         raise CapacityError(f"it takes {layout}, and a role may have {MOST_REPLICAS}. Divide the rate among resources")
     spec = inference.spec.explicit()
@@ -40,5 +41,8 @@ def resource_for(inference: Inference, layout: Layout, objectives: Objectives, l
         "timeToFirstTokenMilliseconds": round(1e3 * objectives.ttft_seconds),
         "timePerOutputTokenMilliseconds": round(1e3 * objectives.tpot_seconds),
     }
-    metadata = {"name": inference.name} | ({"namespace": inference.namespace} if inference.namespace else {})
+    metadata: Manifest = {"name": inference.name} | ({"namespace": inference.namespace} if inference.namespace else {})
+    for field, marks in inference.marks.items():
+        if kept := {name: value for name, value in marks.items() if not name.startswith(KEPT_BY_TOOLS)}:
+            metadata[field] = kept
     return {"apiVersion": INFERENCE.api_version, "kind": INFERENCE.name, "metadata": metadata, "spec": spec}

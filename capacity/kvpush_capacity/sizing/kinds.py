@@ -56,6 +56,9 @@ def kinds_for(
     if found:
         sizes = own.parallelism
         kinds[sizes.tensor] = Kind(sizes.tensor, own.gpus, sizes.data, found[0], frozenset(found[1]))
+    if not kinds and not own.replicas and role is Role.PREFILL and running.get(Role.DECODE):
+        borrowed = kinds_for(Role.DECODE, spec, shape, running)
+        kinds = {each.tensor: each for each in borrowed if each.endpoints == 1 and each.gpus <= each.tensor}
     if not kinds:
         raise CapacityError(_why_none(role, is_plain, shape, bool(gpu), estimates))
     return list(kinds.values())

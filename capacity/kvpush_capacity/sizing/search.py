@@ -59,12 +59,10 @@ class Search:
                 low = engines + 1
         if best:
             return best
-        family = replace(family, prefill_share=last.layout.prefills / last.layout.engines)
-        layout = family.layout(math.ceil(wanted / guess))
-        if (rate := last.rate * layout.gpus / last.layout.gpus) < wanted:  # its counts were rounded down
-            layout = family.layout(layout.engines + 1)
-            rate = last.rate * layout.gpus / last.layout.gpus
-        return replace(last, layout=layout, rate=rate)
+        small, factor = last.layout, wanted / last.rate  # each role grows by that much, since either may be the limit
+        layout = replace(small, prefills=math.ceil(factor * small.prefills), decodes=math.ceil(factor * small.decodes))
+        grown = min(layout.decodes / small.decodes, layout.prefills / small.prefills if small.prefills else math.inf)
+        return replace(last, layout=layout, rate=last.rate * grown)
 
     def _most_simulated(self, family: Family) -> int:
         requests = family.guess * (seconds := self.predictor.seconds(family.guess * FEWEST_SIMULATED))

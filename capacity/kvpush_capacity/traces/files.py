@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import sys
 import tarfile
 import zlib
@@ -53,9 +54,9 @@ def _lines(data: bytes) -> list[Line]:
 def _read_lines(lines: list[Line]) -> Trace:
     if not lines:
         return []
-    if "{" not in lines[0].text:
-        return list(read_azure(lines))
-    return read_router_log(lines) if '"message"' in lines[0].text else list(read_mooncake(lines))
+    if any(re.search(r'"message\\?"', each.text) for each in lines[:20]):
+        return read_router_log(lines)
+    return list(read_mooncake(lines) if "{" in lines[0].text else read_azure(lines))
 
 
 def read_sessions(path: Path) -> Iterator[Session]:

@@ -1,9 +1,11 @@
 """A load: the requests of a built-in shape or of a file, sorted out so that trials can be drawn from it."""
 
+import random
 from collections import Counter
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from kvpush_capacity.traces.synthetic import Workload, synthetic_sessions, synth
 
 SHAPE_REQUESTS, SHAPE_SESSIONS, SHAPE_TURNS = 10_000, 64, 60
 TEMPLATE_MARGIN_TOKENS = 128  # of the context, since a model's chat template may be longer than the one assumed
+LONGEST_GAP = 20  # times the usual one. A longer lull would squeeze the rest of a trial into bursts
 COMMON_SHARE = 0.05  # of the sessions. A span that so many have, such as a system prompt, is everyone's
 
 
@@ -70,6 +73,19 @@ class Load:
     @cached_property
     def requests(self) -> list[Request]:
         return [each for session in self.sessions for each in session]
+
+    @cached_property
+    def lone(self) -> list[Request]:
+        return [session[0] for session in self.sessions if len(session) == 1]
+
+    @cached_property
+    def lone_gaps(self) -> list[float]:
+        """From each to the next. Each time is spread over a tick of the load's clock, which may count whole minutes."""
+        chance, times = random.Random(1), sorted(each.traced.at for each in self.lone)
+        tick = min((after - before for before, after in pairwise(times) if after > before), default=1)
+        gaps = [after - before for before, after in pairwise(sorted(at + tick * chance.random() for at in times))]
+        usual = fmean(sorted(gaps)[: int(0.99 * len(gaps))] or [1])
+        return [*(min(each, LONGEST_GAP * usual) for each in gaps), usual]
 
     @cached_property
     def prompt_tokens(self) -> float:

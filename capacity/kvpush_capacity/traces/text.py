@@ -16,16 +16,24 @@ _SPACED_WORDS = np.array([f" {word}" for word in WORDS], "S4")
 
 
 def messages_for(traced: TracedRequest, number: int) -> list[dict[str, str]]:
-    """`number` tells the request's own words from those of all others."""
+    """`number` tells the request's own words from those of all others. Roles alternate, as some templates demand."""
     messages: list[tuple[str, list[str]]] = []
     for span in traced.spans:
-        if span.role or not messages:
-            messages.append((span.role or "user", []))
-        messages[-1][1].append(_words((0, span.id % 2**64), span.tokens - MESSAGE_TOKENS * bool(span.role)))
+        last = messages[-1][0] if messages else ""
+        role = span.role or last or "user"
+        role = (
+            "user"
+            if (role == "system" and last not in ("", role)) or (role == "assistant" and last in ("", "system"))
+            else role
+        )
+        if role != last:
+            messages.append((role, []))
+        opens = bool(span.role) and role != last
+        messages[-1][1].append(_words((0, span.id % 2**64), span.tokens - MESSAGE_TOKENS * opens))
     own = traced.prompt_tokens - TEMPLATE_TOKENS - sum(span.tokens for span in traced.spans)
-    if not messages:
+    if not messages or messages[-1][0] != "user":
         messages.append(("user", []))
-    messages[-1][1].append(_words((1, number), max(0 if traced.spans else 1, own)))
+    messages[-1][1].append(_words((1, number), max(0 if messages[-1][1] else 1, own)))
     return [{"role": role, "content": "".join(parts).lstrip()} for role, parts in messages]
 
 

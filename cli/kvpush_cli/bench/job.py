@@ -46,6 +46,8 @@ def build_job(inference: Inference, router_template: Manifest, processes: int) -
         },
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if "cpu" in router.get("resources", {}).get("limits", {}):  # a ResourceQuota may demand one
+        container["resources"]["limits"]["cpu"] = str(1 + processes)
     pod = {name: value for name, value in template["spec"].items() if name not in FOR_ROUTERS_ALONE}
     pod |= {
         "containers": [container],

@@ -1,6 +1,7 @@
 """Calls the benchmark's agent. A port-forward breaks now and then, so each call is repeated while the pod runs."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from collections.abc import Awaitable, Callable
@@ -11,6 +12,7 @@ import msgspec
 from kvpush_capacity.bench import protocol
 from kvpush_capacity.bench.protocol import Outcome, Progress, Run, Setup
 from kvpush_capacity.errors import CapacityError
+from kvpush_common.kube import TRANSIENT_ERRORS
 from kvpush_common.logs import describe_error
 from kvpush_common.text import plain_text
 from kvpush_connector.contract import Identity
@@ -46,7 +48,10 @@ class Remote:
                         raise CapacityError(f"the routers' image may be of another version than this command: {said}")
                     return await response.read()
             except (aiohttp.ClientError, TimeoutError) as error:
-                if (why := await self._why_it_ended()) or time.monotonic() > until:
+                why = None
+                with contextlib.suppress(*TRANSIENT_ERRORS):  # it may be the API server that is away
+                    why = await self._why_it_ended()
+                if why or time.monotonic() > until:
                     raise CapacityError(
                         f"the pod that sends the load is lost: {why or describe_error(error)}"
                     ) from error

@@ -68,13 +68,13 @@ def run_bench(options: Options, page: Path | None, prints_json: bool) -> None:
         trouble = "it was interrupted"
     if (report := bench.report) and report.repeats:
         report.stopped = trouble
+        page.write_text(as_html(report), encoding="utf-8")  # first, since the terminal may be gone
         if prints_json:
             print(json.dumps({"verdict": verdict(report), "cautions": cautions(report), **as_json(report)}, indent=2))
         else:
             console = Console(highlight=False)
             console.width = console.width if console.is_terminal else 140
             console.print(draw(report))
-        page.write_text(as_html(report), encoding="utf-8")
         bench.console.print(Text(f"The report with plots is {page}"))
     if trouble:
         fail(f"the benchmark of {options.name} stopped: {trouble}" if report else trouble)
@@ -90,7 +90,8 @@ class Bench:
         task, options = asyncio.current_task(), self.options
         assert task
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a second one does not cut the clean-up short
-            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         async with AsyncExitStack() as stack:
             kube = await stack.enter_async_context(connect())
             running = await read_running(kube, options.name, options.namespace)
@@ -110,13 +111,15 @@ class Bench:
         options, spec, engines = self.options, running.inference.spec, running.engines
         if not (deployment := await kube.get(kinds.DEPLOYMENT, running.namespace, router_name(running.inference))):
             raise CapacityError(f"{options.name} has no routers. See: kvpush status {options.name}")
-        template, urls = deployment["spec"]["template"], [it.url for each in engines for it in each.endpoints if it.url]
+        gpus = {it.url: max(1, each.gpus / len(each.endpoints)) for each in engines for it in each.endpoints if it.url}
+        template, urls = deployment["spec"]["template"], list(gpus)
         setup = Setup(
             urls,
             [each.replace("$(POD_NAMESPACE)", running.namespace) for each in router_container(template)["args"]],
             max(1, deployment["spec"]["replicas"]),
             _tenants(load) if spec.router.tenant_keys_secret_ref else [],
             options.clients or math.ceil(len(urls) / ENDPOINTS_FOR_A_CLIENT),
+            gpus,
         )
         with self.console.status("Starting the pod that sends the load"):
             manifest = build_job(running.inference, template, setup.routers + setup.clients)

@@ -13,8 +13,8 @@ from kvpush_cli.bench.report import Report
 from kvpush_cli.bench.verdict import cautions, verdict
 
 LEGEND = (
-    "Each figure is the median of the repeats, with their range. Times are from the highest trial that passed, so each"
-    " system's are at its own rate."
+    "Each figure is the median of the repeats, with their range. A ratio is the geometric mean of each repeat's own."
+    " Times are from the highest trial that passed, so each system's are at its own rate."
 )
 
 
@@ -27,7 +27,7 @@ def rows(report: Report) -> list[list[str]]:
 
     def against_unsplit(system: System) -> str:
         it = None if system is System.UNSPLIT else report.compare(system, System.UNSPLIT)
-        return f"{it.ratio:.2f}" + " (noise)" * it.is_noise if it else "-"
+        return f"{it.ratio:.2f}" + (" (one repeat)" if it.low is None else " (noise)" * it.is_noise) if it else "-"
 
     return [
         ["", *(each.capitalize() for each in report.repeats)],

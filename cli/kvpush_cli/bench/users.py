@@ -22,7 +22,7 @@ class Users:
     async def refuse_if_any(self) -> None:
         demands = await asyncio.gather(*map(_demand, self._routers))
         self._counts = list(map(_requests, demands))
-        idle = [each.idle_seconds for each in demands if each.idle_seconds is not None and _requests(each)]
+        idle = [each.generating_idle_seconds for each in demands if each.generating_idle_seconds is not None]
         if idle and min(idle) < QUIET_SECONDS:
             raise CapacityError(
                 f"it is serving users: it has been idle for {min(idle):.0f} s, and not for {QUIET_SECONDS}. {ADVICE}"

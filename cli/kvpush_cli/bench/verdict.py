@@ -19,7 +19,8 @@ def verdict(report: Report) -> str:
         advice = ": try router.roles: Fixed" * (fixed.ratio > 1)
         sentences.append(f"Fixed roles serve {fixed.ratio:.2f} times the rate of the present settings{advice}.")
     ours = report.compare(System.CONFIGURED, System.UNSPLIT)
-    if not report.inference.spec.objectives.explicit() and (not ours or ours.is_noise or ours.ratio < 1):
+    has_won = (ours.ratio > 1 and not ours.is_noise) if ours else not any(report.good_rates(System.UNSPLIT))
+    if not report.inference.spec.objectives.explicit() and not (has_won and all(report.good_rates(System.CONFIGURED))):
         sentences.append("Its routers have no objectives to aim at, so set spec.objectives and run this again.")
     if any(_limited_by_generator(report)):
         sentences.insert(0, "The load generator was the limit, so this may say little about the engines.")
@@ -29,6 +30,11 @@ def verdict(report: Report) -> str:
 def _against_unsplit(report: Report) -> str:
     name, it = report.inference.name, report.compare(System.CONFIGURED, System.UNSPLIT)
     if it is None:
+        rates, others = report.good_rates(System.CONFIGURED), report.good_rates(System.UNSPLIT)
+        if all(rates) and not any(others):
+            return "kvpush wins. The same GPUs unsplit met the objectives at no rate."
+        if all(others) and not any(rates):
+            return f"Unsplit wins. As configured, {name} met the objectives at no rate."
         failed = [each for each in (System.CONFIGURED, System.UNSPLIT) if not all(report.good_rates(each))]
         return f"There is no ratio, because {' and '.join(failed)} met the objectives at no rate in some repeat."
     ratio = f"{it.ratio:.2f} times the rate of the same GPUs unsplit"
@@ -48,6 +54,9 @@ def cautions(report: Report) -> list[str]:
 def _cautions(report: Report) -> Iterator[str]:
     if report.stopped:
         yield f"It stopped early, and has only the repeats that it had finished: {plain_text(report.stopped)}"
+    spec = report.inference.spec
+    if not spec.has_one_role and spec.prefill.parallelism != spec.decode.parallelism:
+        yield "Unsplit used the engines as they are, and their sizes differ. `kvpush size` tries it with other sizes."
     if report.may_have_users:
         yield "Any users' requests took a share of the engines, and are not counted."
     if limited := list(_limited_by_generator(report)):

@@ -80,6 +80,8 @@ def _advise(question: Question) -> Advice:
         found = find_layouts(search, kinds, partial(can_pair, shape=shape), pool.map)
     resource = resource_for(inference, found[0].layout, objectives, load, rate)
     read_inference(resource, is_stored=True)
+    if (budget := spec.explicit().get("autoscaling", {}).get("maxGPUs")) and found[0].layout.gpus > budget:
+        warn(f"autoscaling.maxGPUs is raised from {budget} to {found[0].layout.gpus}, which the rate needs")
     return Advice(load, rate, objectives, found, resource, has_shape=bool(shape))
 
 
@@ -100,7 +102,8 @@ def _new(question: Question) -> Inference:
         "engine": {"image": ENGINE_IMAGE},
         "hardware": {"profile": question.profile},
     }
-    return read_inference({"metadata": {"name": name[:35].rstrip("-") or "model"}, "spec": spec})
+    metadata = {"name": name[:35].rstrip("-") or "model", "namespace": question.namespace}
+    return read_inference({"metadata": metadata, "spec": spec})
 
 
 def _shape(inference: Inference, given: str | None, is_needed: bool) -> ModelShape | None:

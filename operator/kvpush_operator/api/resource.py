@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -30,6 +30,7 @@ class Inference:
     namespace: str | None
     uid: str | None  # none for a resource that is not in a cluster
     spec: Spec
+    marks: Manifest = field(default_factory=dict, compare=False)  # its labels and annotations
 
 
 def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
@@ -53,7 +54,8 @@ def read_inference(manifest: Manifest, is_stored: bool = False) -> Inference:
     if problems := problems + list(rules.violations(spec, is_stored)):
         raise InvalidResource(problems)
     assert isinstance(metadata, dict) and isinstance(name, str)
-    return Inference(name, metadata.get("namespace"), metadata.get("uid"), spec)
+    marks = {each: metadata[each] for each in ("labels", "annotations") if metadata.get(each)}
+    return Inference(name, metadata.get("namespace"), metadata.get("uid"), spec, marks)
 
 
 def read_recovery(stored: Manifest) -> Recovery:

@@ -18,7 +18,7 @@ from yarl import URL
 from kvpush_common.logs import describe_error
 from kvpush_connector.internal_key import InternalKey
 from kvpush_router.clock import ResponsiveClock
-from kvpush_router.scheduling.quota import OPEN_SECONDS, QuotaLedger, Usage
+from kvpush_router.scheduling.quota import OPEN_SECONDS, Hearsay, QuotaLedger, Usage
 from kvpush_router.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class Message(msgspec.Struct):
     router: str
     version: int  # rises with each of its messages
     usages: dict[str, Usage]
+    of_silent: list[Hearsay] = []
 
 
 @dataclass
@@ -128,13 +129,16 @@ class PeerRouters:
             peer.is_being_called = False
 
     def _message(self, tenants: Collection[str]) -> bytes:
-        return msgspec.json.encode(
-            Message(self.own_id, next(self._versions), self._ledger.tell(tenants, time.monotonic()))
-        )
+        ledger, now = self._ledger, time.monotonic()
+        usages, of_silent = ledger.tell(tenants, now), ledger.tell_of_silent(tenants, now)
+        return msgspec.json.encode(Message(self.own_id, next(self._versions), usages, of_silent))
 
     def _hear(self, body: bytes) -> Message:
         message = msgspec.json.decode(body, type=Message)
         self._ledger.hear(message.router, message.version, message.usages, time.monotonic())
+        for each in message.of_silent:
+            if each.router != self.own_id:
+                self._ledger.hear_of_silent(each, time.monotonic())
         return message
 
     def _note_failure(self, url: str, peer: _Peer, error: Exception) -> None:

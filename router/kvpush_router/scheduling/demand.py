@@ -11,8 +11,8 @@ from kvpush_router.scheduling.request import RequestState
 
 class DemandMeter:
     def __init__(self) -> None:
-        self.counts, self.open_requests = Counter[str](), 0  # the first by the fields of `Demand`
-        self.last_ended_at: float | None = None
+        self.counts = Counter[str]()  # by the fields of `Demand`
+        self.open_requests, self.last_ended_at = Counter[bool](), dict[bool, float]()  # by whether they generate
 
     def count_ended(self, how: str) -> None:
         self.counts[f"{how}_requests"] += 1
@@ -21,8 +21,9 @@ class DemandMeter:
         self.counts.update(reused_tokens=reused, moved_prefix_tokens=moved, recomputed_tokens=recomputed)
 
     def report(self, now: float) -> Demand:
-        idle_seconds = None if self.last_ended_at is None else now - self.last_ended_at
-        return Demand(0.0 if self.open_requests else idle_seconds, **self.counts)
+        idle = {generates: now - at for generates, at in self.last_ended_at.items()}
+        idle |= dict.fromkeys(+self.open_requests, 0.0)
+        return Demand(min(idle.values(), default=None), **self.counts, generating_idle_seconds=idle.get(True))
 
 
 class MeteredDemand:
@@ -32,7 +33,7 @@ class MeteredDemand:
         self._meter, self._request, self._is_placed = meter, request, False
         self._tokens = request.facts.tokens_within(snapshot.most_tokens)  # no engine would compute more
         self._is_for_prefill = request.unsplit_reason is None
-        meter.open_requests += 1
+        meter.open_requests[request.facts.generates] += 1
         self._add(1, "queued", "unplaced")
 
     def note_placed(self, placement: Placement) -> None:
@@ -56,7 +57,8 @@ class MeteredDemand:
             counts["moved_tokens" if is_for_prefill else "decodes_own_tokens"] += new_tokens
 
     def end(self, now: float) -> None:
-        self._meter.open_requests, self._meter.last_ended_at = self._meter.open_requests - 1, now
+        self._meter.open_requests[self._request.facts.generates] -= 1
+        self._meter.last_ended_at[self._request.facts.generates] = now
         if not self._is_placed:
             self._add(-1, "queued")
 

@@ -5,7 +5,8 @@ and are corrected once it has ended. What a correction adds beyond the quota cou
 
 Routers tell each other their own use. Between two such exchanges, each may admit its even share of what was free. A
 claim beyond that stays *unconfirmed* until the others have been told of it, and have answered with their own. So two
-routers never both take the last room.
+routers never both take the last room. They also pass on what a router had used when it fell silent, or its successor
+would admit as much again.
 """
 
 import math
@@ -22,6 +23,7 @@ from kvpush_router.settings import Quota
 
 WINDOW_SECONDS = 60
 MOST_WINDOWS = 60  # for which a debt can count
+SILENT_SECONDS = 1.5  # without a message, after which a router's use is passed on
 OPEN_SECONDS = 5  # after which the open requests of a router that has fallen silent are taken to have ended
 
 
@@ -39,6 +41,15 @@ class Usage(msgspec.Struct):
     tokens: list[tuple[float, Count]]  # each with the seconds for which it still counts
     requests: Count
     unconfirmed: Amount  # which the others include
+
+
+class Hearsay(msgspec.Struct):
+    """One tenant's tokens on a router that has fallen silent, as of that router's last message."""
+
+    router: str
+    version: int
+    tenant: str
+    tokens: list[tuple[float, Count]]
 
 
 @dataclass(eq=False)
@@ -65,6 +76,16 @@ class _Book:
         if now - self.heard_at > OPEN_SECONDS:
             self.requests, self.unconfirmed = 0, Amount()
         return Amount(self.tokens.total(), self.requests)
+
+    def tokens_left(self, now: float) -> list[tuple[float, int]]:
+        return [(round(end - now, 2), tokens) for end, tokens in self.tokens.items() if tokens]
+
+
+def _by_end(left: list[tuple[float, int]], now: float) -> Counter[float]:
+    tokens = Counter[float]()
+    for seconds, count in left:
+        tokens[now + seconds] += count
+    return tokens
 
 
 class QuotaLedger:
@@ -153,9 +174,21 @@ class QuotaLedger:
         usages = {}
         for tenant in filter(self._own.__contains__, tenants):  # during a rollout, routers may know of other quotas
             (book := self._own[tenant]).used(now)
-            left = [(round(end - now, 2), tokens) for end, tokens in book.tokens.items() if tokens]
-            usages[tenant] = Usage(left, book.requests, book.unconfirmed)
+            usages[tenant] = Usage(book.tokens_left(now), book.requests, book.unconfirmed)
         return usages
+
+    def tell_of_silent(self, tenants: Collection[str], now: float) -> list[Hearsay]:
+        return [
+            Hearsay(router, book.version, tenant, book.tokens_left(now))
+            for tenant in filter(self._others.__contains__, tenants)
+            for router, book in self._others[tenant].items()
+            if now - book.heard_at > SILENT_SECONDS and book.used(now).tokens
+        ]
+
+    def hear_of_silent(self, it: Hearsay, now: float) -> None:
+        known = self._others.get(it.tenant, {}).get(it.router)
+        if it.tenant in self._others and not (known and known.version >= it.version):
+            self._others[it.tenant][it.router] = _Book(_by_end(it.tokens, now), heard_at=-math.inf, version=it.version)
 
     def untold(self, tenants: Collection[str]) -> dict[str, Amount]:
         return {tenant: self._untold[tenant] for tenant in tenants}
@@ -170,9 +203,7 @@ class QuotaLedger:
         for tenant in usages.keys() & self._others.keys():
             if (known := self._others[tenant].get(router)) and known.version > version:
                 continue
-            usage, tokens = usages[tenant], Counter[float]()
-            for seconds, count in usage.tokens:
-                tokens[now + seconds] += count
+            usage, tokens = usages[tenant], _by_end(usages[tenant].tokens, now)
             live = {
                 name: book
                 for name, book in self._others[tenant].items()

@@ -3,6 +3,7 @@
 import gzip
 import json
 import logging
+from itertools import combinations
 
 import pytest
 
@@ -58,6 +59,13 @@ def test_turns_become_a_session_and_other_conversations_share_only_what_they_rep
 def test_a_session_that_began_before_the_log_is_not_taken_for_a_new_prompt(tmp_path):
     load = read_load(str(saved(tmp_path, [line(1, 100_000, 99_200, "a"), line(9, 101_000, 100_000, "a")])))
     assert (load.prompt_tokens, load.new_tokens) == (100_500, 900)
+
+
+def test_such_sessions_share_their_system_prompt_and_not_each_others_history(tmp_path):
+    old = [line(n, 51_200, 50_000, f"old {n}") for n in range(3)]
+    load = read_load(str(saved(tmp_path, [*old, line(5, 2400, 2048, "new")])))
+    assert {shared_tokens(one.traced, other.traced) for one, other in combinations(load.requests, 2)} == {2048}
+    assert [each.old_tokens for each in load.requests] == [50_000, 50_000, 50_000, 2048]
 
 
 def test_requests_that_overlap_are_no_turns_of_one_session(tmp_path):

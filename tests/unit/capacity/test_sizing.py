@@ -104,7 +104,7 @@ class Known(Predictor):
         return Prediction(layout, layout.engines**1.2, Limit.TOKENS, layout)
 
 
-@pytest.mark.parametrize(("rate", "engines"), [(0.5, 2), (3, 3), (3.5, 4), (10, 8), (100, 73)])
+@pytest.mark.parametrize(("rate", "engines"), [(0.5, 2), (3, 3), (3.5, 4), (10, 8), (100, 74)])
 @pytest.mark.parametrize("guess", [0.3, 3])
 def test_the_fewest_engines_are_found_from_any_guess_and_a_large_fleet_is_multiplied(rate, engines, guess):
     best = Search(Known(even_load(9, 9), Objectives(), Roles.FLEXIBLE), rate).cheapest_of(
@@ -132,9 +132,12 @@ def test_objectives_that_no_idle_engine_meets_are_named():
 @pytest.mark.parametrize("prefills", [0, 30])
 def test_the_resource_keeps_all_else_and_stays_valid(prefills):
     roles = {role: {"autoscaling": {"minReplicas": 2, "maxReplicas": 4}, "args": ["--max-num-seqs=9"]} for role in Role}
-    given = read_inference(resource(**roles, autoscaling={"maxGPUs": 8}, router={"fallbackPolicy": "Fail"}))
+    given = resource(**roles, autoscaling={"maxGPUs": 8}, router={"fallbackPolicy": "Fail"})
+    given["metadata"] |= {"labels": {"team": "a"}, "annotations": {"kubectl.kubernetes.io/restartedAt": "now"}}
     layout = Layout(KIND, prefills, Kind(2, 2, 1, PACED), 40)
-    spec = read_inference(resource_for(given, layout, Objectives(), read_load("chat"), 500)).spec
+    sized = read_inference(resource_for(read_inference(given), layout, Objectives(), read_load("chat"), 500))
+    spec = sized.spec
+    assert sized.marks == {"labels": {"team": "a"}}
     assert (spec.prefill.replicas, spec.decode.parallelism.tensor, spec.decode.autoscaling.max_replicas) == (
         prefills,
         2,

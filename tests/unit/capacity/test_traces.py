@@ -9,7 +9,7 @@ import pytest
 from kvpush_capacity.errors import CapacityError
 from kvpush_capacity.goodput import Objectives, Served
 from kvpush_capacity.traces.files import read_trace
-from kvpush_capacity.traces.requests import TracedRequest
+from kvpush_capacity.traces.requests import Span, TracedRequest
 from kvpush_capacity.traces.sessions import trace_of
 from kvpush_capacity.traces.synthetic import Workload
 from kvpush_capacity.traces.text import messages_for, prompt_for
@@ -122,3 +122,10 @@ def test_a_bad_session_is_refused_with_the_cause(tmp_path, text, cause):
         some_sessions(tmp_path, 1, 9, 1000)
     with pytest.raises((CapacityError, LabError), match="neither a folder nor a whole tar archive"):
         some_sessions(tmp_path / "a.json", 1, 9, 1000)
+
+
+def test_messages_take_turns_whatever_the_spans_say():
+    roles = "system", "assistant", "user", "user", "system", "assistant"
+    messages = messages_for(TracedRequest(0, 414, 1, tuple(Span(n, 64, role) for n, role in enumerate(roles))), 0)
+    assert [each["role"] for each in messages] == ["system", "user", "assistant", "user"]
+    assert all(each["content"] for each in messages)

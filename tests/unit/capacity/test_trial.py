@@ -31,10 +31,19 @@ def test_a_trial_keeps_the_bursts_and_has_sizes_from_all_over_the_load():
     load = Load.of("day", [TracedRequest(n // 10 * 60 + n % 10, 100 if n < 2000 else 900, 9) for n in range(4000)])
     trial = draw_trial(load, AIMS, 4, 64, seed=1)
     gaps = sorted(b.at - a.at for a, b in zip(trial.requests, trial.requests[1:], strict=False))
-    assert len(trial.requests) == 256 and gaps[-1] == pytest.approx(51 * gaps[0])
+    assert len(trial.requests) == 256 and gaps[-1] == pytest.approx(51 * gaps[115], rel=0.2)
     assert fmean(each.prompt_tokens for each in trial.requests) == pytest.approx(500, rel=0.1)
     assert all(16 <= trial.requests[place].at <= 64 - 6.4 for place in trial.counted)
     assert trial == draw_trial(load, AIMS, 4, 64, seed=1) != draw_trial(load, AIMS, 4, 64, seed=2)
+
+
+@pytest.mark.parametrize(
+    "time_of", [lambda n: n + 86_400 * (n // 500), lambda n: n // 500 * 60], ids=["nights", "minutes"]
+)
+def test_long_lulls_and_a_coarse_clock_make_no_bursts(time_of):
+    load = Load.of("days", [TracedRequest(time_of(n), 100, 9) for n in range(2000)])
+    for seed in range(8):
+        assert len(draw_trial(load, AIMS, 10, 60, seed).counted) == pytest.approx(0.65 * 600, rel=0.15)
 
 
 def test_a_load_that_is_too_short_is_repeated_with_other_words_but_the_same_system_prompt():

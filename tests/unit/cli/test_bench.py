@@ -12,7 +12,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from kvpush_capacity.bench import agent
 from kvpush_capacity.bench.chats import Chat, send_chat
-from kvpush_capacity.bench.protocol import Outcome, Seen, System
+from kvpush_capacity.bench.protocol import Outcome, Seen, Setup, System
 from kvpush_capacity.bench.results import Repeat, sum_up
 from kvpush_capacity.bench.routers import args_for
 from kvpush_capacity.errors import CapacityError
@@ -21,7 +21,7 @@ from kvpush_capacity.rate_search import RateSearch
 from kvpush_capacity.traces.load import Load
 from kvpush_capacity.traces.requests import TracedRequest
 from kvpush_capacity.trial import draw_trial
-from kvpush_cli.bench import users
+from kvpush_cli.bench import remote, users
 from kvpush_cli.bench.job import build_job, router_container
 from kvpush_cli.bench.page import as_html
 from kvpush_cli.bench.report import Report, as_json
@@ -59,6 +59,7 @@ def report_of(ours, theirs, busiest_client=0.1, late_seconds=0):
         ((4, 8, 6), (5, 5, 5), "within the noise"),
         ((5.1, 5.1, 5.1), (5, 5, 5), "within the noise"),
         ((9,), (3,), "One repeat cannot tell"),
+        ((5, 5), (0, 0), "kvpush wins. The same GPUs unsplit met the objectives at no rate"),
         ((5, 5), (0, 4), "unsplit met the objectives at no rate"),
     ],
 )
@@ -108,6 +109,22 @@ async def serve(path, handler):
     return TestClient(TestServer(app))
 
 
+async def test_a_call_to_the_agent_outlasts_an_api_server_that_is_away(monkeypatch):
+    async def is_away():
+        await server.start_server()
+        raise aiohttp.ClientConnectionError
+
+    async def no_engines(_):
+        return web.json_response([])
+
+    monkeypatch.setattr(remote, "RETRY_SECONDS", 0)
+    (app := web.Application()).router.add_put("/engines", no_engines)
+    server = TestServer(app, port=free_port())
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{server.port}") as http:
+        assert await remote.Remote(http, is_away).set_up(Setup([], [], 1, [], 1)) == []
+    await server.close()
+
+
 async def test_users_are_seen_before_and_during_a_benchmark_and_health_checks_are_not(monkeypatch):
     monkeypatch.setattr(users, "WATCH_SECONDS", 0.01)
 
@@ -115,10 +132,10 @@ async def test_users_are_seen_before_and_during_a_benchmark_and_health_checks_ar
         return web.Response(body=msgspec.json.encode(RouterReport(demand=demand)))
 
     async with await serve(REPORT_ROUTE, account) as router:
-        watch, demand = users.Users([router]), Demand(5, placed_requests=1)
+        watch, demand = users.Users([router]), Demand(placed_requests=1, generating_idle_seconds=5)
         with pytest.raises(CapacityError, match=r"idle for 5 s.*--while-serving"):
             await watch.refuse_if_any()
-        for demand in (Demand(0), Demand(61, placed_requests=1)):  # noqa: B007
+        for demand in (Demand(0), Demand(0, placed_requests=1, generating_idle_seconds=61)):  # noqa: B007
             await watch.refuse_if_any()
         demand = Demand(0, placed_requests=2)
         with pytest.raises(CapacityError, match="a user's request has come"):

@@ -157,3 +157,14 @@ def test_routers_are_found_at_their_plain_port_even_while_they_drain():
     ]
     slices = [{"endpoints": endpoints, "ports": [{"name": "https", "port": 8000}]}, {"endpoints": None, "ports": None}]
     assert routers_in(slices) == {"http://[::1]:8001": True, "http://10.0.0.2:8001": False}
+
+
+def test_a_successor_learns_what_a_router_had_used_from_the_one_that_is_left():
+    gone, left, successor = (QuotaLedger({"a": Quota(1000, None)}) for _ in range(3))
+    assert gone.try_claim(Claim("a", Amount(600, 1)), 0)
+    left.hear("gone", 1, gone.tell(["a"], 0), 0)
+    assert not left.tell_of_silent(["a"], 1)
+    for now in (2, 30):  # it is heard again and again, and passed back
+        successor.hear_of_silent(*left.tell_of_silent(["a"], now), now)
+        left.hear_of_silent(*successor.tell_of_silent(["a"], now), now)
+    assert [successor.try_claim(Claim("a", Amount(600, 1)), now) for now in (59, 61)] == [False, True]
