@@ -59,9 +59,10 @@ class Chat:
 
 def chat(api: Any, model: str, prompt: str, tokens: int = ANSWER_TOKENS) -> Chat:
     it, messages = Chat(model, prompt, time.monotonic()), [{"role": "user", "content": prompt}]
+    session = {"X-Session-ID": str(it.began)}  # or these few prompts might all belong to one zone
     try:
         response = api.chat.completions.with_raw_response.create(
-            model=model, messages=messages, max_tokens=tokens, temperature=0, stream=True
+            model=model, messages=messages, max_tokens=tokens, temperature=0, stream=True, extra_headers=session
         )
         it.engine, it.retries = response.headers.get("X-KVPush-Engine", ""), response.retries_taken
         for event in response.parse():

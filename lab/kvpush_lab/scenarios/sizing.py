@@ -46,7 +46,7 @@ CONFIGS: dict[Profile, dict[str, Any]] = {
     | {"max_position_embeddings": 131072, "quantization_config": {"quant_method": "mxfp4"}}
     | {"num_local_experts": 128, "num_experts_per_tok": 4, "layer_types": ["full_attention", "sliding_attention"] * 18},
 }
-RATES = {Shape.CHAT: 420, Shape.CODE: 220, Shape.AGENTS: 18}  # for which the 70B needs about 64 engines
+RATES = {Shape.CHAT: 420, Shape.CODE: 155, Shape.AGENTS: 45}  # for which the 70B needs about 64 engines
 USUAL_LINES = 10_000
 INVARIANTS = {"fewest_engines": (">=", 56)}
 TARGETS = {"slowest_seconds": ("<=", 60), "worst_met_at_full_size": (">=", 0.9), "ten_times_the_trace": ("<=", 13)}
