@@ -276,6 +276,9 @@ def model_router(
     host: Annotated[str, Option(help="The address to listen on; empty means all.")] = Settings.host,
     port: Annotated[int, Option(min=1, max=65535)] = Settings.port,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish on SIGTERM.")] = Settings.drain_seconds,
+    body_memory_mib: Annotated[
+        int, Option(min=128, envvar="KVPUSH_BODY_MEMORY_MIB", help="For all the requests that it holds.")
+    ] = Settings.body_memory_mib,
     log_level: LogLevel = LogLevel.INFO,
 ) -> None:
     """Serve several models, or several zones, at one base URL. Each request goes to the model that it names."""
@@ -283,7 +286,7 @@ def model_router(
     from kvpush_cli.router import route_by_model
 
     configure_logging(log_level)
-    route_by_model(Settings(host=host, port=port, drain_seconds=drain_timeout), model)
+    route_by_model(Settings(host=host, port=port, drain_seconds=drain_timeout, body_memory_mib=body_memory_mib), model)
 
 
 @app.command()

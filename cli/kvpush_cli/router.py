@@ -18,6 +18,8 @@ from kvpush_router.main import run, run_model_router
 from kvpush_router.router import Router
 from kvpush_router.settings import Quota, Settings
 
+LOOPBACK = "127.0.0.1", "::1", "localhost"
+
 
 def read_by_tenant(flag: str, given: list[str] | None) -> dict[str, int]:
     numbers = {}
@@ -70,6 +72,8 @@ def run_router(
     members, peer_urls = engine_urls(prefill, decode), list(map(base_url, peers))
     if settings.internal_key and (named := next(filter(_has_host_name, [*members, *peer_urls]), None)):
         fail(f"with an internal key, tokens are tied to each server's own IP address, so give that and not {named}")
+    if not settings.internal_key and (far := next((it for it in peer_urls if URL(it).host not in LOOPBACK), None)):
+        fail(f"the peer {far} would refuse this router's counts. Give all routers the same --internal-key-file")
 
     async def follow_members(router: Router) -> None:
         if instance:

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import cast
@@ -37,9 +37,9 @@ from kvpush_router.http.headers import session_in
 from kvpush_router.http.limits.connections import Connections, announce_closing, claim_connection, track_requests
 from kvpush_router.http.limits.loop_budget import LoopBudget
 from kvpush_router.http.limits.parser import Parser
-from kvpush_router.http.limits.upload import receive_body
+from kvpush_router.http.limits.upload import LARGE_BYTES, receive_body
 from kvpush_router.http.listening import READ_BUFFER_BYTES, listen, server_of
-from kvpush_router.settings import MAX_HEADER_BYTES, Settings
+from kvpush_router.settings import MAX_BODY_BYTES, MAX_HEADER_BYTES, Settings
 from kvpush_router.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,28 @@ KEY_CHECK_PATH = "/v1/kvpush-key-check"  # a router answers 401 or 404 to what i
 # These describe one connection, or a body as it was before it was decompressed.
 OWN_HEADERS = {"connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect", "host", "date"}
 BODY_HEADERS = {"content-length", "content-encoding"}
+UNREACHABLE = "The model's routers do not answer. Try again shortly."
+KEY_GROUPS = 1024  # the budget keeps a count for each, and clients may send any number of wrong keys
 Models = Mapping[str, Sequence[str]]  # the URLs of the Services that serve each
+
+
+class _Body:
+    """Once sent, it is kept only in case another resource must be asked, and gives way if memory is short."""
+
+    def __init__(self, pieces: Pieces, lease: Lease) -> None:
+        self.pieces, self._lease = pieces, lease
+
+    def hold(self) -> bool:
+        """Says whether it is still there."""
+        self._lease.make_required()
+        return bool(self.pieces)
+
+    async def read(self) -> AsyncIterator[bytes]:
+        for piece in filter(None, self.pieces):
+            yield piece
+        if self._lease.size:  # and the request has not ended meanwhile
+            self._lease.make_required()
+            self._lease.make_optional(self.pieces.clear)
 
 
 class ModelRouter:
@@ -90,22 +111,28 @@ class ModelRouter:
         except Refusal as refusal:
             if http.writer.output_size and http.transport:  # the drain has run out in the middle of an answer
                 http.transport.abort()
-            response = error_response(refusal.status, str(refusal))
+            response = error_response(refusal.status, str(refusal), await self._cors_headers(http))
         if self.drain.has_begun:
             response.force_close()
         return response
 
     async def _by_model(self, codec: Codec, http: web.Request) -> web.StreamResponse:
-        lease = Lease(self._budget)
+        """A large body needs a key before it gets room, and one key's bodies get only a part of that."""
+        is_large = (http.content_length or MAX_BODY_BYTES) > LARGE_BYTES or "Content-Encoding" in http.headers
+        if is_large:
+            await self._need_key(http)
+        key = http.headers.get("Authorization") or http.headers.get("X-Api-Key")
+        lease = Lease(self._budget, str(hash(key) % KEY_GROUPS) if key else "")
         try:
             body = await receive_body(http, lease, self.clock, self._loop_budget, self._settings)
             summary, _ = await self.parser.parse(codec, list(body), Envelope(session=session_in(http)))
             if (model := summary.model) is None or model not in self._models:
+                await self._need_key(http)
                 what = "The request names no model" if model is None else f"The model {model[:100]!r} does not exist"
                 raise BadRequest(f"{what}. /v1/models lists them.", 400 if model is None else 404)
             prefix = summary.facts.prefix
             urls = self._backends.in_order(self._models[model], prefix.session or prefix.own_anchor, time.monotonic())
-            answer = await self._ask(urls, http, body)
+            answer = await self._ask(urls, http, _Body(body, lease))
             body.clear()
         finally:
             lease.release()
@@ -113,50 +140,78 @@ class ModelRouter:
 
     async def _by_stored_id(self, http: web.Request) -> web.StreamResponse:
         """A stored response is asked for with no model, so each resource that takes the key is asked in turn."""
-        urls, _ = await self._taking_the_key(http)
+        urls, lost = await self._taking_the_key(http)
         for url in urls:
-            if (answer := await self._ask([url], http)).status != 404:
+            if (answer := await self._ask([url], http)).status not in (404, 503):
                 return await self._pass_on(answer, http)
+            lost += [url] * (answer.status == 503)
             answer.close()
-        raise BadRequest("No response has that id.", 404)
+        raise Unservable(UNREACHABLE) if lost else BadRequest("No response has that id.", 404)
 
     async def _list(self, http: web.Request) -> web.StreamResponse:
-        urls, cors = await self._taking_the_key(http)
+        urls, lost = await self._taking_the_key(http)
         entry = {"object": "model", "created": self._started_at, "owned_by": "kvpush"}
         models = {name: {"id": name, **entry} for name, own in self._models.items() if not set(own).isdisjoint(urls)}
         if (wanted := http.match_info.get("model")) and wanted not in models:
+            if not set(lost).isdisjoint(self._models.get(wanted, ())):
+                raise Unservable(UNREACHABLE)
             raise BadRequest(f"The model {wanted[:100]!r} does not exist.", 404)
-        return web.json_response(
-            models[wanted] if wanted else {"object": "list", "data": [*models.values()]}, headers=cors
-        )
+        listed = models[wanted] if wanted else {"object": "list", "data": [*models.values()]}
+        return web.json_response(listed, headers=await self._cors_headers(http))
 
     async def _unlisted(self, http: web.Request) -> web.StreamResponse:
         if http.method == "OPTIONS":  # a browser's preflight, which names no model
             return await self._pass_on(await self._ask(self._urls, http), http)
         raise BadRequest("The model router does not serve this route.", 404)
 
-    async def _taking_the_key(self, http: web.Request) -> tuple[list[str], dict[str, str]]:
-        """Returns the resources that accept the client's key, and the first one's CORS headers."""
+    async def _taking_the_key(self, http: web.Request) -> tuple[list[str], list[str]]:
+        """Returns the resources that accept the client's key, and those that do not answer."""
+        answers = await asyncio.gather(*(self._check_key(url, http) for url in self._urls))
+        statuses = {url: answer and answer.status for url, answer in zip(self._urls, answers, strict=True)}
+        lost = [url for url, status in statuses.items() if not status]
+        if not (taking := [url for url, status in statuses.items() if status and status != 401]):
+            raise Unservable(UNREACHABLE) if lost else BadRequest(KEY_NEEDED, 401)
+        return taking, lost
 
-        async def check(url: str) -> aiohttp.ClientResponse | None:
-            try:
-                async with (
-                    self.clock.timeout(CONNECT_SECONDS),
-                    self._session.get(url + KEY_CHECK_PATH, headers=_for_routers(http)) as answer,
-                ):
+    async def _need_key(self, http: web.Request) -> None:
+        if not await self._first_check(http, lambda answer: answer.status != 401):
+            await self._taking_the_key(http)  # which raises the right error
+
+    async def _cors_headers(self, http: web.Request) -> dict[str, str]:
+        """Returns a resource's, for an answer of its own."""
+        answer = await self._first_check(http, lambda _: True) if "Origin" in http.headers else None
+        headers = answer.headers.items() if answer else ()
+        return {name: value for name, value in headers if name.startswith(("Access-Control-", "Vary"))}
+
+    async def _first_check(
+        self, http: web.Request, will_do: Callable[[aiohttp.ClientResponse], bool]
+    ) -> aiohttp.ClientResponse | None:
+        """It does not wait for the others, since one may be lost."""
+        checks = [asyncio.ensure_future(self._check_key(url, http)) for url in self._urls]
+        try:
+            for check in asyncio.as_completed(checks):
+                if (answer := await check) and will_do(answer):
                     return answer
-            except (aiohttp.ClientError, TimeoutError):
-                return None
+            return None
+        finally:
+            for each in checks:
+                each.cancel()
 
-        answers = dict(zip(self._urls, await asyncio.gather(*map(check, self._urls)), strict=True))
-        if not (taking := {url: answer for url, answer in answers.items() if answer and answer.status != 401}):
-            raise BadRequest(KEY_NEEDED, 401) if all(answers.values()) else Unservable("No model can be reached.")
-        headers = next(iter(taking.values())).headers
-        return list(taking), {name: it for name, it in headers.items() if name.startswith(("Access-Control-", "Vary"))}
+    async def _check_key(self, url: str, http: web.Request) -> aiohttp.ClientResponse | None:
+        try:
+            async with (
+                self.clock.timeout(CONNECT_SECONDS),
+                self._session.get(url + KEY_CHECK_PATH, headers=_for_routers(http)) as answer,
+            ):
+                return answer
+        except (aiohttp.ClientError, TimeoutError):
+            return None
 
-    async def _ask(self, urls: Sequence[str], http: web.Request, body: Pieces | None = None) -> aiohttp.ClientResponse:
+    async def _ask(self, urls: Sequence[str], http: web.Request, body: _Body | None = None) -> aiohttp.ClientResponse:
         """Asks each in turn, until one can serve. The last one's 503 is passed on, since it says why none could."""
         for place, url in enumerate(urls, 1):
+            if body and not body.hold():
+                break
             try:
                 answer = await self._send(url, http, body)
             except aiohttp.ClientError as error:
@@ -168,23 +223,18 @@ class ModelRouter:
                     return answer
                 answer.close()
             self._backends.note_failure(url, time.monotonic())
-        raise Unservable("The model's routers do not answer. Try again shortly.")
+        raise Unservable(UNREACHABLE)
 
-    async def _send(self, url: str, http: web.Request, body: Pieces | None) -> aiohttp.ClientResponse:
+    async def _send(self, url: str, http: web.Request, body: _Body | None) -> aiohttp.ClientResponse:
         """A Service may still list a router that has just died, so a connection that is refused is made again."""
-
-        async def pieces() -> AsyncIterator[bytes]:
-            for piece in filter(None, body or ()):
-                yield piece
-
         target, headers = URL(url + http.rel_url.raw_path_qs, encoded=True), _for_routers(http)
         if body:
-            headers["Content-Length"] = str(sum(map(len, body)))
+            headers["Content-Length"] = str(sum(map(len, body.pieces)))
         send = partial(self._session.request, http.method, target, headers=headers, allow_redirects=False)
         for _ in range(CONNECT_TRIES - 1):
             with suppress(aiohttp.ClientConnectorError):
-                return await send(data=pieces() if body else None)
-        return await send(data=pieces() if body else None)
+                return await send(data=body and body.read())
+        return await send(data=body and body.read())
 
     async def _pass_on(self, answer: aiohttp.ClientResponse, http: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(status=answer.status, headers=_without(answer.headers, OWN_HEADERS))

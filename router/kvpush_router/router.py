@@ -103,6 +103,7 @@ class Router:
             self.supervisor.keep_running("prober", self.prober.run)
 
     async def close(self) -> None:
+        await self.peers.take_leave()
         await self.supervisor.close()
         await self._parser.close()
         await self._tracing.close()
@@ -130,6 +131,7 @@ class Router:
             new_generation,
             ModelLists(self._context.client, self.fleet),
             lambda: self.fleet.is_suspended,
+            lambda: self.fleet.is_stopped,
         )
         server.add_to(app)
         return app

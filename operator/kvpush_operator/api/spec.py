@@ -240,7 +240,7 @@ class Tenant(Part):
     weight: Annotated[Int, Field(ge=1, le=10_000)] = 1
     """Its share of the tokens, beside the others' weights, while several tenants want more than there is."""
     tokens_per_minute: Annotated[Int, Field(ge=1, le=2_000_000_000)] | None = None
-    """The most tokens of prompts and answers that it gets in any minute, over all routers. More get 429."""
+    """Its tokens of prompts and answers a minute, over all routers. More get 429. An overrun is paid back later."""
     max_concurrent_requests: Annotated[Int, Field(ge=1, le=1_000_000)] | None = None
     """The most requests that it may have open at once, over all routers, queued ones included. More get 429."""
 

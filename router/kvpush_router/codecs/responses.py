@@ -41,6 +41,7 @@ class ResponsesCodec(_ResponsesEvents, GeneratingCodec):
         facts = super().read(body, envelope)
         facts.stored_id = _attempt_id(body.value("previous_response_id"))
         facts.may_be_stored = body.value("store") is not False
+        facts.is_background = bool(body.value("background"))
         return facts
 
     def read_prompt(self, body: Body) -> Prompt:

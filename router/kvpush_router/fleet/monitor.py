@@ -87,6 +87,11 @@ class Fleet:
         return self._snapshots.intent.is_suspended
 
     @property
+    def is_stopped(self) -> bool:
+        """Whether it has no engines, on purpose."""
+        return (self.is_suspended or self._snapshots.intent.is_asleep) and not self.usable
+
+    @property
     def plan(self) -> Plan | None:
         return self._snapshots.plan
 

@@ -52,6 +52,7 @@ class Server:
     new_generation: Callable[[ApiRequest, Lease, Record], Generation]
     model_lists: ModelLists
     is_suspended: Callable[[], bool]
+    is_stopped: Callable[[], bool]
 
     def add_to(self, app: web.Application) -> None:
         """The last route catches every other path, so call this after adding any others."""
@@ -77,6 +78,8 @@ class Server:
                 lease = Lease(self.budget, record.tenant)  # for its body, and later its journal
                 async with self.drain.request():
                     request = await self._read(route, http, record, lease)
+                    if request.facts.stored_id and not request.facts.generates and self.is_stopped():
+                        raise BadRequest("No response has that id, since the engines have been stopped.", 404)
                     claim = await self._check_quota(request, record)
                     if request.is_streamed and (seconds := self.options.current.keep_alive_seconds):
                         reply.start_keep_alives(seconds)

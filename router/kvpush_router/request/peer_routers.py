@@ -75,6 +75,10 @@ class PeerRouters:
             self._woken.set()
             await self._next_round.wait()
 
+    async def take_leave(self) -> None:
+        """Tells the others that its last requests have ended, and what they used."""
+        await self._round(self._ledger.quotas)
+
     def answer(self, body: bytes) -> bytes:
         """Raises msgspec.DecodeError."""
         return self._message(self._hear(body).usages)

@@ -4,14 +4,17 @@ import asyncio
 import random
 import time
 
-from kvpush_router.errors import OverQuota
+from kvpush_router.errors import BadRequest, OverQuota
 from kvpush_router.request.peer_routers import PeerRouters
+from kvpush_router.scheduling.fair_share import FIRST_GUESS_TOKENS
 from kvpush_router.scheduling.quota import Amount, Claim, QuotaLedger
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.scheduling.scheduler import Scheduler
 
 # Two routers may both withdraw their claims to the last room. Each then tries again after a random pause.
 TRIES, LONGEST_PAUSE_SECONDS = 5, 0.06
+CLEARLY_MORE = 1.25  # than the quota, by an estimate
+FIRST_SHARE = 0.05  # of the quota, which an answer may claim until a tenant's usual one is known
 
 
 class QuotaGate:
@@ -22,6 +25,8 @@ class QuotaGate:
         """Raises OverQuota. Close and settle the claim, if there is one."""
         if not (facts.generates and facts.tenant in self.ledger.quotas):
             return None
+        if facts.is_background:
+            raise BadRequest("A tenant with a quota cannot have background responses, since they cannot be counted.")
         claim, tries = self._claim_for(facts), 0
         while not await self._try(claim):
             tries += 1
@@ -53,9 +58,11 @@ class QuotaGate:
         if not (limit := self.ledger.quotas[facts.tenant].tokens_per_minute):
             return Claim(facts.tenant, Amount(0, 1))
         prompt = round(self._scheduler.placer.estimates.tokens_of(facts))
-        if prompt > limit:
+        if min(prompt, facts.tokens) > CLEARLY_MORE * limit:  # the first is learned from other tenants' text too
             message = f"The prompt has about {prompt:,} tokens, which is more than the quota of {limit:,} a minute."
             raise OverQuota(message, {"X-Should-Retry": "false", **self.ledger.headers(facts.tenant, time.monotonic())})
         usual = self._scheduler.fair_share.usual_answer_tokens(facts.tenant)
+        if usual is None:
+            usual = min(facts.most_answer_tokens or FIRST_GUESS_TOKENS, max(FIRST_GUESS_TOKENS, FIRST_SHARE * limit))
         answer = facts.sequences * min(usual, facts.most_answer_tokens or usual)
         return Claim(facts.tenant, Amount(min(limit, round(prompt + answer)), 1))

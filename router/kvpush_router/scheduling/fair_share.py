@@ -16,14 +16,15 @@ from dataclasses import dataclass
 BURST_TOKENS = 8192  # the most that a tenant can be owed
 DEBT_TOKENS = 32_768  # about the most that it can owe
 FIRST_GUESS_TOKENS = 128  # of a new tenant's answers
-GUESS_STEP = 0.1  # how far each answer moves that guess
+GUESS_STEP = 0.1  # how far each answer moves that guess, once there have been a few
 
 
 @dataclass(slots=True)
 class Account:
     weight: float
     standing: float
-    answer_tokens: float = FIRST_GUESS_TOKENS
+    answer_tokens: float = FIRST_GUESS_TOKENS  # of each sequence
+    answers: int = 0
 
 
 class FairShare:
@@ -38,8 +39,9 @@ class FairShare:
     def standing(self, tenant: str) -> float:
         return self._account(tenant).standing
 
-    def usual_answer_tokens(self, tenant: str) -> float:
-        return self._account(tenant).answer_tokens
+    def usual_answer_tokens(self, tenant: str) -> float | None:
+        """Is None until an answer of its has ended."""
+        return account.answer_tokens if (account := self._account(tenant)).answers else None
 
     def is_owed(self, tenant: str) -> bool:
         return self.standing(tenant) < self._level
@@ -51,13 +53,15 @@ class FairShare:
         account.standing += (tokens := prompt_tokens + sequences * account.answer_tokens) / account.weight
         return tokens
 
-    def correct(self, tenant: str, charged: float, prompt_tokens: int, answer_tokens: int) -> None:
+    def correct(self, tenant: str, charged: float, prompt_tokens: int, answer_tokens: int, sequences: int = 1) -> None:
         account = self._account(tenant)
         tokens, standing = prompt_tokens + answer_tokens, account.standing
         highest = max(standing, self._level + (DEBT_TOKENS + tokens) / account.weight)
         account.standing = min(standing + (tokens - charged) / account.weight, highest)
         if answer_tokens:
-            account.answer_tokens += GUESS_STEP * (answer_tokens - account.answer_tokens)
+            account.answers += 1
+            step = max(GUESS_STEP, 1 / account.answers)
+            account.answer_tokens += step * (answer_tokens / max(1, sequences) - account.answer_tokens)
 
     def _account(self, tenant: str) -> Account:
         if (account := self._accounts.get(tenant)) is None:

@@ -82,7 +82,8 @@ class RequestHandle:
     def correct_charge(self, prompt_tokens: int, answer_tokens: int) -> None:
         """Replaces the guess that its tenant was charged. An engine's counts may come after `close`."""
         if self._charged_tokens:
-            self._fair_share.correct(self.request.facts.tenant, self._charged_tokens, prompt_tokens, answer_tokens)
+            facts = self.request.facts
+            self._fair_share.correct(facts.tenant, self._charged_tokens, prompt_tokens, answer_tokens, facts.sequences)
             self._queue.wake_first()
 
     def close(self, now: float, has_left: bool = False) -> None:

@@ -1,7 +1,8 @@
 """Keeps one router's count of what each tenant with a quota has used, on all routers.
 
 A request *claims* its tokens before it is admitted: its prompt's, and a guess at its answer's. They count for a minute,
-and are corrected once it has ended. What a correction adds beyond the quota counts for longer, so it is paid back.
+and are corrected once it has ended. What a correction adds beyond the quota is a debt. It counts until there is room
+for it, and then for its minute, so it is paid back once.
 
 Routers tell each other their own use. Between two such exchanges, each may admit its even share of what was free. A
 claim beyond that stays *unconfirmed* until the others have been told of it, and have answered with their own. So two
@@ -22,7 +23,7 @@ from kvpush_router.errors import OverQuota
 from kvpush_router.settings import Quota
 
 WINDOW_SECONDS = 60
-MOST_WINDOWS = 60  # for which a debt can count
+LONGEST_DEBT_SECONDS, DEBT_PARTS = 3600, 10  # a debt is booked in parts of the quota
 SILENT_SECONDS = 1.5  # without a message, after which a router's use is passed on
 OPEN_SECONDS = 5  # after which the open requests of a router that has fallen silent are taken to have ended
 
@@ -134,9 +135,10 @@ class QuotaLedger:
             book.tokens[claim.ends_at] += more
         limit, used = self.quotas[claim.tenant].tokens_per_minute, self._used(claim.tenant, now).tokens
         while limit and more > 0:
-            windows = min(MOST_WINDOWS, 1 + used // limit)
-            part = more if windows == MOST_WINDOWS else min(more, windows * limit - used)
-            book.tokens[round(now + windows * WINDOW_SECONDS)] += part
+            part = min(more, max(limit - used, limit // DEBT_PARTS, 1))
+            wait = self._seconds_to_free(claim.tenant, used + part - limit, now) if used + part > limit else 0
+            part = more if wait >= LONGEST_DEBT_SECONDS else part
+            book.tokens[round(now + min(wait, LONGEST_DEBT_SECONDS) + WINDOW_SECONDS)] += part
             used, more = used + part, more - part
 
     def refusal(self, claim: Claim, now: float, is_final: bool) -> OverQuota | None:
@@ -148,6 +150,7 @@ class QuotaLedger:
         if wanted.tokens > limit.tokens:
             seconds = self._seconds_to_free(tenant, wanted.tokens - limit.tokens, now)
             message = f"The quota of {quota.tokens_per_minute:,} tokens a minute is used up. Try again in {seconds} s."
+            message += " A router cannot be reached, and is taken to use its share." * bool(self.cut_off_routers)
         elif wanted.requests > limit.requests or is_final:
             most = quota.max_concurrent_requests
             seconds, message = (
@@ -161,12 +164,13 @@ class QuotaLedger:
     def headers(self, tenant: str, now: float) -> dict[str, str]:
         """They are OpenAI's. Here those about requests count the open ones."""
         quota, used, headers = self.quotas[tenant], self._used(tenant, now), dict[str, str]()
+        left = self._limit(tenant).plus(used, -1)
         for name, limit, count, seconds in (
-            ("tokens", quota.tokens_per_minute, used.tokens, self._seconds_to_free(tenant, used.tokens, now)),
-            ("requests", quota.max_concurrent_requests, used.requests, 1),
+            ("tokens", quota.tokens_per_minute, left.tokens, self._seconds_to_free(tenant, used.tokens, now)),
+            ("requests", quota.max_concurrent_requests, left.requests, 1),
         ):
             if limit:
-                values = {"limit": limit, "remaining": max(0, limit - count), "reset": f"{seconds}s"}
+                values = {"limit": limit, "remaining": max(0, count), "reset": f"{seconds}s"}
                 headers |= {f"x-ratelimit-{what}-{name}": str(value) for what, value in values.items()}
         return headers
 

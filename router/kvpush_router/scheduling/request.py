@@ -24,6 +24,7 @@ class RequestFacts:
     can_split: bool = True
     can_resume: bool = False  # it is a stream of one sequence, which another endpoint could go on with
     may_be_stored: bool = False  # by an engine whose Responses store is on
+    is_background: bool = False  # the engine goes on with it after it has answered the call
     stored_id: str | None = None  # the id of an earlier request, if this one needs what that one's endpoint stored
     tenant: str = ""  # empty without tenants
     priority: int = 0

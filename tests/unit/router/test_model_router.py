@@ -11,14 +11,15 @@ import pytest
 
 from kvpush_lab.processes import free_port
 from kvpush_router.fleet.backends import Backends
+from kvpush_router.fleet.snapshot import Intent
 from kvpush_router.model_router import serving_models
 from kvpush_router.settings import Settings
-from tests.support.scripted_engines import event, open_stream, status
+from tests.support.scripted_engines import event, hang, open_stream, status
 from tests.unit.router.conftest import Rig
 
 
 @pytest.fixture
-async def front(tmp_path):
+async def front(tmp_path, request):
     async with AsyncExitStack() as stack:
         rigs, port = {}, free_port()
         for name in ("org/qwen", "oss"):
@@ -27,7 +28,9 @@ async def front(tmp_path):
         models = {name: [f"http://127.0.0.1:{rig.router.settings.port}"] for name, rig in rigs.items()}
         models["zoned"] = [url for urls in models.values() for url in urls]
         serving = await stack.enter_async_context(AsyncExitStack())
-        await serving.enter_async_context(serving_models(Settings(port=port, drain_seconds=5), models))
+        await serving.enter_async_context(
+            serving_models(Settings(port=port, drain_seconds=5, **getattr(request, "param", {})), models)
+        )
         http = await stack.enter_async_context(aiohttp.ClientSession(f"http://127.0.0.1:{port}"))
 
         async def call(path="/v1/completions", key="both", headers=(), **how):
@@ -52,6 +55,7 @@ async def test_a_request_reaches_the_model_that_it_names_with_its_body_and_its_s
     ("how", "code", "words"),
     [
         ({"json": {"model": "other"}}, 404, "'other' does not exist"),
+        ({"json": {"model": "other"}, "key": "none"}, 401, "API key"),
         ({"json": {"model": 5}}, 400, "names no model"),
         ({"data": b"{"}, 400, "not a JSON object"),
         ({"json": {"model": "oss"}, "key": "org/qwen"}, 401, "API key"),
@@ -70,7 +74,7 @@ async def test_a_client_is_shown_the_models_that_take_its_key_and_no_engine_is_w
     lists = [(await front.call("/v1/models", key))[1]["data"] for key in ("both", "oss")]
     assert [[each["id"] for each in it] for it in lists] == [["org/qwen", "oss", "zoned"], ["oss", "zoned"]]
     assert (await front.call("/v1/models/org/qwen"))[1]["id"] == "org/qwen"
-    assert all(rig.router.scheduler.demand.last_ended_at is None for rig in front.rigs.values())
+    assert all(rig.router.scheduler.demand.last_ended_at == {} for rig in front.rigs.values())
 
 
 async def test_a_stored_response_is_found_with_no_model_and_a_model_that_is_down_harms_no_other(front):
@@ -78,6 +82,22 @@ async def test_a_stored_response_is_found_with_no_model_and_a_model_that_is_down
     assert (await front.call("/v1/responses/resp_0a"))[0] == 200 and front.oss.seen
     await front.rigs["org/qwen"].stop_router()
     assert [(await front.call(json={"model": name}))[0] for name in front.rigs] == [503, 200]
+    assert (await front.call("/v1/models/org/qwen"))[0] == 503
+
+
+async def test_looking_for_a_stored_response_wakes_no_model(front):
+    (asleep := front.rigs["org/qwen"].router).fleet.set_members({}, Intent(is_asleep=True))
+    assert (await front.call("/v1/responses/resp_0a"))[0] == 200 and not asleep.scheduler.demand.last_ended_at
+
+
+@pytest.mark.parametrize("front", [{"body_memory_mib": 8}], indirect=True)
+async def test_bodies_that_wait_for_their_answers_make_room_for_others(front):
+    front.oss.alone, prompt = hang, "x" * 2**21
+    slow = [asyncio.create_task(front.call(json={"model": "oss", "prompt": prompt})) for _ in range(6)]
+    await front.rigs["oss"].until(lambda: len(front.oss.seen) == 6)
+    assert (await front.call(json={"model": "org/qwen", "prompt": prompt}))[0] == 200
+    for each in slow:
+        each.cancel()
 
 
 @pytest.mark.parametrize("lost", ["engines", "routers"])

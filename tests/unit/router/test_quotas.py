@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
 
 import pytest
@@ -11,6 +11,7 @@ import pytest
 from kvpush_connector.internal_key import InternalKey
 from kvpush_router.fleet.discovery import routers_in
 from kvpush_router.request import peer_routers
+from kvpush_router.scheduling.fair_share import FairShare
 from kvpush_router.scheduling.quota import Amount, Claim, QuotaLedger
 from kvpush_router.settings import Quota
 from tests.support.scripted_engines import hang, status
@@ -37,13 +38,29 @@ def test_a_flood_gets_its_quota_however_wrong_the_guess_at_each_answer(guess, us
     assert total == pytest.approx(min(10 * 20_000, 5 * 595 * used), rel=0.05)
 
 
+@pytest.mark.parametrize(("sequences", "mean"), [(1, 500), (8, 500), (1, 4000)])
+def test_a_flood_gets_its_quota_with_answers_of_any_length_that_take_their_time(sequences, mean):
+    ledger, share, chance = QuotaLedger({"a": Quota(500_000)}), FairShare({}), random.Random(1)
+    ends, total = defaultdict(list), 0
+    for now in range(1200):
+        for claim, answer in ends.pop(now, ()):
+            share.correct("a", 0, 100, answer, sequences)
+            ledger.close(claim)
+            ledger.settle(claim, 100 + answer, now)
+        while claim := take(ledger, round(100 + sequences * (share.usual_answer_tokens("a") or mean)), now):
+            answers = [round(chance.expovariate(1 / mean)) for _ in range(sequences)]
+            ends[now + 1 + max(answers) // 50].append((claim, sum(answers)))
+            total += 100 + sum(answers)
+    assert total == pytest.approx(20 * 500_000, rel=0.1)
+
+
 def test_a_burst_that_overran_is_paid_back_and_the_wait_is_told():
     ledger = QuotaLedger({"a": Quota(1000)})
     for claim in [take(ledger, 100, 0) for _ in range(10)]:
         ledger.settle(claim, 300, 10)
     refusal = ledger.refusal(Claim("a", Amount(100, 1)), 20, is_final=False)
-    assert (refusal.headers["Retry-After"], refusal.headers["x-ratelimit-remaining-tokens"]) == ("170", "0")
-    assert not take(ledger, 100, 189) and take(ledger, 100, 190)
+    assert (refusal.headers["Retry-After"], refusal.headers["x-ratelimit-remaining-tokens"]) == ("160", "0")
+    assert not take(ledger, 100, 179) and take(ledger, 100, 180)
 
 
 def test_a_lost_routers_tokens_still_count_and_its_requests_do_not():
@@ -143,6 +160,20 @@ async def test_a_router_that_is_down_has_no_share_and_one_that_is_cut_off_keeps_
         rig.router.peers.set_peers({other.decode[0].url: True})
         other.decode[0].answers_polls = False
     assert sum([(await ask(rig)).status == 200 for _ in range(12)]) == served
+
+
+async def test_a_router_that_stops_tells_its_last_counts(routers):
+    rig, other = await routers(Quota(1000, 1))
+    await ask(other)
+    await other.stop_router()
+    headers = rig.router.peers._ledger.headers("a", time.monotonic())
+    assert (headers["x-ratelimit-remaining-tokens"], headers["x-ratelimit-remaining-requests"]) == ("900", "1")
+
+
+async def test_a_background_response_cannot_escape_a_quota(routers):
+    rig, _ = await routers(Quota(None, 1))
+    async with rig.http.post("/v1/responses", json={"input": "Hi", "background": True}, headers=KEY) as response:
+        assert response.status == 400 and "cannot be counted" in await response.text()
 
 
 async def test_a_client_cannot_report_usage(routers):
