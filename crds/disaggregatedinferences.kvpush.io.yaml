@@ -1484,8 +1484,8 @@ spec:
                           maximum: 2000000000
                           minimum: 1
                           type: integer
-                          description: The most tokens of prompts and answers that it gets in any minute, over all routers.
-                            More get 429.
+                          description: Its tokens of prompts and answers a minute, over all routers. More get 429. An overrun
+                            is paid back later.
                         maxConcurrentRequests:
                           maximum: 1000000
                           minimum: 1

@@ -54,7 +54,9 @@ def few_requests(monkeypatch):
     monkeypatch.setattr(prediction, "USUAL_SECONDS", 20)
 
 
-@pytest.mark.parametrize("name", MODELS.keys() - {"Llama-3.1-405B-Instruct-FP8"})  # which leaves layers unquantized
+@pytest.mark.parametrize(
+    "name", sorted(MODELS.keys() - {"Llama-3.1-405B-Instruct-FP8"})
+)  # which leaves layers unquantized
 def test_the_weights_size_follows_from_the_config(name):
     assert shape_of(name).weight_bytes / 1e9 == pytest.approx(MODELS[name].gigabytes, rel=0.05, abs=1.5)
 
