@@ -73,7 +73,7 @@ def test_fixed_cost_and_bandwidth_come_from_the_pushes_of_this_run():
     [
         ([], "either a resource's name"),
         (["qwen", "--prefill=http://127.0.0.1:1"], "either a resource's name"),
-        (["--prefill=nonsense", "--decode=http://127.0.0.1:1"], "not an engine's address"),
+        (["--prefill=nonsense", "--decode=http://127.0.0.1:1"], "not a server's address"),
         ([f"--{role}=http://127.0.0.1:{free_port()}" for role in ("prefill", "decode")], "cannot be reached"),
     ],
     ids=["nothing", "both", "no address", "no engine"],
