@@ -12,5 +12,6 @@ below it.
 
 A lower package reaches a higher one only through the events that `router.Router` connects. They share `budget`, which
 bounds the memory of bodies; `clock`, which leaves out the time when the router itself was stalled; and `supervisor`,
-which keeps background tasks alive. `main` runs it all.
+which keeps background tasks alive. `main` runs it all. `model_router` is a separate server, which stands in front of
+several resources' routers.
 """

@@ -12,7 +12,7 @@ import aiohttp
 from kvpush_common.open_files import allow_most_open_files
 from kvpush_router.http.listening import READ_BUFFER_BYTES, listen, server_of
 from kvpush_router.http.tls import Certificate
-from kvpush_router.model_router import Models, serving_models
+from kvpush_router.model_router.server import Models, serving_models
 from kvpush_router.request.http_pool import IDLE_SECONDS
 from kvpush_router.router import Router
 from kvpush_router.settings import Settings

@@ -10,9 +10,9 @@ import aiohttp
 import pytest
 
 from kvpush_lab.processes import free_port
-from kvpush_router.fleet.backends import Backends
 from kvpush_router.fleet.snapshot import Intent
-from kvpush_router.model_router import serving_models
+from kvpush_router.model_router.backends import Backends
+from kvpush_router.model_router.server import serving_models
 from kvpush_router.settings import Settings
 from tests.support.scripted_engines import event, hang, open_stream, status
 from tests.unit.router.conftest import Rig
