@@ -90,7 +90,7 @@ class Bench:
         task, options = asyncio.current_task(), self.options
         assert task
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a second one does not cut the clean-up short
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         async with AsyncExitStack() as stack:
             kube = await stack.enter_async_context(connect())
