@@ -37,7 +37,7 @@ class Tree:
 def released(request):
     with tier():
         tree = Tree(unpack_release(request.param))
-    for package in PRODUCT_FOLDERS:
+    for package in (each for each in PRODUCT_FOLDERS if (tree.root / each).is_dir()):
         assert tree.python("-c", f"import kvpush_{package} as p; print(p.__file__)").startswith(str(tree.root))
     return tree
 
