@@ -130,8 +130,7 @@ class Router:
             self._reporter,
             new_generation,
             ModelLists(self._context.client, self.fleet),
-            lambda: self.fleet.is_suspended,
-            lambda: self.fleet.is_stopped,
+            self.fleet,
         )
         server.add_to(app)
         return app

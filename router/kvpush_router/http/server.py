@@ -15,6 +15,7 @@ from kvpush_router.codecs.routes import ROUTES, Route
 from kvpush_router.codecs.withheld import WITHHELD
 from kvpush_router.errors import BadRequest, OverQuota, Refusal
 from kvpush_router.fleet.http_options import FollowedOptions
+from kvpush_router.fleet.monitor import Fleet
 from kvpush_router.http.auth import KEY_NEEDED
 from kvpush_router.http.cors import answer_preflight, cors_headers, is_preflight
 from kvpush_router.http.drain import Drain
@@ -51,8 +52,7 @@ class Server:
     reporter: Reporter
     new_generation: Callable[[ApiRequest, Lease, Record], Generation]
     model_lists: ModelLists
-    is_suspended: Callable[[], bool]
-    is_stopped: Callable[[], bool]
+    fleet: Fleet
 
     def add_to(self, app: web.Application) -> None:
         """The last route catches every other path, so call this after adding any others."""
@@ -78,7 +78,7 @@ class Server:
                 lease = Lease(self.budget, record.tenant)  # for its body, and later its journal
                 async with self.drain.request():
                     request = await self._read(route, http, record, lease)
-                    if request.facts.stored_id and not request.facts.generates and self.is_stopped():
+                    if request.facts.stored_id and not request.facts.generates and self.fleet.is_stopped:
                         raise BadRequest("No response has that id, since the engines have been stopped.", 404)
                     claim = await self._check_quota(request, record)
                     if request.is_streamed and (seconds := self.options.current.keep_alive_seconds):
@@ -141,7 +141,7 @@ class Server:
         if claim:
             self.quotas.ledger.close(claim)
         metrics.request_series(record.route, record.status).inc()
-        if record.status >= 500 and not self.is_suspended():
+        if record.status >= 500 and not self.fleet.is_suspended:
             metrics.server_errors.inc()
         if record.status == CLIENT_LEFT and generation and generation.history.lacks_counts:
             self.context.supervisor.start("receipt", self._report_with_counts(record, generation, claim))

@@ -13,7 +13,7 @@ from kvpush_router.budget import Budget, Lease
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.codecs.base import Codec
 from kvpush_router.codecs.envelope import Envelope
-from kvpush_router.codecs.routes import ROUTES
+from kvpush_router.codecs.routes import ROUTES, Route
 from kvpush_router.errors import BadRequest, Refusal, Unservable
 from kvpush_router.http.drain import Drain
 from kvpush_router.http.errors import error_response
@@ -49,18 +49,17 @@ class ModelRouter:
         app = web.Application(middlewares=[track_requests])
         app.router.add_get("/health", _health)
         for route in ROUTES:
-            handler = (
-                self._list
-                if route.codec.lists_models
-                else self._by_stored_id
-                if "{" in route.path
-                else partial(self._by_model, route.codec)
-            )
             if route.method == "POST" or "/v1/" in route.path:
-                app.router.add_route(route.method, route.path, partial(self._handle, handler))
+                app.router.add_route(route.method, route.path, partial(self._handle, self._handler_of(route)))
         app.router.add_route("*", r"/{path:[\s\S]*}", partial(self._handle, self._unlisted))
         app.on_response_prepare.append(announce_closing)
         return app
+
+    def _handler_of(self, route: Route) -> Handler:
+        if route.codec.lists_models:
+            return self._list
+        names_a_stored_response = "{" in route.path
+        return self._by_stored_id if names_a_stored_response else partial(self._by_model, route.codec)
 
     async def _handle(self, handler: Handler, http: web.Request) -> web.StreamResponse:
         try:

@@ -101,15 +101,14 @@ class Picker:
         raise Busy
 
     def quick_pairs(self, snapshot: Snapshot, source: Endpoint, now: float) -> list[Pair]:
-        """Returns its pairs that work, and whose links are not slow. If all of them are, it returns those.
+        """Returns its pairs that work, less those that this router has just seen to be slow, unless that is all.
 
-        The score then weighs how slow they are. Otherwise one slow push would idle a stand-in for many seconds.
+        A pair that the plan calls slow stays, and the score weighs its cost. A few milliseconds more on a link are no
+        reason to leave an engine idle, and users' pushes are what shows the operator that the link has healed.
         """
         row = snapshot.stand_ins if source.role is Role.DECODE else snapshot.pairs_from
         working = self._working(row.get(source, []), now)
-        return [
-            pair for pair in working if pair.state is not PairState.SLOW and pair.health.slow_until <= now
-        ] or working
+        return [pair for pair in working if pair.health.slow_until <= now] or working
 
     def _least_loaded(self, endpoints: Sequence[Endpoint]) -> Endpoint:
         return min(endpoints, key=lambda endpoint: (endpoint.requests, self._chance.random()))

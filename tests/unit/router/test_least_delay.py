@@ -14,6 +14,7 @@ from kvpush_capacity.simulator.fleet import Fleet, System, Unsplit, simulate
 from kvpush_capacity.traces.requests import Span, TracedRequest, at_rate
 from kvpush_capacity.traces.sessions import trace_of
 from kvpush_capacity.traces.synthetic import Workload, synthetic_sessions, synthetic_trace
+from kvpush_common.plan import PairState, PlannedPair
 from kvpush_connector.contract import Role
 from kvpush_connector.load_report import LoadReport, Totals
 from kvpush_lab.hardware.profiles import PACED, Profile
@@ -28,13 +29,13 @@ IDLE, STREAMING = LoadReport(**PACE), LoadReport(**PACE, streams=100, held_token
 SWAMPED = LoadReport(**PACE, prompt_tokens=40_000)
 
 
-def fleet_with(reports, flags=None, **settings):
+def fleet_with(reports, flags=None, pairs=None, **settings):
     """Takes each endpoint's report by its name, whose first letter is its role's."""
     endpoints = [endpoint(name, Role.PREFILL if name[0] == "p" else Role.DECODE) for name in reports]
     for each in endpoints:
         sizes = {"kv_cache_tokens": 10**6, "max_requests": 1024, "answer_flags": (flags or {}).get(each.name, "same")}
         each.identity = msgspec.structs.replace(each.identity, **sizes)
-    fleet = MadeUpFleet(endpoints, **{"min_remote_prefill_tokens": None} | settings)
+    fleet = MadeUpFleet(endpoints, pairs, **{"min_remote_prefill_tokens": None} | settings)
     for each in endpoints:
         fleet.scheduler.learn_load(each, reports[each.name], 0, 0)
     return fleet
@@ -54,6 +55,14 @@ def test_fixed_roles_or_a_threshold_keep_the_split_whatever_the_load(settings):
     reports = {"p0": SWAMPED, "d0": IDLE}
     assert names(fleet_with(reports).place(2000)) == ["d0"]
     assert names(fleet_with(reports, **settings).place(2000)) == ["p0", "d0"]
+
+
+@pytest.mark.parametrize(("cost", "decode"), [(1.8, "d0"), (1000, "d1")])
+def test_a_slow_link_is_used_if_it_costs_less_than_the_other_engines_load(cost, decode):
+    prefill = LoadReport(**PACE, push_seconds_per_token=1e-5)
+    reports = {"p0": prefill, "d0": LoadReport(**PACE, streams=20, held_tokens=20_000), "d1": STREAMING}
+    pairs = {("p0", "d0"): PlannedPair(0.5, PairState.SLOW, cost, cost), ("p0", "d1"): PlannedPair(0.5)}
+    assert names(fleet_with(reports, {"p0": "other flags"}, pairs).place(8000)) == ["p0", decode]
 
 
 def test_prefill_answers_no_request_if_it_lacks_decodes_flags():
