@@ -26,6 +26,7 @@ OPTIONS = {
     "stream": True,
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     "ignore_eos": True,
+    "temperature": 0,  # so that every system computes the same answers, whatever the model's own default
 }
 
 
