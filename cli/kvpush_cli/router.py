@@ -13,7 +13,7 @@ from kvpush_cli.exits import fail
 from kvpush_common.router_contract import TENANT_NAME
 from kvpush_connector.internal_key import InternalKey
 from kvpush_router.fleet.discovery import follow_cluster
-from kvpush_router.fleet.snapshot import Intent
+from kvpush_router.fleet.intent import Intent
 from kvpush_router.main import run, run_model_router
 from kvpush_router.router import Router
 from kvpush_router.settings import Quota, Settings

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "kvpush"
 PREFIX = "kvpush.io/"
 INSTANCE = "kvpush.io/instance"  # the resource's name
-ROLE = "kvpush.io/role"  # prefill, decode, router or bench
+ROLE = "kvpush.io/role"  # prefill, decode, router, bench or preflight
 PAIRING_KEY = "kvpush.io/pairing-key"
 REVISION = "kvpush.io/revision"
 ASLEEP = "kvpush.io/asleep"  # on the engines' Services, while requests should wait for engines to start
@@ -16,6 +16,11 @@ SUSPENDED = (
     "kvpush.io/suspended"  # on the engines' Services. Kubernetes copies it to the EndpointSlices that routers read
 )
 ONE_ROLE = "kvpush.io/one-role"  # on those too, if the other role is to have no engines
+# These too. A revision's hash follows each of the first two. See the operator's `plan.trial`.
+UNVERIFIED_PREFIX = "unverified.kvpush.io/"  # no KV may reach or leave its engines
+SHARE_PREFIX = "share.kvpush.io/"  # the percentage of new sessions that its engines get
+CANARY = "kvpush.io/canary"  # names the comparison for which routers count
+PREFLIGHT = "kvpush.io/preflight"  # on such a pod: the number of the revision, a dash, and the role
 BUDGET = "kvpush.io/budget"  # on engines' pods. It moves each from one disruption budget to another in one write
 ANSWERING = "kvpush.io/answering"  # on routers' pods. It stands in for readiness while their kubelets are cut off
 SPANS_PODS = "kvpush.io/spans-pods"  # on the pods of an engine that has several, like the next three
@@ -33,6 +38,7 @@ COMMIT_ANNOTATION = "kvpush.io/model-commit"  # on its pods too
 RESTART_DUE_ANNOTATION = "kvpush.io/restart-due"  # on an engine's pod, like the next two. It gives the reason
 RANKS_ANNOTATION = "kvpush.io/ranks"
 TOPOLOGY_ANNOTATION = "kvpush.io/topology"
+ADAPTERS_ANNOTATION = "kvpush.io/adapters"  # on an engine's pods: those that it should have
 SHAPE_ANNOTATION = "kvpush.io/shape"  # on the StatefulSet and the pods of a role that `is_wide`
 SPEC_COUNT_ANNOTATION = "kvpush.io/spec-replicas"  # on what others may scale. See the operator's `plan.counts`
 METRICS_TOKEN_ANNOTATION = "kvpush.io/metrics-token"  # on a router's pod, where Prometheus's discovery reads it
@@ -40,6 +46,8 @@ NAMESPACES_ANNOTATION = "kvpush.io/namespaces"  # on the operator's Lease: those
 
 ROUTER_ROLE = "router"
 BENCH_ROLE = "bench"  # of the pod from which `kvpush bench` sends its load
+PREFLIGHT_ROLE = "preflight"  # of a pod that checks a new revision with no GPU
+FILES_PORT_NAME = "files"
 HTTP_PORT_NAME = "http"
 HTTP_PORT = 8000
 HTTPS_PORT_NAME = "https"  # a router with TLS has it at `HTTP_PORT`. Its port named http is then the next one

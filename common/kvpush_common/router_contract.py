@@ -57,9 +57,38 @@ class Demand(msgspec.Struct, frozen=True):
     generating_idle_seconds: float | None = None  # as `idle_seconds`, but blind to calls such as to list the models
 
 
+class Moments(msgspec.Struct, array_like=True):
+    """Of the logarithms of some times."""
+
+    count: Count = 0
+    total: Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)] = 0.0
+    squares: Annotated[float, msgspec.Meta(ge=0, le=1e18)] = 0.0
+
+    def add(self, other: "Moments") -> None:
+        self.count += other.count
+        self.total += other.total
+        self.squares += other.squares
+
+
+class Sample(msgspec.Struct):
+    """How the requests of one side of a canary have ended. Times are by classes of requests that are alike in size."""
+
+    requests: Count = 0
+    failed_sessions: Count = 0  # each counts once, so that one client's loop cannot decide
+    ttft: dict[int, Moments] = {}
+    tpot: dict[int, Moments] = {}
+
+
+class CanaryReport(msgspec.Struct):
+    name: str  # as in `labels.CANARY`
+    new: Sample
+    old: Sample
+
+
 class RouterReport(msgspec.Struct, frozen=True):
     """What one router says at `REPORT_ROUTE` about its own ability to serve."""
 
     refusal: str | None = None  # why a request that should be split would get 503 now
     endpoints: dict[str, Contact] = {}  # by URL: those that it lists, and has polled
     demand: Demand | None = None
+    canary: CanaryReport | None = None

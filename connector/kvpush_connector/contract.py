@@ -11,6 +11,7 @@ from typing import Annotated, Any, NewType
 
 import msgspec
 
+from kvpush_connector.adapter_report import MOST_ADAPTERS, Adapter
 from kvpush_connector.cache_report import CacheReport
 from kvpush_connector.load_report import LoadReport
 
@@ -29,6 +30,13 @@ GROUP_PORT = 8100
 ALIVE_ROUTE = "/kvpush/alive"  # the supervisor's. Unlike its /health, this passes during a drain
 ENDED_WITH_PEER = "kvpush: ended with pod"  # starts the termination message of a container that was not at fault
 
+# Each pod has a file server, at this port. See `files`.
+FILES_PORT = 8099  # below `GROUP_PORT`, since a group uses those above
+START_ROUTE = "/kvpush/start"  # the file server's. GET: a `Start`
+
+PREFLIGHT_PASSED = "kvpush: preflight passed: "  # starts such a pod's termination message. An `Identity` follows
+
+CONFIG_FLAG = "--kv-transfer-config"
 ENGINE_NAME_VARIABLE = "KVPUSH_ENGINE_NAME"
 POD_UID_VARIABLE = "KVPUSH_POD_UID"
 PAIRING_KEY_VARIABLE = "KVPUSH_PAIRING_KEY"
@@ -39,6 +47,11 @@ CACHE_VARIABLE = "KVPUSH_CACHE"  # a folder that outlives the container
 SHAPE_VARIABLE = "KVPUSH_SHAPE"  # a group's `Shape`
 FIRST_POD_HOST_VARIABLE = "KVPUSH_FIRST_POD_HOST"  # where its pods meet. {pod} stands for the first one's name
 GROUP_PORT_VARIABLE = "KVPUSH_GROUP_PORT"  # for groups that share one network, outside Kubernetes
+FILES_PORT_VARIABLE = "KVPUSH_FILES_PORT"  # likewise
+PEERS_VARIABLE = "KVPUSH_PEERS"  # host names, with commas, that resolve to the pods from which it may copy files
+ADAPTERS_FILE_VARIABLE = "KVPUSH_ADAPTERS_FILE"  # which lists each `WantedAdapter`
+ADAPTERS_FOLDER_VARIABLE = "KVPUSH_ADAPTERS_FOLDER"  # for their files. It must be the same path in every pod
+PREFLIGHT_VARIABLE = "KVPUSH_PREFLIGHT"  # with this the launcher only checks. See `preflight`
 # A supervisor sets these for its servers.
 GROUP_NAME_VARIABLE = "KVPUSH_GROUP_NAME"
 GROUP_PROBLEM_VARIABLE = "KVPUSH_GROUP_PROBLEM_FILE"
@@ -103,6 +116,23 @@ class LaunchRefusal(StrEnum):
     FABRIC_UNAVAILABLE = "FabricUnavailable"
     PODS_CANNOT_MEET = "PodsCannotMeet"
     MODEL_NOT_FOUND = "ModelNotFound"
+    INVALID_FLAG = "InvalidFlag"
+    INVALID_CONFIG = "InvalidConfig"
+
+
+class Stage(StrEnum):
+    """Where a starting engine is. The operator itself can tell the first two."""
+
+    SCHEDULING = "Scheduling"
+    IMAGE = "Image"
+    WEIGHTS = "Weights"
+    COMPILING = "Compiling"
+    WARMING = "Warming"
+
+
+class Start(msgspec.Struct, frozen=True):
+    stage: Stage
+    percent: Annotated[int, msgspec.Meta(ge=0, le=100)] | None = None  # of the weights, that are in the pod
 
 
 class PushKind(StrEnum):
@@ -203,6 +233,7 @@ class Identity(msgspec.Struct, frozen=True):
     moves_prefixes: bool = False  # to and from other endpoints. See `handoff.moves`
     has_tier: bool = False  # so a prefix that it reports may be in the CPU's memory, from which none is moved
     answer_flags: str = ""  # a digest. Endpoints with the same one accept the same requests, and answer them alike
+    adapters: Annotated[tuple[Adapter, ...], msgspec.Meta(max_length=5 * MOST_ADAPTERS)] = ()  # of model.adapters
 
     def has_other_weights_than(self, other: "Identity") -> bool:
         return bool(self.weights and other.weights and self.weights != other.weights)
@@ -251,6 +282,10 @@ def side_channel(data_rank: int = 0) -> tuple[str, int]:
     """The host and port of an endpoint's side channel, from vLLM's variables. As in vLLM, each rank adds its number."""
     host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
     return host, int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", "5600")) + data_rank
+
+
+def files_port() -> int:
+    return int(os.environ.get(FILES_PORT_VARIABLE, FILES_PORT))
 
 
 def mint_engine_id(name: str) -> str:

@@ -7,6 +7,10 @@ from pathlib import Path
 CHECK_SECONDS = 120
 AMAZON_EFA_DRIVER = "efa"
 LOAD_LIBFABRIC = "import ctypes; ctypes.CDLL('libfabric.so.1')"
+NO_LIBFABRIC = (
+    "this image has no libfabric. Set engine.image to one with the EFA libraries, such as AWS's Deep Learning Container"
+    " for vLLM"
+)
 # NIXL only warns of a backend that it could not load, and vLLM would find out after loading the model.
 LOAD_BACKEND = """
 import sys
@@ -36,11 +40,15 @@ def check_fabric(backend: str, promised_efas: int) -> None:
     if failure := _failure_of(LOAD_BACKEND, backend):
         # Asked second, since the plugin may find libfabric by a path of its own.
         if backend == "LIBFABRIC" and _failure_of(LOAD_LIBFABRIC):
-            raise FabricUnavailable(
-                "this image has no libfabric. Set engine.image to one with the EFA libraries, such as AWS's Deep"
-                " Learning Container for vLLM"
-            )
+            raise FabricUnavailable(NO_LIBFABRIC)
         raise FabricUnavailable(f"NIXL's {backend} backend does not load. Check engine.image and engine.env: {failure}")
+
+
+def check_libraries(backend: str) -> None:
+    """Is the part of `check_fabric` that needs no device. Any other library that is missing may be the driver's."""
+    is_missing = backend == "LIBFABRIC" and "libfabric.so.1: cannot open" in (_failure_of(LOAD_LIBFABRIC) or "")
+    if is_missing and _failure_of(LOAD_BACKEND, backend):
+        raise FabricUnavailable(NO_LIBFABRIC)
 
 
 def visible_efas(root: Path = Path("/")) -> int:

@@ -10,13 +10,14 @@ from pathlib import Path
 from kvpush_connector.vllm_adapter.server import FATAL_LOGGERS, FATAL_MESSAGES
 
 TERMINATION_LOG = Path("/dev/termination-log")
+MOST_CHARACTERS = 2000
 
 
 def leave_termination_message(message: str) -> None:
     """Keeps only the first message, which is the cause: each process's failure makes others fail too."""
     with contextlib.suppress(OSError):  # outside Kubernetes there is no such file
         if not TERMINATION_LOG.stat().st_size:
-            TERMINATION_LOG.write_text(message[:1000])
+            TERMINATION_LOG.write_text(message[:MOST_CHARACTERS])
 
 
 def _keep_first_fatal_error(record: logging.LogRecord) -> bool:

@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import socket
+import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,18 +16,19 @@ from typing import Any
 
 import msgspec
 
-from kvpush_connector import compiling, contract
+from kvpush_connector import compiling, contract, start_stage
 from kvpush_connector.caches import cache_variables
 from kvpush_connector.compatibility import UnknownVllm, check_vllm_version
-from kvpush_connector.contract import LaunchRefusal
+from kvpush_connector.contract import CONFIG_FLAG, LaunchRefusal
 from kvpush_connector.fabric import FabricUnavailable, check_fabric
 from kvpush_connector.internal_key import KEY_FILE_VARIABLE, KEY_VARIABLE, InternalKey
 from kvpush_connector.lone_server import run_lone_server
 from kvpush_connector.payload import PLUGIN_NAME
+from kvpush_connector.preflight import run_preflight
 from kvpush_connector.shape import Shape
-from kvpush_connector.weights import WEIGHTS_VARIABLE, WeightsUnavailable, identify_weights, own_weights
+from kvpush_connector.vllm_adapter.config_check import BadConfig, BadFlags
+from kvpush_connector.weights import WEIGHTS_VARIABLE, WeightsUnavailable, hub_download, identify_weights, own_weights
 
-CONFIG_FLAG = "--kv-transfer-config"
 # -P: the working directory of some images holds a vLLM source tree, which must not shadow the installed one.
 VLLM = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
 
@@ -66,7 +68,19 @@ def _prepare_environment() -> None:
     if "VLLM_PLUGINS" in os.environ:  # it then loads only those that are listed
         os.environ["VLLM_PLUGINS"] += f",{PLUGIN_NAME}"
     compiling.make_shared_file()
+    start_stage.make_shared_file()
     os.environ.update(cache_variables(os.environ, Path(os.path.expanduser("~"))))  # noqa: PTH111  # as vLLM finds it
+
+
+def _start_from_peers(pod: str, arguments: list[str]) -> tuple[str, str] | None:
+    """Starts the pod's file server, and takes what the peers have. Returns the model's repository and commit."""
+    if contract.PEERS_VARIABLE not in os.environ:
+        return None
+    from kvpush_connector.files.copier import copy_from_peers  # which an engine with no peers need not wait to import
+
+    subprocess.Popen([sys.executable, "-P", "-m", "kvpush_connector.files.server"])
+    copy_from_peers(pod, download := hub_download(arguments))
+    return download
 
 
 def _command(name: str, arguments: list[str]) -> list[str]:
@@ -103,8 +117,12 @@ def main() -> None:
         shape = Shape.from_json(os.environ.get(contract.SHAPE_VARIABLE, "{}"))
         if key_file := os.environ.get(KEY_FILE_VARIABLE):
             os.environ[KEY_VARIABLE] = InternalKey.read(Path(key_file)).text
-        _check(contract.handoff_config(json.loads(given[_place_of_config(given)])))
+        config = contract.handoff_config(json.loads(given[_place_of_config(given)]))
         _prepare_environment()
+        if preflight_shape := os.environ.get(contract.PREFLIGHT_VARIABLE):
+            return run_preflight(given, config, Shape.from_json(preflight_shape))
+        _check(config)
+        download = _start_from_peers(pod, given)
         weights, pinning = identify_weights(given)
     except WeightsUnavailable as error:
         advice = "Check model.uri and model.revision, and that the engine may read them"
@@ -113,7 +131,13 @@ def main() -> None:
         sys.exit(f"kvpush: {LaunchRefusal.UNSUPPORTED_VLLM}: {error}")
     except FabricUnavailable as error:
         sys.exit(f"kvpush: {LaunchRefusal.FABRIC_UNAVAILABLE}: {error}")
+    except BadFlags as error:
+        sys.exit(f"kvpush: {LaunchRefusal.INVALID_FLAG}: {error}")
+    except BadConfig as error:
+        sys.exit(f"kvpush: {LaunchRefusal.INVALID_CONFIG}: {error}")
     except (ValueError, OSError) as error:
         sys.exit(f"kvpush: {error}")
+    if download:
+        start_stage.write_note(start_stage.Note(download=download))
     os.environ[WEIGHTS_VARIABLE], given = msgspec.json.encode(weights).decode(), [*given, *pinning]
     sys.exit(_supervise(shape, pod, given) if shape.is_group else run_lone_server(_command(pod, given)))

@@ -4,6 +4,7 @@ import msgspec
 from prometheus_client import generate_latest
 
 from kvpush_connector import contract
+from kvpush_connector.adapter_report import ADAPTER_HEADER
 from kvpush_connector.asgi import AsgiApp, Receive, Scope, Send
 from kvpush_connector.cache_report import VERSION_HEADER, HandOver
 from kvpush_connector.contract import ContainerEnded
@@ -12,11 +13,13 @@ from kvpush_connector.journal import FAULT_HEADER, Fault
 from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_connector.metrics import PUSH_METRICS
 from kvpush_connector.serving.access import REFUSAL, is_probe, may_enter
+from kvpush_connector.serving.adapters import asked_version
 from kvpush_connector.serving.engine import CoreSilent, Engine
 
 GENERATING_ROUTES = ("/completions", "/v1/responses", "/v1/messages", "/invocations", "/completions/batch")
 COMMANDS: dict[str, type[Command]] = {contract.GONE_ROUTE: ContainerEnded, contract.HAND_OVER_ROUTE: HandOver}
 MOST_COMMAND_BYTES = 2**16
+ADAPTER_NAME = ADAPTER_HEADER.lower().encode()
 
 
 class HttpError(Exception):
@@ -54,8 +57,12 @@ class EngineRoutes:
             return await _respond(send, error.status, {"error": str(error)})
         if engine.is_draining and method == "POST" and path.endswith(GENERATING_ROUTES):
             # vLLM would take the request, and answer it with an empty 200.
-            refusal = {"message": "This engine is shutting down.", "type": "ServiceUnavailable", "code": 503}
-            return await _respond(send, 503, {"error": refusal}, Fault.DRAINING)
+            return await _refuse(send, "This engine is shutting down.", Fault.DRAINING)
+        if engine.adapters:
+            # It is set for every request, since the next on this connection inherits the context.
+            asked_version.set(version := dict(scope["headers"]).get(ADAPTER_NAME, b"").decode("latin-1"))
+            if version and not engine.adapters.holds(version):
+                return await _refuse(send, "This engine does not have that version of the adapter.", Fault.DECLINED)
         return await engine.open_requests.serve(self.app, scope, receive, send)
 
 
@@ -89,6 +96,10 @@ async def _read_body(receive: Receive) -> bytes:
         if not part.get("more_body"):
             break
     return body
+
+
+async def _refuse(send: Send, why: str, fault: Fault) -> None:
+    await _respond(send, 503, {"error": {"message": why, "type": "ServiceUnavailable", "code": 503}}, fault)
 
 
 async def _respond(send: Send, status: int, body: object, fault: Fault | None = None) -> None:

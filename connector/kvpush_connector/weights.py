@@ -12,13 +12,18 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from kvpush_connector.contract import COMMIT_VARIABLE
+from kvpush_connector.start_stage import WeightsProgress
 
 WEIGHTS_VARIABLE = "KVPUSH_WEIGHTS"  # how the launcher tells vLLM's API server
 READERS = 16
@@ -29,6 +34,9 @@ LOADED = re.compile(
     r"|.*(config|params|index|token|vocab|merges|template|tekken).*\.(json|txt))"
 )
 PICKLED = (".bin", ".pt", ".pth")  # vLLM ignores these where there are safetensors
+WEIGHT_SUFFIXES = (".safetensors", ".gguf", *PICKLED)
+PLAIN_FORMATS = (None, "auto", "hf", "safetensors", "runai_streamer")  # other loaders have files of their own, or none
+HUB_TRIES, HUB_RETRY_SECONDS = 20, 15
 
 
 class WeightsUnavailable(RuntimeError):
@@ -51,12 +59,60 @@ def own_weights() -> Weights:
 
 def identify_weights(arguments: list[str]) -> tuple[Weights, list[str]]:
     """Takes the arguments of `vllm serve`. Also returns the flags that hold vLLM to those weights."""
-    if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
-        return Weights(), []  # its repositories are not the hub's
+    with _reading():
+        return (Weights(), []) if _uses_modelscope() else _identify(_read_flags(arguments))
+
+
+def hub_download(arguments: list[str]) -> tuple[str, str] | None:
+    """Returns the repository and the commit that vLLM will ask the hub for. A known commit needs no call to the hub."""
+    with _reading():
+        flags = _read_flags(arguments)
+        if _uses_modelscope() or not _is_on_hub(flags.model):
+            return None
+        return flags.model, os.environ.get(COMMIT_VARIABLE) or _name(flags.model, flags.revision, flags.hf_token)
+
+
+def check_access(arguments: list[str]) -> list[str]:
+    """Raises unless the model is there and may be read. It reads no weights. Returns the flag that pins its commit."""
+    with _reading():
+        flags = _read_flags(arguments)
+        if _uses_modelscope():
+            return []
+        if _is_on_hub(flags.model):
+            commit = _commit_on_hub(flags)
+            return [f"--revision={commit}"] if os.environ.get(COMMIT_VARIABLE) else []
+        if flags.model.startswith("s3://"):
+            names = [name for name, _ in list_objects(flags.model)]
+        else:
+            names = [each.name for each in _model_files(Path(flags.model)) if os.access(each, os.R_OK)]
+        if flags.load_format in PLAIN_FORMATS and not any(name.endswith(WEIGHT_SUFFIXES) for name in names):
+            raise FileNotFoundError(f"{flags.model} has no file of weights that the engine may read")
+        return []
+
+
+def _commit_on_hub(flags: argparse.Namespace) -> str:
+    """A hub that is busy or out of reach is asked again, since that says nothing about the revision."""
+    from huggingface_hub import constants, errors
+
+    ask = partial(_name, flags.model, os.environ.get(COMMIT_VARIABLE) or flags.revision, flags.hf_token)
+    for _ in range(0 if constants.HF_HUB_OFFLINE else HUB_TRIES):
+        with suppress(errors.LocalEntryNotFoundError):
+            return ask()
+        time.sleep(HUB_RETRY_SECONDS)
+    return ask()
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        return _identify(_read_flags(arguments))
+        yield
     except Exception as error:  # each library has errors of its own
         raise WeightsUnavailable(" ".join(f"{type(error).__name__}: {error}".split())) from error
+
+
+def _uses_modelscope() -> bool:
+    """Its repositories are not the hub's."""
+    return os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
 
 
 def _identify(flags: argparse.Namespace) -> tuple[Weights, list[str]]:
@@ -81,7 +137,14 @@ def _identify(flags: argparse.Namespace) -> tuple[Weights, list[str]]:
 def _read_flags(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--model", default=arguments[0])
-    for flag in ("--revision", "--tokenizer", "--tokenizer-revision", "--hf-config-path", "--hf-token"):
+    for flag in (
+        "--revision",
+        "--tokenizer",
+        "--tokenizer-revision",
+        "--hf-config-path",
+        "--hf-token",
+        "--load-format",
+    ):
         parser.add_argument(flag, nargs="?")
     parser.add_argument("--lora-modules", nargs="*", default=[])
     # vLLM reads "_" in a flag's name as "-".
@@ -93,7 +156,7 @@ def _verifier_of(flags: argparse.Namespace) -> str | None:
     """A checkpoint in the format of speculators is only a drafter, and names the model that vLLM serves with it."""
     folder = Path(flags.model)
     if _is_on_hub(flags.model):
-        folder = _snapshot(flags.model, os.environ.get(COMMIT_VARIABLE) or flags.revision, flags.hf_token, CONFIGS)
+        folder = snapshot(flags.model, os.environ.get(COMMIT_VARIABLE) or flags.revision, flags.hf_token, CONFIGS)
     config = json.loads((folder / "config.json").read_bytes()) if (folder / "config.json").is_file() else {}
     return str(config["speculators_config"]["verifier"]["name_or_path"]) if "speculators_config" in config else None
 
@@ -103,7 +166,7 @@ def _on_disk(module: str, token: str | None) -> dict[str, str]:
     name, _, path = module.partition("=")
     adapter: dict[str, str] = json.loads(module) if module.startswith("{") else {"name": name, "path": path}
     path = str(Path(adapter["path"]).expanduser())
-    return adapter | {"path": str(_snapshot(path, None, token, None)) if _is_on_hub(path) else path}
+    return adapter | {"path": str(snapshot(path, None, token, None)) if _is_on_hub(path) else path}
 
 
 def _is_on_hub(source: str) -> bool:
@@ -112,14 +175,16 @@ def _is_on_hub(source: str) -> bool:
 
 def _name(source: str, revision: str | None, token: str | None) -> str:
     if _is_on_hub(source):
-        return _snapshot(source, revision, token, CONFIGS).name
+        return snapshot(source, revision, token, CONFIGS).name
     if source.startswith("s3://"):
         return _stamp(source)
+    files = _model_files(Path(source))
+    progress = WeightsProgress(sum(each.stat().st_size for each in files))
     with ThreadPoolExecutor(READERS) as readers:
-        return _digest(readers.map(_hash_of_file, _model_files(Path(source))))
+        return _digest(readers.map(partial(hash_of_file, count=progress.add), files))
 
 
-def _snapshot(repository: str, revision: str | None, token: str | None, files: list[str] | None) -> Path:
+def snapshot(repository: str, revision: str | None, token: str | None, files: list[str] | None) -> Path:
     """Asks the hub, or its cache if the hub is out of reach. The folder is named after its commit."""
     from huggingface_hub import snapshot_download  # which reads HF_HOME as it is imported
 
@@ -128,7 +193,7 @@ def _snapshot(repository: str, revision: str | None, token: str | None, files: l
 
 def _stamp(source: str) -> str:
     if source.startswith("s3://"):
-        return _digest(_objects(source))
+        return _digest(list_objects(source))
     return _digest((each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in _model_files(Path(source)))
 
 
@@ -140,24 +205,35 @@ def _model_files(path: Path) -> list[Path]:
     return [each for each in files if not (has_safetensors and each.suffix in PICKLED)]
 
 
-def _hash_of_file(path: Path) -> tuple[str, str]:
+def hash_of_file(path: Path, count: Callable[[int], None] = lambda _: None) -> tuple[str, str]:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while piece := file.read(2**23):
             digest.update(piece)
+            count(len(piece))
     return path.name, digest.hexdigest()
 
 
-def _objects(uri: str) -> list[tuple[str, str]]:
-    """Lists names and ETags, with the same settings as vLLM's loader."""
+def s3_client() -> Any:
+    """Has the same settings as vLLM's loader."""
     import boto3  # which that loader needs too
     import botocore.config
 
     style = "path" if os.environ.get("RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING") == "0" else "auto"
     signature = botocore.UNSIGNED if os.environ.get("RUNAI_STREAMER_S3_UNSIGNED") == "1" else None
     config = botocore.config.Config(s3={"addressing_style": style}, signature_version=signature)
+    return boto3.Session().client("s3", config=config)
+
+
+def bucket_and_prefix(uri: str) -> tuple[str, str]:
     bucket, _, prefix = f"{uri.removeprefix('s3://').rstrip('/')}/".partition("/")
-    listing = boto3.client("s3", config=config).get_paginator("list_objects_v2")
+    return bucket, prefix
+
+
+def list_objects(uri: str) -> list[tuple[str, str]]:
+    """Lists names and ETags."""
+    bucket, prefix = bucket_and_prefix(uri)
+    listing = s3_client().get_paginator("list_objects_v2")
     found = (
         each
         for page in listing.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/")

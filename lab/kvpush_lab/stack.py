@@ -19,9 +19,8 @@ from yarl import URL
 from kvpush_common.plan import FULL_MESH
 from kvpush_connector import contract
 from kvpush_connector.compatibility import QUALIFIED_VERSIONS
-from kvpush_connector.contract import Connector, Role
+from kvpush_connector.contract import CONFIG_FLAG, Connector, Role
 from kvpush_connector.internal_key import KEY_FILE_VARIABLE, InternalKey
-from kvpush_connector.launcher import CONFIG_FLAG
 from kvpush_connector.payload import install_payload
 from kvpush_connector.shape import Shape
 from kvpush_lab import paths

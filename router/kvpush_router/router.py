@@ -36,6 +36,7 @@ from kvpush_router.scheduling.quota import QuotaLedger
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
+from kvpush_router.telemetry.canary import CanaryMeter
 from kvpush_router.telemetry.metrics import Metrics
 from kvpush_router.telemetry.report import Reporter
 from kvpush_router.telemetry.tracing import Tracing
@@ -48,7 +49,7 @@ class Router:
         self.supervisor = Supervisor(lambda task: self.metrics.task_failures.labels(task).inc())
         waits = self._waits = Waits()
         demand = self.scheduler.demand
-        self._reporter = Reporter(settings, self.metrics, demand.count_ended, demand.count_cache_use)
+        self._reporter = Reporter(settings, self.metrics, demand.count_ended, demand.count_cache_use, CanaryMeter())
         self.fleet = Fleet(
             settings,
             session,
@@ -85,6 +86,7 @@ class Router:
             self.budget,
             self.keys,
             self.peers,
+            self._reporter.canary,
         )
 
     def start(self) -> None:
@@ -138,6 +140,7 @@ class Router:
     def _on_fleet_change(self) -> None:
         self.metrics.plan_version.set(self.fleet.plan.version if self.fleet.plan else 0)
         self._options.follow(self.fleet.usable)
+        self._reporter.canary.follow(self.fleet.intent.canary)
         self._tracing.follow(self._options.current)
         self.prober.wake()
         self.scheduler.placer.caches.keep_only(self.fleet.endpoints())

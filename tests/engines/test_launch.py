@@ -3,12 +3,23 @@
 import json
 import subprocess
 
+import msgspec
 import pytest
 
-from kvpush_connector.contract import Connector, Role, kv_transfer_config
+from kvpush_connector.contract import (
+    PREFLIGHT_PASSED,
+    PREFLIGHT_VARIABLE,
+    Connector,
+    Identity,
+    Role,
+    kv_transfer_config,
+)
+from kvpush_connector.pair_rules import why_cannot_pair
 from kvpush_connector.payload import install_payload
-from kvpush_lab.engines import engine_environment
-from kvpush_lab.fetch.engine import PYTHON
+from kvpush_connector.shape import Shape
+from kvpush_lab.engines import Model, engine_environment
+from kvpush_lab.fetch.engine import PYTHON, vllm_overlay
+from kvpush_lab.fetch.models import fetch_tiny_models
 from kvpush_lab.processes import run
 from kvpush_operator.api import reserved
 from kvpush_operator.api.resource import InvalidResource, read_inference
@@ -69,3 +80,40 @@ def test_the_fabric_check_passes_a_backend_that_does_load(stack, tmp_path):
     install_payload(tmp_path)
     check = "from kvpush_connector.fabric import check_fabric; check_fabric('UCX', 0); print('passed')"
     assert run(PYTHON, "-c", check, env=engine_environment("lo"), cwd=tmp_path) == "passed\n"
+
+
+def preflight(folder, model, *flags, tensor=1):
+    """Runs with no plugin of the lab's, so vLLM finds no platform, as in a pod that has no GPU."""
+    config = json.dumps(kv_transfer_config(Connector.KV_PUSH, Role.DECODE, "UCX"))
+    command = [PYTHON, install_payload(folder), model, "--kv-transfer-config", config, f"-tp={tensor}", *flags]
+    env = engine_environment("lo") | vllm_overlay() | {"VLLM_PLUGINS": "none", "HOME": str(folder)}
+    done = subprocess.run(
+        command, env=env | {PREFLIGHT_VARIABLE: Shape(tensor).to_json()}, capture_output=True, text=True
+    )
+    return (done.stderr if done.returncode else done.stdout).splitlines()[-1]
+
+
+def test_a_preflight_passes_flags_that_only_a_gpu_can_run_and_reports_the_models_real_shape(stack, tmp_path):
+    fetch_tiny_models()
+    flags = ["--kv-cache-dtype=fp8", "--quantization=fp8", "--attention-backend=FLASH_ATTN", "--enable-lora"]
+    said = preflight(tmp_path, Model.ONE_KV_HEAD.source, *flags, tensor=2)
+    assert said.startswith(PREFLIGHT_PASSED)
+    decode = msgspec.json.decode(said.removeprefix(PREFLIGHT_PASSED), type=Identity)
+    assert "KV heads (1)" in why_cannot_pair(msgspec.structs.replace(decode, tensor_parallel_size=1), decode)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "tensor", "words"),
+    [
+        (Model.DENSE.source, ["--max-num-sqes=8"], 1, "InvalidFlag: unrecognized arguments: --max-num-sqes=8. Did you"),
+        ("/no/such/model", [], 1, "ModelNotFound"),
+        (Model.PACED.source, [], 1, "no file of weights"),
+        pytest.param(Model.DENSE.source, ["--max-model-len=99999"], 1, "InvalidConfig", marks=pytest.mark.qualify),
+        pytest.param(Model.DENSE.source, [], 3, "divisible by tensor parallel", marks=pytest.mark.qualify),
+        pytest.param(Model.DENSE.source, ["--enable-auto-tool-choice"], 1, "InvalidFlag", marks=pytest.mark.qualify),
+    ],
+    ids=["flag", "path", "weights", "context", "ranks", "half of two flags"],
+)
+def test_a_preflight_names_the_fault(stack, tmp_path, model, flags, tensor, words):
+    fetch_tiny_models()
+    assert words in preflight(tmp_path, model, *flags, tensor=tensor)

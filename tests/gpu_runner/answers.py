@@ -3,7 +3,7 @@
 import random
 import uuid
 
-from kvpush_cli.verify.comparison import Answer, distance
+from kvpush_common.verify.comparison import Answer, distance
 from kvpush_lab import client
 from kvpush_lab.gpu.engines import Case
 from kvpush_lab.gpu.machine import Device

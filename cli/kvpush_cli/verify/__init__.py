@@ -1,8 +1,1 @@
-"""`kvpush verify`: checks on the user's own hardware that split answers equal unsplit ones, and times each pair.
-
-It plays the router itself, so that it can choose the pair. It has one prompt under way at a time, and gives each a
-cache salt of its own, so it is safe beside users' requests and can neither read nor poison their cached prefixes.
-
-It does not use vLLM 0.36's KV checksums. Those must be turned on when both engines start, and then cost every request,
-while this checks engines as they run.
-"""
+"""`kvpush verify`: chooses pairs, has `kvpush_common.verify` check and time each, and reports."""

@@ -6,9 +6,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kvpush_cli.verify.checker import PairResult
-from kvpush_cli.verify.comparison import HIGHEST_LIMIT
 from kvpush_common.plan import in_milliseconds
+from kvpush_common.verify.checker import PairResult
+from kvpush_common.verify.comparison import HIGHEST_LIMIT
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from rich.text import Text
 
 from kvpush_cli.exits import fail
 from kvpush_cli.port_forward import forwarded
-from kvpush_cli.verify.checker import Checker, PairResult
 from kvpush_cli.verify.choices import possible_pairs, sample_pairs, unpaired
-from kvpush_cli.verify.engines import Client, Engine, EngineFailed
 from kvpush_cli.verify.report import Report, draw, summarise
 from kvpush_common import kinds, labels
 from kvpush_common.kube import TRANSIENT_ERRORS, KubeError, connect
 from kvpush_common.plan import Plan, config_map_name, read_plan
+from kvpush_common.verify.checker import Checker, PairResult
+from kvpush_common.verify.engines import Client, Engine, EngineFailed
 from kvpush_connector.contract import EndpointName, Role
 from kvpush_operator.engines import Endpoint, endpoints_of, engines_of
 from kvpush_operator.pairing.pool import Pair

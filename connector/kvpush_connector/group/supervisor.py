@@ -20,6 +20,7 @@ from yarl import URL
 
 from kvpush_connector import compiling, contract
 from kvpush_connector.contract import LaunchRefusal
+from kvpush_connector.files.copier import Peers
 from kvpush_connector.group.group_status import LOST_SECONDS, GroupStatus, Report
 from kvpush_connector.group.rendezvous import ROUTE, Follower, Leader, Rendezvous
 from kvpush_connector.group.servers import Server, plan_servers
@@ -85,8 +86,9 @@ class Supervisor:
             return 0
 
     async def _meet(self) -> GroupStatus | None:
-        """Waits for the other pods. Returns None if this one is told to stop first."""
+        """Waits for the other pods, and on for as long as they get weights. Returns None if it is told to stop."""
         began = noticed_at = time.monotonic()
+        percents: list[int | None] = []
         while not (status := self._rendezvous.status()) and not self._rendezvous.own.is_stopping:
             if time.monotonic() > began + MEETING_SECONDS:
                 advice = "Check that those pods run, and that DNS and every port are open between an engine's pods"
@@ -95,8 +97,18 @@ class Supervisor:
             if time.monotonic() > noticed_at + NOTICE_SECONDS:
                 noticed_at = time.monotonic()
                 print(f"kvpush: waiting for {self._rendezvous.awaited()}", flush=True)
+                before, percents = percents, await asyncio.to_thread(self._percents_of_weights)
+                began = noticed_at if sum(filter(None, percents)) > sum(filter(None, before)) else began
             await self._tick()
         return status
+
+    def _percents_of_weights(self) -> list[int | None]:
+        settings = self._settings
+        stem, _, first = settings.shape.locate(settings.own.pod)[0].rpartition("-")
+        names = (f"{stem}-{int(first) + place}" for place in range(settings.shape.pods))
+        hosts = [settings.first_pod_host.replace("{pod}", each) for each in names]
+        with contextlib.closing(Peers(hosts, contract.files_port(), settings.own.pod)) as peers:
+            return peers.percents() if contract.PEERS_VARIABLE in os.environ else []
 
     async def _refuse_mixed_weights(self, status: GroupStatus) -> None:
         """Each pod reads its source at another time, and the source may have changed in between."""

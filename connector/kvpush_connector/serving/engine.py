@@ -14,8 +14,10 @@ from kvpush_connector.internal_key import engines_key
 from kvpush_connector.last_error import leave_termination_message
 from kvpush_connector.lone_server import note_first_request
 from kvpush_connector.receipt import Receipt
+from kvpush_connector.serving.adapters import Adapters, asked_version
 from kvpush_connector.serving.open_requests import OpenRequests
 from kvpush_connector.serving.watcher import Watcher
+from kvpush_connector.vllm_adapter.lora import Lora
 from kvpush_connector.vllm_adapter.server import Server, is_qualified
 from kvpush_connector.vllm_adapter.server_protocols import App
 from kvpush_connector.weights import Weights, own_weights
@@ -40,6 +42,8 @@ class Engine:
         self._has_our_connector = server.connector is Connector.KV_PUSH
         self._watcher = Watcher(app, server.connector, server.logs_requests) if is_qualified() else None
         self._heard_at, self.open_requests = time.monotonic(), OpenRequests()
+        takes_adapters = server.has_lora and is_qualified() and contract.ADAPTERS_FILE_VARIABLE in os.environ
+        self.adapters = Adapters(Lora(app, asked_version.get)) if takes_adapters else None
         if self._has_our_connector and contract.GROUP_PROBLEM_VARIABLE not in os.environ:  # or a supervisor does
             compiling.watch(compiling.a_child_compiles)
 
@@ -115,6 +119,7 @@ class Engine:
             moves_prefixes=status.moves_prefixes,
             has_tier=status.has_tier,
             answer_flags=server.answer_flags,
+            adapters=self.adapters.report() if self.adapters else (),
         )
 
 

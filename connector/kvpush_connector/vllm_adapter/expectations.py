@@ -102,6 +102,8 @@ IN_THE_API_SERVER: dict[type, str | None] = {
     server.OutputProcessor: "vllm.v1.engine.output_processor:OutputProcessor",
     server.CoreClient: "vllm.v1.engine.core_client:AsyncMPClient",
     server.EngineClient: "vllm.v1.engine.async_llm:AsyncLLM",
+    server.Counter: "vllm.utils.counter:AtomicCounter",
+    server.ServingModels: "vllm.entrypoints.openai.models.serving:OpenAIServingModels",
     server.Refusals: "vllm.exceptions",
     server.RefusalsSince035: "vllm.v1.engine.exceptions" if is_at_least("0.35") else None,
     server.Flags: "vllm.entrypoints.common.cli_args:FrontendArgs",

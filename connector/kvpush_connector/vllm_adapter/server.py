@@ -15,6 +15,12 @@ from kvpush_connector.vllm_adapter.server_protocols import App
 # Where vLLM logs the error that ends an engine, and in what words.
 FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 FATAL_MESSAGES = ("failed to start", "fatal error", "WorkerProc failed", "WorkerProc hit an exception")
+# Likewise, that the weights are loaded, and that the model has had its first run.
+LOADED_LOGGERS = tuple(
+    f"vllm.v1.worker.{each}" for each in ("gpu.model_runner", "gpu_model_runner", "cpu.standalone_model_runner")
+)
+LOADED_MESSAGE = "Model loading took"
+KV_CACHE_LOGGERS, KV_CACHE_MESSAGE = ("vllm.v1.core.kv_cache_utils",), "KV cache size"
 
 
 class Server:
@@ -36,6 +42,7 @@ class Server:
         self.has_sliding_window = bool(window and window < config.model_config.max_model_len)
         self.http_options = _http_options(app.state.args)
         self.answer_flags = digest_of_answer_flags(app.state.args, self.stores_responses)
+        self.has_lora = config.lora_config is not None
         self.logs_requests = not getattr(app.state.args, "disable_uvicorn_access_log", False)
 
     @property

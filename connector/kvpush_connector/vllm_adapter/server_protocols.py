@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, MutableSequence, 
 from typing import Protocol
 
 from kvpush_connector.asgi import AsgiApp
-from kvpush_connector.vllm_adapter.protocols import HasPrompt, Sampling, VllmConfig
+from kvpush_connector.vllm_adapter.protocols import Adapter, HasPrompt, Sampling, VllmConfig
 
 
 class SamplingParams(Sampling, Protocol):
@@ -87,6 +87,19 @@ class EngineClient(Protocol):
     generate: Callable[..., Outputs]
 
     def shutdown(self, timeout: float | None = None) -> None: ...
+    async def collective_rpc(self, method: str, timeout: None, args: tuple[object, ...]) -> list[str | None]: ...
+    async def remove_lora(self, lora_id: int) -> bool: ...
+
+
+class Counter(Protocol):
+    def inc(self, num: int = 1) -> int: ...
+
+
+class ServingModels(Protocol):
+    lora_requests: dict[str, Adapter]
+    lora_id_counter: Counter
+
+    def is_base_model(self, model_name: str) -> bool: ...
 
 
 class Refusals(Protocol):
@@ -112,11 +125,12 @@ class Flags(Protocol):
 
 
 class AppState(Protocol):
-    """It has no class to check. The first request reads all three, and that is the pod's startup probe."""
+    """It has no class to check. The first request reads them, and that is the pod's startup probe."""
 
     args: Flags
     vllm_config: VllmConfig
     engine_client: EngineClient
+    openai_serving_models: ServingModels
 
 
 class Routes(Protocol):

@@ -116,14 +116,14 @@ def _preprocessor(has_images: bool) -> Any:
     )
 
 
-def write_adapter(folder: Path) -> None:
+def write_adapter(folder: Path, hidden_size: int = 64) -> None:
     """A LoRA adapter for the dense model. It changes the keys and the values, and so the KV cache."""
     rank, targets = 8, ["k_proj", "v_proj"]
     weights = {
         f"base_model.model.model.layers.{layer}.self_attn.{target}.lora_{half}.weight": torch.randn(shape) * 0.2
         for layer in range(2)
         for target in targets
-        for half, shape in {"A": (rank, 64), "B": (32, rank)}.items()
+        for half, shape in {"A": (rank, hidden_size), "B": (32, rank)}.items()
     }
     folder.mkdir()
     save_file(weights, folder / "adapter_model.safetensors")
@@ -135,3 +135,5 @@ if __name__ == "__main__":
     for name, config in configs().items():
         write_model(Path(sys.argv[1], name), config)
     write_adapter(Path(sys.argv[1], "adapter"))
+    write_adapter(Path(sys.argv[1], "adapter-retrained"))
+    write_adapter(Path(sys.argv[1], "adapter-of-another-model"), hidden_size=96)

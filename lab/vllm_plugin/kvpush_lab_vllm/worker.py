@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import numpy as np
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from kvpush_lab_vllm import experts, mamba, offload, paced_link
@@ -25,6 +26,8 @@ class LabWorker(CPUWorker):
             _let_nixl_sleep(NIXL_IDLE_WAIT_MICROSECONDS[backend])
             if block_ms := getattr(self.model_config.hf_config, "pace_push_block_ms", 0):
                 paced_link.install(block_ms / 1e3)
+            if getattr(self.model_config.hf_config, "pace_misplaces_pushes", False):
+                _misplace_pushes()
         if self.model_config.is_moe:
             experts.install()
         if self.model_config.is_hybrid:
@@ -33,6 +36,18 @@ class LabWorker(CPUWorker):
         LabPlatform.device_count = staticmethod(lambda: self.parallel_config.local_world_size)
         super().init_device()
         self.model_runner.__class__ = NgramRunner if self.vllm_config.speculative_config else LabRunner
+
+
+def _misplace_pushes() -> None:
+    """Makes each write put its pieces in each other's places, as a fault in a cache's layout would."""
+    from vllm.distributed.nixl_utils import NixlWrapper
+
+    prepare = NixlWrapper.make_prepped_xfer
+
+    def prepare_shifted(agent: Any, operation: str, ours: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        return prepare(agent, operation, ours, np.roll(sources, 1), *args, **kwargs)
+
+    NixlWrapper.make_prepped_xfer = prepare_shifted
 
 
 def _let_nixl_sleep(microseconds: int) -> None:

@@ -17,6 +17,7 @@ from kvpush_router.scheduling.prefixes import NO_PREFIX
 class ApiRequest:
     goes_first = False  # on its engines, because its tenant is owed service
     anchors: Anchors | None = None
+    adapter_version = ""  # that its engines must use
 
     def __init__(
         self,

@@ -54,7 +54,9 @@ def parse_body(codec: Codec, raw: bytes, envelope: Envelope, size: JsonSize | No
     facts.priority = (as_code(body.fields.get("priority")) or 0) if envelope.priority is None else envelope.priority
     leg_fields = {name: bytes(body.as_sent(body.option(name))) for name in LEG_FIELDS if name in body.fields}
     model = body.fields.get("model", NULL)
-    return Summary(facts, is_streamed, leg_fields, as_string(model) if len(model) < MAX_OPTION_BYTES else ""), shared
+    name = as_string(model) if len(model) < MAX_OPTION_BYTES else ""
+    facts.model = name or ""
+    return Summary(facts, is_streamed, leg_fields, name), shared
 
 
 def encode_fields(fields: Shared | Fields) -> Iterator[bytes | Raw]:

@@ -3,14 +3,14 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.plan import config_map_name, read_plan
 from kvpush_connector.contract import Role
+from kvpush_router.fleet.intent import Intent
 from kvpush_router.fleet.monitor import Fleet
-from kvpush_router.fleet.snapshot import Intent
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +30,39 @@ class Membership:
     def update(self, slices: Iterable[Manifest]) -> dict[str, Role]:
         """Returns the role of each member, by its URL."""
         members: dict[tuple[str, str | None], Role] = {}
-        for endpoint_slice in slices:
-            ports = [port["port"] for port in endpoint_slice.get("ports") or () if port["name"] in PORT_NAMES]
-            for endpoint, port in itertools.product(endpoint_slice.get("endpoints") or (), ports):
-                address, conditions = endpoint["addresses"][0], endpoint["conditions"]
-                pod = _url(address, port), endpoint.get("targetRef", {}).get("uid")
-                if not conditions.get("terminating") and (conditions.get("ready") or pod in self._joined):
-                    members[pod] = Role(kinds.label(endpoint_slice, labels.ROLE))
+        for endpoint_slice, endpoint, url in _engines_in(slices):
+            pod, conditions = (url, endpoint.get("targetRef", {}).get("uid")), endpoint["conditions"]
+            if not conditions.get("terminating") and (conditions.get("ready") or pod in self._joined):
+                members[pod] = Role(kinds.label(endpoint_slice, labels.ROLE))
         self._joined = set(members)
         return {url: role for (url, _), role in members.items()}
+
+
+def intent_in(slices: Collection[Manifest]) -> Intent:
+    """Kubernetes copies a Service's labels to its slices."""
+
+    def has(label: str) -> bool:
+        return any(kinds.label(each, label) for each in slices)
+
+    unverified, shares = set[str](), dict[str, int]()
+    for endpoint_slice, endpoint, url in _engines_in(slices):
+        # A pod's name ends with its revision and its ordinal.
+        revision = endpoint.get("targetRef", {}).get("name", "").rpartition("-")[0].rpartition("-")[2]
+        unverified |= {url} if kinds.label(endpoint_slice, labels.UNVERIFIED_PREFIX + revision) else set()
+        if (share := kinds.label(endpoint_slice, labels.SHARE_PREFIX + revision)).isdecimal():
+            shares[url] = int(share)
+    roles = {Role(kinds.label(each, labels.ROLE)) for each in slices if kinds.label(each, labels.CANARY)}
+    canary = max((kinds.label(each, labels.CANARY) for each in slices), default="")
+    states = has(labels.SUSPENDED), has(labels.ASLEEP), has(labels.ONE_ROLE)
+    return Intent(*states, frozenset(unverified), shares, canary, frozenset(roles))
+
+
+def _engines_in(slices: Iterable[Manifest]) -> Iterator[tuple[Manifest, Manifest, str]]:
+    """Yields each URL, after its slice and its entry there."""
+    for endpoint_slice in slices:
+        ports = [port["port"] for port in endpoint_slice.get("ports") or () if port["name"] in PORT_NAMES]
+        for endpoint, port in itertools.product(endpoint_slice.get("endpoints") or (), ports):
+            yield endpoint_slice, endpoint, _url(endpoint["addresses"][0], port)
 
 
 def routers_in(slices: Iterable[Manifest]) -> dict[str, bool]:
@@ -68,11 +92,7 @@ async def follow_cluster(
             log.warning("the pairing plan is unreadable; pairing evenly")
 
     def on_slices(slices: dict[str, Manifest]) -> None:
-        def has(label: str) -> bool:
-            return any(kinds.label(each, label) for each in slices.values())
-
-        intent = Intent(has(labels.SUSPENDED), has(labels.ASLEEP), has(labels.ONE_ROLE))
-        fleet.set_members(membership.update(slices.values()), intent)
+        fleet.set_members(membership.update(slices.values()), intent_in(slices.values()))
 
     membership = Membership()
     engines = f"{labels.INSTANCE}={instance},{labels.ROLE} in ({','.join(Role)})"

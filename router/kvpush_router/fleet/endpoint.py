@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvpush_connector.adapter_report import Adapter
 from kvpush_connector.contract import Connector, EndpointName, EngineName, Identity, Role
 from kvpush_connector.handoff.messages import CACHED_VERSION, Peer
 from kvpush_connector.pair_rules import why_cannot_pair
@@ -76,6 +77,10 @@ class Endpoint:
     @property
     def answer_flags(self) -> str:
         return self.identity.answer_flags if self.identity else ""
+
+    @property
+    def adapters(self) -> tuple[Adapter, ...]:
+        return self.identity.adapters if self.identity else ()
 
     @property
     def peer(self) -> Peer:

@@ -30,9 +30,10 @@ from kvpush_connector.contract import IDENTITY_ROUTE, NO_ENDPOINT_STATUS, Identi
 from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.fleet.endpoint import Endpoint
+from kvpush_router.fleet.intent import SERVING, Intent
 from kvpush_router.fleet.liveness import Cause, Liveness
 from kvpush_router.fleet.member import Member
-from kvpush_router.fleet.snapshot import SERVING, Intent, Snapshot, SnapshotCache
+from kvpush_router.fleet.snapshot import Snapshot, SnapshotCache
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
 
@@ -83,13 +84,13 @@ class Fleet:
         return self._snapshots.endpoints
 
     @property
-    def is_suspended(self) -> bool:
-        return self._snapshots.intent.is_suspended
+    def intent(self) -> Intent:
+        return self._snapshots.intent
 
     @property
     def is_stopped(self) -> bool:
         """Whether it has no engines, on purpose."""
-        return (self.is_suspended or self._snapshots.intent.is_asleep) and not self.usable
+        return (self.intent.is_suspended or self.intent.is_asleep) and not self.usable
 
     @property
     def plan(self) -> Plan | None:
@@ -228,7 +229,9 @@ class Fleet:
         liveness, now, problem = member.liveness, self._clock.now(), identity and identity.problem
         if problem and problem != known_problem:
             log.warning("engine reports a problem", extra={"engine": endpoint.name, "error": problem})
-        endpoint.identity = identity  # its topology may arrive late
+        adapters, endpoint.identity = endpoint.adapters, identity  # its topology may arrive late
+        if endpoint.adapters != adapters:
+            self._publish()
         is_well = identity and (not problem or identity.is_draining) and not (identity.is_hung or identity.serves_alone)
         endpoint.lends = bool(is_well) and endpoint.moves_prefixes
         member.has_answered, member.is_headless, liveness.heard_at = True, False, now

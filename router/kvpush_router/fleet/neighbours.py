@@ -4,7 +4,8 @@ Each peer that an endpoint meets takes some of NIXL's peer slots for good. So in
 are only those that it pairs with, and a few on either side of it on a ring that every router orders alike.
 """
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Container, Mapping, Sequence
 
 from kvpush_common.plan import most_peers
 from kvpush_connector.pair_rules import peer_slots
@@ -15,9 +16,13 @@ from kvpush_router.fleet.pairs import Pair, place_on_ring
 class Neighbours:
     """Finds an endpoint's when they are first asked for."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], pairs_from: Mapping[Endpoint, list[Pair]]) -> None:
+    def __init__(
+        self, endpoints: Sequence[Endpoint], pairs_from: Mapping[Endpoint, list[Pair]], unverified: Container[str]
+    ) -> None:
+        """`unverified` has the URLs of those that may not lend."""
         self._ring = sorted((each for each in endpoints if each.moves_prefixes), key=place_on_ring)
-        self._pairs_from = pairs_from
+        self._pairs_from, self._unverified = pairs_from, unverified
+        self._members: Container[Endpoint] = frozenset(endpoints)
         sizes = [each.identity.tensor_parallel_size for each in self._ring if each.identity] or [1]
         self._most = most_peers(peer_slots(max(sizes), 1, min(sizes)))
         self._borrowers: dict[Endpoint, dict[Endpoint, None]] = {}
@@ -25,8 +30,15 @@ class Neighbours:
     def borrowers_of(self, lender: Endpoint) -> Mapping[Endpoint, None]:
         """The usable endpoints that can take its prefixes. The lender itself may be draining."""
         if lender not in self._borrowers:
-            self._borrowers[lender] = dict.fromkeys(self._find(lender)) if lender.moves_prefixes else {}
+            found = self._find(lender) if lender.moves_prefixes and lender.url not in self._unverified else []
+            self._borrowers[lender] = dict.fromkeys(filter(self._members.__contains__, found))
         return self._borrowers[lender]
+
+    def within(self, members: Container[Endpoint]) -> "Neighbours":
+        """The same ring, on which only these may borrow."""
+        part = copy.copy(self)
+        part._members, part._borrowers = members, {}
+        return part
 
     def _find(self, lender: Endpoint) -> list[Endpoint]:
         ring = [each for each in self._ring if each is not lender and lender.can_send_kv_to(each)]

@@ -20,6 +20,7 @@ from kvpush_router.request.peer_routers import SENDER_PARAMETER, USAGE_ROUTE, Pe
 from kvpush_router.scheduling.scheduler import Scheduler
 from kvpush_router.settings import Settings
 from kvpush_router.supervisor import Supervisor
+from kvpush_router.telemetry.canary import CanaryMeter
 from kvpush_router.telemetry.metrics import Metrics
 
 LONGEST_WARMING_SECONDS = 60
@@ -37,6 +38,7 @@ class Monitoring:
     budget: Budget
     keys: Keys
     peers: PeerRouters
+    canary: CanaryMeter
     has_started: bool = False
     warm_by: float | None = None
 
@@ -76,7 +78,8 @@ class Monitoring:
             return error_response(403, "This route is for the operator. To read it, use kubectl port-forward.")
         if not self.has_started:
             return error_response(503, STARTING)
-        report = RouterReport(self._refusal(), self.fleet.contacts(), self.scheduler.demand.report(time.monotonic()))
+        demand = self.scheduler.demand.report(time.monotonic())
+        report = RouterReport(self._refusal(), self.fleet.contacts(), demand, self.canary.report)
         return web.Response(body=msgspec.json.encode(report), content_type="application/json")
 
     async def _exchange_usage(self, http: web.Request) -> web.Response:

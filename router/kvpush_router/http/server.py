@@ -141,7 +141,7 @@ class Server:
         if claim:
             self.quotas.ledger.close(claim)
         metrics.request_series(record.route, record.status).inc()
-        if record.status >= 500 and not self.fleet.is_suspended:
+        if record.status >= 500 and not self.fleet.intent.is_suspended:
             metrics.server_errors.inc()
         if record.status == CLIENT_LEFT and generation and generation.history.lacks_counts:
             self.context.supervisor.start("receipt", self._report_with_counts(record, generation, claim))

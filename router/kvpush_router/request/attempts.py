@@ -76,6 +76,7 @@ class Attempts:
     async def run_one(self, placement: Placement, is_hand_over: bool = False) -> Outcome:
         context, request = self._context, self._request
         reservation = self.handle.reserve(placement, time.monotonic())
+        request.adapter_version = self.handle.request.adapter_version
         self.log.note_placed(placement)
         if isinstance(placement, Split):
             strategy = STRATEGIES[placement.endpoint.connector]

@@ -7,6 +7,7 @@ from typing import Protocol
 import aiohttp
 import msgspec
 
+from kvpush_connector.adapter_report import ADAPTER_HEADER
 from kvpush_connector.cache_report import HandOver, Heir
 from kvpush_connector.contract import (
     HAND_OVER_ROUTE,
@@ -64,6 +65,8 @@ class EndpointClient:
         ours |= self._fleet.credentials(endpoint.url)
         if request.client_id:
             ours[CLIENT_ID_HEADER] = request.client_id
+        if request.adapter_version:
+            ours[ADAPTER_HEADER] = request.adapter_version
         if request.method != "POST":
             body.clear()
         http = self.pool.send(endpoint.url, request.method, request.target, {**request.headers, **ours}, body)

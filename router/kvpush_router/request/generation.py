@@ -23,7 +23,7 @@ from kvpush_router.request.journal import Journal
 from kvpush_router.request.relay import Relay
 from kvpush_router.request.response import Response
 from kvpush_router.scheduling.scheduler import Scheduler
-from kvpush_router.telemetry.record import Origin, Record
+from kvpush_router.telemetry.record import Origin, Record, Side
 
 
 class Generation:
@@ -82,6 +82,8 @@ class Generation:
     def settle(self) -> None:
         """Completes the record, and charges the tenant for what was used. Call it once, after leaving."""
         self.history.note_end()
+        if (state := self._attempts.handle.request).canary:
+            self._record.side = Side(state.canary, bool(state.is_for_canary))
         # A request that fails pays for its prompt too, or a tenant with only such requests would have every turn.
         tokens = self._record.tokens
         if tokens.prompt and not tokens.are_estimated:

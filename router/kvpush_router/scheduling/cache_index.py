@@ -47,9 +47,6 @@ class CacheIndex:
     def holders_of(self, anchor: int | None) -> tuple[Endpoint, ...]:
         return () if anchor is None else self._holders.get(anchor, ())
 
-    def is_reported_by(self, endpoint: Endpoint) -> bool:
-        return endpoint in self._known and self._known[endpoint].reports
-
     def note_sent(self, endpoint: Endpoint, anchors: Iterable[int], now: float) -> None:
         known = self._of(endpoint)
         for anchor in anchors:

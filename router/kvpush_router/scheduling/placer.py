@@ -19,8 +19,9 @@ from kvpush_router.scheduling.latency_model import LatencyModel, Option
 from kvpush_router.scheduling.load import Reservation
 from kvpush_router.scheduling.load_estimate import LoadEstimates, Work
 from kvpush_router.scheduling.outcome import HandedOff, Outcome
+from kvpush_router.scheduling.parts import Parts
 from kvpush_router.scheduling.picker import Picker
-from kvpush_router.scheduling.placement import Asleep, Busy, Placement, Split
+from kvpush_router.scheduling.placement import Asleep, Busy, Late, Placement, Split, WaitsApart
 from kvpush_router.scheduling.request import RequestFacts, RequestState
 from kvpush_router.scheduling.score import Choice, LeastDelay, Score, delay_of
 from kvpush_router.scheduling.slo_policy import SloPolicy
@@ -32,6 +33,7 @@ class Placer:
         self._settings, self._chance, self._on_room, self.caches = settings, chance, on_room, CacheIndex()
         self.estimates, picker = LoadEstimates(), Picker(bool(settings.probes_per_minute), chance)
         self.candidates, self._filters = Candidates(settings, self.estimates, picker, chance), Filters(settings)
+        self._parts = Parts(settings, chance)
         self._score: Score = SloPolicy(settings, chance) if settings.has_objectives else LeastDelay(chance)
 
     @property
@@ -45,13 +47,22 @@ class Placer:
         return RequestState(facts, affinity, self.candidates.reason_not_to_split(facts), now, anchors)
 
     def place(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
-        """Places the request's next attempt, and reserves nothing. Raises Busy or a Refusal if it cannot.
-
-        Only a first attempt has a choice, and only load reports can tell one candidate from another. A request that has
-        no usual placement is refused whatever the score, so the fallback policy keeps its meaning.
-        """
+        """Places the request's next attempt, and reserves nothing. Raises Busy or a Refusal if it cannot."""
         if now > request.arrived_at and request.anchors:
             request.affinity = estimate_affinity(request.facts.prefix, request.facts.tokens, self.caches)
+        part = self._parts.of(request, snapshot)
+        try:
+            return self._place_in(request, part, now)
+        except Busy as busy:
+            if part is snapshot or isinstance(busy, Late):
+                raise
+            raise WaitsApart from None  # the rest of the fleet may have room for those behind it
+
+    def _place_in(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement:
+        """Only a first attempt has a choice, and only load reports can tell one candidate from another.
+
+        A request that has no usual placement is refused whatever the score, so the fallback policy keeps its meaning.
+        """
         request.option = None
         if request.resumes_from and (heir := self.heir_of_stream(request, snapshot, now)):
             return heir
@@ -73,9 +84,8 @@ class Placer:
         return request.option.placement
 
     def heir_of_stream(self, request: RequestState, snapshot: Snapshot, now: float) -> Placement | None:
-        return heir_of_stream(
-            request, snapshot, LatencyModel(self.estimates, request, snapshot, now, False), self._settings
-        )
+        part = self._parts.of(request, snapshot)
+        return heir_of_stream(request, part, LatencyModel(self.estimates, request, part, now, False), self._settings)
 
     def _choose(self, choice: Choice) -> Option:
         choice.seen.extend(filter(None, map(choice.model.predict, self.candidates.all(choice))))
@@ -95,7 +105,8 @@ class Placer:
         """
         draws = self._chance.getstate()
         try:
-            self._usual(request or self.begin(RequestFacts(self._settings.short_prompt_tokens)), snapshot, now)
+            request = request or self.begin(RequestFacts(self._settings.short_prompt_tokens))
+            self._usual(request, self._parts.of(request, snapshot), now)
         except Refusal as refusal:
             return str(refusal)
         except Busy:

@@ -32,6 +32,7 @@ class RequestFacts:
     sequences: int = 1  # over all its prompts
     most_answer_tokens: int | None = None  # of each of those, if the request says
     cites_media: bool = False  # by uuid alone, so only an endpoint that has been sent that media can serve it
+    model: str = ""
 
     def tokens_within(self, most_tokens: int) -> int:
         """Its prompts' tokens, given that no engine takes a prompt of more than that."""
@@ -55,6 +56,10 @@ class RequestState:
     unsplit_failures: int = 0
     prefilled_on: Endpoint | None = None  # where its prompt is probably still cached
     resumes_from: Endpoint | None = None  # set once its stream has begun
+    # `parts` writes these.
+    is_for_canary: bool | None = None
+    canary: str = ""  # the name of the one that it counts for
+    adapter_version: str = ""
     # The evidence that `blame` keeps.
     suspects: list[tuple[Pair, Reason]] = field(default_factory=list)
     unexplained_errors: int = 0

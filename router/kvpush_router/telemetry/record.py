@@ -32,6 +32,11 @@ class Origin(NamedTuple):
     repeated_share: float  # of it, that was sent before
 
 
+class Side(NamedTuple):
+    canary: str  # its name
+    is_new: bool
+
+
 class Served(NamedTuple):
     """The attempt that gave the client its first byte, or the last one if none did."""
 
@@ -54,6 +59,7 @@ class Record:
     is_over_quota: bool = False
     quota_headers: dict[str, str] = field(default_factory=dict)
     origin: Origin | None = None
+    side: Side | None = None  # during a canary
     # The request's `history` writes these.
     served: Served | None = None
     resumed_on: Endpoint | None = None

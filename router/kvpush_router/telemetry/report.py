@@ -9,6 +9,7 @@ from functools import cached_property
 
 from kvpush_router.scheduling.load_estimate import Ratio
 from kvpush_router.settings import Settings
+from kvpush_router.telemetry.canary import CanaryMeter
 from kvpush_router.telemetry.metrics import Metrics, Result
 from kvpush_router.telemetry.record import CLIENT_LEFT, Record, Served
 from kvpush_router.telemetry.timeline import Stage
@@ -40,6 +41,7 @@ class Reporter:
     metrics: Metrics
     count_ended: Callable[[str], None]  # takes how a request ended, for the resource's status
     count_cache_use: Callable[[int, int, int], None]  # likewise
+    canary: CanaryMeter
     token_seconds: Ratio = field(default_factory=lambda: Ratio(0.03, 10))  # the pace of the latest answers
 
     @cached_property
@@ -70,6 +72,8 @@ class Reporter:
         is_clients_doing = is_invalid or result in (Result.LEFT, Result.OVER_QUOTA)
         if not is_clients_doing:
             self.count_ended("failed" if result is Result.ERROR else result)
+        if record.side and result is not Result.SHED and record.status != CLIENT_LEFT:
+            self.canary.count(record, record.side, None if result is Result.ERROR else first_token_seconds)
         if record.status < 400:
             self.metrics.time_stages(stages, record.timeline.is_streamed)
         if tokens.answer > 1 and stages[Stage.DECODE] and not tokens.are_estimated:

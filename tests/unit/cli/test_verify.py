@@ -9,10 +9,11 @@ from aiohttp.test_utils import TestServer as LocalServer
 from typer.testing import CliRunner
 
 from kvpush_cli.main import app
-from kvpush_cli.verify import checker
-from kvpush_cli.verify.choices import choose_lengths, sample_pairs
-from kvpush_cli.verify.comparison import Answer, distance, is_wrong, limit_for, noise_of
-from kvpush_cli.verify.speed import speed_between
+from kvpush_cli.verify.choices import sample_pairs
+from kvpush_common.verify import checker
+from kvpush_common.verify.comparison import Answer, distance, is_wrong, limit_for, noise_of
+from kvpush_common.verify.lengths import choose_lengths
+from kvpush_common.verify.speed import speed_between
 from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_lab.processes import free_port
 

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from kvpush_lab.processes import free_port
-from kvpush_router.fleet.snapshot import Intent
+from kvpush_router.fleet.intent import Intent
 from kvpush_router.model_router.backends import Backends
 from kvpush_router.model_router.server import serving_models
 from kvpush_router.settings import Settings

@@ -17,7 +17,7 @@ from kvpush_lab.goodput import summarise
 from kvpush_lab.hardware.profiles import PACED
 from kvpush_lab.traces.cuts import fitted
 from kvpush_router.errors import Unservable
-from kvpush_router.fleet.snapshot import Intent
+from kvpush_router.fleet.intent import Intent
 from kvpush_router.scheduling.placement import Busy, Late, Reason, Split
 from kvpush_router.scheduling.request import RequestFacts
 from kvpush_router.settings import FallbackPolicy, Roles

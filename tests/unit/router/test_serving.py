@@ -7,7 +7,7 @@ import pytest
 from kvpush_common.plan import PlannedPair, plan_of
 from kvpush_connector.contract import Connector, Role, Topology
 from kvpush_router.fleet.discovery import Membership
-from kvpush_router.fleet.snapshot import Intent
+from kvpush_router.fleet.intent import Intent
 from kvpush_router.settings import FallbackPolicy
 from tests.support.scripted_engines import event, open_stream
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from kvpush_common.router_contract import REPORT_ROUTE
 from kvpush_connector.contract import Layout, Role
 from kvpush_connector.journal import FAULT_HEADER, Fault
-from kvpush_router.fleet.snapshot import Intent
+from kvpush_router.fleet.intent import Intent
 from kvpush_router.settings import FallbackPolicy
 from tests.support.scripted_engines import hang, status
 

@@ -3,20 +3,21 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Self, TypeVar
 
 import aiohttp
 import msgspec
 
-from kvpush_cli.verify.comparison import Answer
 from kvpush_common.text import plain_text
+from kvpush_common.verify.comparison import Answer
 from kvpush_connector.contract import IDENTITY_ROUTE, RELEASE_ROUTE, Connector, Identity
 from kvpush_connector.transfer_params import TransferParams
 
 ANSWER_TOKENS = 4
 LIKELIEST = 5
+MOST_BYTES = 2**22  # of an answer. The operator calls engines whose images are a tenant's own
 CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 T = TypeVar("T")
@@ -57,14 +58,21 @@ class Client:
     name: str
     url: str
     session: aiohttp.ClientSession
+    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     async def call(self, path: str, body: object = None, request_id: str = "") -> bytes:
         """Sends a GET, or a POST if there is a body. Only a completion, which has an id, gets the long timeout."""
-        method, headers = "GET" if body is None else "POST", {"X-Request-Id": request_id} if request_id else {}
+        method, content = "GET" if body is None else "POST", bytearray()
+        headers = {**self.credentials, **({"X-Request-Id": request_id} if request_id else {})}
         timeout, url = self.session.timeout if request_id else CONTROL_TIMEOUT, self.url + path
         try:
-            async with self.session.request(method, url, json=body, headers=headers, timeout=timeout) as response:
-                content = await response.read()
+            async with self.session.request(
+                method, url, json=body, headers=headers, timeout=timeout, allow_redirects=False
+            ) as response:
+                async for piece in response.content.iter_any():
+                    content += piece
+                    if len(content) > MOST_BYTES:
+                        raise EngineFailed(f"{self.name} answered {path} with over {MOST_BYTES:,} bytes.")
         except TimeoutError:
             raise EngineFailed(f"{self.name} gave no answer to {path} in {timeout.total:g} s.") from None
         except aiohttp.ClientError as error:
@@ -74,12 +82,12 @@ class Client:
         if response.status != 200:
             said = plain_text(content.decode(errors="replace"))
             raise EngineFailed(f"{self.name} answered {path} with {response.status}: {said}")
-        return content
+        return bytes(content)
 
     async def read(self, kind: type[T], path: str, body: object = None, request_id: str = "") -> T:
         try:
             return msgspec.json.decode(await self.call(path, body, request_id), type=kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise EngineFailed(f"{self.name} answered {path} with something unexpected: {error}.") from error
 
 

@@ -4,12 +4,12 @@ import asyncio
 import random
 from dataclasses import dataclass, field
 
-from kvpush_cli.verify import comparison
-from kvpush_cli.verify.choices import choose_lengths
-from kvpush_cli.verify.comparison import Answer
-from kvpush_cli.verify.engines import ANSWER_TOKENS, Engine, EngineFailed, new_id, split_answer
-from kvpush_cli.verify.speed import Speed, Totals, read_totals, speed_between, transfers_between
 from kvpush_common.text import plain_text
+from kvpush_common.verify import comparison
+from kvpush_common.verify.comparison import Answer
+from kvpush_common.verify.engines import ANSWER_TOKENS, Engine, EngineFailed, new_id, split_answer
+from kvpush_common.verify.lengths import choose_lengths, few_lengths
+from kvpush_common.verify.speed import Speed, Totals, read_totals, speed_between, transfers_between
 from kvpush_connector.contract import METRICS_ROUTE, Connector, Layout
 from kvpush_connector.pair_rules import why_cannot_pair
 
@@ -27,6 +27,7 @@ class PairResult:
     prefill: str
     decode: str
     fault: str | None = None
+    is_wrong: bool = False  # its fault is in the answers, and not that it gave none
     backend: str | None = None
     provider: str | None = None
     lengths: list[int] = field(default_factory=list)  # that were checked
@@ -48,15 +49,15 @@ class Reference:
 
 
 class Checker:
-    def __init__(self, longest_prompt: int) -> None:
-        self._longest = longest_prompt
+    def __init__(self, longest_prompt: int, is_short: bool = False) -> None:
+        self._longest, self._choose_lengths = longest_prompt, few_lengths if is_short else choose_lengths
         self._references: dict[object, dict[tuple[int, int], Reference]] = {}  # by kind of pair, then length and try
 
     async def check(self, prefill: Engine, decode: Engine) -> PairResult:
-        source = prefill.identity
-        result = PairResult(prefill.client.name, decode.client.name, None, source.backend, source.fabric_provider)
+        result = PairResult(prefill.client.name, decode.client.name)
+        result.backend, result.provider = prefill.identity.backend, prefill.identity.fabric_provider
         try:
-            unfit = _own_problem(prefill) or _own_problem(decode) or why_cannot_pair(source, decode.identity)
+            unfit = _own_problem(prefill) or _own_problem(decode) or why_cannot_pair(prefill.identity, decode.identity)
             result.fault = unfit or await self._find_fault(prefill, decode, result)
         except EngineFailed as failure:
             result.fault = str(failure)
@@ -66,7 +67,9 @@ class Checker:
 
     async def _find_fault(self, prefill: Engine, decode: Engine, result: PairResult) -> str | None:
         layout, result.is_layout_assumed = prefill.identity.layout or ASSUMED_LAYOUT, not prefill.identity.layout
-        lengths, result.skipped_lengths = choose_lengths(layout, self._longest_for(prefill, decode))
+        lengths, result.skipped_lengths = self._choose_lengths(
+            layout, longest_prompt_for(self._longest, prefill, decode)
+        )
         references = self._references.setdefault((_kind(prefill), _kind(decode)), {})
         distances: dict[int, list[float]] = {}
 
@@ -100,7 +103,9 @@ class Checker:
         result.speed, pushes = speed_between(before, after), transfers_between(before, after)
         own_noise = comparison.noise_of(reference.own_noise for reference in references.values())
         are_alike = prefill.identity.tensor_parallel_size == decode.identity.tensor_parallel_size
-        if result.noise > comparison.most_noise(own_noise, layout.dtype, are_alike):
+        do_engines_differ = result.noise > comparison.most_noise(own_noise, layout.dtype, are_alike)
+        result.is_wrong = do_engines_differ or bool(result.wrong_lengths)
+        if do_engines_differ:
             return f"These engines' own unsplit answers differ by {result.noise:.2g}. Check their weights and GPUs."
         if result.wrong_lengths:
             return f"Split answers are wrong for prompts of {', '.join(map(str, result.wrong_lengths))} tokens."
@@ -108,10 +113,11 @@ class Checker:
             return f"The answers are right, but prefill counted only {pushes:.0f} pushes for {handoffs} handoffs."
         return None
 
-    def _longest_for(self, *engines: Engine) -> int:
-        contexts = [engine.max_tokens - ANSWER_TOKENS for engine in engines if engine.max_tokens]
-        caches = [int(e.identity.kv_cache_tokens * CACHE_SHARE) for e in engines if e.identity.kv_cache_tokens]
-        return min([self._longest, *contexts, *caches])
+
+def longest_prompt_for(wanted: int, *engines: Engine) -> int:
+    contexts = [engine.max_tokens - ANSWER_TOKENS for engine in engines if engine.max_tokens]
+    caches = [int(e.identity.kv_cache_tokens * CACHE_SHARE) for e in engines if e.identity.kv_cache_tokens]
+    return min([wanted, *contexts, *caches])
 
 
 def _own_problem(engine: Engine) -> str | None:
