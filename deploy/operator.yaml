@@ -128,6 +128,7 @@ rules:
   verbs:
   - list
   - watch
+  - create
   - patch
   - delete
 - apiGroups:

@@ -22,6 +22,7 @@ from kvpush_router.settings import FallbackPolicy, Roles, Settings
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 LOCAL_IMAGE = f"localhost/kvpush:{version('kvpush')}"
+Name = Annotated[str, Argument(help="A DisaggregatedInference.")]
 Namespace = Annotated[str | None, Option("--namespace", "-n", help="The default is the kubeconfig's.")]
 Image = Annotated[str, Option(envvar="KVPUSH_IMAGE", help="The kvpush image, for routers and the connector.")]
 Load = Annotated[
@@ -307,6 +308,50 @@ def status(
     show_status(name, namespace, everywhere, watch, as_json=output is Output.JSON)
 
 
+rollout = typer.Typer(no_args_is_help=True, help="Follow a resource's rollout, list its revisions, or go back to one.")
+app.add_typer(rollout, name="rollout")
+
+
+@rollout.command("status")
+def rollout_status(
+    name: Name,
+    namespace: Namespace = None,
+    watch: Annotated[bool, Option(help="Wait for the end, and show each step.")] = True,
+    timeout: Annotated[float | None, Option(min=0, help="Seconds to wait. The default is no limit.")] = None,
+) -> None:
+    """Wait until the spec is rolled out. It exits 1 if the revision is held back, or is stuck."""
+    from kvpush_cli.rollout import show_progress
+
+    show_progress(name, namespace, watch, timeout)
+
+
+@rollout.command()
+def history(
+    name: Name,
+    namespace: Namespace = None,
+    revision: Annotated[int | None, Option(min=1, help="Show what this one asks for.")] = None,
+    output: Annotated[Output, Option("--output", "-o")] = Output.TABLE,
+) -> None:
+    """List the latest revisions, with what each changed and how it fared."""
+    from kvpush_cli.rollout import show_history
+
+    show_history(name, namespace, revision, as_json=output is Output.JSON)
+
+
+@rollout.command()
+def undo(
+    name: Name,
+    namespace: Namespace = None,
+    to_revision: Annotated[
+        int | None, Option(min=1, help="The default is the last good one before the spec's.")
+    ] = None,
+) -> None:
+    """Put an earlier revision's engines back into the spec. The counts and the routers stay as they are."""
+    from kvpush_cli.rollout import undo
+
+    undo(name, namespace, to_revision)
+
+
 @app.command()
 def verify(
     name: Annotated[str | None, Argument(help="A running DisaggregatedInference.")] = None,
@@ -414,7 +459,7 @@ def doctor(
 
 @app.command()
 def diagnose(
-    name: Annotated[str, Argument(help="A DisaggregatedInference.")],
+    name: Name,
     namespace: Namespace = None,
     output: Annotated[
         Path | None, Option("--output", "-o", dir_okay=False, help="The default is kvpush-NAME-TIME.tar.gz.")

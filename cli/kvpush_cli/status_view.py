@@ -90,6 +90,7 @@ def draw(summary: Summary, width: int) -> RenderableType:
         "",
         facts,
         "",
+        *_starts_and_adapters(summary),
         *_notices_and_restarts(status),
         *_engines(summary),
     ]
@@ -132,6 +133,17 @@ def _following_the_load(status: Summary) -> list[str]:
 
 def _staleness(stale: Summary) -> str:
     return f"{stale['reason']}, so this status is {timedelta(seconds=stale['ageSeconds'])} old, and may be wrong."
+
+
+def _starts_and_adapters(summary: Summary) -> list[RenderableType]:
+    rows = Table.grid(padding=(0, 2))
+    for each in summary["status"].get("starting", ()):
+        percent = f" {each['percent']}%" if "percent" in each else ""
+        rows.add_row(_short(summary, each["pod"]), Text(f"Starting: {each['stage']}{percent}"))
+    for each in summary["status"].get("adapters", ()):
+        version = f"version {each['version']} on {each['loaded']} engines." if "version" in each else "not loaded."
+        rows.add_row(Text(each["name"]), Text(f"Adapter, {version} {each.get('problem', '')}"))
+    return [rows, ""] if rows.row_count else []
 
 
 def _notices_and_restarts(status: Summary) -> list[RenderableType]:

@@ -15,7 +15,7 @@ data:
       return {status = degraded.reason == "SchedulingGated" and "Progressing" or "Degraded", message = degraded.message}
     end
     if progressing.status == "True" then
-      return {status = "Progressing", message = progressing.message}
+      return {status = progressing.reason == "Paused" and "Suspended" or "Progressing", message = progressing.message}
     end
     if ready.reason == "Suspended" or ready.reason == "ScaledToZero" then
       return {status = "Suspended", message = ready.message}

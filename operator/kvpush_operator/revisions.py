@@ -22,7 +22,7 @@ def pairing_key(spec: Spec) -> str:
     lead to must be shared.
     """
     own_backend = spec.backend if spec.backend is not (spec.kv_transfer.backend or spec.profile.backend) else None
-    return _digest(
+    return digest(
         KEY_VERSION,
         [spec.model.uri, spec.model.revision, spec.model.served_names],
         [spec.engine.image, spec.engine.args, [variable.explicit() for variable in spec.engine.env]],
@@ -37,7 +37,7 @@ def pairing_key(spec: Spec) -> str:
 def revision(spec: Spec, role: Role) -> str:
     """Hashes everything that shapes one role's pods. A new value rolls that role."""
     own = spec.role(role).explicit("replicas", "autoscaling")
-    return _digest(pairing_key(spec), spec.model.explicit(), spec.engine.explicit(), own)
+    return digest(pairing_key(spec), spec.model.explicit("adapters"), spec.engine.explicit(), own)
 
 
 class OfRevision(Protocol):
@@ -53,5 +53,5 @@ def is_outdated(spec: Spec, engines: OfRevision) -> bool:
     return engines.revision != revision(spec, engines.role)
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]

@@ -10,7 +10,7 @@ from kvpush_lab import paths
 from kvpush_lab.errors import LabError
 from tests.support.cluster_state import PATIENCE_SECONDS, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 FLUX = yaml.safe_load((paths.CHECKOUT / "examples" / "flux" / "models.yaml").read_text())["spec"]["healthCheckExprs"][0]
 
@@ -23,7 +23,10 @@ def helm_wait(kubectl, chart, manifest, seconds):
 
 
 def test_helm_waits_for_a_start_and_for_a_whole_rollout(kubectl, eventually, tmp_path):
-    for manifest in (resource(), resource(engine={"image": "vllm:next"})):  # the second is Ready throughout
+    for manifest in (
+        pretend_resource(),
+        pretend_resource(engine={"image": "vllm:next"}),
+    ):  # the second is Ready throughout
         with pytest.raises(LabError, match="InProgress"):
             helm_wait(kubectl, tmp_path, manifest, 2)
         with ThreadPoolExecutor() as pool:
@@ -31,11 +34,11 @@ def test_helm_waits_for_a_start_and_for_a_whole_rollout(kubectl, eventually, tmp
             eventually(waiting.done, PretendKubelet(kubectl))
         assert (waiting.exception(), reason(kubectl, "Progressing")) == (None, "UpToDate")
     with pytest.raises(LabError, match="Failed"):
-        helm_wait(kubectl, tmp_path, resource(engine={"podTemplate": {"spec": {"nodeSelectr": {}}}}), 2)
+        helm_wait(kubectl, tmp_path, pretend_resource(engine={"podTemplate": {"spec": {"nodeSelectr": {}}}}), 2)
 
 
 def test_a_resource_that_no_operator_has_seen_is_not_taken_for_current(kubectl):
-    created = kubectl("create", "-f", "-", "-o", "json", stdin=json.dumps(resource()))
+    created = kubectl("create", "-f", "-", "-o", "json", stdin=json.dumps(pretend_resource()))
     assert json.loads(created)["status"] == {"observedGeneration": -1}
 
 
@@ -61,14 +64,14 @@ def test_the_flux_example_calls_a_suspended_model_current(kubectl, eventually):
         head | {"kind": "ValidatingAdmissionPolicy", "spec": policy},
         head
         | {"kind": "ValidatingAdmissionPolicyBinding", "spec": {"policyName": "flux", "validationActions": ["Warn"]}},
-        resource(),
+        pretend_resource(),
     )
     try:
         eventually(lambda: verdict() == "inProgress")
-        kubectl.apply(resource(suspend=True))
+        kubectl.apply(pretend_resource(suspend=True))
         settle(kubectl, eventually)
         assert verdict() == "current"
-        kubectl.apply(resource(engine={"podTemplate": {"spec": {"nodeSelectr": {}}}}))
+        kubectl.apply(pretend_resource(engine={"podTemplate": {"spec": {"nodeSelectr": {}}}}))
         eventually(lambda: verdict() == "failed")
     finally:
         kubectl("delete", "validatingadmissionpolicybinding/flux", "validatingadmissionpolicy/flux")

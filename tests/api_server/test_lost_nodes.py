@@ -15,7 +15,7 @@ from kvpush_operator.views.nodes import KARPENTER_FINALIZER, OUT_OF_SERVICE_TAIN
 from kvpush_operator.views.pods import Pod
 from tests.support.cluster_state import ENGINES, engine_uids, events, message, reason, settle
 from tests.support.pretend_nodes import PretendKubelet, add_nodes
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 SPEC = {"placement": {"zone": "us-west-2a"}, "recovery": {"lostNodeSeconds": 2}}
 UNREACHABLE = "node.kubernetes.io/unreachable"
@@ -50,7 +50,7 @@ def unreachable(kubectl, node):
 @pytest.fixture
 def answering(kubectl, eventually):
     """A 1P1D whose pods have addresses. It yields their server, and a function that sets the routers' report."""
-    kubectl.apply(resource(**SPEC))
+    kubectl.apply(pretend_resource(**SPEC))
     settle(kubectl, eventually)
     addresses = {pod.name: pod_address(n) for n, pod in enumerate(pods(kubectl, ""))}
     with pretend_pods(list(addresses.values())) as server:
@@ -68,12 +68,12 @@ def answering(kubectl, eventually):
 
 
 def test_engines_are_spread_and_a_lost_nodes_pods_hold_up_no_suspend(kubectl, eventually):
-    kubectl.apply(resource(**SPEC))
+    kubectl.apply(pretend_resource(**SPEC))
     settle(kubectl, eventually)
     decode, prefill = pods(kubectl)
     assert decode.spec.node_name != prefill.spec.node_name
     with unreachable(kubectl, decode.spec.node_name) as kubelet:
-        kubectl.apply(resource(**SPEC, suspend=True))
+        kubectl.apply(pretend_resource(**SPEC, suspend=True))
         eventually(lambda: reason(kubectl, "Progressing") == "UpToDate" and not pods(kubectl), kubelet)
 
 

@@ -10,7 +10,7 @@ from kvpush_lab.processes import wait_until
 from tests.support.api_proxy import ApiProxy
 from tests.support.cluster_state import CHILDREN, PATIENCE_SECONDS, engine_uids, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 
 @pytest.fixture
@@ -23,17 +23,17 @@ def proxy(operator):
 
 
 def scale_and_see_it_done(kubectl, eventually, replicas):
-    kubectl.apply(resource(decode={"replicas": replicas}))
+    kubectl.apply(pretend_resource(decode={"replicas": replicas}))
     eventually(lambda: reason(kubectl, "Progressing") == "UpToDate", PretendKubelet(kubectl))
     assert len(engine_uids(kubectl)) == 1 + replicas
 
 
 def test_killed_in_the_middle_of_a_rollout_again_and_again_it_converges(kubectl, eventually, operator, proxy):
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     settle(kubectl, eventually)
     kubelet, kills = PretendKubelet(kubectl), 0
     proxy.after_write = lambda: "statefulsets" in proxy.writes[-1] and kills < 4 and operator.daemon.signal(9)
-    kubectl.apply(resource(engine={"image": "vllm:next"}))
+    kubectl.apply(pretend_resource(engine={"image": "vllm:next"}))
 
     def rolled_out():
         nonlocal kills

@@ -7,7 +7,7 @@ from kvpush_lab.client import Scrape, try_json
 from kvpush_lab.processes import Daemon, free_port, wait_until
 from kvpush_lab.stack import KVPUSH
 from tests.support.cluster_state import settle
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 
 def plan(kubectl):
@@ -15,14 +15,14 @@ def plan(kubectl):
 
 
 def test_the_plan_follows_the_engines_survives_a_restart_and_is_repaired(kubectl, eventually, operator):
-    kubectl.apply(resource(decode={"replicas": 2}))
+    kubectl.apply(pretend_resource(decode={"replicas": 2}))
     settle(kubectl, eventually)
     eventually(lambda: kubectl.get("di", "qwen")["status"].get("pairing", {}).get("active") == 2)
     before = plan(kubectl)
     assert [pair.weight for pair in before.pairs().values()] == [0.5, 0.5]
 
     operator.restart()
-    kubectl.apply(resource(decode={"replicas": 1}))
+    kubectl.apply(pretend_resource(decode={"replicas": 1}))
     eventually(lambda: len(plan(kubectl).pairs()) == 1)
     after = plan(kubectl)
     assert after.version == before.version + 1
@@ -56,7 +56,7 @@ def test_status_can_be_watched_and_names_a_missing_resource(kubectl, eventually)
     command, env = [KVPUSH, "status", "qwen", "-n", kubectl.namespace, "-o", "json", "--watch"], kubectl.environment()
     missing = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (missing.returncode, "there is no DisaggregatedInference 'qwen'" in missing.stderr) == (1, True)
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as watching:
         try:
             assert json.loads(watching.stdout.readline())["pairs"] == []

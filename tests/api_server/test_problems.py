@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cluster_state import engine_uids, events, message, reason, settle
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 WHOLE_NODE = {"parallelism": {"tensor": 8}}
 
@@ -31,7 +31,7 @@ def pod_spec(**fields):
     ids=lambda value: value if isinstance(value, str) and value.isalpha() else "",
 )
 def test_each_obstacle_gives_a_reason_a_next_step_and_one_event(kubectl, eventually, spec, why, words):
-    kubectl.apply(resource(**spec))
+    kubectl.apply(pretend_resource(**spec))
     eventually(lambda: reason(kubectl, "Degraded") == why and events(kubectl, why))
     assert words in message(kubectl, "Degraded")
     assert [event["type"] for event in events(kubectl, why)] == ["Warning"]
@@ -40,7 +40,7 @@ def test_each_obstacle_gives_a_reason_a_next_step_and_one_event(kubectl, eventua
 def test_a_quota_on_gpus_is_named(kubectl, eventually):
     kubectl("create", "quota", "gpus", "--hard=requests.nvidia.com/gpu=1")
     eventually(lambda: kubectl.get("quota", "gpus")["status"].get("used"))
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     eventually(lambda: reason(kubectl, "Degraded") == "QuotaExceeded")
     assert "exceeded quota: gpus" in message(kubectl, "Degraded")
     kubectl("delete", "quota", "gpus")
@@ -50,7 +50,7 @@ def test_a_quota_on_gpus_is_named(kubectl, eventually):
 
 def test_pod_security_admits_routers_as_restricted_and_its_refusal_of_engines_is_named(kubectl, eventually):
     kubectl("label", "namespace", kubectl.namespace, "pod-security.kubernetes.io/enforce=restricted")
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     eventually(lambda: reason(kubectl, "Degraded") == "PodRefused")
     assert "IPC_LOCK" in message(kubectl, "Degraded")
     eventually(lambda: len(kubectl.items("pods", "kvpush.io/role=router")) == 2)
@@ -59,7 +59,9 @@ def test_pod_security_admits_routers_as_restricted_and_its_refusal_of_engines_is
 def test_a_name_that_is_taken_is_never_adopted_and_holds_up_no_other_resource(kubectl, eventually):
     kubectl("create", "service", "clusterip", "qwen", "--tcp=80")
     theirs = kubectl.get("service", "qwen")
-    kubectl.apply(resource(), resource("a-name-so-long-that-its-children-need-a-shorter-one-0123456789"))
+    kubectl.apply(
+        pretend_resource(), pretend_resource("a-name-so-long-that-its-children-need-a-shorter-one-0123456789")
+    )
     eventually(lambda: reason(kubectl, "Degraded") == "NameTaken" and len(kubectl.items("deployments")) == 1)
     assert kubectl.get("service", "qwen") == theirs
     eventually(lambda: len(kubectl.items("pods")) == 6)
@@ -68,10 +70,10 @@ def test_a_name_that_is_taken_is_never_adopted_and_holds_up_no_other_resource(ku
 
 
 def test_an_edit_that_the_api_server_refuses_in_a_child_leaves_the_engines_alone(kubectl, eventually):
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     settle(kubectl, eventually)
     before = engine_uids(kubectl)
-    kubectl.apply(resource(engine=pod_spec(tolerations="all")))
+    kubectl.apply(pretend_resource(engine=pod_spec(tolerations="all")))
     eventually(lambda: reason(kubectl, "Degraded") == "ChildRefused")
     assert (reason(kubectl, "Ready"), engine_uids(kubectl)) == ("Serving", before)
     assert [each["spec"]["replicas"] for each in kubectl.items("statefulsets")] == [1, 1]

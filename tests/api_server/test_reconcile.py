@@ -7,7 +7,7 @@ from kvpush_lab.stack import KVPUSH
 from kvpush_operator.manifests.internal_key import SECRET_NAME
 from tests.support.cluster_state import CHILDREN, ENGINES, engine_uids, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
-from tests.support.resources import conditions, named, resource
+from tests.support.resources import conditions, named, pretend_resource
 
 
 def test_the_rendered_example_is_accepted_and_fills_one_p5en_node(kubectl, eventually, request):
@@ -25,7 +25,7 @@ def test_the_rendered_example_is_accepted_and_fills_one_p5en_node(kubectl, event
 
 
 def test_a_resource_becomes_ready_and_says_so(kubectl, eventually):
-    kubectl.apply(resource(prefill={"replicas": 2}))
+    kubectl.apply(pretend_resource(prefill={"replicas": 2}))
     eventually(lambda: reason(kubectl, "Ready") == "WaitingForEngines")
     settle(kubectl, eventually)
     kubectl("wait", "--for=condition=Ready", "di/qwen", "--timeout=5s")
@@ -39,7 +39,7 @@ def test_a_resource_becomes_ready_and_says_so(kubectl, eventually):
 
 
 def test_the_operator_writes_nothing_on_the_resource_but_its_status(kubectl, eventually):
-    kubectl("create", "-f", "-", stdin=json.dumps(resource()))
+    kubectl("create", "-f", "-", stdin=json.dumps(pretend_resource()))
     settle(kubectl, eventually)
     metadata = json.loads(kubectl("get", "di", "qwen", "-o", "json", "--show-managed-fields"))["metadata"]
     assert not metadata.keys() & {"annotations", "labels", "finalizers"}
@@ -48,7 +48,7 @@ def test_the_operator_writes_nothing_on_the_resource_but_its_status(kubectl, eve
 
 def test_engines_stay_in_one_zone_and_are_told_their_topology(kubectl, eventually):
     whole_node = {"parallelism": {"tensor": 8}}
-    kubectl.apply(resource(prefill=whole_node, decode=whole_node, placement={"zoneID": "usw2-az1"}))
+    kubectl.apply(pretend_resource(prefill=whole_node, decode=whole_node, placement={"zoneID": "usw2-az1"}))
     settle(kubectl, eventually)
     pods = kubectl.items("pods", ENGINES)
     assert {pod["spec"]["nodeName"] for pod in pods} == {"p5en-a1", "p5en-a2"}
@@ -64,7 +64,7 @@ def test_engines_stay_in_one_zone_and_are_told_their_topology(kubectl, eventuall
 
 def test_an_engine_that_does_not_fit_its_peers_zone_waits_and_never_takes_another(kubectl, eventually):
     whole_node = {"parallelism": {"tensor": 8}}
-    kubectl.apply(resource(prefill=whole_node | {"replicas": 2}, decode=whole_node))
+    kubectl.apply(pretend_resource(prefill=whole_node | {"replicas": 2}, decode=whole_node))
 
     def all_judged():
         pods = kubectl.items("pods", ENGINES)
@@ -76,11 +76,11 @@ def test_an_engine_that_does_not_fit_its_peers_zone_waits_and_never_takes_anothe
 
 
 def test_scaling_restarts_nothing(kubectl, eventually):
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     settle(kubectl, eventually)
     before = engine_uids(kubectl)
     for replicas in (3, 1):
-        kubectl.apply(resource(decode={"replicas": replicas}, router={"replicas": replicas}))
+        kubectl.apply(pretend_resource(decode={"replicas": replicas}, router={"replicas": replicas}))
         settle(kubectl, eventually)
         assert len(engine_uids(kubectl)) == 1 + replicas
         assert before <= engine_uids(kubectl)
@@ -88,9 +88,9 @@ def test_scaling_restarts_nothing(kubectl, eventually):
 
 def test_an_edit_replaces_the_engines_and_removes_the_old_revision(kubectl, eventually):
     two = {"replicas": 2}
-    kubectl.apply(resource(prefill=two, decode=two))
+    kubectl.apply(pretend_resource(prefill=two, decode=two))
     settle(kubectl, eventually)
-    kubectl.apply(resource(prefill=two, decode=two, engine={"image": "vllm:next"}))
+    kubectl.apply(pretend_resource(prefill=two, decode=two, engine={"image": "vllm:next"}))
 
     def rolled_out_while_ready():
         assert conditions(kubectl.get("di", "qwen"))["Ready"]["status"] == "True"
@@ -103,7 +103,7 @@ def test_an_edit_replaces_the_engines_and_removes_the_old_revision(kubectl, even
 
 
 def test_deleting_removes_every_child(kubectl, eventually):
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     settle(kubectl, eventually)
     eventually(lambda: kubectl.get("configmap", "qwen-pairing"))
     kubectl("delete", "di", "qwen")
@@ -114,7 +114,7 @@ def test_deleting_removes_every_child(kubectl, eventually):
 def test_a_refused_child_is_reported_and_retried(kubectl, eventually):
     kubectl("create", "quota", "none", "--hard=count/deployments.apps=0")
     eventually(lambda: kubectl.get("quota", "none")["status"].get("used"))
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     eventually(lambda: reason(kubectl, "Degraded") == "ChildRefused")
     assert "exceeded quota" in conditions(kubectl.get("di", "qwen"))["Degraded"]["message"]
     kubectl("delete", "quota", "none")  # which the operator does not watch
@@ -122,7 +122,7 @@ def test_a_refused_child_is_reported_and_retried(kubectl, eventually):
 
 
 def test_the_router_may_read_its_members_and_its_plan_and_nothing_else(kubectl, eventually):
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     eventually(lambda: kubectl.get("rolebinding", "qwen-router"))
 
     def may(*what):
@@ -140,7 +140,7 @@ def test_each_resource_has_an_internal_key_that_lasts_and_the_operator_may_touch
     def may(*what):
         return kubectl.succeeds("auth", "can-i", *what, "--as=system:serviceaccount:kvpush-system:kvpush-operator")
 
-    kubectl.apply(resource(), resource("other"))
+    kubectl.apply(pretend_resource(), pretend_resource("other"))
     made = eventually(lambda: all((found := keys()).values()) and found)
     assert made["qwen"] != made["other"]
     secret = kubectl.get("secret", SECRET_NAME)["metadata"]

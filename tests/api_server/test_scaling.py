@@ -8,7 +8,7 @@ from kvpush_lab import deploy, paths
 from kvpush_lab.pretend_pods import pod_address, pretend_pods
 from tests.support.cluster_state import engine_uids, events, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 
 def summary(kubectl, role="decode"):
@@ -18,7 +18,7 @@ def summary(kubectl, role="decode"):
 def test_a_role_is_scaled_until_its_count_in_the_spec_is_edited_and_the_spec_is_never_written(
     kubectl, eventually, operator
 ):
-    kubectl.apply(resource(decode={"replicas": 2}))
+    kubectl.apply(pretend_resource(decode={"replicas": 2}))
     settle(kubectl, eventually)
     first, kubelet = engine_uids(kubectl), PretendKubelet(kubectl)
     kubectl("scale", "inferencerole/qwen-decode", "--replicas=3")
@@ -29,7 +29,7 @@ def test_a_role_is_scaled_until_its_count_in_the_spec_is_edited_and_the_spec_is_
 
     operator.daemon.kill()
     operator.start()
-    kubectl.apply(resource(decode={"replicas": 2, "args": ["--max-num-seqs=9"]}))
+    kubectl.apply(pretend_resource(decode={"replicas": 2, "args": ["--max-num-seqs=9"]}))
     settle(kubectl, eventually)
     assert summary(kubectl) == "3/3"
     kubectl.patch("di", "qwen", {"spec": {"decode": {"replicas": 1}}})
@@ -39,7 +39,7 @@ def test_a_role_is_scaled_until_its_count_in_the_spec_is_edited_and_the_spec_is_
 
 def test_hpas_scale_a_role_and_the_routers_and_nothing_sets_them_back(kubectl, eventually):
     """With no metrics, an HPA still brings a count up to its minimum."""
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     settle(kubectl, eventually)
     kubectl("apply", "-f", str(paths.CHECKOUT / "examples/router-hpa.yaml"))
     kubectl.patch("hpa", "qwen-router", {"spec": {"minReplicas": 3}})
@@ -59,24 +59,24 @@ def test_hpas_scale_a_role_and_the_routers_and_nothing_sets_them_back(kubectl, e
 
 def test_an_autoscaled_count_outlasts_a_restart_a_rollout_and_kubectl_scale(kubectl, eventually, operator):
     role = {"autoscaling": {"maxReplicas": 4}}
-    kubectl.apply(resource(decode=role))
+    kubectl.apply(pretend_resource(decode=role))
     settle(kubectl, eventually)
     operator.daemon.kill()
     kubectl.patch("di", "qwen", {"status": {"autoscaling": {"decode": 3}}}, "--subresource=status")
     operator.start()
-    kubectl.apply(resource(decode=role | {"args": ["--max-num-seqs=9"]}))
+    kubectl.apply(pretend_resource(decode=role | {"args": ["--max-num-seqs=9"]}))
     settle(kubectl, eventually)
     assert summary(kubectl) == "3/3"
     kubectl("scale", "inferencerole/qwen-decode", "--replicas=1")
     eventually(lambda: events(kubectl, "ReplicasReset"))
     eventually(lambda: kubectl.get("inferencerole", "qwen-decode")["spec"]["replicas"] == 3)
     assert summary(kubectl) == "3/3"
-    kubectl.apply(resource(decode={"replicas": 2, "args": ["--max-num-seqs=9"]}))
+    kubectl.apply(pretend_resource(decode={"replicas": 2, "args": ["--max-num-seqs=9"]}))
     eventually(lambda: summary(kubectl) == "2/2", PretendKubelet(kubectl))
 
 
 def test_an_idle_model_frees_its_gpus_stays_ready_and_is_woken_by_a_request(kubectl, eventually):
-    kubectl.apply(resource(router={"replicas": 1}, autoscaling={"idleSecondsToZero": 1}))
+    kubectl.apply(pretend_resource(router={"replicas": 1}, autoscaling={"idleSecondsToZero": 1}))
     settle(kubectl, eventually)
     address, kubelet = pod_address(500), PretendKubelet(kubectl)
     with pretend_pods([address]) as server:
@@ -105,7 +105,7 @@ def test_all_else_works_without_the_roles_crd(admin, kubectl, eventually, operat
     admin("delete", "crd", "inferenceroles.kvpush.io")
     try:
         operator.start()
-        kubectl.apply(resource(decode={"replicas": 2}))
+        kubectl.apply(pretend_resource(decode={"replicas": 2}))
         settle(kubectl, eventually)
         assert summary(kubectl) == "2/2"
     finally:

@@ -14,7 +14,7 @@ from kvpush_lab.stack import KVPUSH
 from kvpush_operator.views.pods import Pod
 from tests.support.cluster_state import ENGINES, events, reason, settle
 from tests.support.pretend_nodes import PretendKubelet
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 FIRST, SECOND = "1" * 40, "2" * 40
 WHOLE_NODES = {role: {"parallelism": {"tensor": 8}} for role in ("prefill", "decode")}
@@ -27,7 +27,7 @@ def engines(kubectl):
 def test_an_edit_keeps_the_zone_and_the_commit_and_an_engine_with_another_is_restarted(kubectl, eventually):
     kubectl("cordon", "p5en-b1")
     try:
-        kubectl.apply(resource(**WHOLE_NODES))
+        kubectl.apply(pretend_resource(**WHOLE_NODES))
         settle(kubectl, eventually)
     finally:
         kubectl("uncordon", "p5en-b1")
@@ -39,7 +39,7 @@ def test_an_edit_keeps_the_zone_and_the_commit_and_an_engine_with_another_is_res
             eventually(lambda: kubectl.get("di", "qwen")["status"].get("model", {}).get("commit") == FIRST)
         eventually(lambda: events(kubectl, "WeightsRestart") and events(kubectl, "MixedWeights"))
         assert [pod.is_terminating for pod in engines(kubectl)] == [False, True]
-    kubectl.apply(resource(**WHOLE_NODES, engine={"env": [{"name": "A", "value": "1"}]}))
+    kubectl.apply(pretend_resource(**WHOLE_NODES, engine={"env": [{"name": "A", "value": "1"}]}))
     settle(kubectl, eventually)
     for pod in engines(kubectl):
         assert pod.spec.node_selector["topology.kubernetes.io/zone"] == "us-west-2a"
@@ -48,9 +48,9 @@ def test_an_edit_keeps_the_zone_and_the_commit_and_an_engine_with_another_is_res
 
 def test_an_eviction_meets_exactly_one_budget_while_the_budgets_change(kubectl, eventually):
     """The other engine is down, so the budget that they share refuses, and so does the last engine's own."""
-    kubectl.apply(resource(prefill={"replicas": 0}))
+    kubectl.apply(pretend_resource(prefill={"replicas": 0}))
     settle(kubectl, eventually)
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
     eventually(
         lambda: len(engines(kubectl)) == 2 and not kubectl.get("pdb", "qwen-engines")["status"]["disruptionsAllowed"]
     )
@@ -67,7 +67,7 @@ def test_an_eviction_meets_exactly_one_budget_while_the_budgets_change(kubectl, 
         evicting = [pool.submit(evict) for _ in range(2)]
         try:
             for replicas, budgets in [(2, {"qwen-prefill", "qwen-decode"}), (1, {"qwen-engines"})] * 2:
-                kubectl.apply(resource(decode={"replicas": replicas}))
+                kubectl.apply(pretend_resource(decode={"replicas": replicas}))
                 eventually(
                     lambda b=budgets: {it["metadata"]["name"] for it in kubectl.items("pdb")} == {"qwen-router", *b}
                 )
@@ -82,14 +82,16 @@ def test_hostile_resources_stop_neither_the_operator_nor_its_next_start(kubectl,
     operator.daemon.check_running()
     operator.restart()
     kubectl.apply(
-        resource(decode={"parallelism": {"tensor": 16}}, prefill={"replicas": 0}, placement={"zone": "us-west-2a"})
+        pretend_resource(
+            decode={"parallelism": {"tensor": 16}}, prefill={"replicas": 0}, placement={"zone": "us-west-2a"}
+        )
     )
     settle(kubectl, eventually)  # which needs the loop that places pods together
     listed = run(KVPUSH, "status", "-A", env=kubectl.environment())
     rows = {row[1]: row for line in listed.splitlines() if (row := line.split())[0] == kubectl.namespace}
     assert "InvalidSpec" in rows["nested"] and "InvalidSpec" in rows["vast"] and "True" in rows["qwen"]
     assert reason(kubectl, "Degraded", "mistyped") in ("ChildRefused", "CannotReconcile")
-    kubectl.apply(resource(prefill={"replicas": 0}, placement={"zone": "us-west-2a"}))
+    kubectl.apply(pretend_resource(prefill={"replicas": 0}, placement={"zone": "us-west-2a"}))
     eventually(lambda: not kubectl.get("service", "qwen-peers"), PretendKubelet(kubectl))
 
 
@@ -99,7 +101,7 @@ def test_the_status_says_its_age_once_no_operator_runs(kubectl, eventually, oper
             run(KVPUSH, "status", "qwen", "-n", kubectl.namespace, "-o", "json", env=kubectl.environment())
         )["stale"]
 
-    kubectl.apply(resource(suspend=True))
+    kubectl.apply(pretend_resource(suspend=True))
     eventually(lambda: reason(kubectl, "Ready"))
     assert stale() is None
     operator.daemon.process.terminate()

@@ -14,7 +14,7 @@ from kvpush_operator.api.profiles import NETWORK_LAYER_LABELS
 from kvpush_operator.views.pods import Pod
 from tests.support.cluster_state import ENGINES, engine_uids, events, reason, settle
 from tests.support.pretend_nodes import PretendKubelet, add_nodes
-from tests.support.resources import resource
+from tests.support.resources import pretend_resource
 
 TWO_NODES = {"parallelism": {"data": 16, "expert": True}}
 ONLY_DECODE = {"prefill": {"replicas": 0}, "placement": {"zone": "us-west-2c"}}
@@ -55,7 +55,7 @@ def test_the_scheduler_places_the_rendered_deepseek_deployment_with_no_operator(
 
 def test_engines_are_placed_on_one_leaf_and_are_counted_drained_scaled_and_rolled_whole(kubectl, eventually):
     with more_nodes(kubectl, 6) as leaves:
-        kubectl.apply(resource(decode=TWO_NODES, **ONLY_DECODE))
+        kubectl.apply(pretend_resource(decode=TWO_NODES, **ONLY_DECODE))
         settle(kubectl, eventually)
         kubectl.patch("di", "qwen", {"spec": {"decode": {"replicas": 2}}})
         settle(kubectl, eventually)
@@ -83,7 +83,7 @@ def test_engines_are_placed_on_one_leaf_and_are_counted_drained_scaled_and_rolle
 
 def test_a_revision_whose_engine_has_more_pods_than_there_are_nodes_stops_nothing(kubectl, eventually):
     with more_nodes(kubectl, 2):
-        kubectl.apply(resource(decode=TWO_NODES, **ONLY_DECODE))
+        kubectl.apply(pretend_resource(decode=TWO_NODES, **ONLY_DECODE))
         settle(kubectl, eventually)
         old = engine_uids(kubectl)
         kubectl.patch("di", "qwen", {"spec": {"decode": {"parallelism": {"data": 24}}}})
@@ -97,7 +97,7 @@ def test_two_half_placed_engines_of_two_resources_do_not_wait_for_each_other_for
 
     with more_nodes(kubectl, 4):
         names = ["one", "two"]
-        kubectl.apply(*(resource(name, decode=TWO_NODES, **ONLY_DECODE) for name in names))
+        kubectl.apply(*(pretend_resource(name, decode=TWO_NODES, **ONLY_DECODE) for name in names))
         eventually(lambda: all(reason(kubectl, "Ready", name) == "Serving" for name in names), PretendKubelet(kubectl))
         for pod in (placed(name)[1] for name in names):
             kubectl("cordon", pod.spec.node_name)

@@ -10,7 +10,7 @@ from kvpush_lab.fetch.conda import BIN, fetch_helm_3
 from kvpush_lab.generate import files_from_the_chart
 from kvpush_lab.operator_process import OperatorProcess
 from kvpush_lab.processes import run, wait_until
-from tests.support.resources import named, resource
+from tests.support.resources import named, pretend_resource
 
 RESTRICTED = "pod-security.kubernetes.io/enforce=restricted"
 EVERYTHING = {
@@ -47,7 +47,7 @@ def test_install_upgrade_rollback_and_uninstall(admin, tmp_path, major):
     assert "kvpush doctor" in helm("install", "kvpush", paths.CHART)
     wait_until(lambda: len(kubectl.items("pods")) == 2, "the restricted level to admit the operator")
     kubectl("wait", "--for=condition=Established", "crd", "--all")
-    kubectl.apply(resource())
+    kubectl.apply(pretend_resource())
 
     newer = shutil.copytree(paths.CHART, tmp_path / "chart")
     crd = newer / "files" / "crd.yaml"
@@ -75,7 +75,7 @@ def test_with_a_list_of_namespaces_the_operator_works_there_and_has_no_rights_el
     operator = OperatorProcess(admin, home="listed").start(*flags)
     try:
         for namespace in (other, served):
-            namespace.apply(resource())
+            namespace.apply(pretend_resource())
         wait_until(lambda: served.get("di", "qwen")["status"].get("conditions"), "a status", needs=[operator.daemon])
         served("delete", "service", "qwen")
         wait_until(lambda: served.get("service", "qwen"), "a watch to work", needs=[operator.daemon])

@@ -128,6 +128,7 @@ def test_every_resource_is_read_whole_and_keeps_its_hashes(upgrade):
         recovery = {"lostNodeSeconds": 60, "stuckPodSeconds": 600, "quarantineSeconds": 300}
         router = {"resumeStreams": True, "isolateTenantCaches": True, "drainTimeoutSeconds": 1800, "roles": "Flexible"}
         added = {"router": router | before["spec"]["router"], "recovery": recovery | before["spec"].get("recovery", {})}
+        added["rollout"] = before["spec"]["rollout"] | {"paused": False}
         for role in ("prefill", "decode"):
             sizes = {"pipeline": 1, "data": 1, "expert": False} | before["spec"][role]["parallelism"]
             added[role] = before["spec"][role] | {"parallelism": sizes}

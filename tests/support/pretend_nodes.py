@@ -1,6 +1,13 @@
 """Node objects for the real scheduler, and the part of a kubelet that reports on pods. Nothing runs on them."""
 
-from kvpush_common import kinds
+import json
+
+from kvpush_common import kinds, labels
+from kvpush_connector.contract import PREFLIGHT_PASSED
+
+MISTYPED = "--mistyped"  # fails a preflight
+IDENTITY = {"engine_id": "", "role": "prefill", "connector": "KVPush", "side_channel_host": ""}
+IDENTITY |= {"side_channel_port": 0, "tensor_parallel_size": 1}
 
 
 def add_nodes(kubectl, nodes):
@@ -20,15 +27,26 @@ class PretendKubelet:
         self.selector = selector
 
     def step(self):
-        """Makes bound pods Ready, and lets deleted ones go."""
+        """Makes bound pods Ready, ends each preflight, and lets deleted pods go."""
         for pod in self.kubectl.items("pods", self.selector):
             name = pod["metadata"]["name"]
             if self.lost_node and pod["spec"].get("nodeName") == self.lost_node:
                 continue
             if "deletionTimestamp" in pod["metadata"]:
                 self._write("DELETE", f"{self._path(name)}?gracePeriodSeconds=0")
-            elif "nodeName" in pod["spec"] and pod["status"]["phase"] == "Pending" and self.starts(pod):
-                self._start(pod)
+            elif "nodeName" in pod["spec"] and pod["status"]["phase"] == "Pending":
+                if kinds.label(pod, labels.PREFLIGHT):
+                    self._end_preflight(pod)
+                elif self.starts(pod):
+                    self._start(pod)
+
+    def _end_preflight(self, pod):
+        phase, ended = "Succeeded", {"exitCode": 0, "message": PREFLIGHT_PASSED + json.dumps(IDENTITY)}
+        if MISTYPED in pod["spec"]["containers"][0]["args"]:
+            phase, ended = "Failed", {"exitCode": 1, "message": f"kvpush: InvalidFlag: unrecognized: {MISTYPED}"}
+        state = {"terminated": ended}
+        said = {"name": "vllm", "image": "", "imageID": "", "state": state, "ready": False, "restartCount": 0}
+        self.report(pod["metadata"]["name"], {"phase": phase, "containerStatuses": [said]})
 
     def _start(self, pod):
         name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]

@@ -14,6 +14,11 @@ def resource(name="qwen", **spec):
     }
 
 
+def pretend_resource(name="qwen", rollout=None, **spec):
+    """For pods that do not run, and so have no answers to check."""
+    return resource(name, rollout={"skipChecks": ["Answers", "Handoff"]} | (rollout or {}), **spec)
+
+
 def children(manifest, **observed):
     return build_children(read_inference(manifest), Installation("kvpush:test"), **observed)
 

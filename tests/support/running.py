@@ -4,9 +4,11 @@ import msgspec
 
 from kvpush_connector.contract import Connector, Identity, Layout
 from kvpush_operator.api.resource import read_inference
+from kvpush_operator.api.rollout import Check
 from kvpush_operator.api.status import Status
 from kvpush_operator.engines import engines_of
 from kvpush_operator.plan.observed import Observed
+from kvpush_operator.plan.revision_history import with_latest
 from kvpush_operator.plan.status import StatusContext, build_status
 from kvpush_operator.views.pods import Pod
 from kvpush_operator.views.workloads import StatefulSet
@@ -21,7 +23,7 @@ def tensors(prefill, decode, replicas=1):
 
 
 def running(*manifests, have_served=True):
-    """Every pod of these specs is ready, and the model has four KV heads."""
+    """Every pod of these specs is ready, and the model has four KV heads. The first has passed its checks."""
     owners = {
         each["metadata"]["name"]: each
         for manifest in manifests
@@ -46,7 +48,13 @@ def running(*manifests, have_served=True):
     for stateful_set in stateful_sets:
         stateful_set["metadata"]["uid"] = stateful_set["metadata"]["name"]
         stateful_set["metadata"]["annotations"] |= {"kvpush.io/has-served": "true"} if have_served else {}
-    return Observed(list(map(StatefulSet.parse, stateful_sets)), list(map(Pod.parse, pods)), identities=identities)
+    (first,) = with_latest(read_inference(manifests[0]).spec, Observed([], []))
+    return Observed(
+        list(map(StatefulSet.parse, stateful_sets)),
+        list(map(Pod.parse, pods)),
+        identities=identities,
+        revisions=[first.model_copy(update={"passed": list(Check), "is_good": True})],
+    )
 
 
 def status_of(manifest, observed, has_served=None):

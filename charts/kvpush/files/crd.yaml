@@ -112,6 +112,35 @@ spec:
                     type: string
                     description: A PersistentVolumeClaim that keeps hub downloads and vLLM's compile cache. All engines mount
                       it.
+                  adapters:
+                    description: LoRA adapters, which change with no restart. They need --enable-lora in engine.args.
+                    items:
+                      properties:
+                        name:
+                          description: What clients give as the request's model.
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$
+                          type: string
+                        uri:
+                          description: Where its files are, as in model.uri. A claim must be one that the engines already
+                            mount.
+                          maxLength: 1024
+                          pattern: ^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|s3://[a-z0-9][-a-z0-9.]+(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?)$
+                          type: string
+                        revision:
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./:@+]*$
+                          type: string
+                          description: As model.revision. To take new weights from the same uri, change it.
+                      required:
+                      - name
+                      - uri
+                      type: object
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-validations:
+                    - rule: self.all(a, self.exists_one(b, b.name == a.name))
+                      message: an adapter's name is listed twice
                 required:
                 - uri
                 type: object
@@ -178,7 +207,8 @@ spec:
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
-                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST", "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE",
+                              "KVPUSH_ADAPTERS_FOLDER"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -275,7 +305,8 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST",
+                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -572,7 +603,8 @@ spec:
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
-                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST", "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE",
+                              "KVPUSH_ADAPTERS_FOLDER"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -670,7 +702,8 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST",
+                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -1005,7 +1038,8 @@ spec:
                           x-kubernetes-validations:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
-                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                              "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST", "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE",
+                              "KVPUSH_ADAPTERS_FOLDER"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -1103,7 +1137,8 @@ spec:
                                         x-kubernetes-validations:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
-                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST"])'
+                                            "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST",
+                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -1809,11 +1844,47 @@ spec:
                     description: 'Engines that a rollout may take out of service, for each role: a number, or a percentage
                       rounded down.'
                     x-kubernetes-int-or-string: true
+                  canary:
+                    properties:
+                      percent:
+                        default: 10
+                        description: The share of new sessions that the new revision gets. It has that share of the engines,
+                          rounded up.
+                        maximum: 99
+                        minimum: 1
+                        type: integer
+                      seconds:
+                        default: 600
+                        description: The least time for which it is compared. It goes on until there have been enough requests
+                          to tell.
+                        maximum: 604800
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: Compares a new revision with the old on users' requests, by errors, crashes, TTFT and TPOT.
+                  paused:
+                    default: false
+                    description: No further engine is replaced, and a canary keeps its share. A revision that fails is still
+                      taken back.
+                    type: boolean
+                  skipChecks:
+                    description: Checks that a new revision need not pass. Name one that refuses a revision which you know
+                      to be good.
+                    items:
+                      enum:
+                      - Preflight
+                      - Answers
+                      - Handoff
+                      - Crashes
+                      type: string
+                    maxItems: 4
+                    type: array
                 type: object
                 description: How engines are replaced after an edit.
                 default:
                   maxSurge: 0
                   maxUnavailable: 1
+                  paused: false
                 x-kubernetes-validations:
                 - rule: '!(string(self.maxSurge) in [''0'', ''0%''] && string(self.maxUnavailable) in [''0'', ''0%''])'
                   message: 'maxSurge and maxUnavailable cannot both be 0: no rollout could move'
@@ -1876,6 +1947,10 @@ spec:
                 % self.prefill.parallelism.tensor == 0
               message: 'prefill''s and decode''s parallelism.tensor cannot be paired: one must be a multiple of the other'
               fieldPath: .decode.parallelism.tensor
+            - rule: '!has(self.model.adapters) || size(self.model.adapters) == 0 || (has(self.engine.args) && self.engine.args.exists(a,
+                a == ''--enable-lora'' || a == ''--enable_lora''))'
+              message: adapters need --enable-lora in engine.args. Adding it restarts the engines, and no later adapter does
+              fieldPath: .model.adapters
             - rule: (self.prefill.parallelism.data == 1 && (self.prefill.parallelism.tensor * self.prefill.parallelism.pipeline)
                 <= self.prefill.hardware.gpusPerNode) || !((has(self.engine.args) && self.engine.args.exists(a, a == 'ray'
                 || a.endsWith('backend=ray'))) || (has(self.prefill.args) && self.prefill.args.exists(a, a == 'ray' || a.endsWith('backend=ray'))))
@@ -2323,6 +2398,165 @@ spec:
                 - commit
                 type: object
                 description: 'For a model on the hub: the commit that the resource began with.'
+              rollout:
+                properties:
+                  revision:
+                    description: The number of the revision that the spec asks for.
+                    type: integer
+                  state:
+                    enum:
+                    - Checking
+                    - Paused
+                    - Replacing
+                    - Complete
+                    - HeldBack
+                    type: string
+                    description: Checking, Paused, Replacing, Complete or HeldBack.
+                  check:
+                    enum:
+                    - Preflight
+                    - Answers
+                    - Handoff
+                    - Canary
+                    - Crashes
+                    type: string
+                    description: The check that it has yet to pass, or has failed.
+                  message:
+                    description: The same, for people.
+                    type: string
+                required:
+                - revision
+                - state
+                - message
+                type: object
+                description: How far the spec's revision has got.
+              revisions:
+                items:
+                  properties:
+                    number:
+                      description: Rises with each revision, and with each new try.
+                      type: integer
+                    prefill:
+                      description: The hash in the names of its prefill pods.
+                      type: string
+                    decode:
+                      description: The same for decode.
+                      type: string
+                    spec:
+                      description: The parts of the spec that shape its engines, as JSON.
+                      type: string
+                    createdAt:
+                      type: string
+                      description: When the operator first saw it.
+                    passed:
+                      description: The checks that it has passed, or was not held to.
+                      items:
+                        enum:
+                        - Preflight
+                        - Answers
+                        - Handoff
+                        - Canary
+                        - Crashes
+                        type: string
+                      type: array
+                    canarySince:
+                      type: string
+                      description: When it first had all of its canary's share.
+                    isGood:
+                      default: false
+                      description: It has passed every check, and has served. A later revision that fails goes back to it.
+                      type: boolean
+                    isComplete:
+                      default: false
+                      description: It has replaced all older engines.
+                      type: boolean
+                    failure:
+                      properties:
+                        check:
+                          enum:
+                          - Preflight
+                          - Answers
+                          - Handoff
+                          - Canary
+                          - Crashes
+                          type: string
+                          description: The check that it failed.
+                        reason:
+                          description: The cause, as one word for programs.
+                          type: string
+                        message:
+                          description: The cause and the next step, for people.
+                          type: string
+                        edit:
+                          description: A hash of the spec at that time, less its counts. Once that changes, it is tried again.
+                          type: string
+                      required:
+                      - check
+                      - reason
+                      - message
+                      - edit
+                      type: object
+                      description: Set if it has failed a check.
+                  required:
+                  - number
+                  - prefill
+                  - decode
+                  - spec
+                  type: object
+                type: array
+                description: The latest revisions, oldest first. `kvpush rollout history` shows them.
+              starting:
+                items:
+                  properties:
+                    pod:
+                      description: An engine's pod.
+                      type: string
+                    stage:
+                      description: Scheduling, Image, Weights, Compiling or Warming.
+                      enum:
+                      - Scheduling
+                      - Image
+                      - Weights
+                      - Compiling
+                      - Warming
+                      type: string
+                    percent:
+                      type: integer
+                      description: Of the weights, that are in the pod. It is unset for those that stream from S3.
+                  required:
+                  - pod
+                  - stage
+                  type: object
+                type: array
+                description: Where the first few pods that are starting have got to.
+              adapters:
+                items:
+                  properties:
+                    name:
+                      description: Its name in model.adapters.
+                      type: string
+                    origin:
+                      description: A hash of its uri and revision.
+                      type: string
+                    commit:
+                      type: string
+                      description: 'For one on the hub: the commit that every engine loads, until its uri or revision changes.'
+                    version:
+                      type: string
+                      description: A hash of its files.
+                    loaded:
+                      default: 0
+                      description: The engines that serve it.
+                      type: integer
+                    problem:
+                      type: string
+                      description: Why some engine does not.
+                  required:
+                  - name
+                  - origin
+                  type: object
+                type: array
+                description: Each of model.adapters.
               operatorLease:
                 type: string
                 description: The namespace and name of the operator's Lease. This status is current only while that is being

@@ -34,10 +34,11 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [list, watch, create]
-# To tell each engine its node's topology, and to remove the pods of a lost node or of a half-placed engine.
+# To tell each engine its node's topology and its adapters, to remove the pods of a lost node or of a half-placed
+# engine, and to check a new revision in a pod with no GPU.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch, patch, delete]
+  verbs: [list, watch, create, patch, delete]
 # To restart an engine within its disruption budget.
 - apiGroups: [""]
   resources: [pods/eviction]

@@ -4,6 +4,7 @@ Where it can, it keeps only what is known to be harmless, since nobody can list 
 taken out of an object for being secret is also taken out of all other text, such as a log that repeats it.
 """
 
+import json
 import re
 from typing import Any
 
@@ -24,7 +25,9 @@ SECRET_FORMS = re.compile(
     r"hf_[A-Za-z0-9]{20,}|\bsk-[-\w]{16,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}|\beyJ[-\w]+\.[-\w]+\.[-\w]+"
     r"|(?<=[Bb]earer )[^\s\"']+|(?<=://)[^/@\s\"']+(?=@)|(?<=\w\?)\w+=[^\s\"']+"
 )
-QUOTED_ERROR = re.compile(r"(?s)(Last error: |ended with status \d+: |ran out of GPU memory: )(.*)")  # in the status
+QUOTED_ERROR = re.compile(
+    r"(?s)(Last error: |ended with status \d+: |ran out of GPU memory: |vLLM says: )(.*)"
+)  # in the status
 
 
 class Redactor:
@@ -57,7 +60,9 @@ class Redactor:
         return SECRET_FORMS.sub(HIDDEN, text)
 
     def _string(self, value: str, field: str) -> str:
-        if field in ("message", "cause"):
+        if field == "spec":  # of a revision in the status
+            return json.dumps(self.manifest(json.loads(value)))
+        if field in ("message", "cause", "problem"):
             return without_quoted_error(value)
         return self._hide(value) if SECRET_NAME.search(field) and field not in HARMLESS_FIELDS else value
 

@@ -169,7 +169,8 @@ async def _add_one_at_a_time(prefix: str) -> list[float]:
 
 
 def _resource(name: str) -> Manifest:
-    manifest = deploy.lab_resource(name, Model.PACED, (), Backend.LIBFABRIC)  # no engine will run
+    unchecked = {"skipChecks": ["Handoff"]}  # no engine will run
+    manifest = deploy.lab_resource(name, Model.PACED, (), Backend.LIBFABRIC, rollout=unchecked)
     return manifest | {"metadata": {"name": name, "namespace": NAMESPACE}}
 
 

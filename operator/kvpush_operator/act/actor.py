@@ -52,6 +52,8 @@ class Actor:
         match action:
             case actions.Apply(manifest):
                 await self.applier.apply(key, manifest)
+            case actions.CreatePod(manifest):
+                self.cache.put(kinds.POD, await self.kube.create(kinds.POD, manifest))
             case actions.Patch(kind, live, changes, subresource):
                 patch = changes | {"metadata": changes.get("metadata", {}) | {"uid": live.uid}}
                 self.cache.put(kind, await self.kube.merge_patch(kind, key.namespace, live.name, patch, subresource))

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import msgspec
 
-from kvpush_connector.contract import GONE_ROUTE, ContainerEnded
+from kvpush_connector.contract import GONE_ROUTE, ContainerEnded, Role
 from kvpush_operator.engines import Engine, engines_of
 from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.observe.pod_client import PodClient
@@ -41,7 +41,7 @@ class ExitNotifier:
 
     def on_pod_event(self, key: Key, pod: Pod) -> None:
         """Looks for new exits. This cannot wait for a reconcile, because a deleted pod's last state is not cached."""
-        for ended in pod.engine_exits():
+        for ended in pod.engine_exits() if pod.role in tuple(Role) else ():
             self._add(key, pod, ended)
 
     def on_node_switched_off(self, key: Key, pod: Pod) -> None:

@@ -66,6 +66,22 @@ def _spec_rules() -> Iterator[Rule]:
         "self.all(a, self.exists_one(b, b.name == a.name))",
         lambda tenants: len({each["name"] for each in tenants}) == len(tenants),
     )
+    yield Rule(
+        "model.adapters",
+        "an adapter's name is listed twice",
+        "self.all(a, self.exists_one(b, b.name == a.name))",
+        lambda adapters: len({each["name"] for each in adapters}) == len(adapters),
+    )
+    yield Rule(
+        "",
+        "adapters need --enable-lora in engine.args. Adding it restarts the engines, and no later adapter does",
+        "!has(self.model.adapters) || size(self.model.adapters) == 0"
+        " || (has(self.engine.args) && self.engine.args.exists(a, a == '--enable-lora' || a == '--enable_lora'))",
+        lambda spec: (
+            not spec["model"]["adapters"] or bool({"--enable-lora", "--enable_lora"} & {*spec["engine"]["args"]})
+        ),
+        ".model.adapters",
+    )
     extra = "kvTransfer.extraConfig"
     yield Rule(f"{extra}.backends", "kvpush sets this: use kvTransfer.backend", "false", lambda _: False)
     yield Rule(f"{extra}.bidirectional_kv_xfer", "bidirectional transfer is not supported", "!self", lambda on: not on)
@@ -195,12 +211,17 @@ def _is_one_of_cel(item: str, flags: str) -> str:
 
 
 def shared_flags_in(args: Sequence[str]) -> list[str]:
-    """Returns the flags among a role's args that its peers must share, each with the values that follow it."""
-    found, is_shared = [], False
+    """Returns the flags among a role's args that its peers must share."""
+    return flags_in(args, " ".join(reserved.SHARED_FLAGS.values()))
+
+
+def flags_in(args: Sequence[str], flags: str) -> list[str]:
+    """Returns those of the flags that are among the args, each with the values that follow it."""
+    found, is_wanted = [], False
     for item in args:
         if re.search(reserved.FLAG_NAME, item):
-            is_shared = any(_is_one_of(item, flags) for flags in reserved.SHARED_FLAGS.values())
-        found += [item] * is_shared
+            is_wanted = _is_one_of(item, flags)
+        found += [item] * is_wanted
     return found
 
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from kvpush_common.quantity import whole_number
 from kvpush_common.router_contract import TENANT_NAME
+from kvpush_connector.adapter_report import MOST_ADAPTERS
 from kvpush_connector.contract import Connector, Role
 from kvpush_connector.shape import Shape
 from kvpush_operator.api.autoscaling import MOST_REPLICAS, Autoscaling, Objectives, RoleAutoscaling
@@ -24,6 +25,7 @@ from kvpush_operator.api.base import (
 )
 from kvpush_operator.api.pod_template import PodTemplate
 from kvpush_operator.api.profiles import GPU_RESOURCE, NODE_GPUS, PROFILES, Backend, Profile, ProfileName
+from kvpush_operator.api.rollout import Rollout
 
 # None of these admits "$(", which Kubernetes would expand, or a leading "-", which vLLM would read as a flag.
 _PATH = r"(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?"
@@ -35,7 +37,6 @@ ServedName = Annotated[str, Field(max_length=253, pattern=rf"{_WORD}|^[^-$\x00-\
 
 Origin = Annotated[str, Field(max_length=300, pattern=r"^(\*|[a-z][-+.a-z0-9]*://[-_.:a-z0-9\[\]]+)$")]
 Args = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=128)]
-CountOrPercent = Annotated[Int, Field(ge=0)] | Annotated[str, Field(max_length=4, pattern=r"^(100|[1-9]?[0-9])%$")]
 
 
 class SecretKeyRef(Part):
@@ -62,6 +63,15 @@ class EnvVar(Part):
 Env = Annotated[list[EnvVar], Field(max_length=128)]
 
 
+class Adapter(Part):
+    name: Word
+    """What clients give as the request's model."""
+    uri: Annotated[str, Field(max_length=1024, pattern=MODEL_URI)]
+    """Where its files are, as in model.uri. A claim must be one that the engines already mount."""
+    revision: Word | None = None
+    """As model.revision. To take new weights from the same uri, change it."""
+
+
 class Model(Part):
     uri: Annotated[str, Field(max_length=1024, pattern=MODEL_URI)]
     """Where the weights are: hf://org/name, s3://bucket/path or pvc://claim/path."""
@@ -73,6 +83,8 @@ class Model(Part):
     """A Hugging Face token, for gated or private models."""
     cache_claim_name: ObjectName | None = None
     """A PersistentVolumeClaim that keeps hub downloads and vLLM's compile cache. All engines mount it."""
+    adapters: Annotated[list[Adapter], Field(max_length=MOST_ADAPTERS)] = []
+    """LoRA adapters, which change with no restart. They need --enable-lora in engine.args."""
 
     @property
     def scheme(self) -> str:
@@ -285,13 +297,6 @@ class Router(Part):
     """At info there is a line for each request, and warning turns those off. No level logs a prompt or a key."""
     pod_template: PodTemplate = PodTemplate()
     """Merged into the router's pods. Its container is named router."""
-
-
-class Rollout(Part):
-    max_surge: CountOrPercent = 0
-    """Engines above the desired count during a rollout, for each role: a number, or a percentage rounded up."""
-    max_unavailable: CountOrPercent = 1
-    """Engines that a rollout may take out of service, for each role: a number, or a percentage rounded down."""
 
 
 class Recovery(Part):

@@ -3,7 +3,9 @@
 from enum import StrEnum
 from typing import Literal
 
+from kvpush_connector.contract import Stage
 from kvpush_operator.api.base import Part
+from kvpush_operator.api.rollout import Revision, RolloutStatus
 
 
 class Condition(Part):
@@ -144,6 +146,30 @@ class ModelStatus(Part):
     """The hub commit that every engine loads, until model.uri or model.revision changes."""
 
 
+class StartingPod(Part):
+    pod: str
+    """An engine's pod."""
+    stage: Stage
+    """Scheduling, Image, Weights, Compiling or Warming."""
+    percent: int | None = None
+    """Of the weights, that are in the pod. It is unset for those that stream from S3."""
+
+
+class AdapterStatus(Part):
+    name: str
+    """Its name in model.adapters."""
+    origin: str
+    """A hash of its uri and revision."""
+    commit: str | None = None
+    """For one on the hub: the commit that every engine loads, until its uri or revision changes."""
+    version: str | None = None
+    """A hash of its files."""
+    loaded: int = 0
+    """The engines that serve it."""
+    problem: str | None = None
+    """Why some engine does not."""
+
+
 class Notice(Part):
     reason: str
     """ConnectorOutOfDate, DoubtfulSetting, ObjectivesMissed or RestartDue."""
@@ -182,6 +208,14 @@ class Status(Part):
     """What is worth knowing, though the resource is not Degraded by it."""
     model: ModelStatus | None = None
     """For a model on the hub: the commit that the resource began with."""
+    rollout: RolloutStatus | None = None
+    """How far the spec's revision has got."""
+    revisions: list[Revision] | None = None
+    """The latest revisions, oldest first. `kvpush rollout history` shows them."""
+    starting: list[StartingPod] | None = None
+    """Where the first few pods that are starting have got to."""
+    adapters: list[AdapterStatus] | None = None
+    """Each of model.adapters."""
     operator_lease: str | None = None
     """The namespace and name of the operator's Lease. This status is current only while that is being renewed."""
 

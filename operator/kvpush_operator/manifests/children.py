@@ -31,6 +31,7 @@ def build_children(
     is_asleep: bool = False,
     internal_key: InternalKey | None = None,
     pins: Pins = NO_PINS,
+    marks: Mapping[Role, Mapping[str, str]] | None = None,
 ) -> list[Manifest]:
     """Returns the children, in the order to apply them.
 
@@ -38,7 +39,8 @@ def build_children(
     the pods that a drain must leave, by a budget's name. The Services of `cut_off_roles` list their pods whether they
     are ready or not. `running_shapes` has those of older revisions, which must stay reachable. `lifts_gates` says that
     an operator will place the pods of each engine together. `is_asleep` tells the routers to hold requests until there
-    are engines. `internal_key` is one that an operator has put in its Secret.
+    are engines. `internal_key` is one that an operator has put in its Secret. `marks` are more labels for each
+    role's Service.
     """
     spec = inference.spec
     replicas = replicas or {role: spec.desired(role) for role in Role}
@@ -54,7 +56,10 @@ def build_children(
         )
 
     sets = [stateful_set(role) for role in Role]
-    services = [engines.build_engine_service(inference, r, ports[r], r in cut_off_roles, is_asleep) for r in Role]
+    services = [
+        engines.build_engine_service(inference, r, ports[r], r in cut_off_roles, is_asleep, (marks or {}).get(r, {}))
+        for r in Role
+    ]
     return [
         *([build_network_policy(inference, installation, max(ports.values()))] if spec.network_policy.enabled else []),
         *([build_peers_service(inference)] if any(shape.pods > 1 for _, shape in shapes) else []),

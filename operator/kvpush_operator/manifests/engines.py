@@ -1,6 +1,7 @@
 """The StatefulSet of one role at one revision, and the headless Service of a role."""
 
 import json
+from collections.abc import Mapping
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
@@ -12,6 +13,7 @@ from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.rules import ENGINE_CONTAINER, INSTALLER_CONTAINER
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.manifests import groups, meta, pods
+from kvpush_operator.manifests.adapters import adapters_annotation
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.manifests.internal_key import add_internal_key
 from kvpush_operator.manifests.merge import merge_list, merge_templates
@@ -23,16 +25,19 @@ from kvpush_operator.views.workloads import NO_PINS, Pins
 SIDE_CHANNEL_PORT = 5600
 CONNECTOR_PATH = "/kvpush/connector"
 POD_INFO_PATH = "/kvpush/pod"
+ADAPTERS_PATH = "/kvpush/adapters"
 MODEL_LOAD_SECONDS = 2 * 3600
 # A StatefulSet keeps the version that it was made with, so that an upgrade changes no running revision's pods.
-# Version 2 spreads engines over nodes, 3 keeps their caches on a volume, and 4 adds the internal key and the pins.
+# Version 2 spreads engines over nodes, 3 keeps their caches on a volume, and 4 adds the internal key, the pins and the
+# file server.
 # A new one takes the version of those that it must pair with: an engine with the key cannot pair with one without.
 TEMPLATE_VERSION = 4
 
 
 def build_engine_service(
-    inference: Inference, role: Role, pod_endpoints: int, lists_unready: bool, is_asleep: bool
+    inference: Inference, role: Role, pod_endpoints: int, lists_unready: bool, is_asleep: bool, marks: Mapping[str, str]
 ) -> Manifest:
+    """`marks` are labels that tell the routers how far to trust each revision."""
     selector = meta.selector(inference, role)
     # By name, so that each pod is listed with only the ports that it has.
     ports = [
@@ -49,7 +54,7 @@ def build_engine_service(
         labels.ASLEEP: is_asleep,
         labels.ONE_ROLE: inference.spec.has_one_role,
     }
-    own_labels = selector | {label: "true" for label, holds in states.items() if holds}
+    own_labels = selector | {label: "true" for label, holds in states.items() if holds} | dict(marks)
     return meta.child(
         kinds.SERVICE, inference, meta.child_name(inference, role), own_labels, spec=pods.without_empty(spec)
     )
@@ -83,6 +88,7 @@ def build_stateful_set(
     if version >= 4:  # the kubelet reads the annotation whenever it starts the container
         commit = pods.env_field(contract.COMMIT_VARIABLE, f"metadata.annotations['{labels.COMMIT_ANNOTATION}']")
         ours["spec"]["containers"][0]["env"].append(commit)
+        _add_file_server(ours["spec"], inference)
     if has_internal_key and version >= 4:
         add_internal_key(ours["spec"], inference)
     stateful_set = meta.child(
@@ -99,6 +105,8 @@ def build_stateful_set(
             "template": merge_templates(ours, spec.engine.pod_template, own.pod_template),
         },
     )
+    if version >= 4 and (adapters := adapters_annotation(spec, role)):
+        stateful_set["spec"]["template"]["metadata"]["annotations"][labels.ADAPTERS_ANNOTATION] = adapters
     stateful_set["metadata"]["annotations"] = {
         labels.IMAGE_ANNOTATION: installation.image,
         labels.TEMPLATE_VERSION_ANNOTATION: str(version),
@@ -108,9 +116,29 @@ def build_stateful_set(
     return stateful_set
 
 
+def _add_file_server(pod: Manifest, inference: Inference) -> None:
+    """See `kvpush_connector.files`. The roles' Services resolve to the pods that are ready, of every revision."""
+    (container,) = pod["containers"]
+    variables = {
+        contract.PEERS_VARIABLE: ",".join(meta.child_name(inference, role) for role in Role),
+        contract.ADAPTERS_FILE_VARIABLE: f"{POD_INFO_PATH}/adapters",
+        contract.ADAPTERS_FOLDER_VARIABLE: ADAPTERS_PATH,
+    }
+    container["env"] += [pods.env_value(name, value) for name, value in variables.items()]
+    container["ports"].append({"name": labels.FILES_PORT_NAME, "containerPort": contract.FILES_PORT})
+    container["volumeMounts"].append({"name": "kvpush-adapters", "mountPath": ADAPTERS_PATH})
+    pod["volumes"].append({"name": "kvpush-adapters", "emptyDir": {}})
+    (about_pod,) = (each["downwardAPI"] for each in pod["volumes"] if "downwardAPI" in each)
+    about_pod["items"].append(_annotation_file("adapters", labels.ADAPTERS_ANNOTATION))
+
+
+def _annotation_file(name: str, annotation: str) -> Manifest:
+    return {"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
+
+
 def _pod(inference: Inference, role: Role, installation: Installation, version: int, zone: str | None) -> Manifest:
     spec, weights = inference.spec, build_weights(inference.spec.model, keeps_caches=version >= 3)
-    topology = {"path": "topology", "fieldRef": {"fieldPath": f"metadata.annotations['{labels.TOPOLOGY_ANNOTATION}']"}}
+    topology = _annotation_file("topology", labels.TOPOLOGY_ANNOTATION)
     own = spec.role(role)  # vLLM keeps its offload tier in /dev/shm
     shared_memory = f"{spec.profile_of(role).shared_memory_gib * own.shape.pod_ranks + offload_gib(own)}Gi"
     return pods.without_empty(
@@ -186,7 +214,7 @@ def _arguments(spec: Spec, role: Role, weights: Weights) -> list[str]:
         *("--served-model-name", *spec.model.names),
         *("--port", str(labels.HTTP_PORT)),
         *groups.parallelism_flags(own.parallelism),
-        *("--kv-transfer-config", json.dumps(config, sort_keys=True)),
+        *(contract.CONFIG_FLAG, json.dumps(config, sort_keys=True)),
         *("--shutdown-timeout", str(own.drain_timeout_seconds)),
         *spec.engine.args,
         *own.args,

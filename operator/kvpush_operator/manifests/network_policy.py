@@ -2,7 +2,7 @@
 
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
-from kvpush_connector.contract import Role
+from kvpush_connector.contract import FILES_PORT, Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.manifests import meta
 from kvpush_operator.manifests.installation import OPERATOR_LABELS, Installation
@@ -21,6 +21,7 @@ def build_network_policy(inference: Inference, installation: Installation, pod_e
         # Every port: each role dials the other's side channel, and UCX, NCCL and vLLM's ranks listen where they like.
         {"from": [{"podSelector": engines}]},
         {"from": [routers, bench, operator, *inference.spec.network_policy.metrics_from], "ports": api},
+        {"from": [operator], "ports": [{"protocol": "TCP", "port": FILES_PORT}]},
     ]
     spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
     name, own_labels = meta.child_name(inference, "engines"), {labels.INSTANCE: inference.name}

@@ -152,7 +152,7 @@ class Cache:
 
     def pods(self, key: Key) -> list[Pod]:
         """Returns its engines' and its routers'."""
-        return [pod for pod in self._views(key, Pod) if pod.role != labels.BENCH_ROLE]
+        return [pod for pod in self._views(key, Pod) if pod.role not in (labels.BENCH_ROLE, labels.PREFLIGHT_ROLE)]
 
     def has_benchmark(self, key: Key) -> bool:
         """Its pod may outlast it, if a mesh has added a sidecar."""
@@ -183,8 +183,18 @@ class Cache:
         scales = {each.role: each for each in self._views(key, InferenceRole) if each.is_owned_by(uid)}
         plan = self.plan(key) if has_plan else None
         optional = {kind: [each for each in self.all(key, kind) if each.is_owned_by(uid)] for kind in OPTIONAL_KINDS}
+        preflights = [
+            pod for pod in self._views(key, Pod) if pod.role == labels.PREFLIGHT_ROLE and pod.is_owned_by(uid)
+        ]
         return Observed(
-            stateful_sets, self.pods(key), router, plan, self._warnings, scales=scales, optional_children=optional
+            stateful_sets,
+            self.pods(key),
+            router,
+            plan,
+            self._warnings,
+            scales=scales,
+            optional_children=optional,
+            preflights=preflights,
         )
 
     def _views(self, key: Key, view_type: type[V]) -> list[V]:

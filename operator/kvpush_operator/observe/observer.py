@@ -12,6 +12,7 @@ from kvpush_operator.observe.nodes import Nodes
 from kvpush_operator.observe.poller import Poller
 from kvpush_operator.observe.reachability_check import ReachabilityCheck
 from kvpush_operator.observe.specs import Specs
+from kvpush_operator.plan.findings import Findings
 from kvpush_operator.plan.inputs import Desired, History, Inputs
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.pod_upkeep import lacks_topology
@@ -28,6 +29,7 @@ class Observer:
     reconcile: Callable[[Key], None]
     specs: Specs = field(default_factory=Specs)
     _due_restarts: dict[Key, Mapping[str, DueRestart]] = field(default_factory=dict)
+    _findings: dict[Key, Findings] = field(default_factory=dict)
 
     async def observe(self, key: Key, resource: Manifest) -> Observed:
         await self.reachability.refresh(key, resource)
@@ -36,11 +38,15 @@ class Observer:
 
     def last_seen(self, key: Key, resource: Manifest) -> Observed:
         """Is `observe` with no reads."""
+        status = read_status(resource)
         return replace(
             self.cache.observe(key, resource["metadata"]["uid"]),
             reachability=self.reachability.last(key),
             identities=self.poller.last_identities(key),
-            autoscaling=read_status(resource).autoscaling or AutoscalingStatus(),
+            autoscaling=status.autoscaling or AutoscalingStatus(),
+            revisions=status.revisions or (),
+            adapters=status.adapters or (),
+            findings=self.findings(key),
         )
 
     async def inputs(self, key: Key, observed: Observed, desired: Desired | None, now: str, history: History) -> Inputs:
@@ -53,8 +59,17 @@ class Observer:
             self._due_restarts[key] = due
             self.reconcile(key)
 
+    def findings(self, key: Key) -> Findings:
+        return self._findings.get(key) or Findings()
+
+    def learn(self, key: Key, findings: Findings) -> None:
+        if findings != self.findings(key) and self.cache.resource(key):
+            self._findings[key] = findings
+            self.reconcile(key)
+
     def forget(self, key: Key) -> None:
         self.specs.forget(key)
         self.poller.forget(key)
         self.reachability.forget(key)
         self._due_restarts.pop(key, None)
+        self._findings.pop(key, None)

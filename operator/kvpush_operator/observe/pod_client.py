@@ -72,7 +72,7 @@ class PodClient:
     find_key: Callable[[Key], Awaitable[InternalKey | None]]
 
     async def page(self, key: Key, url: str, most_bytes: int, shared: Allowance | None = None) -> bytes | None:
-        return await read_page(self.session, url, most_bytes, shared, await self._headers(key, url))
+        return await read_page(self.session, url, most_bytes, shared, await self.credentials(key, url))
 
     async def json(self, key: Key, url: str, form: type[T]) -> T | None:
         """Returns None if there is no answer of that form."""
@@ -83,7 +83,7 @@ class PodClient:
 
     async def post(self, key: Key, url: str, body: bytes) -> bool:
         """Returns whether the pod has taken it."""
-        headers = await self._headers(key, url)
+        headers = await self.credentials(key, url)
         try:
             async with (
                 asyncio.timeout(POST_SECONDS),
@@ -93,6 +93,6 @@ class PodClient:
         except (aiohttp.ClientError, TimeoutError):
             return False
 
-    async def _headers(self, key: Key, url: str) -> dict[str, str]:
+    async def credentials(self, key: Key, url: str) -> dict[str, str]:
         internal_key = await self.find_key(key)
         return internal_key.headers_for(URL(url).host or "") if internal_key else {}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from kvpush_common.router_contract import REPORT_ROUTE, RouterReport
-from kvpush_connector.contract import IDENTITY_ROUTE, METRICS_ROUTE, Identity
+from kvpush_connector.contract import FILES_PORT, IDENTITY_ROUTE, METRICS_ROUTE, START_ROUTE, Identity, Start
 from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_operator.engines import Endpoint, Engine, endpoints_of
 from kvpush_operator.observe.cache import Key
@@ -49,6 +49,11 @@ class Poller:
         """Returns each endpoint's identity with its load report, by its name."""
         urls: dict[str, str | None] = {each.name: each.url for each in endpoints}
         return await _ask_all(urls, lambda url: self.client.json(key, f"{url}{IDENTITY_ROUTE}?{LOAD_QUERY}", Identity))
+
+    async def starts(self, key: Key, pods: Iterable[Pod]) -> dict[str, Start]:
+        """The result is by pod uid."""
+        urls = {pod.uid: pod.url_at(FILES_PORT) for pod in pods}
+        return await _ask_all(urls, lambda url: self.client.json(key, url + START_ROUTE, Start))
 
     async def healthy(self, key: Key, pods: Iterable[Pod]) -> set[str]:
         """Returns the uids of those that pass their health check."""

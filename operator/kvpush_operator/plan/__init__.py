@@ -7,6 +7,9 @@ Start at `planner`, whose `plan` turns `inputs` into `actions`.
   `preemption` may hold a failing revision at zero, and `budgets` says what a drain must leave. Those stop pods only by
   a StatefulSet's count.
 - `counts` and `forced_roll` first turn the spec as it is written into the spec as it should run.
+- `trial` says how far a new revision may go, or puts the last good one in its place. `review` judges its checks, with
+  `preflight` and `canary`, and stores the results in the `revision_history`.
+- `adapters` tells the pods which LoRA adapters to have.
 
-`problems` explains stuck pods, and `readiness` and `status` sum it all up.
+`problems` explains stuck pods, and `readiness`, `progress` and `status` sum it all up.
 """

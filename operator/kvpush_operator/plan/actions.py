@@ -18,6 +18,11 @@ class Apply:
 
 
 @dataclass(frozen=True)
+class CreatePod:
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
 class Patch:
     """A merge patch of that very object, and never of a later one with its name."""
 
@@ -72,7 +77,18 @@ class ReconcileAfter:
     seconds: float
 
 
-Action = Apply | Patch | Delete | DeletePod | PostEvent | EvictOne | ForgetEviction | RememberCounts | ReconcileAfter
+Action = (
+    Apply
+    | CreatePod
+    | Patch
+    | Delete
+    | DeletePod
+    | PostEvent
+    | EvictOne
+    | ForgetEviction
+    | RememberCounts
+    | ReconcileAfter
+)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from kvpush_operator.plan.preemption import Hold, hold_for_old_engines, sparing_
 from kvpush_operator.plan.problems import Problem, find_problems
 from kvpush_operator.plan.rollout import next_step
 from kvpush_operator.plan.scales import leave_count_to_others, scale_steps
+from kvpush_operator.plan.trial import Trial
 from kvpush_operator.revisions import is_outdated
 from kvpush_operator.views.workloads import StatefulSet
 
@@ -59,7 +60,7 @@ def child_steps(inputs: Inputs, desired: Desired) -> tuple[Steps, bool]:
         *map(Apply, children),
         RememberCounts({each.uid: current[role].replicas * each.shape.pods for role, each in live.items()}),
         *(each for each in _delete_unwanted(observed, children) if each not in budget_steps),
-        *(step for each in sets for step in _update_set(observed, each, is_old=each is not current[each.role])),
+        *(step for each in sets for step in _update_set(desired.trial, each, is_old=each is not current[each.role])),
         *(scale_steps(desired.written, observed) if desired.has_scales else ()),
     ]
     return Steps(actions, is_for_spec=True), any(each.stopping for each in sets)
@@ -79,7 +80,8 @@ def _next_sets(observed: Observed, desired: Desired, goals: Mapping[Role, Goal])
     if observed.stateful_sets and (missing := [each for each in empty if not observed.stateful_set(each)]):
         return [*observed.engine_sets, *missing]
     goals = {role: replace(goal, fits=role not in desired.unschedulable) for role, goal in goals.items()}
-    return next_step(observed.sets_for_rollout(goals), sparing_old_engines(goals, observed), observed.conflict)
+    sets, goals = desired.trial.as_rollout_sees(observed.sets_for_rollout(goals)), desired.trial.limited(goals)
+    return next_step(sets, sparing_old_engines(goals, observed), observed.conflict)
 
 
 def _build(
@@ -106,6 +108,7 @@ def _build(
         is_asleep=observed.wakefulness(spec) is not Wakefulness.AWAKE,
         internal_key=desired.internal_key,
         pins=desired.pins,
+        marks={role: desired.trial.marks(role) for role in Role},
     )
     for deployment in (each for each in children if each["kind"] == kinds.DEPLOYMENT.name):
         leave_count_to_others(deployment, desired.written)
@@ -153,11 +156,11 @@ def _delete_unwanted(observed: Observed, children: Sequence[Manifest]) -> Iterat
         yield from (Delete(kind, each) for each in live if (kind.name, each.name) not in wanted)
 
 
-def _update_set(observed: Observed, planned: EngineSet, is_old: bool) -> Iterator[Action]:
-    """Scales an old revision's StatefulSet down, and deletes it once its last pod has gone."""
-    if (live := observed.stateful_set(planned)) is None:
+def _update_set(trial: Trial, planned: EngineSet, is_old: bool) -> Iterator[Action]:
+    """Scales an old revision's StatefulSet, and deletes it once its last pod has gone."""
+    if (live := trial.observed.stateful_set(planned)) is None:
         return
-    if is_old and not planned.engines:
+    if is_old and not planned.engines and not trial.keeps(planned):
         yield Delete(kinds.STATEFUL_SET, live)
         return
     if planned.has_served and not live.has_served:

@@ -69,6 +69,10 @@ class Goal:
     max_surge: int = 0
     max_unavailable: int = 1
     fits: bool = True  # false if no node could take an engine of this revision, even with the old engines gone
+    # While the revision is on trial, or paused. See `trial`.
+    most_updated: int | None = None
+    least_old: int = 0
+    fallback: str | None = None  # the old revision that gets any further engines
 
     @property
     def least_ready(self) -> int:

@@ -5,7 +5,7 @@ to a new pairing key. The token needs no storage: it applies for as long as Stat
 """
 
 from kvpush_connector.contract import Role
-from kvpush_operator.api.spec import Rollout, Spec
+from kvpush_operator.api.spec import Spec
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.revisions import pairing_key
 
@@ -20,5 +20,7 @@ def with_forced_roll(spec: Spec, observed: Observed) -> Spec:
         return spec
     if is_unsafe and spec.router.fallback_policy == "Fail" and any(spec.desired(role) == 1 for role in Role):
         # Nobody has asked for this rollout, so it waits for spare GPUs where it would otherwise be an outage.
-        return rolled.model_copy(update={"rollout": Rollout(max_surge=1, max_unavailable=0)})
+        return rolled.model_copy(
+            update={"rollout": spec.rollout.model_copy(update={"max_surge": 1, "max_unavailable": 0})}
+        )
     return rolled

@@ -1,7 +1,7 @@
 """All that one plan is made from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvpush_connector.contract import Role
 from kvpush_connector.internal_key import InternalKey
@@ -11,6 +11,7 @@ from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.plan.gang_scheduling import GangSteps
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.repairs import DueRestart
+from kvpush_operator.plan.trial import Trial
 from kvpush_operator.views.nodes import Node
 from kvpush_operator.views.workloads import Pins
 
@@ -34,12 +35,17 @@ class Desired:
     """What a valid spec asks for."""
 
     written: Inference
-    inference: Inference  # as it should run, with the counts that others have set
+    trial: Trial
     pins: Pins
     installation: Installation
     internal_key: InternalKey
     unschedulable: frozenset[Role] = frozenset()  # no node could take the new revision, even with the old engines gone
     has_scales: bool = True  # false if the cluster has no InferenceRoles
+
+    @property
+    def inference(self) -> Inference:
+        """As it should run: with the counts that others have set, and with the last good revision if it must."""
+        return replace(self.written, spec=self.trial.spec)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from kvpush_common.kinds import Kind
 from kvpush_common.plan import Plan
 from kvpush_connector.contract import Identity, Role
 from kvpush_connector.pair_rules import why_cannot_pair
+from kvpush_operator.api.rollout import Revision
 from kvpush_operator.api.spec import Spec
-from kvpush_operator.api.status import AutoscalingStatus, Wakefulness
+from kvpush_operator.api.status import AdapterStatus, AutoscalingStatus, Wakefulness
 from kvpush_operator.engines import Engine, engines_of
 from kvpush_operator.plan.engine_sets import EngineSet, Goal
+from kvpush_operator.plan.findings import Findings
 from kvpush_operator.plan.reachability import Reachability
 from kvpush_operator.revisions import pairing_key, revision
 from kvpush_operator.views.base import Object
@@ -35,6 +37,10 @@ class Observed:
     scales: Mapping[str, InferenceRole] = field(default_factory=dict)  # by role
     autoscaling: AutoscalingStatus = field(default_factory=AutoscalingStatus)  # as the resource's status has it
     optional_children: Mapping[Kind, Sequence[Object]] = field(default_factory=dict)
+    preflights: Sequence[Pod] = ()
+    revisions: Sequence[Revision] = ()  # as the resource's status has them, like the next
+    adapters: Sequence[AdapterStatus] = ()
+    findings: Findings = field(default_factory=Findings)
 
     def wakefulness(self, spec: Spec) -> Wakefulness:
         """An edit of the spec counts at once, before the autoscaler has seen it."""

@@ -194,7 +194,7 @@ def _crashed(container: ContainerStatus, pod: Pod) -> Problem | None:
         return None  # if that pod has a problem, it shows it itself
     if refusal := LAUNCH_REFUSAL.search(output):
         return Problem(refusal[1], f"refused to start: {plain_text(refusal[2])}")
-    error = plain_text((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
+    error = last_error_in(output)
     if NO_EXPERTS.search(output):
         advice = "Remove parallelism.data and .expert, and use replicas for more engines."
         return Problem("NotMixtureOfExperts", f"cannot start, because the model has no experts to share. {advice}")
@@ -209,6 +209,19 @@ def _crashed(container: ContainerStatus, pod: Pod) -> Problem | None:
         return None
     logs = f"kubectl logs -n {pod.metadata.namespace} {pod.name} -c {container.name} --previous"
     return Problem("CrashLoop", f"keeps exiting, with status {ended.exit_code}. Last error: {error} See: {logs}")
+
+
+def last_error_in(output: str) -> str:
+    return plain_text((ERROR_LINE.findall(output) or output.strip().splitlines() or ["none was logged"])[-1])
+
+
+def preflight_problems(observed: Observed) -> Iterator[Problem]:
+    """These can heal with no edit, as when a Secret is made. So they only hold the revision up, and do not fail it."""
+    for pod in sorted(observed.preflights, key=lambda pod: pod.name):
+        is_waiting = not (pod.is_terminating or pod.crashes or pod.status.phase == "Failed")
+        if is_waiting and (problem := _unscheduled(pod) or _unstarted(pod, observed)):
+            message = f"Pod {pod.name} {problem.message} No engine has been stopped."
+            yield Problem(problem.reason, message, since=pod.metadata.creation_timestamp, pod_uid=pod.uid)
 
 
 def unreachable_pods(observed: Observed, lost_seconds: int) -> Problem | None:

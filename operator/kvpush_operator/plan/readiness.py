@@ -3,6 +3,7 @@
 The routers' own reports decide. Where there are none, as when a NetworkPolicy hides the routers, the pods do.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from kvpush_common import labels
@@ -10,7 +11,7 @@ from kvpush_common.text import plain_text
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.status import Wakefulness
-from kvpush_operator.plan.engine_sets import has_pair
+from kvpush_operator.plan.engine_sets import EngineSet, has_pair
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.problems import Problem
 
@@ -25,9 +26,14 @@ class Readiness:
 
 
 def readiness(
-    inference: Inference, observed: Observed, counts: str, has_served: bool, pairing_fault: Problem | None
+    inference: Inference,
+    observed: Observed,
+    counts: str,
+    has_served: bool,
+    pairing_fault: Problem | None,
+    unverified: Collection[EngineSet],
 ) -> Readiness:
-    """`counts` is a sentence that gives the ready engines of each role."""
+    """`counts` is a sentence that gives the ready engines of each role. `unverified` engines have no pairs."""
     spec, look = inference.spec, look_at_pods(inference)
     wanted = {role for role in Role if spec.desired(role)}
     if spec.suspend:
@@ -42,7 +48,7 @@ def readiness(
     if not wanted or not spec.router.replicas:
         return Readiness(False, "ScaledToZero", "Serving needs a router and at least one engine.")
     serving = [each for each in observed.engine_sets if any(each.ready)]
-    is_paired = has_pair(serving, observed.conflict)
+    is_paired = has_pair((each for each in serving if each not in unverified), observed.conflict)
     # One role alone keeps a resource Ready, but cannot make it Ready: whoever waits for that expects a working pair.
     may_serve_alone = has_served and spec.router.fallback_policy == "Local"
     is_pairing_broken = (
@@ -54,6 +60,8 @@ def readiness(
         return Readiness(False, "NoPair", f"No pair is ready, and router.fallbackPolicy is Fail. {counts} {look}")
     complete = is_paired if wanted == set(Role) else any(each.role in wanted for each in serving)
     if not complete and not (serving and may_serve_alone):
+        if has_pair(serving, observed.conflict):
+            return Readiness(False, "Verifying", f"The first pair's answers are being checked. {counts}")
         return Readiness(False, "WaitingForEngines", f"{counts} {look}")
     if not observed.serving_routers or refusal_of_all_routers(observed):
         return _without_routers(observed, counts, look)

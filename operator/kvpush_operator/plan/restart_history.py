@@ -1,7 +1,7 @@
 """Keeps the status's record of crashes and restarts. Kubernetes remembers only the last, and only while a pod lasts."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kvpush_common import labels
 from kvpush_common.text import plain_text
@@ -46,10 +46,15 @@ def ongoing_crash(observed: Observed) -> Problem | None:
     for pod in sorted(observed.pods, key=lambda pod: pod.name):
         containers = (*pod.status.init_container_statuses, *pod.status.container_statuses)
         is_down = any(not each.ready and not each.started for each in containers)
-        if is_down and (crashes := [each for each in _restarts_of(pod) if each.reason == CRASHED]):
+        if is_down and (crashes := crashes_in([pod])):
             logs = f"kubectl logs -n {pod.metadata.namespace} {pod.name} --previous"
             return Problem(CRASHED, f"{describe(crashes[0])} It is starting again. See: {logs}")
     return None
+
+
+def crashes_in(pods: Iterable[Pod]) -> list[Restart]:
+    """Each pod shows only its latest."""
+    return [each for pod in pods for each in _restarts_of(pod) if each.reason == CRASHED]
 
 
 def _restarts_of(pod: Pod) -> Iterator[Restart]:

@@ -18,6 +18,8 @@ A step first shrinks the sets, one engine at a time, and then grows the current 
    scheduler says why, and an autoscaler can launch a node for it.
 6. The current set grows into the room that is left: `desired + max_surge`, less every old engine that still exists.
    An old pod that is trapped between ready ones, and has no node, does not count, or it would block its replacement.
+7. While the revision is on trial, it has only so many engines, and the old ones stay. If the role is scaled up
+   meanwhile, the last good revision grows.
 """
 
 from collections.abc import Mapping, Sequence
@@ -60,17 +62,24 @@ class _Step:
         return False
 
     def grow(self, role: Role) -> None:
-        """Applies rules 5 and 6."""
+        """Applies rules 5 to 7."""
         goal, current, old_sets = self.goals[role], self._current(role), self._old(role)
         room = goal.desired + goal.max_surge - sum(old.engines for old in old_sets)
         with_trapped = min(room + sum(old.trapped for old in old_sets), sum(current.ready) + 1)
         replicas = max(room, with_trapped, 0 if goal.fits else 1)
-        self.sets[role, goal.revision] = current.grown_to(min(goal.desired, replicas))
+        most = goal.desired if goal.most_updated is None else min(goal.desired, goal.most_updated)
+        current = self.sets[role, goal.revision] = current.grown_to(min(most, replicas))
+        if fallback := self.sets.get((role, goal.fallback or "")):
+            others = sum(each.engines for each in (current, *old_sets) if each is not fallback)
+            replicas = min(goal.least_old, goal.desired - most, goal.desired + goal.max_surge - others)
+            self.sets[role, fallback.revision] = fallback.grown_to(replicas)
 
     def _may_replace_one_of(self, old: EngineSet) -> bool:
-        """Applies rules 2 to 5 to the engine that an old set would lose next."""
+        """Applies rules 2 to 5, and 7, to the engine that an old set would lose next."""
         if not old.has_served:
             return True
+        if sum(each.replicas for each in self._old(old.role) if each.has_served) <= self.goals[old.role].least_old:
+            return False
         is_ready = old.loses_a_ready_engine_next
         if not all(goal.fits for goal in self.goals.values()):
             if sum(each.replicas for each in self._old(old.role)) <= self.goals[old.role].desired:

@@ -19,10 +19,13 @@ from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.api.status import Condition, ModelStatus, Notice, PairingStatus, Restart, RoleStatus, Status
 from kvpush_operator.plan.actions import PostEvent
+from kvpush_operator.plan.adapters import adapter_statuses
+from kvpush_operator.plan.findings import ADAPTER_FAILED, WRONG_ANSWERS
 from kvpush_operator.plan.notices import OUT_OF_DATE, find_notices
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.pins import choose_pins
-from kvpush_operator.plan.problems import Problem, find_problems, unreachable_pods
+from kvpush_operator.plan.problems import Problem, find_problems, preflight_problems, unreachable_pods
+from kvpush_operator.plan.progress import ROLLING, counts_of, failed_check, progress, rollout_status, starting_pods
 from kvpush_operator.plan.readiness import (
     STOPPED_ON_PURPOSE,
     Readiness,
@@ -34,6 +37,7 @@ from kvpush_operator.plan.readiness import (
 from kvpush_operator.plan.repairs import CAUSES
 from kvpush_operator.plan.restart_history import CRASHED, NODE_LOST, describe, ongoing_crash, recent, record_restarts
 from kvpush_operator.plan.slow_engines import explains_slow_pairs, slow_engines
+from kvpush_operator.plan.trial import Trial
 from kvpush_operator.revisions import is_outdated, pairing_key, revision
 
 MAX_MESSAGE = 2000
@@ -83,45 +87,60 @@ def invalid_status(context: StatusContext, observed: Observed, message: str) -> 
 
 def build_status(
     context: StatusContext,
-    inference: Inference,
+    asked: Inference,
     observed: Observed,
     problem: Problem | None,
     mistakes: Sequence[str] = (),
 ) -> Status:
     """`problem` is what stopped the reconcile, if anything did. It is reported ahead of any other."""
-    roles = {role: _role_status(inference, observed, role) for role in Role}
+    trial = Trial(asked.spec, observed)
+    inference, failed = replace(asked, spec=trial.spec), failed_check(trial)
+    held_back = failed if trial.is_held_back else None
+    roles = {role: _role_status(trial, asked.name, role) for role in Role}
+    adapters = adapter_statuses(inference.spec, observed)
     conflict = observed.conflict(*(revision(inference.spec, role) for role in (Role.PREFILL, Role.DECODE)))
     key, pins = pairing_key(inference.spec), choose_pins(inference.spec, observed, context.previous)
     mixed_weights = _mixed_weights(observed, key)
     incompatible = mixed_weights or Problem("IncompatibleEngines", plain_text(conflict or ""))
     pairing_fault = incompatible if conflict else _in_different_zones(observed, key) or _never_worked(observed.plan)
+    pairing_fault = pairing_fault or (None if held_back else failed)
     was_ready = context.previous.condition("Ready")  # the first release kept no `has_served`
     has_served = bool(
         context.previous.has_served
         or (was_ready and was_ready.status == "True" and was_ready.reason not in STOPPED_ON_PURPOSE)
     )
-    ready = readiness(inference, observed, _counts(roles), has_served, pairing_fault)
+    ready = readiness(inference, observed, counts_of(roles), has_served, pairing_fault, trial.unverified)
     has_served = (ready.holds or has_served) and ready.reason not in STOPPED_ON_PURPOSE
-    progressing = _progressing(context, inference, observed, roles)
-    needs_an_edit = problem or (pairing_fault if conflict and not mixed_weights else None)
+    change = progress(trial, roles, adapters)
+    progressing = context.condition("Progressing", change.holds, change.reason, change.message)
+    is_pairing_hopeless = (conflict and not mixed_weights) or (failed and failed.reason == WRONG_ANSWERS)
+    needs_an_edit = problem or (pairing_fault if is_pairing_hopeless else None)
     # A rollout's last step has no old engine left, and a new one that has yet to serve.
-    is_changing = progressing.reason == "RollingOut" or any(
+    is_changing = change.reason in (*ROLLING, "Verifying") or any(
         each.replicas and not each.has_served for each in observed.engine_sets
     )
-    of_pods = _worst(inference, observed, find_problems(observed))
+    # What is wrong with a revision that is held back is known. Any other problem is news, and so comes first.
+    others = [each for each in find_problems(observed) if not (held_back and _is_of_latest(trial, each))]
+    of_pods = _worst(inference, observed, [*others, *preflight_problems(observed)])
     problem = (
         needs_an_edit
         or unreachable_pods(observed, inference.spec.recovery.lost_node_seconds)
         or of_pods
+        or held_back
         or ongoing_crash(observed)
         or mixed_weights
         or pairing_fault
         or _service_problem(inference, observed, ready, has_served, is_changing)
+        or next((Problem(ADAPTER_FAILED, f"Adapter {it.name}: {it.problem}") for it in adapters if it.problem), None)
     )
     is_stuck = of_pods and of_pods.seconds_until_stuck(inference.spec.recovery.stuck_pod_seconds, context.now) <= 0
-    stalled_by = needs_an_edit or (of_pods if of_pods and is_stuck and of_pods.reason != "SchedulingGated" else None)
+    stalled_by = (
+        needs_an_edit
+        or held_back
+        or (of_pods if of_pods and is_stuck and of_pods.reason != "SchedulingGated" else None)
+    )
     restarts, model = record_restarts(context.previous.restarts, observed), inference.spec.model
-    replaced = context.previous.model if progressing.reason == "RollingOut" else None  # the edit may yet be reverted
+    replaced = context.previous.model if change.reason in ROLLING else None  # the edit may yet be reverted
     notices = list(find_notices(inference.spec, observed, context.image, mistakes, context.previous.measured))
     degraded = problem or Problem("AsExpected", _all_is_well(recent(restarts, context.now), notices))
     return Status(
@@ -138,13 +157,20 @@ def build_status(
         decode=roles[Role.DECODE],
         endpoint=f"{'https' if inference.spec.router.tls_secret_ref else 'http'}://{inference.name}.{inference.namespace}.svc:{inference.spec.router.service.port}",
         zone=",".join(sorted(observed.zones(key))) or pins.zone,
-        pairing_key=key,
+        pairing_key=pairing_key(asked.spec),
         pairing=_pairing_status(observed.plan) if observed.plan else None,
         restarts=restarts,
         notices=notices or None,
         model=ModelStatus(uri=model.uri, revision=model.revision, commit=pins.commit) if pins.commit else replaced,
+        rollout=rollout_status(trial),
+        starting=starting_pods(observed) or None,
+        adapters=adapters or None,
         operator_lease=context.lease,
     )
+
+
+def _is_of_latest(trial: Trial, problem: Problem) -> bool:
+    return any((problem.role, problem.revision) == (role, trial.latest.of(role)) for role in trial.changed_roles)
 
 
 def _all_is_well(restarts: list[Restart], notices: list[Notice]) -> str:
@@ -172,7 +198,7 @@ def changes_to_announce(before: Status, after: Status, now: str) -> Iterator[Pos
     if new not in (old, CRASHED) and after.holds("Degraded") and (degraded := after.condition("Degraded")):
         yield PostEvent(new, degraded.message, is_warning=True)
     old, new = reasons("Progressing")
-    if old != new and new in ("RollingOut", "UpToDate") and (progressing := after.condition("Progressing")):
+    if old != new and new in (*ROLLING, "UpToDate") and (progressing := after.condition("Progressing")):
         yield PostEvent(new, progressing.message, is_warning=False)
 
 
@@ -270,38 +296,19 @@ def _pairing_status(plan: Plan) -> PairingStatus:
     )
 
 
-def _role_status(inference: Inference, observed: Observed, role: Role) -> RoleStatus:
-    current, desired = revision(inference.spec, role), inference.spec.desired(role)
+def _role_status(trial: Trial, name: str, role: Role) -> RoleStatus:
+    observed, current, desired = trial.observed, trial.latest.of(role), trial.spec.desired(role)
     sets = [each for each in observed.engine_sets if each.role is role]
     ready = sum(sum(each.ready) for each in sets)
-    shape, serving = inference.spec.role(role).shape, [each for each in observed.serving_engines if each.role is role]
+    shape, serving = trial.spec.role(role).shape, [each for each in observed.serving_engines if each.role is role]
     has_siblings = any(each.data > 1 for each in (shape, *(engine.shape for engine in serving)))
     return RoleStatus(
         desired=desired,
         ready=ready,
         updated=sum(sum(each.ready) for each in sets if each.revision == current),
         summary=f"{ready}/{desired}",
-        selector=labels.as_selector(labels.of_role(inference.name, role)),
+        selector=labels.as_selector(labels.of_role(name, role)),
         revision=current,
         pods_per_engine=shape.pods if shape.pods > 1 else None,
         ready_endpoints=sum(engine.shape.data for engine in serving) if has_siblings else None,
     )
-
-
-def _progressing(
-    context: StatusContext, inference: Inference, observed: Observed, roles: dict[Role, RoleStatus]
-) -> Condition:
-    if old := sum(each.engines for each in observed.engine_sets if each.revision != roles[each.role].revision):
-        return context.condition("Progressing", True, "RollingOut", f"Engines of older revisions left: {old}.")
-    if any(status.updated < status.desired for status in roles.values()):
-        return context.condition("Progressing", True, "StartingEngines", _counts(roles))
-    desired = sum(status.desired for status in roles.values())
-    if stopping := sum(each.engines for each in observed.engine_sets) - desired:
-        return context.condition("Progressing", True, "DrainingEngines", f"Engines left to stop: {stopping}.")
-    if not (observed.router and observed.router.is_rolled_out(inference.spec.router.replicas)):
-        return context.condition("Progressing", True, "UpdatingRouters", "The router's Deployment is rolling out.")
-    return context.condition("Progressing", False, "UpToDate", "Everything runs as the spec asks.")
-
-
-def _counts(roles: dict[Role, RoleStatus]) -> str:
-    return "Ready engines: " + ", ".join(f"{status.summary} {role}" for role, status in roles.items()) + "."

@@ -26,6 +26,7 @@ from kvpush_operator.observe.observer import Observer
 from kvpush_operator.plan.counts import awake_counts
 from kvpush_operator.plan.forced_roll import with_forced_roll
 from kvpush_operator.plan.observed import Observed
+from kvpush_operator.plan.trial import Trial
 from kvpush_operator.revisions import is_outdated
 
 
@@ -53,7 +54,7 @@ class LoadRound:
             self._autoscaler = Autoscaler(time.monotonic())
         elif is_on:
             readings = await self._read(observed, asks_engines=sizes_roles)
-            await self._autoscale(resource, with_forced_roll(spec, observed), observed, readings)
+            await self._autoscale(resource, Trial(with_forced_roll(spec, observed), observed).spec, observed, readings)
             reads = len(readings.routers) + sizes_roles * sum(map(len, readings.endpoints.values()))
         await self._measure(resource, spec, observed)
         return reads

@@ -38,11 +38,13 @@ from kvpush_operator.observe.reachability_check import ReachabilityCheck
 from kvpush_operator.observe.resource_watch import follow_resources
 from kvpush_operator.observe.warnings import follow_warnings
 from kvpush_operator.runtime import monitoring
+from kvpush_operator.runtime.check_round import CheckRound
 from kvpush_operator.runtime.lease import Lease
 from kvpush_operator.runtime.load_round import LoadRound
 from kvpush_operator.runtime.pairing_round import PairingRound
 from kvpush_operator.runtime.reconcile import Reconciler
 from kvpush_operator.runtime.rounds import Job, run_rounds
+from kvpush_operator.runtime.start_round import follow_starts
 from kvpush_operator.runtime.work_queue import WorkQueue
 from kvpush_operator.views.pods import Pod
 
@@ -92,6 +94,8 @@ def _jobs(observer: Observer, actor: Actor) -> list[Job]:
         Job("watching for lost nodes", 2, 100, lambda key: partial(observer.reachability.check, key)),
         Job("following the load", autoscaler.PERIOD_SECONDS, 128, partial(LoadRound, observer, actor.kube)),
         Job("publishing the pairing plan", 1, 128, partial(PairingRound, observer, actor, thread)),
+        Job("checking a new revision", 1, 128, partial(CheckRound, observer)),
+        Job("following starts and adapters", 2, 128, lambda key: partial(follow_starts, observer, key)),
     ]
 
 

@@ -10,7 +10,7 @@ The writes that one pass makes cause the events that start the next.
 
 import asyncio
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
@@ -35,9 +35,10 @@ from kvpush_operator.plan.planner import plan
 from kvpush_operator.plan.problems import seconds_left
 from kvpush_operator.plan.restart_history import RECENT_SECONDS, recent
 from kvpush_operator.plan.status import StatusContext, build_status, changes_to_announce, invalid_status
+from kvpush_operator.plan.trial import Trial
 
-# Of the status. `load_round` writes them, and a reconcile must not.
-LOAD_ROUNDS_FIELDS = {"autoscaling", "moved_work", "measured"}
+# Of the status. `load_round` writes the first three, and the plan the last. A report must leave them alone.
+WRITTEN_ELSEWHERE = {"autoscaling", "moved_work", "measured", "revisions"}
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Reconciler:
         inference = as_it_should_run(written, observed)
         try:
             try:
-                desired = await self._desired(key, written, inference, observed, context.previous)
+                desired = await self._desired(key, written, Trial(inference.spec, observed), context.previous)
             except Exception:
                 await self._plan_and_act(key, resource, observed, None, context.now)  # which replaces lost pods
                 raise
@@ -93,14 +94,13 @@ class Reconciler:
         inputs = await self.observer.inputs(key, observed, desired, now, self._histories[key])
         await self.actor.act(key, resource, plan(inputs), inputs.history)
 
-    async def _desired(
-        self, key: Key, written: Inference, inference: Inference, observed: Observed, previous: Status
-    ) -> Desired:
+    async def _desired(self, key: Key, written: Inference, trial: Trial, previous: Status) -> Desired:
         assert written.uid
+        inference, observed = replace(written, spec=trial.spec), trial.observed
         pins = choose_pins(inference.spec, observed, previous)
         internal_key = await self.internal_keys.keep(key, written.uid, self._kube)
         unschedulable = await unschedulable_roles(self._kube, self.observer, inference, observed, pins)
-        return Desired(written, inference, pins, self.installation, internal_key, unschedulable, self.has_scales)
+        return Desired(written, trial, pins, self.installation, internal_key, unschedulable, self.has_scales)
 
     def _forget(self, key: Key) -> None:
         self.actor.applier.forget(key)
@@ -119,7 +119,7 @@ class Reconciler:
 
     async def _report(self, resource: Manifest, context: StatusContext, status: Status) -> None:
         fields, before = (
-            each.model_dump(mode="json", exclude_none=True, exclude=LOAD_ROUNDS_FIELDS)
+            each.model_dump(mode="json", exclude_none=True, exclude=WRITTEN_ELSEWHERE)
             for each in (status, context.previous)
         )
         if fields == before:

@@ -90,6 +90,7 @@ class PodSpec(View, frozen=True):
 
 
 class PodStatus(View, frozen=True):
+    phase: str = ""
     pod_ip: str | None = msgspec.field(default=None, name="podIP")
     conditions: tuple[Condition, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
@@ -157,6 +158,29 @@ class Pod(Object, frozen=True):
     def has_started(self) -> bool:
         """Whether its vLLM has passed the startup probe. It may have stopped being ready since."""
         return any(each.name == ENGINE_CONTAINER and each.started for each in self.status.container_statuses)
+
+    @property
+    def engine_container(self) -> ContainerStatus | None:
+        return next((each for each in self.status.container_statuses if each.name == ENGINE_CONTAINER), None)
+
+    @property
+    def crashes(self) -> int:
+        """How often its vLLM has ended."""
+        own = self.engine_container
+        return (
+            own.restart_count + bool(not own.state.running and (own.state.terminated or own.last_state.terminated))
+            if own
+            else 0
+        )
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether it is an engine's pod that is on its way to serving."""
+        return not (self.is_router or self.is_ready or self.is_terminating or self.has_started)
+
+    @property
+    def has_file_server(self) -> bool:
+        return any(port.name == labels.FILES_PORT_NAME for each in self.spec.containers for port in each.ports)
 
     @property
     def loading_since(self) -> str | None:

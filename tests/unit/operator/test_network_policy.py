@@ -10,7 +10,7 @@ CHILDREN = children(resource(networkPolicy={"metricsFrom": [PROMETHEUS]}))
 LABELS = [child["spec"]["template"]["metadata"]["labels"] for child in CHILDREN if "template" in child.get("spec", ())]
 PREFILL, DECODE, ROUTER = LABELS
 OPERATOR = {"app.kubernetes.io/name": "kvpush"}
-API, SIDE_CHANNEL, UCX = 8000, 5600, 41234
+API, FILES, SIDE_CHANNEL, UCX = 8000, 8099, 5600, 41234
 
 
 def selects(selector, labels):
@@ -25,7 +25,7 @@ def open_ports(namespace, labels):
         return in_namespace and selects(peer.get("podSelector", {}), labels)
 
     rules = [rule for rule in POLICY["ingress"] if any(map(is_peer, rule["from"]))]
-    everything = [{"port": port} for port in (API, SIDE_CHANNEL, UCX)]
+    everything = [{"port": port} for port in (API, FILES, SIDE_CHANNEL, UCX)]
     return {port["port"] for rule in rules for port in rule.get("ports", everything)}
 
 
@@ -36,11 +36,11 @@ def test_it_guards_both_roles_and_not_the_router():
 @pytest.mark.parametrize(
     ("namespace", "labels", "ports"),
     [
-        ("own", PREFILL, {API, SIDE_CHANNEL, UCX}),
-        ("own", DECODE, {API, SIDE_CHANNEL, UCX}),
+        ("own", PREFILL, {API, FILES, SIDE_CHANNEL, UCX}),
+        ("own", DECODE, {API, FILES, SIDE_CHANNEL, UCX}),
         ("own", ROUTER, {API}),
         ("own", ROUTER | {"kvpush.io/role": "bench"}, {API}),
-        ("kvpush-system", OPERATOR, {API}),
+        ("kvpush-system", OPERATOR, {API, FILES}),
         ("monitoring", {}, {API}),
         ("own", {}, set()),
         ("own", OPERATOR, set()),

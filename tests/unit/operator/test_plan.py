@@ -7,6 +7,7 @@ import pytest
 from kvpush_common import labels
 from kvpush_common.kube import KubeError
 from kvpush_connector.contract import Role
+from kvpush_operator.api.rollout import Check
 from kvpush_operator.plan.repairs import DueRestart, Harm
 from tests.support.paper_cluster import PaperCluster
 from tests.support.resources import resource
@@ -85,7 +86,7 @@ async def test_a_pod_that_only_a_finalizer_holds_delays_no_repair_and_no_rollout
     assert cluster.events == [Harm.QUARANTINE] * 2
     before = uids(cluster)
     cluster.edit(spec(1, 1, engine={"args": ["--seed=1"]}))
-    await cluster.run(12)
+    await cluster.run(18)
     assert serving(cluster.observed) == [1, 1] and len(before & uids(cluster)) == 1
 
 
@@ -97,7 +98,8 @@ async def test_a_repair_and_a_rollout_never_stop_two_engines_of_a_role_at_once()
     cluster = PaperCluster(spec(1, 3))
     await cluster.run(6)
     cluster.edit(resource(decode={"replicas": 3, "args": ["--seed=1"]}))
-    await cluster.tick()  # which only makes the new StatefulSet
+    while cluster.trial.check is Check.PREFLIGHT:
+        await cluster.tick()
     first = next(each for each in cluster.observed.engines if each.role is Role.DECODE)
     cluster.due_restarts = {first.run: DueRestart(Harm.QUARANTINE, True)}
     await cluster.tick()
