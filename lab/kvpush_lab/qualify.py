@@ -27,7 +27,7 @@ SCENARIOS = (
     *("slow-link --repeats=5 --busy", "rollout", "day-two", "node-loss", "wide", "never-worse-real", "autoscale"),
     *("day --hours=24", "tenants", "neighbours", "slow-request", "gitops", "fleet", "fast-links"),
     *("pairing-at-scale --seeds=2", "router-cost", "never-worse", "agents", "simulator"),
-    *("advice", "sizing", "quotas", "gateway"),
+    *("advice", "sizing", "quotas", "gateway", "bad-revisions", "peer-start", "adapters"),
 )
 # A backend changes only how bytes and notifications travel, and not what vLLM puts into them.
 ON_EACH_BACKEND = ("handoff", "stock_connectors", "wide")

@@ -25,6 +25,8 @@ PAUSE = "localhost/pause:lab"
 KVPUSH_REPOSITORY, KVPUSH_TAG = "localhost/kvpush", "lab"
 VLLM = f"localhost/vllm:{VLLM_VERSION}-lab"
 OLDER_VLLM = f"localhost/vllm:{RELEASES_VLLM}-lab"  # it works once `vllm_overlay` has installed that version
+UNQUALIFIED_VERSION = "0.33.0"
+UNQUALIFIED_VLLM = f"localhost/vllm:{UNQUALIFIED_VERSION}-lab"  # likewise
 
 
 def shared_mounts() -> list[dict[str, object]]:
@@ -62,6 +64,7 @@ def write_images(archive: Path) -> None:
         },
         VLLM: engine,
         OLDER_VLLM: engine | {"PYTHONPATH": str(overlay_folder(RELEASES_VLLM))},
+        UNQUALIFIED_VLLM: engine | {"PYTHONPATH": str(overlay_folder(UNQUALIFIED_VERSION))},
     }
     files, manifest = {"layer.tar": layer}, []
     for number, (name, environment) in enumerate(environments.items()):

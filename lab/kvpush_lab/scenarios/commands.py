@@ -100,6 +100,43 @@ def rollout() -> None:
 
 
 @scenario.command()
+def bad_revisions() -> None:
+    """Apply revisions that are mistyped, wrong or slow, and five good ones, under checked load. Nobody reverts any."""
+    from kvpush_lab.cluster.images import UNQUALIFIED_VERSION
+    from kvpush_lab.fetch.engine import fetch_engine, vllm_overlay
+    from kvpush_lab.scenarios.bad_revisions import bad_revisions
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    fetch_engine()
+    vllm_overlay(UNQUALIFIED_VERSION)  # first, since the cluster's network has no way out
+    with lab_cluster() as kubectl:
+        verdict = bad_revisions(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def peer_start() -> None:
+    """Start engines from their peers' files beside a slow hub, while a peer is killed, and from corrupt peers."""
+    from kvpush_lab.scenarios.peer_start import peer_start
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = peer_start(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
+def adapters() -> None:
+    """Add, replace and remove a LoRA adapter under checked load, beside bad ones, while engines are killed."""
+    from kvpush_lab.scenarios.adapters import adapters
+    from kvpush_lab.scenarios.stage import lab_cluster
+
+    with lab_cluster() as kubectl:
+        verdict = adapters(kubectl)
+    verdict.announce()
+
+
+@scenario.command()
 def day_two(rolls: Annotated[int, Option(min=1, max=50, help="How many rollouts.")] = 10) -> None:
     """Roll, stop, scale and crash a deployment that names no zone and no commit, beside hostile resources."""
     from kvpush_lab.scenarios.day_two import day_two

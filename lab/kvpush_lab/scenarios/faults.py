@@ -48,6 +48,10 @@ class Pod:
         """The container's first process, which is the launcher."""
         return next(each for each in self.processes() if process_status(each, "NSpid").split()[-1] == "1")
 
+    def path(self, inside: str) -> Path:
+        """Returns the path by which the lab reaches one of the container's."""
+        return Path(f"/proc/{self.server()}/root{inside}")
+
     def signal(self, number: int, only: list[int] | None = None) -> None:
         for process in only or self.processes():
             with contextlib.suppress(ProcessLookupError):
