@@ -8,4 +8,4 @@ def plain_text(text: str) -> str:
     plain = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     if len(plain) > MOST_QUOTED:
         return plain[:MOST_QUOTED].rsplit(" ", 1)[0] + " […]"
-    return plain.rstrip(".,") + "."
+    return plain if plain.endswith("?") else plain.rstrip(".,") + "."

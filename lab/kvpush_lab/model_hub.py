@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -51,6 +52,10 @@ class ModelHub:
             body = json.dumps({"id": self.repository, "sha": COMMIT, "siblings": siblings}).encode()
         elif path.startswith(f"/{self.repository}/") and name in self.files:
             body, headers["ETag"] = (self.folder / name).read_bytes(), f'"{self.hash_of(name)}"'
+            if part := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):  # as for a file's header
+                first, last = int(part[1]), min(int(part[2] or len(body)), len(body) - 1)
+                headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
+                body, status = body[first : last + 1], 206
         else:
             body, status = b"{}", 404
             headers["X-Error-Code"] = "EntryNotFound" if self.repository in path else "RepoNotFound"

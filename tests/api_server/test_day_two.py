@@ -73,7 +73,10 @@ def test_a_broken_revision_gives_its_gpus_to_old_engines_that_a_drain_has_evicte
     spec = {"prefill": halves, "decode": halves, "placement": {"zone": "us-west-2a"}}
     kubectl.apply(pretend_resource(**spec))
     settle(kubectl, eventually)
-    kubectl.apply(pretend_resource(**spec, engine={"image": "vllm:broken"}, recovery={"stuckPodSeconds": 2}))
+    stays = {"skipChecks": ["Answers", "Handoff", "Crashes"]}  # or it would be taken back
+    kubectl.apply(
+        pretend_resource(**spec, engine={"image": "vllm:broken"}, recovery={"stuckPodSeconds": 2}, rollout=stays)
+    )
     kubelet = PretendKubelet(kubectl, cannot_pull="vllm:broken")
 
     def nodes_of(image):
@@ -202,6 +205,7 @@ def test_applying_again_changes_nothing_and_tracking_never_reaches_a_child(kubec
     kubectl("apply", how, "-f", "-", stdin=json.dumps(manifest))
     settle(kubectl, eventually)
     before = engine_uids(kubectl)
+    eventually(lambda: {"pairing", "measured"} <= kubectl.get("di", "qwen")["status"].keys())  # diff reads it twice
     assert kubectl("diff", how, "-f", "-", stdin=json.dumps(manifest)) == ""
     kubectl("apply", how, "-f", "-", stdin=json.dumps(manifest))
     assert (kubectl.get("di", "qwen")["metadata"]["generation"], engine_uids(kubectl)) == (1, before)

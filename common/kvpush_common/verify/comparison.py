@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+LIKELIEST = 5  # tokens at each place of an answer
 NOISE_FACTOR = 4
 # These are differences of log probabilities.
 FLOAT32_FLOOR, HALF_PRECISION_FLOOR = 0.002, 0.25  # two runs can agree exactly, and a third still round otherwise

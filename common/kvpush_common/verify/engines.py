@@ -11,12 +11,11 @@ import aiohttp
 import msgspec
 
 from kvpush_common.text import plain_text
-from kvpush_common.verify.comparison import Answer
+from kvpush_common.verify.comparison import LIKELIEST, Answer
 from kvpush_connector.contract import IDENTITY_ROUTE, RELEASE_ROUTE, Connector, Identity
 from kvpush_connector.transfer_params import TransferParams
 
 ANSWER_TOKENS = 4
-LIKELIEST = 5
 MOST_BYTES = 2**22  # of an answer. The operator calls engines whose images are a tenant's own
 CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=10)
 

@@ -23,4 +23,4 @@ async def how_answers_differ(old: Engine, new: Engine) -> str | None:
     if (usual := median(distances)) <= comparison.MOST_NOISE:
         return None
     names = f"{new.client.name} answers otherwise than {old.client.name}"
-    return f"{names}, though the weights are the same. Log probabilities differ by {usual:.2g}."
+    return f"{names}, though the weights are the same. Log probabilities differ by {usual:.2f}."

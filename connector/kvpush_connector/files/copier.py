@@ -73,7 +73,7 @@ class Peers:
 
     def _copy_blobs(self, holders: Mapping[File, list[str]], blobs: Path) -> list[File]:
         """Returns the files whose blobs are there now. It takes the hub's own locks, since pods may share a volume."""
-        from huggingface_hub.utils import WeakFileLock  # which reads HF_HOME as it is imported
+        from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]  # it reads HF_HOME now
 
         (locks := blobs.parents[1] / ".locks" / blobs.parent.name).mkdir(parents=True, exist_ok=True)
         by_hash = {file.hash: file for file in holders if not (blobs / file.hash).exists()}

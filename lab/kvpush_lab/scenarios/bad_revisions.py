@@ -51,7 +51,7 @@ TWICE_AS_SLOW = {name: 2 * float(str(PACED_CONFIG[name])) for name in ("pace_bas
 BEFORE_ANY_STOP = {
     "mistyped_flag": (_with("--max-num-sqes=8"), "InvalidFlag", "Did you mean --max-num-seqs"),
     "unknown_vllm": ({"engine": {"image": images.UNQUALIFIED_VLLM}}, "UnsupportedVLLM", "spec.engine.image"),
-    "missing_weights": ({"model": {"uri": f"pvc://{deploy.MODELS_CLAIM}/absent"}}, "ModelNotFound", "spec.model.uri"),
+    "missing_weights": ({"model": {"uri": f"pvc://{deploy.MODELS_CLAIM}/absent"}}, "ModelNotFound", "model.uri"),
 }
 ONCE_RUNNING = {
     "wrong_kv": (_with(pace_misplaces_pushes=True), "WrongAnswers", "Split answers are wrong"),

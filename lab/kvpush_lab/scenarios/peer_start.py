@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import signal
 import threading
 import time
@@ -15,6 +16,7 @@ import aiohttp
 from kvpush_common.labels import HTTP_PORT
 from kvpush_connector.contract import FILES_PORT, Role
 from kvpush_connector.files.listing import FILE_ROUTE, WEIGHTS_ROUTE
+from kvpush_connector.files.server import LOWEST_PRIORITY
 from kvpush_lab import client, deploy, paths
 from kvpush_lab.cluster.kubectl import Kubectl
 from kvpush_lab.cluster.layout import HUB_ADDRESS
@@ -106,6 +108,8 @@ class Story:
         client.request_json(f"{files}{WEIGHTS_ROUTE}?repository={REAL_MODEL}&commit={COMMIT}")
 
         def copy() -> None:
+            # A real copier is on another node, and takes none of the peer's CPU.
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), LOWEST_PRIORITY)
             buffer = bytearray(2**20)
             while is_copying.is_set():
                 with client.request(files + FILE_ROUTE + self._hub.hash_of(WEIGHTS)) as response:

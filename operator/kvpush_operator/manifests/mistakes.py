@@ -1,14 +1,18 @@
 """Finds what is legal in a resource, but probably a mistake. `kvpush render` and the status both show it."""
 
 import itertools
+import re
 from collections.abc import Iterator
 
 from kvpush_common import labels, node_rules
 from kvpush_common.quantity import whole_number
+from kvpush_common.verify.comparison import LIKELIEST
 from kvpush_connector.contract import ALIVE_ROUTE, GROUP_PORT, Role
 from kvpush_operator.api.profiles import GPU_RESOURCE
 from kvpush_operator.api.resource import Inference
+from kvpush_operator.api.rollout import Check
 from kvpush_operator.api.rollout_limits import resolve_limits
+from kvpush_operator.api.rules import flags_in
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.manifests.built_pods import BuiltPod, Fault, build_pods
 from kvpush_operator.manifests.groups import GROUP_PORT_NAME
@@ -38,6 +42,7 @@ def find_mistakes(inference: Inference) -> list[Fault]:
                 *found,
                 *_outage_on_every_edit(spec),
                 *_open_door(spec),
+                *_unchecked_answers(spec),
                 *_short_wait_for_waking(spec),
                 *find_idle_settings(spec),
             ]
@@ -111,6 +116,18 @@ def _probes(spec: Spec, pod: BuiltPod) -> Iterator[Fault]:
             yield (*at, "port"), why
         elif action == "httpGet" and port in own and target.get("path", "/").partition("?")[0] not in PROBE_PATHS:
             yield (*at, "path"), "kvpush knows of no such route in this container. Use /health, or remove the probe"
+
+
+def hides_logprobs(spec: Spec) -> bool:
+    """Whether an engine gives too few log probabilities for its answers to be checked."""
+    limits = (" ".join(flags_in([*spec.engine.args, *spec.role(role).args], "--max-logprobs")) for role in Role)
+    return any(int(found[1]) < LIKELIEST for each in limits if (found := re.search(r"[= ](\d{1,9})$", each)))
+
+
+def _unchecked_answers(spec: Spec) -> Iterator[Fault]:
+    if hides_logprobs(spec) and not {Check.ANSWERS, Check.HANDOFF} <= set(spec.rollout.skip_checks):
+        why = f"with --max-logprobs below {LIKELIEST}, no answer can be checked. Raise it, or set rollout.skipChecks"
+        yield ("spec", "engine", "args"), why
 
 
 def _open_door(spec: Spec) -> Iterator[Fault]:

@@ -59,10 +59,8 @@ def judge_preflight(trial: Trial) -> Verdict:
 
 
 def _pods_by_role(trial: Trial) -> dict[Role, Pod | None]:
-    spec, found = (
-        trial.asked,
-        {it.label(labels.PREFLIGHT): it for it in trial.observed.preflights if not it.is_terminating},
-    )
+    spec = trial.asked
+    found = {it.label(labels.PREFLIGHT): it for it in trial.observed.preflights if not it.is_terminating}
     roles = [role for role in Role if spec.role(role).replicas != 0 or spec.role(role).autoscaling] or list(Role)
     return {role: found.get(preflight_label(trial.latest.number, role)) for role in roles}
 
@@ -92,13 +90,10 @@ def _explain(spec: Spec, role: Role, pod: Pod, ended: Terminated) -> Verdict:
         said = f"Pod {pod.name} ended with status {ended.exit_code}: {last_error_in(ended.message or ended.reason)}"
         logs = f"kubectl logs -n {pod.metadata.namespace} {pod.name} --all-containers"
         return Verdict(False, "PreflightFailed", f"{said} Check spec.engine.image. See: {logs}")
-    fields = {
-        LaunchRefusal.UNSUPPORTED_VLLM: "spec.engine.image",
-        LaunchRefusal.FABRIC_UNAVAILABLE: "spec.engine.image",
-        LaunchRefusal.MODEL_NOT_FOUND: "spec.model.uri",
-    }
-    if field := fields.get(LaunchRefusal(refusal[1])):
-        return Verdict(False, refusal[1], f"{field}: {plain_text(refusal[2])}")
+    if refusal[1] == LaunchRefusal.MODEL_NOT_FOUND:  # which names its fields itself
+        return Verdict(False, refusal[1], plain_text(refusal[2]))
+    if refusal[1] in (LaunchRefusal.UNSUPPORTED_VLLM, LaunchRefusal.FABRIC_UNAVAILABLE):
+        return Verdict(False, refusal[1], f"Correct spec.engine.image: {plain_text(refusal[2])}")
     field = _flag_named_in(refusal[2], spec, role) or f"spec.engine.args, spec.{role}.args or spec.{role}.parallelism"
     return Verdict(False, refusal[1], f"Correct {field}. vLLM says: {plain_text(refusal[2])}")
 

@@ -220,7 +220,7 @@ def preflight_problems(observed: Observed) -> Iterator[Problem]:
     for pod in sorted(observed.preflights, key=lambda pod: pod.name):
         is_waiting = not (pod.is_terminating or pod.crashes or pod.status.phase == "Failed")
         if is_waiting and (problem := _unscheduled(pod) or _unstarted(pod, observed)):
-            message = f"Pod {pod.name} {problem.message} No engine has been stopped."
+            message = f"Pod {pod.name} {problem.message} Or revert the last edit: no engine has been stopped."
             yield Problem(problem.reason, message, since=pod.metadata.creation_timestamp, pod_uid=pod.uid)
 
 

@@ -65,7 +65,7 @@ def _reviewed(trial: Trial, now: str) -> Revision:
     elif check and verdict.has_passed:
         changes |= {"passed": [*latest.passed, check], **({"failure": None} if check is Check.HANDOFF else {})}
     elif not trial.pending and _every_role_serves(trial):
-        is_overruled = Check.HANDOFF in spec.rollout.skip_checks and Check.HANDOFF not in latest.passed
+        is_overruled = Check.HANDOFF in trial.skipped and Check.HANDOFF not in latest.passed
         has_older = any(each.engines for each in trial.observed.engine_sets if each.revision != latest.of(each.role))
         changes |= {"is_good": True, "is_complete": latest.is_complete or not has_older}
         changes["passed"] = [*latest.passed, *[Check.HANDOFF] * is_overruled]
@@ -112,7 +112,7 @@ def _canary_seconds_left(trial: Trial, now: str) -> float:
 def _judge_crashes(trial: Trial, now: str) -> Verdict | None:
     """Fails a revision whose engines keep crashing, cannot start in the room that was made, or lose an adapter."""
     latest, observed, spec = trial.latest, trial.observed, trial.asked
-    if not trial.fallback or Check.CRASHES in spec.rollout.skip_checks:
+    if not trial.fallback or Check.CRASHES in trial.skipped:
         return None
     engines = [each for each in observed.engines if not any(pod.is_terminating for pod in each.pods)]
     new = [each for each in engines if each.role in trial.changed_roles and each.revision == latest.of(each.role)]

@@ -21,6 +21,7 @@ from kvpush_connector.contract import Role
 from kvpush_operator.api.rollout import Check, Revision
 from kvpush_operator.api.spec import Spec
 from kvpush_operator.engines import Engine
+from kvpush_operator.manifests.mistakes import hides_logprobs
 from kvpush_operator.plan.engine_sets import EngineSet, Goal, rollout_goals
 from kvpush_operator.plan.findings import WRONG_ANSWERS
 from kvpush_operator.plan.observed import Observed
@@ -66,6 +67,11 @@ class Trial:
         return [role for role in Role if not self.fallback or self.fallback.of(role) != self.latest.of(role)]
 
     @cached_property
+    def skipped(self) -> set[Check]:
+        cannot_run = {Check.ANSWERS, Check.HANDOFF} if hides_logprobs(self.asked) else set()
+        return {*map(Check, self.asked.rollout.skip_checks), *cannot_run}
+
+    @cached_property
     def pending(self) -> list[Check]:
         """The checks that the latest revision has yet to pass, in order."""
         latest, rollout, wanted = self.latest, self.asked.rollout, [self.asked.desired(role) for role in Role]
@@ -78,7 +84,7 @@ class Trial:
         }
         if self._first_pair_takes_all:
             applies[Check.HANDOFF] = applies.pop(Check.HANDOFF)  # which moves it to the end
-        done = (*latest.passed, *rollout.skip_checks)
+        done = (*latest.passed, *self.skipped)
         return [] if self.is_held_back else [each for each, holds in applies.items() if holds and each not in done]
 
     @property
@@ -89,14 +95,17 @@ class Trial:
 
     @cached_property
     def older_sets(self) -> list[EngineSet]:
-        """Those that the latest revision is to replace, and that are worth protecting.
-
-        A pause, or a canary that has begun, outlasts a sleep. So the fallback's count then too, while they are empty.
-        """
-        must_return = bool(self.asked.rollout.paused or self.latest.canary_since) and not self.latest.is_good
+        """Those that the latest revision is to replace, and that are worth protecting."""
         older = (each for each in self.observed.engine_sets if each.revision != self.latest.of(each.role))
-        kept = (each for each in older if each.replicas or (must_return and self.keeps(each)))
+        kept = (each for each in older if each.replicas or (self.outlasts_sleep and self.keeps(each)))
         return [each for each in kept if each.has_served and not self._is_discarded(each)]
+
+    @property
+    def outlasts_sleep(self) -> bool:
+        """Whether the fallback's engines come back after a sleep. They do in a pause, and once a canary has begun."""
+        return (
+            bool(self.fallback and (self.asked.rollout.paused or self.latest.canary_since)) and not self.latest.is_good
+        )
 
     def problems_of(self, role: Role, revision: str) -> list[Problem]:
         return [each for each in self._problems if (each.role, each.revision) == (role, revision)]
@@ -183,7 +192,7 @@ class Trial:
         has_failed = any(each.failure and each.failure.check is Check.HANDOFF for each in owners)
         is_checked = has_failed or all(map(self.spec.desired, Role))  # one role alone has no pair to check
         has_passed = any(Check.HANDOFF in each.passed for each in owners)
-        return is_checked and bool(owners) and not has_passed and Check.HANDOFF not in self.asked.rollout.skip_checks
+        return is_checked and bool(owners) and not has_passed and Check.HANDOFF not in self.skipped
 
     def _is_on_trial(self, role: Role, revision: str) -> bool:
         is_new = role in self.changed_roles and revision == self.latest.of(role)

@@ -54,7 +54,7 @@ class LoadRound:
             self._autoscaler = Autoscaler(time.monotonic())
         elif is_on:
             readings = await self._read(observed, asks_engines=sizes_roles)
-            await self._autoscale(resource, Trial(with_forced_roll(spec, observed), observed).spec, observed, readings)
+            await self._autoscale(resource, Trial(with_forced_roll(spec, observed), observed), readings)
             reads = len(readings.routers) + sizes_roles * sum(map(len, readings.endpoints.values()))
         await self._measure(resource, spec, observed)
         return reads
@@ -90,10 +90,11 @@ class LoadRound:
             {role: [loads.get(each.name) for each in endpoints if each.role is role] for role in Role},
         )
 
-    async def _autoscale(self, resource: Manifest, spec: Spec, observed: Observed, readings: Readings) -> None:
+    async def _autoscale(self, resource: Manifest, trial: Trial, readings: Readings) -> None:
+        spec, observed = trial.spec, trial.observed
         self._start_seconds = start_seconds(observed.pods) or self._start_seconds
         held = {role: sum(each.gpus for each in observed.engines if each.role is role) for role in Role}
-        is_rolling = any(is_outdated(spec, each) for each in observed.engines)
+        is_rolling = any(is_outdated(spec, each) for each in observed.engines) and not trial.outlasts_sleep
         starts_in = max(self._start_seconds, longest_load_seconds(observed.pods, timestamp()))
         engines = Engines(awake_counts(spec, observed), held, starts_in, is_rolling)
         decision = self._autoscaler.decide(spec, observed.autoscaling, engines, readings, time.monotonic())
