@@ -11,7 +11,7 @@ from kvpush_connector.vllm_adapter.layout import read_layout
 # An error with any of these words may be only for want of a GPU, or of the connector and the supervisor's flags. So it
 # proves nothing about the engine.
 NEEDS_A_GPU = re.compile(
-    r"(?i)cuda|gpu|device|platform|\bcpu\b|rocm|nvidia|triton|install|be inspected|\.so\b"
+    r"(?i)cuda(?! array)|gpu|device|platform|\bcpu\b|rocm|nvidia|triton|install|be inspected|\.so\b"
     r"|kv.transfer|hybrid kv|data.parallel.(rank|external)|external.(lb|load)|nnodes"
 )
 
