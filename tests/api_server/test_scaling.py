@@ -84,13 +84,14 @@ def test_an_idle_model_frees_its_gpus_stays_ready_and_is_woken_by_a_request(kube
         def say(idle_seconds):
             server.pages[address, REPORT_ROUTE] = msgspec.json.encode(RouterReport(demand=Demand(idle_seconds)))
 
-        say(None)
-        router = kubectl.items("pods", f"{labels.ROLE}={labels.ROUTER_ROLE}")[0]
-        kubelet.report(router["metadata"]["name"], {"podIP": address})
         # The autoscaler's first write would undo the next one.
         eventually(lambda: kubectl.get("di", "qwen")["status"].get("autoscaling", {}).get("state"))
         kubectl.patch("di", "qwen", {"status": {"autoscaling": {"state": "Asleep"}}}, "--subresource=status")
         eventually(lambda: not engine_uids(kubectl) and reason(kubectl, "Progressing") == "UpToDate", kubelet)
+        say(None)  # and no sooner: a router that reaches no engine would show an outage while the model is awake
+        router = kubectl.items("pods", f"{labels.ROLE}={labels.ROUTER_ROLE}")[0]
+        kubelet.report(router["metadata"]["name"], {"podIP": address})
+        eventually(lambda: server.requests[REPORT_ROUTE])
         conditions = deploy.current_conditions(kubectl, "qwen")
         assert (conditions["Ready"]["status"], conditions["Ready"]["reason"]) == ("True", "Asleep")
         assert kubectl.items("endpointslices", labels.ASLEEP)
