@@ -66,6 +66,11 @@ class Shape(msgspec.Struct, frozen=True):
     def endpoint_name(self, pod: str, data_rank: int) -> EndpointName:
         return EndpointName(f"{pod}-dp{data_rank}" if self.data > 1 else pod)
 
+    def pods_of_engine(self, pod: str) -> list[str]:
+        """Names all pods of the engine that this one is in."""
+        stem, _, first = self.locate(pod)[0].rpartition("-")
+        return [f"{stem}-{int(first) + place}" for place in range(self.pods)]
+
     def locate(self, pod: str) -> tuple[str, int]:
         """Returns the name of a pod's engine, which is that of its first pod, and the pod's place in it."""
         stem, _, ordinal = pod.rpartition("-")

@@ -1,6 +1,6 @@
 """The process that serves a pod's files to its peers, and fetches its adapters.
 
-It shares no thread or lock with vLLM, and runs at the lowest priority, so a copy does not slow the engine's streams.
+It shares no thread or lock with vLLM, and runs at the lowest priority, so that a copy takes no CPU that vLLM wants.
 """
 
 import asyncio

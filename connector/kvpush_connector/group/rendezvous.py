@@ -58,9 +58,8 @@ class Leader(Rendezvous):
         )
 
     def awaited(self) -> str:
-        stem, _, first = self.own.pod.rpartition("-")
-        missing = (place for place in range(1, self._shape.pods) if place not in self._followers)
-        return ", ".join(f"{stem}-{int(first) + place}" for place in missing)
+        pods = enumerate(self._shape.pods_of_engine(self.own.pod))
+        return ", ".join(name for place, name in pods if place and place not in self._followers)
 
     async def send(self) -> None:
         if status := self.status():

@@ -104,8 +104,7 @@ class Supervisor:
 
     def _percents_of_weights(self) -> list[int | None]:
         settings = self._settings
-        stem, _, first = settings.shape.locate(settings.own.pod)[0].rpartition("-")
-        names = (f"{stem}-{int(first) + place}" for place in range(settings.shape.pods))
+        names = settings.shape.pods_of_engine(settings.own.pod)
         hosts = [settings.first_pod_host.replace("{pod}", each) for each in names]
         with contextlib.closing(Peers(hosts, contract.files_port(), settings.own.pod)) as peers:
             return peers.percents() if contract.PEERS_VARIABLE in os.environ else []

@@ -31,7 +31,7 @@ from kvpush_operator.plan.engine_sets import EngineSet, Goal, rollout_goals
 from kvpush_operator.plan.inputs import Desired, History, Inputs
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.preemption import Hold, hold_for_old_engines, sparing_old_engines
-from kvpush_operator.plan.problems import Problem, find_problems
+from kvpush_operator.plan.problems import Problem
 from kvpush_operator.plan.rollout import next_step
 from kvpush_operator.plan.scales import leave_count_to_others, scale_steps
 from kvpush_operator.plan.trial import Trial
@@ -42,7 +42,7 @@ from kvpush_operator.views.workloads import StatefulSet
 def child_steps(inputs: Inputs, desired: Desired) -> tuple[Steps, bool]:
     """Also returns whether they stop any engine."""
     observed, spec, now = inputs.observed, desired.inference.spec, inputs.now
-    goals, problems = rollout_goals(spec), find_problems(observed)
+    goals, problems = rollout_goals(spec), desired.trial.problems
     hold = hold_for_old_engines(spec, observed, problems, now)
     sets = hold.applied_to(_next_sets(observed, desired, goals))
     current = {each.role: each for each in sets if each.revision == goals[each.role].revision}

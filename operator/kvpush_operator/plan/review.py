@@ -15,7 +15,7 @@ from kvpush_operator.plan.findings import ADAPTER_FAILED, PASSED, UNKNOWN, Verdi
 from kvpush_operator.plan.preflight import judge_preflight
 from kvpush_operator.plan.problems import seconds_left
 from kvpush_operator.plan.restart_history import CRASHED, crashes_in, describe
-from kvpush_operator.plan.revision_history import edit_of, has_same_model, spec_of, stored_form, trimmed
+from kvpush_operator.plan.revision_history import edit_of, has_same_model, stored_form, trimmed
 from kvpush_operator.plan.trial import Trial
 from kvpush_operator.views.base import Metadata, Object
 
@@ -37,10 +37,10 @@ def review(written: Inference, trial: Trial, now: str) -> Iterator[Action]:
 def engines_to_compare(trial: Trial) -> tuple[Engine, Engine] | None:
     """Returns an old engine and a new one, of one role if possible. There are none if they need not answer alike."""
     new = trial.serving(trial.latest, trial.changed_roles)
-    if not (new and trial.fallback and (old := trial.serving(trial.fallback))):
+    if not (new and trial.fallback and (before := trial.fallback_spec) and (old := trial.serving(trial.fallback))):
         return None
     pair = min(old, key=lambda each: each.role is not new[0].role), new[0]
-    before, identities = spec_of(trial.fallback), (trial.observed.identities.get(each.run) for each in pair)
+    identities = (trial.observed.identities.get(each.run) for each in pair)
     weights = [identity.weights if identity else "" for identity in identities]
     precisions = [flags_in([*it.engine.args, *it.decode.args], PRECISION_FLAGS) for it in (before, trial.asked)]
     has_same_weights = weights[0] == weights[1] if all(weights) else has_same_model(before, trial.asked)
@@ -126,8 +126,7 @@ def _judge_crashes(trial: Trial, now: str) -> Verdict | None:
         last = [describe(each) for engine in new for each in crashes_in(engine.pods)][:1]
         return Verdict(False, CRASHED, " ".join([f"Its engines have crashed {crashes} times.", *last]))
     for problem in () if latest.is_good else problems:
-        old = sum(each.replicas for each in trial.older_sets if each.role == problem.role)
-        has_made_room = old < spec.desired(Role(problem.role))
+        has_made_room = trial.older_engines(role := Role(problem.role)) < spec.desired(role)
         is_stuck = problem.seconds_until_stuck(spec.recovery.stuck_pod_seconds, now) <= 0
         if has_made_room and is_stuck and problem.reason != "SchedulingGated":
             return Verdict(False, problem.reason, problem.message)

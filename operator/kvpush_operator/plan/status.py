@@ -24,7 +24,7 @@ from kvpush_operator.plan.findings import ADAPTER_FAILED, WRONG_ANSWERS
 from kvpush_operator.plan.notices import OUT_OF_DATE, find_notices
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.pins import choose_pins
-from kvpush_operator.plan.problems import Problem, find_problems, preflight_problems, unreachable_pods
+from kvpush_operator.plan.problems import Problem, preflight_problems, unreachable_pods
 from kvpush_operator.plan.progress import ROLLING, counts_of, failed_check, progress, rollout_status, starting_pods
 from kvpush_operator.plan.readiness import (
     STOPPED_ON_PURPOSE,
@@ -120,7 +120,7 @@ def build_status(
         each.replicas and not each.has_served for each in observed.engine_sets
     )
     # What is wrong with a revision that is held back is known. Any other problem is news, and so comes first.
-    others = [each for each in find_problems(observed) if not (held_back and _is_of_latest(trial, each))]
+    others = [each for each in trial.problems if not (held_back and _is_of_latest(trial, each))]
     of_pods = _worst(inference, observed, [*others, *preflight_problems(observed)])
     problem = (
         needs_an_edit

@@ -47,6 +47,10 @@ class Trial:
         """The revision to go back to, for as long as the latest can fail."""
         return None if self.latest.is_complete else last_good(self.revisions[:-1])
 
+    @cached_property
+    def fallback_spec(self) -> Spec | None:
+        return spec_of(self.fallback) if self.fallback else None
+
     @property
     def is_held_back(self) -> bool:
         if (failure := self.latest.failure) is None:
@@ -107,8 +111,15 @@ class Trial:
             bool(self.fallback and (self.asked.rollout.paused or self.latest.canary_since)) and not self.latest.is_good
         )
 
+    def older_engines(self, role: Role) -> int:
+        return sum(each.replicas for each in self.older_sets if each.role is role)
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return find_problems(self.observed)
+
     def problems_of(self, role: Role, revision: str) -> list[Problem]:
-        return [each for each in self._problems if (each.role, each.revision) == (role, revision)]
+        return [each for each in self.problems if (each.role, each.revision) == (role, revision)]
 
     def serving(self, revision: Revision, roles: Sequence[Role] = tuple(Role)) -> list[Engine]:
         return [it for it in self.observed.serving_engines if it.role in roles and it.revision == revision.of(it.role)]
@@ -124,19 +135,26 @@ class Trial:
             sets = [each for each in self.observed.engine_sets if each.role is role]
             updated = sum(each.replicas for each in sets if each.revision == goal.revision)
             most = updated if is_frozen else max(updated, self._engines_on_trial(role))
-            least_old = min(goal.desired, goal.desired + goal.max_surge - most)
-            if goal.desired and (before := self._spec_of_another_size(role)):  # whose engines are weighed by their GPUs
-                freed = math.ceil(max(0, most - goal.max_surge) * self.asked.role(role).gpus / before.role(role).gpus)
-                old = sum(each.replicas for each in self.older_sets if each.role is role)
-                kept = old if is_frozen else max(0, min(old, before.desired(role) - freed))
-                are_scattered = any(it.reason == "InsufficientGPUs" for it in self.problems_of(role, goal.revision))
-                least_old = min(kept, least_old) if are_scattered and not is_frozen else kept
+            least_old = self._least_old(role, goal, most, is_frozen)
             surge = max(goal.max_surge, least_old + most - goal.desired)
             fallback = self.fallback.of(role) if self.fallback else None
             return replace(goal, max_surge=surge, most_updated=most, least_old=least_old, fallback=fallback)
 
         replaced = {it.role for it in self.observed.engine_sets if it.revision != goals[it.role].revision}
         return {role: limit(role, goal) if role in replaced else goal for role, goal in goals.items()}
+
+    def _least_old(self, role: Role, goal: Goal, most_updated: int, is_frozen: bool) -> int:
+        """How many old engines must stay. If the new ones have another size, only the GPUs that they need are freed."""
+        by_count, before = min(goal.desired, goal.desired + goal.max_surge - most_updated), self.fallback_spec
+        if not (goal.desired and before) or before.role(role).gpus == self.asked.role(role).gpus:
+            return by_count
+        if is_frozen:
+            return self.older_engines(role)
+        gpus = max(0, most_updated - goal.max_surge) * self.asked.role(role).gpus
+        kept = max(0, min(self.older_engines(role), before.desired(role) - math.ceil(gpus / before.role(role).gpus)))
+        # The freed GPUs may be on several nodes, and so fit no new engine.
+        are_scattered = any(each.reason == "InsufficientGPUs" for each in self.problems_of(role, goal.revision))
+        return min(kept, by_count) if are_scattered else kept
 
     def as_rollout_sees(self, sets: Sequence[EngineSet]) -> list[EngineSet]:
         """An engine whose answers are in doubt makes no other spare. Those of a discarded revision go at once."""
@@ -226,15 +244,6 @@ class Trial:
         """Where requests must be split, it needs a pair of its own."""
         has_room = all(self._goals[role].desired + self._goals[role].max_surge > 1 for role in self.changed_roles)
         return has_room or self.asked.router.fallback_policy != "Fail"
-
-    def _spec_of_another_size(self, role: Role) -> Spec | None:
-        """Returns the fallback's spec, if this role's engines have other GPU counts there."""
-        before = spec_of(self.fallback) if self.fallback else None
-        return before if before and before.role(role).gpus != self.asked.role(role).gpus else None
-
-    @cached_property
-    def _problems(self) -> list[Problem]:
-        return find_problems(self.observed)
 
     @cached_property
     def _goals(self) -> dict[Role, Goal]:

@@ -21,7 +21,6 @@ from kvpush_operator.plan.counts import as_it_should_run
 from kvpush_operator.plan.findings import PASSED, UNKNOWN, WRONG_ANSWERS, Verdict
 from kvpush_operator.plan.problems import seconds_left
 from kvpush_operator.plan.review import engines_to_compare
-from kvpush_operator.plan.revision_history import spec_of
 from kvpush_operator.plan.trial import Trial
 
 LONGEST_PROMPT = 10_000
@@ -94,13 +93,13 @@ class CheckRound:
 
     def _judge_canary(self, trial: Trial) -> Verdict:
         canary, since = trial.asked.rollout.canary, trial.latest.canary_since
-        if not (canary and since and trial.fallback):
+        if not (canary and since and trial.fallback_spec):
             return UNKNOWN
         reports = (each.canary for each in self._observer.reachability.last_reports(self._key).values())
         own = [each for each in reports if each and each.name == trial.canary_name]
         # Where prefill serves alone in decode's place, its speed tells nothing unless the two are of one size.
         has_decode = bool(trial.serving(trial.latest, [Role.DECODE]))
-        compares_speed = has_decode or trial.asked.prefill.gpus == spec_of(trial.fallback).decode.gpus
+        compares_speed = has_decode or trial.asked.prefill.gpus == trial.fallback_spec.decode.gpus
         verdict = judge_canary((each.new for each in own), (each.old for each in own), compares_speed)
         is_warming = seconds_left(min(WARMING_SECONDS, canary.seconds // 2), since, timestamp()) > 0
         return UNKNOWN if is_warming and verdict.reason == "Slower" else verdict
