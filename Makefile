@@ -45,8 +45,8 @@ test-compat: $(READY)  ## the connector's tests, on each vLLM that it is qualifi
 		echo "vLLM $$version"; KVPUSH_LAB_VLLM=$$version $(BIN)/pytest tests/engines/test_handoff.py || exit; \
 	done
 
-qualify: $(READY)  ## every long test and scenario. It takes hours, and goes on where it was stopped. ONLY=part-of-a-name
-	$(BIN)/kvpush-lab qualify --only='$(ONLY)'
+qualify: $(READY)  ## every long test and scenario. It takes hours, and goes on where it was stopped. ONLY=regex, DATA=folder
+	$(BIN)/kvpush-lab qualify --only='$(value ONLY)' $(if $(DATA),--data='$(DATA)')
 
 check: $(READY)
 	$(BIN)/ruff check .

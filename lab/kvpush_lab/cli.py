@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -164,14 +165,21 @@ def check_vllm(
 
 @app.command()
 def qualify(
-    only: Annotated[str, Option(help="Run only the shards whose names contain this.")] = "",
+    only: Annotated[str, Option(help="Run only the shards whose names match this regular expression.")] = "",
+    data: Annotated[
+        Path | None, Option(help="A folder with the public traces, for the scenarios that use them.")
+    ] = None,
     again: Annotated[bool, Option("--again", help="Also run those that have passed on this code.")] = False,
     show: Annotated[bool, Option("--list", help="Run nothing, and show each shard's last result.")] = False,
 ) -> None:
     """Run every long test and scenario, as shards. A later run goes on with those that have not passed."""
     from kvpush_lab.qualify import qualify
 
-    if not qualify(only, again, show):
+    try:
+        pattern = re.compile(only)
+    except re.error as error:
+        raise typer.BadParameter(str(error), param_hint="--only") from error
+    if not qualify(pattern, data, again, show):
         raise typer.Exit(1)
 
 

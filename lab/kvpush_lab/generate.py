@@ -6,11 +6,10 @@ import yaml
 
 from kvpush_cli.render import PlainDumper
 from kvpush_common.kinds import Manifest
-from kvpush_lab import paths
+from kvpush_lab import paths, results
 from kvpush_lab.api_reference import api_reference
 from kvpush_lab.fetch.conda import BIN, fetch_kubernetes
 from kvpush_lab.processes import run
-from kvpush_lab.results import results_page
 from kvpush_operator.api.crd import build_crd
 from kvpush_operator.api.role_crd import build_role_crd
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
@@ -27,7 +26,7 @@ def files_from_the_model() -> dict[Path, str]:
         paths.CHART / "files" / "crd.yaml": text(crds[0]),  # Helm cannot read outside the chart
         paths.CHART / "files" / "role-crd.yaml": text(crds[1]),
         paths.CHECKOUT / "docs" / "api.md": api_reference(),
-        paths.CHECKOUT / "docs" / "results.md": results_page(),
+        results.PAGE: results.results_page(),
     }
 
 

@@ -19,7 +19,8 @@ from kvpush_lab import paths
 from kvpush_lab.processes import run
 from kvpush_lab.scenarios.bounds import Bounds, is_within
 
-FOLDER = paths.CHECKOUT / "lab" / "results"
+FOLDER, PAGE = paths.CHECKOUT / "lab" / "results", paths.CHECKOUT / "docs" / "results.md"
+RECORD_VARIABLE = "KVPUSH_LAB_RECORD"  # names the record that a scenario writes
 
 
 class Record(msgspec.Struct):

@@ -30,7 +30,7 @@ class Verdict:
             for line in lines:
                 console.print(f"{word}: {line}")
         print(json.dumps(self.figures), flush=True)
-        if name := os.environ.get("KVPUSH_LAB_RECORD"):
+        if name := os.environ.get(results.RECORD_VARIABLE):
             command = " ".join(Path(word).name for word in sys.argv)  # so no folder of this machine is published
             bounds = {**self.invariants, **self.targets}
             results.save(results.FOLDER / f"{name}.json", command, self.figures, bounds, results.fingerprint())
