@@ -10,7 +10,7 @@ BESIDE_INSTALL := $(patsubst %,tests/api_server/test_%.py,argocd kstatus lost_no
 # Many images set this. The tests start hundreds of processes, and bytecode halves each one's start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-packaging test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
+.PHONY: demo test test-gpu test-packaging test-simulations test-api-server test-operator-faults test-install qualify test-compat check bench image setup generate lock clean
 
 demo: $(READY)  ## KEEP=1 leaves the cluster up
 	@$(BIN)/kvpush-lab demo $(if $(KEEP),--keep)
@@ -18,13 +18,16 @@ demo: $(READY)  ## KEEP=1 leaves the cluster up
 # The downloads run beside `check`. The API server's tests mostly wait, so they run as three parts of about equal
 # length. Engines need every core, so they run last and alone.
 test: $(READY)
-	$(MAKE) --jobs=2 --output-sync check test-packaging
+	$(MAKE) --jobs=2 --output-sync check test-packaging test-simulations
 	$(MAKE) --jobs=3 --output-sync test-api-server test-operator-faults test-install
 	$(BIN)/pytest tests $(addprefix --ignore=tests/,unit api_server install packaging) --ignore=tests/release/test_upgrade.py
 
 test-packaging: $(READY)  # if the fetch fails, the tests that need it try again, and say why
 	-$(BIN)/kvpush-lab fetch
 	$(BIN)/pytest tests/packaging
+
+test-simulations: $(READY)
+	$(BIN)/pytest -q --numprocesses=2 -m long_simulation tests/unit
 
 test-api-server: $(READY)
 	$(BIN)/pytest tests/api_server $(addprefix --ignore=,$(WITH_FAULTS) $(BESIDE_INSTALL))
@@ -53,7 +56,7 @@ check: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q --numprocesses=2 tests/unit
+	$(BIN)/pytest -q --numprocesses=2 -m 'not long_simulation' tests/unit
 
 bench: $(READY)
 	$(BIN)/kvpush-lab bench

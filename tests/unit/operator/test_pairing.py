@@ -396,6 +396,7 @@ def test_a_corrupt_plan_reads_as_none(text):
 
 # With seed 20, the first estimates of two slow engines are too low, and must be refined.
 @pytest.mark.parametrize(("seed", "network"), list(zip((1, 20), ROUGH_FLEETS.values(), strict=True)))
+@pytest.mark.long_simulation
 def test_a_simulated_fleet_is_near_the_best_when_rough_and_still_when_even(seed, network):
     rough, even = Simulation(8, network, seed=seed), Simulation(8, Network(), seed=seed)
     rough.run(120)

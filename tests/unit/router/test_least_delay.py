@@ -102,6 +102,7 @@ def mean_seconds(result, trace):
 
 
 @pytest.mark.parametrize("has_tenants", [False, True])
+@pytest.mark.long_simulation
 def test_agents_sessions_are_computed_once_whichever_router_they_reach(has_tenants):
     trace = [replace(each, tenant="a") for each in trace_of(synthetic_sessions(12, 8), 0.1)]
     ours = simulate(System(2, 2, has_tenants=has_tenants), trace, HARDWARE)
@@ -127,6 +128,7 @@ def test_a_slow_engine_gets_few_streams(roles):
     assert Counter(each.tpot > 0.03 for each in served)[True] < 0.1 * len(served)
 
 
+@pytest.mark.long_simulation
 def test_in_a_large_fleet_a_burst_is_no_worse_with_objectives():
     trace = [TracedRequest(0, 8000, 20) for _ in range(600)]
     without, with_them = (
@@ -155,6 +157,7 @@ def test_all_routers_keep_a_tenants_huge_prompts_off_the_same_engine():
     assert [each.computed_tokens >= 30_000 for each in engines] == [True, True, True, False]
 
 
+@pytest.mark.long_simulation
 def test_one_tenants_huge_prompts_hardly_delay_another():
     quiet = [TracedRequest(2 + n, 1000, 50, tenant="quiet") for n in range(50)]
     small = replace(HARDWARE, cache_tokens=131_072, most_tokens=131_000)

@@ -121,6 +121,7 @@ def test_a_split_that_is_wrong_for_the_load_is_made_good(workload, prefills, rat
     assert met(System(prefills, 4 - prefills, Objectives()), trace) > 1.5 * met(fixed, trace)
 
 
+@pytest.mark.long_simulation
 def test_eight_routers_do_nearly_as_well_as_one():
     trace = fitted(synthetic_trace(Workload.CODE, 150), 5)
     eight, one = (
@@ -129,6 +130,7 @@ def test_eight_routers_do_nearly_as_well_as_one():
     assert eight > 0.85 * one
 
 
+@pytest.mark.long_simulation
 def test_under_lasting_overload_many_meet_the_objectives_and_a_long_prompt_does_not_starve():
     trace = [TracedRequest(n / 10, 3900 if n % 50 == 49 else 1000, 20) for n in range(600)]
     runs = [simulate(System(1, 1, Objectives()), trace, PACED, seed=seed).served for seed in (1, 2, 3)]

@@ -179,6 +179,7 @@ async def test_one_tenants_large_bodies_leave_memory_for_anothers():
 
 
 @pytest.mark.parametrize("workload", Workload)
+@pytest.mark.long_simulation
 def test_in_simulation_a_flood_hardly_delays_a_quiet_tenant_and_the_engines_stay_busy(workload):
     def trace(tenant, per_second, seed):
         return [
