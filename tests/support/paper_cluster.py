@@ -21,7 +21,7 @@ from kvpush_operator.act.actor import Actor
 from kvpush_operator.act.applier import Applier
 from kvpush_operator.api.resource import InvalidResource, read_inference, read_status
 from kvpush_operator.api.rollout import Check
-from kvpush_operator.api.status import Status
+from kvpush_operator.api.status import AutoscalingStatus, Status
 from kvpush_operator.manifests.installation import Installation
 from kvpush_operator.observe.cache import Cache, Key
 from kvpush_operator.plan.counts import as_it_should_run
@@ -57,6 +57,7 @@ class PaperCluster:
     def __init__(self, manifest):
         self.cache, self.objects, self.events, self.history = Cache(), {}, [], History()
         self.dead_nodes, self.due_restarts, self.refuses = set(), {}, lambda manifest: None
+        self.missing_images = set()  # of sidecars
         self.held = set()  # the names of the pods that someone's finalizer keeps
         self.status, self.findings, self._began_at = {}, Findings(), datetime.now(UTC)
         self._numbers, self._tracker, self._clock = itertools.count(1), ReachabilityTracker(), 0
@@ -68,8 +69,10 @@ class PaperCluster:
 
     @property
     def observed(self):
-        observed, revisions = self.cache.observe(KEY, UID), read_status({"status": self.status}).revisions or ()
-        return replace(observed, reachability=self._tracker.reachability, revisions=revisions, findings=self.findings)
+        status = read_status({"status": self.status})
+        stored = {"revisions": status.revisions or (), "autoscaling": status.autoscaling or AutoscalingStatus()}
+        known = {"reachability": self._tracker.reachability, "findings": self.findings}
+        return replace(self.cache.observe(KEY, UID), **stored, **known)
 
     @property
     def now(self):
@@ -87,6 +90,19 @@ class PaperCluster:
 
     def marks(self, role):
         return self.objects[kinds.SERVICE, f"{KEY.name}-{role}"]["metadata"]["labels"]
+
+    def crash(self, pod, times, seconds_ago=0):
+        """Its engine is running again at once."""
+        at = (datetime.fromisoformat(self.now) - timedelta(seconds=seconds_ago)).strftime("%Y-%m-%dT%H:%M:%SZ")
+        ended = {"terminated": {"exitCode": 1, "finishedAt": at}}
+        self._report_container(pod, restartCount=times, state={"running": {"startedAt": at}}, lastState=ended)
+
+    def forget_revisions(self):
+        """Leaves what an operator that kept no revisions would have."""
+        self.status.pop("revisions")
+        for each in self.observed.stateful_sets:
+            older = {"annotations": {labels.TEMPLATE_VERSION_ANNOTATION: "3"}}
+            self._store(kinds.STATEFUL_SET, each.name, {"metadata": older})
 
     def restart_operator(self):
         self.findings, self.history = Findings(), History()
@@ -140,9 +156,14 @@ class PaperCluster:
         for pod in self.observed.preflights:
             identity = msgspec.json.encode(Identity("", Role.PREFILL, Connector.KV_PUSH, "", 0, 1)).decode()
             ended = {"exitCode": 0, "message": PREFLIGHT_PASSED + identity}
-            if FAULTS[Check.PREFLIGHT] in self.objects[kinds.POD, pod.name]["spec"]["containers"][0]["args"]:
+            containers = self.objects[kinds.POD, pod.name]["spec"]["containers"]
+            if FAULTS[Check.PREFLIGHT] in containers[0]["args"]:
                 ended = {"exitCode": 1, "message": "kvpush: InvalidFlag: unrecognized arguments: --mistyped"}
             self._report_container(pod, state={"terminated": ended})
+            if any(each["image"] in self.missing_images for each in containers[1:]):
+                sidecar = {"name": containers[1]["name"], "state": {"waiting": {"reason": "ImagePullBackOff"}}}
+                self.objects[kinds.POD, pod.name]["status"]["containerStatuses"].append(sidecar)
+                self._store(kinds.POD, pod.name, {})
         for pod in self.cache.pods(KEY):
             number, is_dead = next(self._numbers), pod.spec.node_name in self.dead_nodes
             if pod.is_terminating and pod.name in self.held:

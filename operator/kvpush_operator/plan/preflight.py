@@ -48,7 +48,8 @@ def judge_preflight(trial: Trial) -> Verdict:
     for role, pod in pods.items():
         if pod and (ended := _failure_of(pod)):
             return _explain(trial.asked, role, pod, ended)
-    identities = [identity for pod in pods.values() if pod and (identity := _identity_of(pod))]
+    begun = (pod for pod in pods.values() if pod and _has_every_container_begun(pod))
+    identities = list(filter(None, map(_identity_of, begun)))
     if len(identities) < len(pods):
         return UNKNOWN
     if len(identities) == len(Role) and (conflict := why_cannot_pair(*identities)):
@@ -63,6 +64,12 @@ def _pods_by_role(trial: Trial) -> dict[Role, Pod | None]:
     found = {it.label(labels.PREFLIGHT): it for it in trial.observed.preflights if not it.is_terminating}
     roles = [role for role in Role if spec.role(role).replicas != 0 or spec.role(role).autoscaling] or list(Role)
     return {role: found.get(preflight_label(trial.latest.number, role)) for role in roles}
+
+
+def _has_every_container_begun(pod: Pod) -> bool:
+    """A sidecar whose image or Secret is missing would keep each new engine from becoming ready."""
+    states = (each.state for each in pod.status.container_statuses if each is not pod.engine_container)
+    return all(each.running or (each.terminated and each.terminated.finished_at) for each in states)
 
 
 def _identity_of(pod: Pod) -> Identity | None:
@@ -81,8 +88,9 @@ def _failure_of(pod: Pod) -> Terminated | None:
 
 
 def _was_cut_short(pod: Pod) -> bool:
-    has_ended = pod.status.phase in ("Failed", "Succeeded") or bool(pod.crashes)
-    return has_ended and not (_identity_of(pod) or _failure_of(pod))
+    if _identity_of(pod):
+        return pod.status.phase == "Failed" and not _has_every_container_begun(pod)
+    return (pod.status.phase in ("Failed", "Succeeded") or bool(pod.crashes)) and not _failure_of(pod)
 
 
 def _explain(spec: Spec, role: Role, pod: Pod, ended: Terminated) -> Verdict:

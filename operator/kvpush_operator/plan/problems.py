@@ -218,8 +218,11 @@ def last_error_in(output: str) -> str:
 def preflight_problems(observed: Observed) -> Iterator[Problem]:
     """These can heal with no edit, as when a Secret is made. So they only hold the revision up, and do not fail it."""
     for pod in sorted(observed.preflights, key=lambda pod: pod.name):
-        is_waiting = not (pod.is_terminating or pod.crashes or pod.status.phase == "Failed")
-        if is_waiting and (problem := _unscheduled(pod) or _unstarted(pod, observed)):
+        if pod.is_terminating or pod.status.phase == "Failed":
+            continue
+        # Once its own checks have ended, only a sidecar can be left to wait for.
+        of_containers = next(filter(None, map(_cannot_start, pod.status.container_statuses)), None)
+        if problem := of_containers if pod.crashes else _unscheduled(pod) or _unstarted(pod, observed):
             message = f"Pod {pod.name} {problem.message} Or revert the last edit: no engine has been stopped."
             yield Problem(problem.reason, message, since=pod.metadata.creation_timestamp, pod_uid=pod.uid)
 

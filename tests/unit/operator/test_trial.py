@@ -19,6 +19,7 @@ from tests.support.paper_cluster import FAULTS, PaperCluster
 from tests.support.resources import resource
 
 CANARY = {"canary": {"percent": 25, "seconds": 50}}
+OBJECTIVES = {"timeToFirstTokenMilliseconds": 2000, "timePerOutputTokenMilliseconds": 40}
 
 
 def spec(*args, sizes=(2, 2), rollout=CANARY, role=None, **more):
@@ -71,6 +72,17 @@ async def test_a_mistyped_flag_stops_no_engine_even_with_a_smaller_count_and_the
     assert uids(cluster) == before and status.rollout.state is RolloutState.HELD_BACK
     assert status.condition("Degraded").reason == "InvalidFlag" and status.holds("Stalled")
     assert "spec.engine.args[1]" in status.condition("Degraded").message
+
+
+async def test_a_sidecar_that_cannot_start_stops_no_engine_until_it_can():
+    cluster, edit = await serving(), spec()
+    before, cluster.missing_images = uids(cluster), {"logs:new"}
+    edit["spec"]["engine"]["podTemplate"] = {"spec": {"containers": [{"name": "logs", "image": "logs:new"}]}}
+    cluster.edit(edit)
+    await cluster.run(8)
+    assert uids(cluster) == before and cluster.report().condition("Degraded").reason == "ImagePullFailed"
+    cluster.missing_images = set()
+    assert not (await settle(cluster)).trial.is_held_back and not uids(cluster) & before
 
 
 async def test_a_preflight_pod_has_no_device_and_is_in_no_service_or_budget():
@@ -188,6 +200,52 @@ async def test_a_canary_outlasts_a_suspension(paused):
         await cluster.run(15)
         assert cluster.report().rollout.state is not RolloutState.COMPLETE
     assert len(cluster.observed.serving_engines) == 8 and len(engines_with(cluster, "--new")) == 2 * (not paused)
+
+
+async def test_a_canary_outlasts_a_sleep():
+    def edit(*args):
+        scaled = {"autoscaling": {"minReplicas": 4, "maxReplicas": 4}}
+        more = {"autoscaling": {"idleSecondsToZero": 60}, "objectives": OBJECTIVES, "prefill": scaled, "decode": scaled}
+        return spec(*args, sizes=(4, 4), rollout={"canary": {"percent": 25, "seconds": 9000}}, **more)
+
+    cluster = await settle(PaperCluster(edit()))
+    cluster.edit(edit("--new"))
+    await until(cluster, lambda: cluster.trial.latest.canary_since and cluster.trial.latest.number == 2)
+    for state, engines in (("Asleep", 0), ("Awake", 8)):
+        cluster.status["autoscaling"] = {"state": state}
+        await cluster.run(12)
+        assert len(cluster.observed.serving_engines) == engines and not cluster.trial.latest.is_good
+    assert len(engines_with(cluster, "--new")) == 2
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "ago", "fails"),
+    [(1, 0, 0, False), (2, 0, 0, True), (2, 1, 0, False), (3, 1, 0, True), (3, 0, 9000, False)],
+    ids=["once", "twice", "as the old ones do", "more than the old ones", "before the edit"],
+)
+async def test_crashes_fail_a_revision_only_if_they_are_its_own(new, old, ago, fails):
+    cluster = await serving()
+    cluster.edit(spec("--new", rollout={"canary": {"percent": 25, "seconds": 9000}}))
+    await until(cluster, lambda: cluster.trial.latest.canary_since and cluster.trial.latest.number == 2)
+    for revision, times in ((cluster.trial.latest, new), (cluster.trial.fallback, old)):
+        if times:
+            cluster.crash(cluster.trial.serving(revision)[0].pods[0], times, seconds_ago=ago)
+    await cluster.tick()
+    assert cluster.trial.is_held_back == fails
+
+
+async def test_a_rollout_that_an_older_operator_left_stuck_is_not_begun_again_and_a_revert_needs_no_check():
+    unchecked = {"skipChecks": ["Preflight", "Answers", "Handoff", "Crashes"]}
+    cluster = await serving("--old", rollout={})
+    cluster.edit(spec("--crashes", rollout=unchecked))
+    await cluster.run(10)
+    cluster.forget_revisions()
+    cluster.edit(spec("--crashes", rollout={}))
+    survivors = {pod.uid for each in engines_with(cluster, "--old") for pod in each.pods}
+    await cluster.run(5)
+    cluster.edit(spec("--old", rollout={}))
+    await settle(cluster, lambda: pytest.fail("it is checked") if cluster.observed.preflights else None)
+    assert survivors and survivors <= uids(cluster) and len(engines_with(cluster, "--old")) == 4
 
 
 async def test_where_requests_must_be_split_a_canary_never_waits_for_a_side_that_has_no_pair():
