@@ -84,18 +84,16 @@ class Story:
             self.figures["old_engines_used_after_return"] = len(used & {pod.url for pod in lost})
 
     def lose_a_node_during_a_stuck_rollout(self) -> None:
-        image = self._kubectl.get("di", NAME)["spec"]["engine"]["image"]
-        with step("Grow to 2P2D, and roll out an image that does not exist"):
+        with step("Grow to 2P2D, and roll out engines that pass the preflight and never become ready"):
             self._edit(prefill={"replicas": 2}, decode={"replicas": 2})
-            self._kubectl.patch("di", NAME, {"spec": {"engine": {"image": "localhost/vllm:missing"}}})
-            deploy.wait_for_problem(self._kubectl, NAME, "ImagePullFailed")
+            self._kubectl.patch("di", NAME, {"spec": {"engine": _with_gates([{"conditionType": "example.com/never"}])}})
             prefill, decode = self._part_the_old_engines()
         # The cut comes while a push is under way, so that decode has blocks which the lost engine may still write to.
         with step(f"Unplug {prefill.spec.node_name}, which has the last old prefill engine"), ExitStack() as stack:
             stack.enter_context(self._pod(prefill).slowed(self._pod(decode), megabits=2))
             wait_until(lambda: self._is_pushing(prefill), "a push", interval=0.05)
             with self._node_lost(NODES[prefill.spec.node_name or ""], note=self._note_quarantine):
-                self._edit(engine={"image": image})
+                self._edit(engine=_with_gates(None))
                 self._wait_for_no_quarantine()
                 self._settle()
                 stack.close()  # now, because the kubelet removes the slowed device as soon as its node is back
@@ -204,6 +202,10 @@ class Story:
 
     def _is_reachable(self, node: layout.Node) -> bool:
         return not Node.parse(self._kubectl.get("node", node.name)).is_unreachable
+
+
+def _with_gates(gates: list[dict[str, str]] | None) -> dict[str, Any]:
+    return {"podTemplate": {"spec": {"readinessGates": gates}}}
 
 
 @contextmanager
