@@ -5,6 +5,7 @@ import urllib.error
 from types import SimpleNamespace
 
 import msgspec
+import psutil
 import pytest
 
 from kvpush_connector import contract
@@ -45,7 +46,7 @@ def fleet(stack):
 
         return [wait_until(lambda it=engine: said(it), "the adapters") for engine in engines][-1][0]
 
-    return SimpleNamespace(hold=hold, url=router.url, decode=engines[-1].url)
+    return SimpleNamespace(hold=hold, url=router.url, decode=engines[-1].url, launcher=engines[-1].daemon.pid)
 
 
 def listed(url):
@@ -82,7 +83,18 @@ def test_a_bad_adapter_harms_no_other_and_no_earlier_version_of_itself(fleet):
     prompt = tiny_prompt(200)
     fleet.hold(sql="adapter")
     expected = ask_unsplit(fleet.decode, prompt, model=ADAPTER)
-    said = fleet.hold(sql="adapter-of-another-model", absent="no-such-folder", empty="dense", good="adapter")
-    assert {name for name, each in said.items() if "problem" in each} == {"sql", "absent", "empty"}
+    bad = {"sql": "adapter-of-another-model", "absent": "no-such-folder", "empty": "dense"}
+    bad |= dict.fromkeys((Model.LORA.served_name, ADAPTER), "adapter-retrained")  # whose names are taken
+    said = fleet.hold(**bad, good="adapter")
+    assert {name for name, each in said.items() if "problem" in each} == bad.keys()
     assert listed(fleet.url) == {"sql", "good"}
     assert all(are_equal(ask(fleet.url, prompt, model=name), expected) for name in ("sql", "good", ADAPTER))
+
+
+@pytest.mark.qualify
+def test_adapters_still_change_after_the_file_server_is_killed(fleet):
+    fleet.hold(sql="adapter")
+    children = psutil.Process(fleet.launcher).children(recursive=True)
+    _, server = (each for each in children if "kvpush_connector.files.server" in each.cmdline())  # after its keeper
+    server.kill()
+    assert "version" in fleet.hold(other="adapter-retrained")["other"]

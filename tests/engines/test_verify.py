@@ -5,14 +5,19 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
+from kvpush_common.verify.checker import Checker
+from kvpush_common.verify.engines import Client, Engine
+from kvpush_common.verify.revisions import how_answers_differ
 from kvpush_connector.contract import Role
 from kvpush_connector.payload import install_payload
 from kvpush_lab.engines import Model
 from kvpush_lab.processes import wait_until
 from kvpush_lab.stack import KVPUSH
 from kvpush_operator.api.profiles import Backend
+from kvpush_operator.runtime.check_round import LONGEST_PROMPT
 from tests.support.asking import kv_use
 from tests.support.logprobs import ask, tiny_prompt
 from tests.support.stacks import stack_for
@@ -63,6 +68,22 @@ def test_it_passes_under_noise_beside_other_requests_and_reports_the_link(engine
     assert min(pair["noise"], pair["difference"]) > 0.005
     assert pair["bytesPerSecond"] > 0 and pair["fixedSeconds"] >= 0
     assert {BLOCK, WINDOW + 1, 128, 129} <= set(pair["lengths"])
+
+
+@pytest.mark.parametrize("times", [1, pytest.param(30, marks=pytest.mark.qualify)])
+async def test_noise_fails_neither_check_of_a_rollout(engines, times):
+    async with aiohttp.ClientSession() as session:
+        pair = [await Engine.identify(Client(each.url, each.url, session)) for each in engines.fixed]
+        for _ in range(times):
+            assert await how_answers_differ(*pair) is None
+            assert (await Checker(LONGEST_PROMPT, is_short=True).check(*pair)).fault is None
+
+
+@pytest.mark.qualify
+async def test_the_short_check_of_a_rollout_catches_the_sliding_window_fault_too(unfixed):
+    async with aiohttp.ClientSession() as session:
+        pair = [await Engine.identify(Client(each.url, each.url, session)) for each in unfixed]
+        assert (await Checker(LONGEST_PROMPT, is_short=True).check(*pair)).is_wrong
 
 
 @pytest.mark.qualify

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
 import msgspec
@@ -15,9 +16,11 @@ from msgspec.structs import replace
 
 from kvpush_connector.caches import cache_variables
 from kvpush_connector.contract import SPAN_VARIABLE, Span
+from kvpush_connector.group import supervisor
 from kvpush_connector.group.group_status import GroupStatus, Report
 from kvpush_connector.group.rendezvous import ROUTE, Follower, Leader
 from kvpush_connector.group.servers import plan_servers
+from kvpush_connector.group.supervisor import Settings, Supervisor
 from kvpush_connector.shape import Shape
 from kvpush_connector.transport.rank_channel import Addresses
 
@@ -78,6 +81,23 @@ def test_an_engine_serves_only_while_every_pod_is_well_and_heard():
         None,
     )
     assert GroupStatus(well, {"set-1": 31}).lost == "set-1"
+
+
+@pytest.mark.parametrize("notices", [0, 40])
+async def test_a_pod_waits_on_for_as_long_as_another_gets_its_weights(monkeypatch, notices):
+    now, percents = SimpleNamespace(seconds=0), iter(range(1, notices + 1))
+    waiting = Supervisor(Settings(Shape(tensor=2, pods=2), reports(1)[0], "{pod}", 0, 0, 0), list)
+
+    async def tick():
+        now.seconds += supervisor.NOTICE_SECONDS + 1
+
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    monkeypatch.setattr(waiting, "_tick", tick)
+    monkeypatch.setattr(waiting, "_percents_of_weights", lambda: [None, next(percents, notices)])
+    with pytest.raises(supervisor.Ended, match="set-1"):
+        await waiting._meet()
+    after_the_last_progress = now.seconds - notices * (supervisor.NOTICE_SECONDS + 1)
+    assert after_the_last_progress == pytest.approx(supervisor.MEETING_SECONDS, abs=supervisor.NOTICE_SECONDS)
 
 
 async def until(condition):

@@ -105,6 +105,12 @@ def test_when_a_peer_is_lost_halfway_the_next_goes_on_from_there(peers, monkeypa
     assert copied(peers) == WEIGHTS and starts == [0, 2 * copier.PIECE_BYTES]
 
 
+def test_a_peer_that_is_too_slow_counts_as_lost(peers, monkeypatch, capsys):
+    clock = itertools.count(step=2 * copier.SILENT_SECONDS + 10)
+    monkeypatch.setattr(copier, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert copied(peers) is None and capsys.readouterr().out.count("it is too slow") >= len(ADDRESSES)
+
+
 @pytest.mark.parametrize(
     ("bad", "expected"),
     [(ADDRESSES[:1], WEIGHTS), (ADDRESSES[1:], WEIGHTS), (ADDRESSES, None)],

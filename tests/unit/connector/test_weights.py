@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -5,10 +6,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, errors
 
 from kvpush_connector.contract import COMMIT_VARIABLE
-from kvpush_connector.weights import WeightsUnavailable, identify_weights
+from kvpush_connector.weights import HUB_TRIES, WeightsUnavailable, check_access, identify_weights
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -85,6 +86,23 @@ def test_a_speculator_is_known_by_its_verifier_too_and_gets_no_revision(branch, 
 def test_a_source_that_cannot_be_read_is_refused(branch, model):
     with pytest.raises(WeightsUnavailable):
         identify_weights([model])
+
+
+@pytest.mark.parametrize("outage", [3, 99])
+def test_a_preflight_waits_out_a_short_outage_of_the_hub(branch, monkeypatch, outage):
+    answers = iter([errors.LocalEntryNotFoundError("out of reach")] * outage)
+
+    def name(*_):
+        if error := next(answers, None):
+            raise error
+        return FIRST
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("kvpush_connector.weights._name", name)
+    monkeypatch.setattr("kvpush_connector.weights.HUB_RETRY_SECONDS", 0)
+    monkeypatch.setenv(COMMIT_VARIABLE, FIRST)
+    with pytest.raises(WeightsUnavailable, match="out of reach") if outage > HUB_TRIES else contextlib.nullcontext():
+        assert check_access(["org/model"]) == [f"--revision={FIRST}"]
 
 
 def test_a_path_in_s3_is_known_by_its_etags(monkeypatch):
