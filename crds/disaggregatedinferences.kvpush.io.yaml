@@ -1583,8 +1583,8 @@ spec:
                   minRemotePrefillTokens:
                     minimum: 0
                     type: integer
-                    description: If set, a request with fewer uncached tokens is served by decode alone, and any other is
-                      split.
+                    description: If set, a request with fewer uncached tokens is not split. Without objectives, any other
+                      is.
                   maxQueuedRequests:
                     default: 4096
                     description: How many requests may wait in each router for room on an engine. More get 429.
@@ -1808,8 +1808,8 @@ spec:
                     type: integer
                     description: The longest that an answer's further tokens should take, on average.
                 type: object
-                description: With either set, routers move work between the roles, and put first the requests that can meet
-                  them.
+                description: With either set, routers serve as many requests on time as they can, and put first those that
+                  can be.
               autoscaling:
                 properties:
                   maxGPUs:
@@ -2371,7 +2371,7 @@ spec:
                 items:
                   properties:
                     reason:
-                      description: ConnectorOutOfDate, DoubtfulSetting, ObjectivesMissed or RestartDue.
+                      description: ConnectorOutOfDate, DoubtfulSetting, ObjectivesMissed, RestartDue or SlowEngine.
                       type: string
                     message:
                       description: What it is, and what to do.

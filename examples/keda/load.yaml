@@ -24,7 +24,7 @@ spec:
     horizontalPodAutoscalerConfig:
       behavior: {scaleDown: {stabilizationWindowSeconds: 900}}  # several times an engine's start
   triggers:
-    # Prompt tokens computed each second, by both roles: with objectives, decode helps out when prefill is short.
+    # Prompt tokens computed each second, by both roles, since decode helps out when prefill is busy.
     # Set the threshold to about 60% of what one prefill engine computes at full load.
     - type: prometheus
       metadata:

@@ -61,8 +61,8 @@ def _shared_type(field: Schema) -> str | None:
 
 
 def _type(field: Schema) -> str:
-    if "enum" in field:
-        return ", ".join(f"`{value}`" for value in field["enum"])
+    if values := field.get("items", field).get("enum"):
+        return "list of " * ("items" in field) + ", ".join(f"`{value}`" for value in values)
     kind = _shared_type(field) or field.get("items", field).get("type", "integer or string")
     bounds = [words.format(field[bound]) for bound, words in BOUNDS.items() if bound in field]
     return " ".join([f"list of {kind}s" if "items" in field else kind, *bounds]).replace(" at most", ", at most")

@@ -12,7 +12,10 @@ from kvpush_operator.api.crd import CRD_NAME, build_crd
 from kvpush_operator.api.profiles import Backend
 
 OLDEST_MINOR = 32
-INSTALL = "Install the chart: helm install kvpush charts/kvpush -n kvpush-system --create-namespace"
+INSTALL = (
+    "Build the image, and install the chart: helm install kvpush charts/kvpush -n kvpush-system --create-namespace"
+    " --set image.repository=REGISTRY/kvpush"
+)
 NEEDS_IBGDA = re.compile(r"\bdeepep_(high_throughput|low_latency)\b")
 POD_SECURITY = "pod-security.kubernetes.io/enforce"
 

@@ -284,7 +284,7 @@ class Router(Part):
     roles: Literal["Flexible", "Fixed"] = "Flexible"
     """Flexible lets any engine take any part of a request. Fixed keeps prompts on prefill and answers on decode."""
     min_remote_prefill_tokens: Annotated[Int, Field(ge=0)] | None = None
-    """If set, a request with fewer uncached tokens is served by decode alone, and any other is split."""
+    """If set, a request with fewer uncached tokens is not split. Without objectives, any other is."""
     max_queued_requests: Annotated[Int, Field(ge=0, le=100_000)] = 4096
     """How many requests may wait in each router for room on an engine. More get 429."""
     queue_timeout_seconds: Annotated[Int, Field(ge=1, le=3600)] = 120
@@ -335,7 +335,7 @@ class Spec(Part):
     router: Router = Router()
     """The OpenAI-compatible front door."""
     objectives: Objectives = Objectives()
-    """With either set, routers move work between the roles, and put first the requests that can meet them."""
+    """With either set, routers serve as many requests on time as they can, and put first those that can be."""
     autoscaling: Autoscaling = Autoscaling()
     """A budget that the autoscaled roles share, and scaling to zero."""
     rollout: Rollout = Rollout()

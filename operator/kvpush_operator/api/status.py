@@ -172,7 +172,7 @@ class AdapterStatus(Part):
 
 class Notice(Part):
     reason: str
-    """ConnectorOutOfDate, DoubtfulSetting, ObjectivesMissed or RestartDue."""
+    """ConnectorOutOfDate, DoubtfulSetting, ObjectivesMissed, RestartDue or SlowEngine."""
     message: str
     """What it is, and what to do."""
 

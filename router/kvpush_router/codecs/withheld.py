@@ -12,7 +12,7 @@ _GROUPS = {
         /start_draft_weight_update /start_profile /start_weight_update /stop_profile /update_weight_version
         /update_weights /v1/fault_tolerance/apply /v1/fault_tolerance/status /wake_up /weight_checker /weight_info
     """,
-    "It would change one engine, and not the others. Name adapters in --lora-modules.": """
+    "It would change one engine, and not the others. Name adapters in the resource's model.adapters.": """
         /adapters /adapters/{adapter_name} /v1/load_lora_adapter /v1/unload_lora_adapter
     """,
     "It reports on one engine. The router has /ready and /metrics.": "/health_generate /load /readyz",
