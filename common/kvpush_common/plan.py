@@ -1,9 +1,12 @@
 """The pairing plan, which the operator publishes in a ConfigMap, and the routers and `kvpush status` read."""
 
+from collections.abc import Set
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 import msgspec
+
+from kvpush_connector.pair_rules import peer_slots
 
 PLAUSIBLE_FIXED_SECONDS = 0.01  # the most on any fabric. It is a bound, and a fast one has far less
 CONFIG_MAP_KEY = "plan.json"
@@ -94,8 +97,12 @@ def in_milliseconds(seconds: float, decimals: int = 0) -> str:
     return f"{milliseconds:.2g} ms" if milliseconds < 10 ** (1 - decimals) else f"{milliseconds:.{decimals}f} ms"
 
 
-def most_peers(slots_for_a_pair: int) -> int:
-    """How many peers an endpoint may have. That is `FULL_MESH`, unless each takes many of NIXL's peer slots."""
+def most_peers(senders: Set[tuple[int, int]], receivers: Set[int]) -> int:
+    """How many peers an endpoint may have. That is `FULL_MESH`, unless each takes many of NIXL's peer slots.
+
+    It takes the senders' tensor and pipeline sizes, and the receivers' tensor sizes.
+    """
+    slots_for_a_pair = max((peer_slots(*sender, receiver) for sender in senders for receiver in receivers), default=1)
     return max(3, min(FULL_MESH, SLOTS_FOR_PEERS // slots_for_a_pair))
 
 

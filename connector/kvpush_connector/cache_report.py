@@ -10,13 +10,12 @@ from typing import Annotated
 import msgspec
 
 from kvpush_connector.handoff.messages import Peer
+from kvpush_connector.load_report import Count
 
 VERSION_HEADER = "X-KVPush-Cache-Version"  # with the identity route: asks for the changes since that version
 MOST_ANCHORS = 4096  # that an endpoint keeps
 MOST_HEIRS = 64
 LIVE_SECONDS = 300  # for which a session counts as live after its last request
-
-Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class CacheReport(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -47,6 +47,8 @@ CACHE_VARIABLE = "KVPUSH_CACHE"  # a folder that outlives the container
 SHAPE_VARIABLE = "KVPUSH_SHAPE"  # a group's `Shape`
 FIRST_POD_HOST_VARIABLE = "KVPUSH_FIRST_POD_HOST"  # where its pods meet. {pod} stands for the first one's name
 GROUP_PORT_VARIABLE = "KVPUSH_GROUP_PORT"  # for groups that share one network, outside Kubernetes
+SIDE_CHANNEL_HOST_VARIABLE, SIDE_CHANNEL_PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
+SIDE_CHANNEL_PORT = 5600
 FILES_PORT_VARIABLE = "KVPUSH_FILES_PORT"  # likewise
 PEERS_VARIABLE = "KVPUSH_PEERS"  # host names, with commas, that resolve to the pods from which it may copy files
 ADAPTERS_FILE_VARIABLE = "KVPUSH_ADAPTERS_FILE"  # which lists each `WantedAdapter`
@@ -280,8 +282,8 @@ def can_stand_in(role: Role) -> bool:
 
 def side_channel(data_rank: int = 0) -> tuple[str, int]:
     """The host and port of an endpoint's side channel, from vLLM's variables. As in vLLM, each rank adds its number."""
-    host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
-    return host, int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", "5600")) + data_rank
+    host = os.environ.get(SIDE_CHANNEL_HOST_VARIABLE, "127.0.0.1")
+    return host, int(os.environ.get(SIDE_CHANNEL_PORT_VARIABLE, SIDE_CHANNEL_PORT)) + data_rank
 
 
 def files_port() -> int:

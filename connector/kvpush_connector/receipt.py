@@ -8,6 +8,8 @@ from typing import Annotated
 
 import msgspec
 
+from kvpush_connector.load_report import Seconds
+
 RECEIPT_HEADER = "X-KVPush-Receipt"
 CLIENT_ID_HEADER = "X-KVPush-Client-Id"  # the client's own id for the request, which the engine only logs
 # In the `kv_transfer_params` of an output, where decode's core puts a `KvWait` for its API server.
@@ -15,7 +17,6 @@ KV_WAIT_PARAMETER = "kv_wait"
 MOVED_PARAMETER = "moved_tokens"  # likewise
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
-Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class KvWait(msgspec.Struct, frozen=True, array_like=True):
@@ -26,7 +27,7 @@ class KvWait(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Steps(msgspec.Struct, frozen=True, array_like=True):
-    """vLLM's own times, which it does not keep with --disable-log-stats."""
+    """vLLM's own times."""
 
     waited: Seconds  # from the request's arrival in the core until its first step
     first: Seconds  # from then until that engine's first token

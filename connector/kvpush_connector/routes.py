@@ -16,7 +16,10 @@ from kvpush_connector.serving.access import REFUSAL, is_probe, may_enter
 from kvpush_connector.serving.adapters import asked_version
 from kvpush_connector.serving.engine import CoreSilent, Engine
 
-GENERATING_ROUTES = ("/completions", "/v1/responses", "/v1/messages", "/invocations", "/completions/batch")
+GENERATING_ROUTES = (  # how their paths end
+    *("/completions", "/v1/responses", "/v1/messages", "/invocations", "/completions/batch"),
+    *("/v1/decisions", "/v1/systemone", "/generative_scoring"),
+)
 COMMANDS: dict[str, type[Command]] = {contract.GONE_ROUTE: ContainerEnded, contract.HAND_OVER_ROUTE: HandOver}
 MOST_COMMAND_BYTES = 2**16
 ADAPTER_NAME = ADAPTER_HEADER.lower().encode()

@@ -5,6 +5,7 @@ internal key, so only its holders have either.
 """
 
 import inspect
+import traceback
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeAlias
@@ -48,13 +49,8 @@ def _securing(open_socket: Callable[[Socket, str], object], is_server: bool) -> 
 
 
 def _is_called_by_nixl_connector() -> bool:
-    frame = inspect.currentframe()
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("vllm.") and "nixl" in module:
-            return True
-        frame = frame.f_back
-    return False
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(each.startswith("vllm.") and "nixl" in each for each in modules)
 
 
 @cache

@@ -29,10 +29,8 @@ class TransferParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     goes_first: bool = False  # ahead of the requests that wait on the engine
     leaves_slots: bool = False  # the engine has tenants, so it keeps some slots for the requests that go first
     journal: object = None  # the steps from which to resume a stream. See `journal`
-    anchors: Anchors | None = None
-    new_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = (
-        None  # of its prompt, that the router expects to miss
-    )
+    anchors: Anchors | None = None  # see `cache_report`
+    new_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # of its prompt, that is expected to miss
     prefix_from: Peer | None = None  # an endpoint that has more of the prompt cached. See `handoff.moves`
 
     # In both legs of a handoff.

@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from kvpush_connector.lone_server import PR_SET_PDEATHSIG
 from kvpush_lab.errors import LabError
 
 T = TypeVar("T")
 Word = str | Path | int
 libc = ctypes.CDLL(None, use_errno=True)
-PR_SET_PDEATHSIG = 1
 
 
 def run(*command: Word, env: Mapping[str, str] | None = None, stdin: str | None = None, cwd: Path | None = None) -> str:

@@ -7,11 +7,18 @@ and it would conclude that all its engines had died. So whatever judges an engin
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
 TICK_SECONDS = 0.1
 LONGEST_TICK_SECONDS = 0.15  # all that one turn of a stalled loop counts for
+
+
+async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    """Waits for the event, by the ordinary clock. `asyncio.wait_for` can swallow a cancellation."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 class ResponsiveClock:

@@ -101,7 +101,7 @@ class Router:
             self.supervisor.keep_running("key reader", self.keys.follow)
         if self.settings.tenant_quotas:
             self.supervisor.keep_running("quota exchange", self.peers.run)
-        if self.settings.probes_per_minute:
+        if self.settings.has_probes:
             self.supervisor.keep_running("prober", self.prober.run)
 
     async def close(self) -> None:

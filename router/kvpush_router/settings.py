@@ -102,6 +102,10 @@ class Settings:
         return SHORT_PROMPT_TOKENS if self.min_remote_prefill_tokens is None else self.min_remote_prefill_tokens
 
     @property
+    def has_probes(self) -> bool:
+        return bool(self.probes_per_minute)
+
+    @property
     def may_cross_roles(self) -> bool:
         """Whether the score may put any part of a request on any engine. A threshold that is set decides in its place,
         unless there are objectives to meet."""

@@ -11,7 +11,6 @@ from contextlib import AsyncExitStack
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from kvpush_capacity.balancer import Balancer, Policy
 from kvpush_capacity.bench.chats import Chat
@@ -22,6 +21,7 @@ from kvpush_capacity.errors import CapacityError
 from kvpush_capacity.replay import send_when_due
 from kvpush_capacity.traces.requests import Trace, TracedRequest
 from kvpush_common.logs import describe_error
+from kvpush_common.urls import credentials_for
 from kvpush_connector.contract import IDENTITY_ROUTE, Identity
 from kvpush_connector.internal_key import InternalKey
 from kvpush_connector.load_report import LOAD_QUERY
@@ -123,4 +123,4 @@ class Runner:
             ) from error
 
     def _credentials(self, url: str) -> Mapping[str, str]:
-        return self._key.headers_for(URL(url).host or "") if self._key else {}
+        return credentials_for(url, self._key)

@@ -1,4 +1,4 @@
-"""The part of the engine core that both kinds of leg share. It runs their state machines, and carries out the effects.
+"""The part of the engine core that every kind of leg shares. It runs their state machines, and carries out effects.
 
 Several threads meet here, under one lock: vLLM's, through the connector's hooks; the side channel's; and for prefill's
 legs, the one that hears the ranks. Messages go out at once from any of them. Whatever touches vLLM's own state waits

@@ -226,9 +226,6 @@ class PrefillSide:
                 self._close(handoff, push, Outcome.EXPIRED, now)
         self._closed = {handoff: push for handoff, push in self._closed.items() if now < push.expires or push.computing}
 
-    def is_empty(self) -> bool:
-        return not self.pushes and not self._closed
-
     def is_busy(self, now: float) -> bool:
         """Whether a drain should wait. A stalled write must not hold it up."""
         return any(push.blocks is not None or push.is_writing(now) for push in self.pushes.values())

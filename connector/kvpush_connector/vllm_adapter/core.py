@@ -3,6 +3,7 @@
 import inspect
 import os
 import threading
+import traceback
 from collections.abc import Callable
 
 from kvpush_connector.compatibility import UnknownVllm
@@ -11,7 +12,7 @@ from kvpush_connector.handoff.messages import Blocks, Prompt
 from kvpush_connector.journal import check_resumed_tokens
 from kvpush_connector.vllm_adapter import layout, protocols
 from kvpush_connector.vllm_adapter.first_token import FirstTokens
-from kvpush_connector.vllm_adapter.prefix_cache import PrefixCache
+from kvpush_connector.vllm_adapter.prefix_cache import FULL, PrefixCache
 from kvpush_connector.vllm_adapter.protocols import AllocatedBlocks, BlockIds, CacheManager, Handshakes, VllmConfig
 from kvpush_connector.vllm_adapter.request import Request, describe_prompt
 from kvpush_connector.vllm_adapter.survey import survey_ranks
@@ -214,7 +215,7 @@ class Core:
         managers = [self._cache.coordinator.single_type_managers[group] for group in groups]
         if self.drafter_outlasts_step or self._is_sparse:
             return [None] * len(managers)
-        return [each.block_size if type(each).__name__ == "FullAttentionManager" else None for each in managers]
+        return [each.block_size if type(each).__name__ == FULL else None for each in managers]
 
     def final_tokens(self, request: Request) -> int:
         """How many of a running request's tokens have KV that will not change.
@@ -250,10 +251,7 @@ class Core:
 
 def find_engine() -> protocols.EngineCore:
     """Finds the engine core among the callers. vLLM has no hook to wake it, or to reach its grammars and ranks."""
-    frame = inspect.currentframe()
-    while frame and not hasattr(frame.f_locals.get("self"), "input_queue"):
-        frame = frame.f_back
-    if frame is None:
-        raise UnknownVllm("the engine's core does not run in a process of its own, as under `vllm serve`")
-    engine: protocols.EngineCore = frame.f_locals["self"]
-    return engine
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if hasattr(frame.f_locals.get("self"), "input_queue"):
+            return frame.f_locals["self"]
+    raise UnknownVllm("the engine's core does not run in a process of its own, as under `vllm serve`")

@@ -114,7 +114,7 @@ class RefusalsSince035(Protocol):
 
 
 class Flags(Protocol):
-    """Those of `vllm serve` that routers honour in its place."""
+    """Those of `vllm serve` that kvpush reads."""
 
     allowed_origins: object
     allowed_methods: object

@@ -22,7 +22,6 @@ from kvpush_operator.manifests.weights import Weights, build_weights
 from kvpush_operator.revisions import pairing_key, revision
 from kvpush_operator.views.workloads import NO_PINS, Pins
 
-SIDE_CHANNEL_PORT = 5600
 CONNECTOR_PATH = "/kvpush/connector"
 POD_INFO_PATH = "/kvpush/pod"
 ADAPTERS_PATH = "/kvpush/adapters"
@@ -174,7 +173,7 @@ def _connector_installer(image: str) -> Manifest:
 
 def _engine(inference: Inference, role: Role, weights: Weights) -> Manifest:
     spec, shape = inference.spec, inference.spec.role(role).shape
-    side_channel = {"name": "side-channel", "containerPort": SIDE_CHANNEL_PORT}
+    side_channel = {"name": "side-channel", "containerPort": contract.SIDE_CHANNEL_PORT}
     security: Manifest = {"allowPrivilegeEscalation": False}
     if spec.profile_of(role).has_gpus:
         security["capabilities"] = {"add": ["IPC_LOCK"]}  # RDMA pins the memory that it registers
@@ -226,8 +225,8 @@ def _environment(inference: Inference, role: Role, weights: Weights) -> list[Man
     limits = build_resources(spec.profile_of(role), spec.role(role)).get("limits", {})
     efas = limits.get(EFA_RESOURCE) if spec.backend is Backend.LIBFABRIC else None
     ours = [
-        pods.env_field("VLLM_NIXL_SIDE_CHANNEL_HOST", "status.podIP"),
-        pods.env_value("VLLM_NIXL_SIDE_CHANNEL_PORT", str(SIDE_CHANNEL_PORT)),
+        pods.env_field(contract.SIDE_CHANNEL_HOST_VARIABLE, "status.podIP"),
+        pods.env_value(contract.SIDE_CHANNEL_PORT_VARIABLE, str(contract.SIDE_CHANNEL_PORT)),
         pods.env_field(contract.ENGINE_NAME_VARIABLE, "metadata.name"),
         pods.env_field(contract.POD_UID_VARIABLE, "metadata.uid"),
         pods.env_value(contract.PAIRING_KEY_VARIABLE, pairing_key(spec)),

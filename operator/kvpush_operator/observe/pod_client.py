@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import aiohttp
 import msgspec
-from yarl import URL
 
+from kvpush_common.urls import credentials_for
 from kvpush_connector.internal_key import InternalKey
 from kvpush_operator.observe.cache import Key
 
@@ -95,4 +95,4 @@ class PodClient:
 
     async def credentials(self, key: Key, url: str) -> dict[str, str]:
         internal_key = await self.find_key(key)
-        return internal_key.headers_for(URL(url).host or "") if internal_key else {}
+        return credentials_for(url, internal_key)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from kvpush_common.plan import most_peers
 from kvpush_connector.contract import Role
-from kvpush_connector.pair_rules import peer_slots
 from kvpush_operator.engines import Endpoint
 
 Pair = tuple[str, str]  # the names of a prefill endpoint and a decode endpoint
@@ -44,7 +43,7 @@ class Pool:
     @cached_property
     def most_peers(self) -> int:
         prefills, decodes = {(each.ranks, each.stages) for each in self.prefills}, {each.ranks for each in self.decodes}
-        return most_peers(max(peer_slots(*prefill, decode) for prefill in prefills for decode in decodes))
+        return most_peers(prefills, decodes)
 
     def distance(self, pair: Pair) -> int:
         return self.distances.item(self.places[pair[0]], self.places[pair[1]])

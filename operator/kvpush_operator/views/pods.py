@@ -5,6 +5,7 @@ from datetime import datetime
 import msgspec
 
 from kvpush_common import labels, node_rules
+from kvpush_common.urls import http_url
 from kvpush_connector.contract import ContainerEnded, Topology
 from kvpush_operator.api.profiles import EFA_RESOURCE, GPU_RESOURCE
 from kvpush_operator.api.rules import ENGINE_CONTAINER, ROUTER_CONTAINER
@@ -197,9 +198,7 @@ class Pod(Object, frozen=True):
         return self.url_at(labels.MONITORING_PORT if has_tls else labels.HTTP_PORT)
 
     def url_at(self, port: int) -> str | None:
-        if (address := self.status.pod_ip) is None:
-            return None
-        return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        return None if self.status.pod_ip is None else http_url(self.status.pod_ip, port)
 
     @property
     def topology(self) -> Topology | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.plan import config_map_name, read_plan
+from kvpush_common.urls import http_url
 from kvpush_connector.contract import Role
 from kvpush_router.fleet.intent import Intent
 from kvpush_router.fleet.monitor import Fleet
@@ -62,7 +63,7 @@ def _engines_in(slices: Iterable[Manifest]) -> Iterator[tuple[Manifest, Manifest
     for endpoint_slice in slices:
         ports = [port["port"] for port in endpoint_slice.get("ports") or () if port["name"] in PORT_NAMES]
         for endpoint, port in itertools.product(endpoint_slice.get("endpoints") or (), ports):
-            yield endpoint_slice, endpoint, _url(endpoint["addresses"][0], port)
+            yield endpoint_slice, endpoint, http_url(endpoint["addresses"][0], port)
 
 
 def routers_in(slices: Iterable[Manifest]) -> dict[str, bool]:
@@ -73,12 +74,8 @@ def routers_in(slices: Iterable[Manifest]) -> dict[str, bool]:
             endpoint_slice.get("endpoints") or (), endpoint_slice.get("ports") or ()
         ):
             number = labels.MONITORING_PORT if port["name"] == labels.HTTPS_PORT_NAME else port["port"]
-            routers[_url(endpoint["addresses"][0], number)] = bool(endpoint["conditions"].get("ready"))
+            routers[http_url(endpoint["addresses"][0], number)] = bool(endpoint["conditions"].get("ready"))
     return routers
-
-
-def _url(address: str, port: int) -> str:
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
 
 async def follow_cluster(

@@ -20,11 +20,11 @@ from typing import NoReturn
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from kvpush_common.logs import describe_error
 from kvpush_common.plan import Plan
 from kvpush_common.router_contract import Contact
+from kvpush_common.urls import credentials_for
 from kvpush_connector.cache_report import VERSION_HEADER
 from kvpush_connector.contract import IDENTITY_ROUTE, NO_ENDPOINT_STATUS, Identity, Role
 from kvpush_connector.load_report import LOAD_QUERY
@@ -125,7 +125,7 @@ class Fleet:
         self._unasked = self._unasked or set()
         for url in members.keys() - self._members.keys():
             self._unasked.add(url)
-            credentials = key.headers_for(URL(url).host or "") if (key := self._settings.internal_key) else {}
+            credentials = credentials_for(url, self._settings.internal_key)
             self._members[url] = Member(url, Liveness(self._clock.now()), credentials)
             self._start_poll(self._members[url])
         for url, member in self._members.items():

@@ -8,7 +8,6 @@ import copy
 from collections.abc import Container, Mapping, Sequence
 
 from kvpush_common.plan import most_peers
-from kvpush_connector.pair_rules import peer_slots
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pairs import Pair, place_on_ring
 
@@ -24,7 +23,7 @@ class Neighbours:
         self._pairs_from, self._unverified = pairs_from, unverified
         self._members: Container[Endpoint] = frozenset(endpoints)
         sizes = [each.identity.tensor_parallel_size for each in self._ring if each.identity] or [1]
-        self._most = most_peers(peer_slots(max(sizes), 1, min(sizes)))
+        self._most = most_peers({(max(sizes), 1)}, {min(sizes)})
         self._borrowers: dict[Endpoint, dict[Endpoint, None]] = {}
 
     def borrowers_of(self, lender: Endpoint) -> Mapping[Endpoint, None]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from kvpush_common.plan import FULL_MESH, PairState, Plan, PlannedPair, most_peers
 from kvpush_connector.contract import Role
-from kvpush_connector.pair_rules import peer_slots
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.pair_health import PairHealth
 
@@ -85,7 +84,7 @@ def _unplanned_pairs(
 def _most_peers(prefills: Sequence[Endpoint], decodes: Sequence[Endpoint]) -> int:
     senders = {(it.tensor_parallel_size, it.pipeline_parallel_size) for each in prefills if (it := each.identity)}
     receivers = {each.identity.tensor_parallel_size for each in decodes if each.identity}
-    return most_peers(max((peer_slots(*sender, receiver) for sender in senders for receiver in receivers), default=1))
+    return most_peers(senders, receivers)
 
 
 def place_on_ring(endpoint: Endpoint) -> int:

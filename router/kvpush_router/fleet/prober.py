@@ -1,11 +1,11 @@
 """Runs the probes that `probe_schedule` says are due, and records each result in its pair's health."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
+from kvpush_router.clock import wait_at_most
 from kvpush_router.errors import Overloaded
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.fleet.monitor import Fleet
@@ -49,9 +49,7 @@ class Prober:
                 for pair in self._schedule.take(self._fleet.snapshot(now), now):
                     group.create_task(self._probe(pair))
                 self._on_tick()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(TICK_SECONDS):  # not wait_for, which can swallow a cancellation
-                        await self._woken.wait()
+                await wait_at_most(TICK_SECONDS, self._woken)
 
     async def _probe(self, pair: Pair) -> None:
         try:

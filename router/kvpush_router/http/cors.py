@@ -4,11 +4,13 @@ from aiohttp import web
 
 from kvpush_connector.contract import HttpOptions
 from kvpush_router.http.errors import error_response
+from kvpush_router.http.headers import is_plain
 
 ANY = "*"
 ALWAYS_ALLOWED_HEADERS = {"accept", "accept-language", "content-language", "content-type"}
 EXPOSED_HEADERS = (
     "X-Request-Id, X-KVPush-Served, X-KVPush-Engine, X-KVPush-Endpoint, X-KVPush-Prefill, Server-Timing, Retry-After, "
+    + "X-Should-Retry, "
     + ", ".join(f"x-ratelimit-{what}-{of}" for of in ("tokens", "requests") for what in ("limit", "remaining", "reset"))
 )
 PREFLIGHT_SECONDS = 600  # for which a browser may keep the answer
@@ -25,8 +27,8 @@ def answer_preflight(http: web.Request, options: HttpOptions) -> web.Response:
     names = {name.strip().lower() for name in wanted.split(",")} - ALWAYS_ALLOWED_HEADERS - {""}
     for what, is_allowed in (
         ("origin", _allows_origin(http.headers["Origin"], options)),
-        ("method", _is_plain(method) and {ANY, method} & set(options.allowed_methods)),
-        ("headers", _is_plain(wanted) and _allows_headers(names, options)),
+        ("method", is_plain(method) and {ANY, method} & set(options.allowed_methods)),
+        ("headers", is_plain(wanted) and _allows_headers(names, options)),
     ):
         if not is_allowed:
             return error_response(400, f"CORS does not allow this request's {what}.")
@@ -51,13 +53,8 @@ def cors_headers(origin: str | None, options: HttpOptions) -> dict[str, str]:
 
 
 def _allows_origin(origin: str, options: HttpOptions) -> bool:
-    return _is_plain(origin) and (ANY in options.allowed_origins or origin in options.allowed_origins)
+    return is_plain(origin) and (ANY in options.allowed_origins or origin in options.allowed_origins)
 
 
 def _allows_headers(names: set[str], options: HttpOptions) -> bool:
     return ANY in options.allowed_headers or names <= set(map(str.lower, options.allowed_headers))
-
-
-def _is_plain(value: str) -> bool:
-    """Whether it is safe to send back in a header."""
-    return value.isascii() and value.isprintable()

@@ -1,10 +1,10 @@
 """Lets the requests under way finish when the router stops, and ends those that outlast the timeout."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from kvpush_router.clock import wait_at_most
 from kvpush_router.errors import Unservable
 
 SHUTTING_DOWN = "The router is shutting down."
@@ -38,8 +38,7 @@ class Drain:
     async def run(self, most_seconds: float) -> None:
         self.has_begun = True
         if self._requests:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), most_seconds)
+            await wait_at_most(most_seconds, self._idle)
         self._is_over = True
         for timeout in self._requests:
             timeout.reschedule(0)

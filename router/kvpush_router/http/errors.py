@@ -9,10 +9,12 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 502: {"X-Should-Retry": "false"}
 TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     405: "invalid_request_error",
     408: "timeout_error",
     413: "request_too_large",
+    415: "invalid_request_error",
     429: "rate_limit_error",
 }
 

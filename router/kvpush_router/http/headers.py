@@ -33,9 +33,12 @@ def session_in(http: web.Request) -> bytes:
     return next(filter(None, names), "").encode(errors="surrogateescape")
 
 
+def is_plain(value: str) -> bool:
+    """Whether it is safe to pass on in a header."""
+    return value.isascii() and value.isprintable()
+
+
 def headers_for_engines(http: web.Request, has_keys: bool, has_tenants: bool) -> dict[str, str]:
     """With no key of its own, the router leaves the check to engines that may have one."""
     passed = (*PASSED_HEADERS, *["Authorization"] * (not has_keys), *[PRIORITY_HEADER] * (not has_tenants))
-    return {
-        name: value for name in passed if (value := http.headers.get(name)) and value.isascii() and value.isprintable()
-    }
+    return {name: value for name in passed if (value := http.headers.get(name)) and is_plain(value)}

@@ -19,6 +19,7 @@ from kvpush_router.budget import Lease
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.codecs.parsing import Pieces
 from kvpush_router.errors import Unservable
+from kvpush_router.http.headers import is_plain
 from kvpush_router.http.listening import READ_BUFFER_BYTES
 from kvpush_router.model_router.backends import Backends
 from kvpush_router.settings import MAX_HEADER_BYTES, Settings
@@ -125,7 +126,7 @@ def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 def _without(headers: CIMultiDictProxy[str], names: set[str]) -> CIMultiDict[str]:
     kept = ((name, value) for name, value in headers.items() if name.lower() not in names)
-    return CIMultiDict((name, value) for name, value in kept if value.isascii() and value.isprintable())
+    return CIMultiDict((name, value) for name, value in kept if is_plain(value))
 
 
 def for_routers(http: web.Request) -> CIMultiDict[str]:

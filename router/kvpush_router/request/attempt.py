@@ -11,6 +11,7 @@ from kvpush_connector.receipt import Receipt
 from kvpush_connector.transfer_params import PushTime, TransferParams
 from kvpush_router.clock import ResponsiveClock
 from kvpush_router.codecs.api_request import ApiRequest
+from kvpush_router.codecs.isolation import ATTEMPT_ID_LENGTH
 from kvpush_router.fleet.endpoint import Endpoint
 from kvpush_router.request.client import EndpointClient
 from kvpush_router.request.failures import failure_in, loss_of
@@ -62,7 +63,7 @@ class Attempt(ABC):
         self._placement, self.endpoint = placement, placement.endpoint  # the one that answers
         self.is_movable: Callable[[], bool] = lambda: True  # whether other endpoints could take the request over
         # Never the client's id: a push matches KV to a request by id, so two requests must not share one.
-        self.id = self.endpoint.id_prefix + secrets.token_hex(12)
+        self.id = self.endpoint.id_prefix + secrets.token_hex((ATTEMPT_ID_LENGTH - len(self.endpoint.id_prefix)) // 2)
 
     @abstractmethod
     async def run(self) -> Outcome:

@@ -1,10 +1,10 @@
 """Runs one request's attempts, one at a time. Its handle places each, and is told how each has ended."""
 
 import asyncio
-import contextlib
 import time
 from functools import partial
 
+from kvpush_router.clock import wait_at_most
 from kvpush_router.codecs.api_request import ApiRequest
 from kvpush_router.errors import Refusal, Unservable
 from kvpush_router.fleet.endpoint import Endpoint
@@ -122,9 +122,7 @@ class Attempts:
 
     async def _wait_in_queue(self) -> Placement:
         while True:
-            with contextlib.suppress(TimeoutError):  # then the handle refuses it
-                async with asyncio.timeout(self.handle.waits_until - time.monotonic()):
-                    await self._woken.wait()
+            await wait_at_most(self.handle.waits_until - time.monotonic(), self._woken)  # then the handle refuses it
             self._woken.clear()
             if placement := self._next():
                 return placement

@@ -51,9 +51,8 @@ class Legs:
         self._context, self._request, self._placement = context, request, placement
         self._id, self._reservation = attempt_id, reservation
 
-    def start_prefill(self, is_movable: Callable[[], bool]) -> asyncio.Task[PrefillAnswer]:
+    def start_prefill(self, is_movable: Callable[[], bool]) -> None:
         self.prefill = asyncio.create_task(self._run_prefill(is_movable))
-        return self.prefill
 
     def started(self) -> list[asyncio.Task[Any]]:
         return [leg for leg in (self.prefill, self.decode) if leg]

@@ -1,7 +1,6 @@
 """Exchanges tenants' use with the resource's other routers, so that quotas need no server of their own."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import secrets
@@ -13,11 +12,11 @@ from typing import NoReturn
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from kvpush_common.logs import describe_error
+from kvpush_common.urls import credentials_for
 from kvpush_connector.internal_key import InternalKey
-from kvpush_router.clock import ResponsiveClock
+from kvpush_router.clock import ResponsiveClock, wait_at_most
 from kvpush_router.scheduling.quota import OPEN_SECONDS, Hearsay, QuotaLedger, Usage
 from kvpush_router.supervisor import Supervisor
 
@@ -86,9 +85,7 @@ class PeerRouters:
     async def run(self) -> NoReturn:
         all_due_at = 0.0
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(all_due_at - time.monotonic()):
-                    await self._woken.wait()
+            await wait_at_most(all_due_at - time.monotonic(), self._woken)
             self._woken.clear()
             tenants, waiting, were_new = self._wanted, self._next_round, self.are_new
             self._wanted, self._next_round = set(), asyncio.Event()
@@ -115,7 +112,7 @@ class PeerRouters:
         self._ledger.cut_off_routers = sum(peer.is_cut_off and peer.is_ready for peer in serving)
 
     async def _call(self, url: str, peer: _Peer, body: bytes) -> None:
-        peer.is_being_called, headers = True, self._key.headers_for(URL(url).host or "") if self._key else {}
+        peer.is_being_called, headers = True, credentials_for(url, self._key)
         try:
             async with (
                 self._clock.timeout(ANSWER_SECONDS),

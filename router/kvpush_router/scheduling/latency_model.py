@@ -34,7 +34,6 @@ class Computing:
     new_tokens: float
     work_seconds: float  # that those add to the endpoint's steps
     repeated_seconds: float  # the part of that which another endpoint's cache would have saved
-    move_seconds: float
     backlog_seconds: float
     first_token_seconds: float  # from now, if it has room
     stalled_streams: float
@@ -139,7 +138,7 @@ class LatencyModel:
         streams = float(estimate.streams)
         if siblings := [it.streams for each in endpoint.siblings[:FEW] if (it := self.estimates.of(each))]:
             streams += sum(siblings) * len(endpoint.siblings) / len(siblings)  # they step together
-        return Computing(estimate, lender, new_tokens, work, repeated, move_seconds, backlog, seconds, streams)
+        return Computing(estimate, lender, new_tokens, work, repeated, backlog, seconds, streams)
 
     def _predict_answering(self, endpoint: Endpoint, estimate: LoadEstimate) -> Answering:
         sequences, tokens_per_step = self._request.facts.sequences, max(1.0, self.estimates.tokens_per_step.value)

@@ -18,6 +18,7 @@ from kvpush_router.scheduling.request import RequestFacts
 
 DELIVERY_SECONDS = 0.03  # from a placement until the endpoint's core has the request
 MEMORY_SECONDS = 5  # of the averages here. They must follow a change of workload
+LONGEST_CONTEXT_SECONDS = 10  # for which the longest context counts, after an endpoint has reported it
 MOST_MISCOUNT = 5
 STALE_PACE_SECONDS = 30  # an endpoint that was slow so long ago, and has been avoided since, gets another chance
 FREEZES_SECONDS = 60  # over which freezes are counted, since long prompts are rare
@@ -98,8 +99,7 @@ class LoadEstimate:
             self.coming_streams, ended = self.coming_streams + max(0, work.streams), ended + max(0, -work.streams)
             context_tokens += abs(work.held_tokens) * work.streams
         self.streams = max(0, report.streams + self.coming_streams - ended)
-        self.running_streams = min(report.streams, self.streams)
-        self.coming_streams = self.streams - self.running_streams
+        self.coming_streams = max(0, self.streams - report.streams)
         added = pace.added_seconds(self.streams - report.streams, context_tokens)
         self.step_seconds = max(pace.empty_seconds, pace.step_seconds(report.streams) + added)  # with no prompt in it
         self.present_step_seconds = min(self.step_seconds, pace.step_seconds(report.streams))
@@ -128,6 +128,7 @@ class LoadEstimates:
         self.tokens_per_step = Ratio(1, 100)
         self.tokens_per_estimate = Ratio(1, 1000)  # the router has no tokenizer, and learns how far off it is
         self.most_tokens = math.inf  # of one prompt. An engine refuses a longer one at no cost
+        self._most_tokens_at = -math.inf
         self.push_seconds_per_token = 0.0  # the latest that any endpoint has measured
         self._estimates: WeakKeyDictionary[Endpoint, LoadEstimate] = WeakKeyDictionary()
         self._latest: StepTimeModel | None = None
@@ -158,7 +159,9 @@ class LoadEstimates:
             estimate.learn(report, pace, asked_at, now)
         else:
             self._estimates[endpoint] = LoadEstimate(identity, report, pace, now)
-        self.most_tokens = identity.layout.max_tokens if identity.layout else math.inf
+        most_tokens = identity.layout.max_tokens if identity.layout else math.inf
+        if most_tokens >= self.most_tokens or now > self._most_tokens_at + LONGEST_CONTEXT_SECONDS:
+            self.most_tokens, self._most_tokens_at = most_tokens, now
         self.push_seconds_per_token = report.push_seconds_per_token or self.push_seconds_per_token
 
     def learn_tokens(self, counted: int, estimated: int, now: float) -> None:

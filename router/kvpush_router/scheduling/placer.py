@@ -31,7 +31,7 @@ from kvpush_router.settings import Settings
 class Placer:
     def __init__(self, settings: Settings, chance: random.Random, on_room: Callable[[], None]) -> None:
         self._settings, self._chance, self._on_room, self.caches = settings, chance, on_room, CacheIndex()
-        self.estimates, picker = LoadEstimates(), Picker(bool(settings.probes_per_minute), chance)
+        self.estimates, picker = LoadEstimates(), Picker(settings.has_probes, chance)
         self.candidates, self._filters = Candidates(settings, self.estimates, picker, chance), Filters(settings)
         self._parts = Parts(settings, chance)
         self._score: Score = SloPolicy(settings, chance) if settings.has_objectives else LeastDelay(chance)
@@ -115,7 +115,7 @@ class Placer:
             self._chance.setstate(draws)
         return None
 
-    def reserve(self, request: RequestState, placement: Placement, now: float = 0.0) -> Reservation:
+    def reserve(self, request: RequestState, placement: Placement, now: float) -> Reservation:
         """Counts the attempt as load on its endpoints, and remembers where its prompt went."""
         facts, option = request.facts, request.option
         if request.anchors:
@@ -135,7 +135,7 @@ class Placer:
         if isinstance(placement, Split) and isinstance(outcome, HandedOff):
             request.prefilled_on = placement.pair.prefill
             placement.pair.health.record_push(request.facts.tokens, outcome.is_timed, now)
-            if not self._settings.probes_per_minute:
+            if not self._settings.has_probes:
                 placement.pair.health.clear_failures()
         return blame.record_outcome(request, placement, outcome, now)
 

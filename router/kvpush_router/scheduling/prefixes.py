@@ -14,7 +14,7 @@ CHUNK_BYTES = 512
 LAST_CHUNKS = 2
 HEAD_BYTES = 1024
 KEY_BITS = 2**52 - 1  # so that an anchor is exact in any JSON parser
-# The numbers of chunks after which every prompt has an anchor: 1, 2, 4, 8, and then four for each doubling.
+# The numbers of chunks after which every prompt has an anchor: 1, 2, 4, 8, 12, and from 16 four for each doubling.
 GRID = sorted({1, 2, 4, 8, 12, *(steps << power for power in range(2, 18) for steps in (4, 5, 6, 7))})
 
 

@@ -58,7 +58,6 @@ class Claim:
     tenant: str
     amount: Amount
     ends_at: int = 0  # the second in which its tokens stop counting
-    is_open: bool = True
 
 
 @dataclass
@@ -121,12 +120,11 @@ class QuotaLedger:
 
     def withdraw(self, claim: Claim, now: float) -> None:
         self.confirm(claim)
-        self._own[claim.tenant].requests -= 1
+        self.close(claim)
         self.settle(claim, 0, now)
 
     def close(self, claim: Claim) -> None:
-        self._own[claim.tenant].requests -= claim.is_open
-        claim.is_open = False
+        self._own[claim.tenant].requests -= 1
 
     def settle(self, claim: Claim, tokens: int, now: float) -> None:
         """Replaces the claim's guess with what was used. An engine's counts may come after `close`."""

@@ -24,8 +24,7 @@ class Scheduler:
         most_bytes = settings.body_memory_mib * 2**19 if settings.has_tenants else MAX_QUEUED_BYTES
         self.queue = Queue(settings.max_queued_requests, min(most_bytes, MAX_QUEUED_BYTES), self.fair_share)
         self.placer = Placer(settings, chance or random.Random(), self.queue.wake_first)
-        self._settings = settings
-        self.probing, self._queue_seconds = bool(settings.probes_per_minute), settings.queue_seconds
+        self._settings, self.probing = settings, settings.has_probes
 
     def submit(
         self, facts: RequestFacts, snapshot: Snapshot, now: float, wake: Callable[[], None], size: int = 0
@@ -34,8 +33,8 @@ class Scheduler:
         request = self.placer.begin(facts, now)
         if facts.tenant:
             request.is_owed = self.fair_share.is_owed(facts.tenant) and not self.queue.has(facts.tenant)
-        demand = MeteredDemand(self.demand, request, snapshot)
-        return RequestHandle(request, size, wake, self.placer, self.queue, self.fair_share, demand, self._queue_seconds)
+        demand, most_seconds = MeteredDemand(self.demand, request, snapshot), self._settings.queue_seconds
+        return RequestHandle(request, size, wake, self.placer, self.queue, self.fair_share, demand, most_seconds)
 
     def learn_load(self, endpoint: Endpoint, report: LoadReport, asked_at: float, now: float) -> None:
         self.placer.estimates.learn(endpoint, report, asked_at, now)

@@ -58,6 +58,7 @@ class Record:
     refusal: str | None = None  # the router's own error, if the request ended with one
     is_over_quota: bool = False
     quota_headers: dict[str, str] = field(default_factory=dict)
+    # `generation` writes these.
     origin: Origin | None = None
     side: Side | None = None  # during a canary
     # The request's `history` writes these.

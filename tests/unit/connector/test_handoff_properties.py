@@ -257,7 +257,7 @@ class World(RuleBasedStateMachine):
         assert not +self.pinned, "decode leaked"
         assert not self.prefill_pinned, "prefill leaked"
         assert not self.decode.receives
-        assert self.prefill.is_empty()
+        assert not self.prefill.pushes and not self.prefill._closed
 
 
 def pick(items, which):

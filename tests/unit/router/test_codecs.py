@@ -7,9 +7,11 @@ import tracemalloc
 
 import pytest
 
+from kvpush_connector.routes import GENERATING_ROUTES
 from kvpush_router.codecs import routes
 from kvpush_router.codecs.api_request import ApiRequest
 from kvpush_router.codecs.conversation import MEDIA_TOKENS
+from kvpush_router.codecs.routes import ROUTES
 from kvpush_router.codecs.sse import Event
 from kvpush_router.settings import MAX_MESSAGE_VALUES
 
@@ -169,3 +171,8 @@ def test_very_many_tiny_messages_are_passed_on_unread_in_bounded_memory(item):
         assert tracemalloc.get_traced_memory()[1] < 2 * len(raw) + 2**22
     finally:
         tracemalloc.stop()
+
+
+def test_a_draining_engine_refuses_every_route_that_generates():
+    generating = [each.path for each in ROUTES if each.codec.generates]
+    assert len(generating) > 4 and all(each.endswith(GENERATING_ROUTES) for each in generating)

@@ -165,3 +165,14 @@ def test_a_request_counts_as_a_whole_context_at_most_for_each_of_its_prompts(pro
     fleet.scheduler.learn_load(engine, IDLE, 0, 0)
     request = fleet.submit(RequestFacts(200_000, prompts=prompts)).request
     assert fleet.scheduler.demand.report(0).queued_tokens == fleet.placer.estimates.tokens_of(request.facts) == counted
+
+
+def test_the_longest_context_counts_whichever_endpoint_reports_last_until_it_has_gone():
+    long, short = (endpoint(name, Role.DECODE) for name in ("d0", "d1"))
+    for each, tokens in ((long, 8192), (short, 4096)):
+        each.identity = msgspec.structs.replace(each.identity, layout=Layout(16, 2048, tokens, "bfloat16"))
+    fleet, counted = MadeUpFleet([long, short], **AIMS), []
+    for each, now in ((long, 0), (short, 1), (short, 60)):
+        fleet.scheduler.learn_load(each, IDLE, now, now)
+        counted.append(fleet.placer.estimates.tokens_of(RequestFacts(200_000)))
+    assert counted == [8192, 8192, 4096]

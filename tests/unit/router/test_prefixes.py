@@ -45,7 +45,7 @@ def test_every_turn_of_a_conversation_goes_to_one_decode_engine_from_every_route
 def test_a_shared_prompt_goes_to_one_prefill_engine_while_its_conversations_spread():
     fleet = fleet_of(3, 4)
     first = fleet.placer.begin(facts(chat("First", 0)))
-    fleet.placer.reserve(first, Unsplit(fleet.endpoints["d0"], Reason.NO_PAIR)).release()
+    fleet.placer.reserve(first, Unsplit(fleet.endpoints["d0"], Reason.NO_PAIR), 0).release()
     prefills, decodes = zip(*(choose(fleet, chat(f"Question {n}", 0)) for n in range(2000)), strict=True)
     assert len(set(prefills)) == 1
     assert all(420 < count < 580 for count in Counter(decodes).values())
@@ -62,7 +62,7 @@ def test_no_follow_up_of_an_agent_changes_engine_whichever_of_two_routers_it_rea
             read = ApiRequest.of(route, json.dumps(agent_turn(api, f"{session}", turn)).encode()).facts
             assert read.can_split and read.can_resume
             placement = router.place(read)
-            router.placer.reserve(router.placer.begin(read), placement).release()
+            router.placer.reserve(router.placer.begin(read), placement, 0).release()
             engines.add(placement.endpoint.name)
         assert len(engines) == 1
         used |= engines
@@ -108,7 +108,7 @@ async def test_a_session_header_keeps_requests_together_though_they_share_no_tex
 def test_load_overrules_the_caches():
     fleet, prompt = fleet_of(2, 2), chat("Question", 2)
     prefill, decode = choose(fleet, prompt)
-    fleet.placer.reserve(fleet.placer.begin(facts(prompt)), fleet.place(facts(prompt))).release()
+    fleet.placer.reserve(fleet.placer.begin(facts(prompt)), fleet.place(facts(prompt)), 0).release()
     Load(fleet.endpoints[prefill], 100)
     assert choose(fleet, prompt) == (prefill, decode)
     Load(fleet.endpoints[prefill], 50_000)

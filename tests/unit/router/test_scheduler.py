@@ -37,7 +37,7 @@ def test_only_a_reservation_counts_as_load_and_each_phase_gives_its_part_back():
 
     placement = fleet.place(1000)
     assert loads() == [(0, 0), (0, 0)]
-    reservation = fleet.placer.reserve(fleet.placer.begin(RequestFacts(1000)), placement)
+    reservation = fleet.placer.reserve(fleet.placer.begin(RequestFacts(1000)), placement, 0)
     assert loads() == [(1, 1000), (1, 1000)]
     reservation.end_prefill()
     assert loads() == [(0, 0), (1, 1000)]

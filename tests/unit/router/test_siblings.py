@@ -38,7 +38,7 @@ def test_popular_conversations_do_not_make_an_engine_uneven():
     for _ in range(3000):
         key = chance.choice([1, 1, 1, 2, 3, chance.randrange(10**6)])
         request = fleet.placer.begin(RequestFacts(1000, conversation(key)))
-        running.append(fleet.placer.reserve(request, fleet.placer.place(request, fleet.snapshot, 0)))
+        running.append(fleet.placer.reserve(request, fleet.placer.place(request, fleet.snapshot, 0), 0))
         running[-1].end_prefill()
         if len(running) > 16 * 20:
             running.pop(chance.randrange(len(running))).release()
