@@ -16,6 +16,13 @@ class Objectives:
         return f"a first token within {1e3 * self.ttft_seconds:,.0f} ms and {1e3 * self.tpot_seconds:,.0f} ms a token"
 
     @property
+    def as_spec(self) -> dict[str, int]:
+        return {
+            "timeToFirstTokenMilliseconds": round(1e3 * self.ttft_seconds),
+            "timePerOutputTokenMilliseconds": round(1e3 * self.tpot_seconds),
+        }
+
+    @property
     def router_flags(self) -> list[str]:
         return [
             f"--ttft-objective-ms={1e3 * self.ttft_seconds:.0f}",

@@ -4,6 +4,20 @@ import sys
 from typing import NoReturn
 
 
+class CommandError(Exception):
+    """A command cannot go on, for a cause that its text tells the user."""
+
+
+class NoSuchResource(CommandError):
+    def __init__(self, name: str, namespace: str) -> None:
+        super().__init__(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
+
+
+def explain(error: Exception) -> str:
+    """Only a timeout has no text."""
+    return str(error) or "the API server did not answer"
+
+
 def warn(*lines: str) -> None:
     _print("warning", lines)
 

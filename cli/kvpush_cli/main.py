@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from kvpush_cli.exits import fail
+from kvpush_cli.exits import explain, fail
 from kvpush_common.logs import configure_logging
 from kvpush_common.router_contract import API_KEY_VARIABLE
 from kvpush_connector.contract import Connector
@@ -124,7 +124,7 @@ def operator(
     except TRANSIENT_ERRORS as error:
         if isinstance(error, KubeError) and error.status == 404:
             fail("the DisaggregatedInference CRD is not installed: install the chart, or apply crds/")
-        fail(str(error) or "the API server did not answer")
+        fail(explain(error))
 
 
 @app.command()
@@ -346,7 +346,7 @@ def undo(
         int | None, Option(min=1, help="The default is the last good one before the spec's.")
     ] = None,
 ) -> None:
-    """Put an earlier revision's engines back into the spec. The counts and the routers stay as they are."""
+    """Put an earlier revision's engines back into the spec. A role keeps its count, unless its engines change size."""
     from kvpush_cli.rollout import undo
 
     undo(name, namespace, to_revision)

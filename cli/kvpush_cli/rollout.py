@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvpush_cli.exits import fail
+from kvpush_cli.exits import CommandError, NoSuchResource, explain, fail
 from kvpush_common import kinds
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
@@ -23,10 +23,6 @@ MOST_CHANGES = 4
 GIT_MANAGERS = ("argocd.argoproj.io/", "meta.helm.sh/", "kustomize.toolkit.fluxcd.io/", "helm.toolkit.fluxcd.io/")
 
 
-class RolloutError(Exception):
-    pass
-
-
 class _Ended(Exception):
     pass
 
@@ -37,11 +33,11 @@ def show_progress(name: str, namespace: str | None, watch: bool, timeout: float 
     def show(resource: Manifest | None) -> None:
         nonlocal shown
         if resource is None:
-            raise RolloutError(f"{name} has been deleted")
+            raise CommandError(f"{name} has been deleted")
         status = read_status(resource)
         is_current = status.observed_generation == resource["metadata"]["generation"]
         if is_current and (stalled := status.condition("Stalled")):
-            raise RolloutError(stalled.message)
+            raise CommandError(stalled.message)
         lines = list(_progress_lines(status)) if is_current else ["Waiting for the operator to see the edit."]
         print(*(f"{line}\n" for line in lines if line not in shown), sep="", end="", flush=True)
         shown = lines
@@ -56,7 +52,7 @@ def show_progress(name: str, namespace: str | None, watch: bool, timeout: float 
                 async with asyncio.timeout(timeout):
                     await kube.follow(kinds.INFERENCE, at, lambda found: show(found.get(name)), fieldSelector=own)
         except TimeoutError:
-            raise RolloutError(f"the rollout has not ended in {timeout:g} s") from None
+            raise CommandError(f"the rollout has not ended in {timeout:g} s") from None
 
     _run(name, namespace, follow)
 
@@ -86,9 +82,9 @@ def undo(name: str, namespace: str | None, number: int | None) -> None:
         status, metadata = read_status(resource), resource["metadata"]
         revisions = status.revisions or []
         if status.observed_generation != metadata["generation"]:
-            raise RolloutError("the operator has yet to see the last edit. Try again in a moment")
+            raise CommandError("the operator has yet to see the last edit. Try again in a moment")
         if not (target := last_good(revisions[:-1]) if number is None else _numbered(revisions, number)):
-            raise RolloutError("there is no earlier revision that was good. See: kvpush rollout history")
+            raise CommandError("there is no earlier revision that was good. See: kvpush rollout history")
         spec = read_inference(resource, is_stored=True).spec
         before, after = (each.model_dump(mode="json", exclude_none=True) for each in (spec, restored(spec, target)))
         if before == after:
@@ -109,13 +105,13 @@ def _run(name: str, namespace: str | None, act: Callable[[Kube, Manifest], Await
     async def run() -> None:
         async with connect() as kube:
             if (resource := await kube.get(kinds.INFERENCE, at := namespace or kube.namespace, name)) is None:
-                raise RolloutError(f"there is no DisaggregatedInference {name!r} in namespace {at!r}")
+                raise NoSuchResource(name, at)
             await act(kube, resource)
 
     try:
         asyncio.run(run())
-    except (RolloutError, InvalidResource, *TRANSIENT_ERRORS) as error:
-        fail(str(error) or "the API server did not answer")
+    except (CommandError, InvalidResource, *TRANSIENT_ERRORS) as error:
+        fail(explain(error))
 
 
 def _progress_lines(status: Status) -> Iterator[str]:
@@ -128,7 +124,7 @@ def _progress_lines(status: Status) -> Iterator[str]:
 def _numbered(revisions: Sequence[Revision], number: int) -> Revision:
     if not (found := [each for each in revisions if each.number == number]):
         kept = ", ".join(str(each.number) for each in revisions) or "none"
-        raise RolloutError(f"there is no revision {number}. Those that are kept: {kept}")
+        raise CommandError(f"there is no revision {number}. Those that are kept: {kept}")
     return found[0]
 
 

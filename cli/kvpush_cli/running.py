@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from kvpush_capacity.errors import CapacityError
+from kvpush_cli.exits import CommandError, NoSuchResource
 from kvpush_cli.port_forward import forwarded
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
@@ -42,11 +42,11 @@ async def read_running(kube: Kube, name: str, given_namespace: str | None) -> Ru
         kube.list(kinds.POD, namespace, labelSelector=f"{labels.INSTANCE}={name}"),
     )
     if stored is None:
-        raise CapacityError(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
+        raise NoSuchResource(name, namespace)
     try:
         return Running(stored, read_inference(stored, is_stored=True), list(map(Pod.parse, pods)))
     except InvalidResource as error:
-        raise CapacityError(f"{name} is not valid: {error}") from error
+        raise CommandError(f"{name} is not valid: {error}") from error
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ import json
 
 from rich.console import Console
 
-from kvpush_cli.exits import fail
+from kvpush_cli.exits import CommandError, NoSuchResource, explain, fail
 from kvpush_cli.status_age import OperatorLeases
 from kvpush_cli.status_view import draw, draw_list, summarise
 from kvpush_common import kinds
@@ -21,8 +21,8 @@ def show_status(name: str | None, namespace: str | None, everywhere: bool, watch
     try:
         with contextlib.suppress(KeyboardInterrupt):
             asyncio.run(_show(name, namespace, watch, as_json) if name else _list(namespace, everywhere, as_json))
-    except (FileNotFoundError, *TRANSIENT_ERRORS) as error:
-        fail(str(error) or "the API server did not answer")
+    except (CommandError, *TRANSIENT_ERRORS) as error:
+        fail(explain(error))
 
 
 async def _list(namespace: str | None, everywhere: bool, as_json: bool) -> None:
@@ -53,7 +53,7 @@ async def _show(name: str, namespace: str | None, watch: bool, as_json: bool) ->
         def show() -> None:
             nonlocal shown
             if (resource := live[kinds.INFERENCE]) is None:
-                raise FileNotFoundError(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
+                raise NoSuchResource(name, namespace)
             summary = summarise(resource, read_plan(live[kinds.CONFIG_MAP]), stale)
             if summary == shown:
                 return

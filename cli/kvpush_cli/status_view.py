@@ -12,6 +12,7 @@ from rich.text import Text
 from kvpush_common.kinds import Manifest
 from kvpush_common.plan import PairState, Plan, PlannedPair, in_milliseconds
 from kvpush_connector.contract import Role
+from kvpush_operator.manifests.meta import name_prefix
 
 Summary = dict[str, Any]
 STATE_STYLES = {"active": "green", "spare": "dim", "slow": "yellow", "failing": "red", "quarantined": "red"}
@@ -46,7 +47,7 @@ def _figures(pair: PlannedPair, plan: Plan) -> Summary:
     return {
         "weight": pair.weight,
         "state": str(pair.state) if pair.state is not PairState.OK else "active" if pair.weight else "spare",
-        "latencySeconds": round((fixed or 0) + per_token * plan.typical_tokens, 6) if per_token else None,
+        "latencySeconds": round(pair.seconds(plan.typical_tokens), 6) if per_token else None,
         "fixedSeconds": fixed,
         "bytesPerSecond": round(rate) if (rate := plan.bytes_per_second(pair)) else None,
     }
@@ -199,4 +200,4 @@ def _cell(pair: Summary, separator: str) -> Text:
 
 
 def _short(summary: Summary, engine: str) -> Text:
-    return Text(engine.removeprefix(f"{summary['name']}-"))
+    return Text(engine.removeprefix(f"{name_prefix(summary['name'])}-"))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from kvpush_common.kinds import Manifest
 from kvpush_common.node_rules import admits, selects
 from kvpush_common.quantity import parse_quantity
+from kvpush_common.text import first_few
 
 Amounts = Counter[str]  # in thousandths
-MOST_NAMED = 3
 
 
 def how_many_fit(pod: Manifest, node: Manifest, held: Amounts, most: int) -> int:
@@ -37,5 +37,4 @@ def total(matching: Sequence[Manifest], resource: str) -> int:
 
 
 def names(some: Sequence[Manifest]) -> str:
-    more = f" and {len(some) - MOST_NAMED} more" if len(some) > MOST_NAMED else ""
-    return ", ".join(node["metadata"]["name"] for node in some[:MOST_NAMED]) + more
+    return first_few([node["metadata"]["name"] for node in some])

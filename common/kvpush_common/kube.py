@@ -164,10 +164,8 @@ class Kube:
 
         With `force`, a pod is removed without waiting for its kubelet to say that it has stopped.
         """
-        options: Manifest = {
-            "preconditions": {"uid": uid},
-            "propagationPolicy": "Background",
-        }  # a Job would leave its pods
+        options: Manifest = {"preconditions": {"uid": uid}}
+        options["propagationPolicy"] = "Background"  # or a Job would leave its pods
         options |= {"gracePeriodSeconds": 0} if force else {}
         try:
             await self._call("DELETE", kind.path(namespace, name), body=options)

@@ -1,6 +1,6 @@
 """Says whether selectors, node affinity and taints let a pod run on a node, as the scheduler does."""
 
-from kvpush_common.kinds import Manifest, label
+from kvpush_common.kinds import Manifest
 
 
 def selects(pod: Manifest, node: Manifest) -> bool:
@@ -8,7 +8,7 @@ def selects(pod: Manifest, node: Manifest) -> bool:
     required = pod.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
     if required and not any(_matches_term(term, node) for term in required.get("nodeSelectorTerms", ())):
         return False
-    return all(label(node, name) == value for name, value in pod.get("nodeSelector", {}).items())
+    return bool(pod.get("nodeSelector", {}).items() <= node["metadata"].get("labels", {}).items())
 
 
 def _matches_term(term: Manifest, node: Manifest) -> bool:

@@ -38,6 +38,10 @@ class PlannedPair(msgspec.Struct, frozen=True, array_like=True):
     fixed_seconds: Positive | None = None  # measured, like the next
     seconds_per_token: Positive | None = None
 
+    def seconds(self, tokens: float) -> float:
+        """What a push of so many tokens takes, as far as that has been measured."""
+        return (self.fixed_seconds or 0) + (self.seconds_per_token or 0) * tokens
+
 
 class Health(msgspec.Struct, frozen=True):
     ok: bool | None = None

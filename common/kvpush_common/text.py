@@ -1,6 +1,7 @@
-"""Makes another program's output safe to quote in a status or a report."""
+"""Makes another program's output, or a long list, fit to quote in a status or a report."""
 
 MOST_QUOTED = 500
+MOST_NAMED = 3
 
 
 def plain_text(text: str) -> str:
@@ -9,3 +10,8 @@ def plain_text(text: str) -> str:
     if len(plain) > MOST_QUOTED:
         return plain[:MOST_QUOTED].rsplit(" ", 1)[0] + " […]"
     return plain if plain.endswith("?") else plain.rstrip(".,") + "."
+
+
+def first_few(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more

@@ -12,6 +12,8 @@ from tests.support.resources import resource
 
 EFA = "vpc.amazonaws.com/efa"
 WHOLE_NODE = {"parallelism": {"tensor": 8}}
+TWO_OR_MORE = {"autoscaling": {"minReplicas": 2, "maxReplicas": 8}}
+OBJECTIVES = {"objectives": {"timeToFirstTokenMilliseconds": 2000, "timePerOutputTokenMilliseconds": 40}}
 
 
 def doctor(kubectl, manifest=None):
@@ -65,6 +67,7 @@ def test_a_sound_cluster_lacks_only_a_network_plugin_and_a_ready_operator_pod_an
     [
         ({"hardware": {"profile": "p5"}}, "Nodes", "error: No node has node.kubernetes.io/instance-type=p5.48xlarge"),
         ({"prefill": WHOLE_NODE | {"replicas": 2}, "decode": WHOLE_NODE}, "Room", "error: Only 2 of 3 engines fit"),
+        ({"prefill": WHOLE_NODE | TWO_OR_MORE, "decode": WHOLE_NODE, **OBJECTIVES}, "Room", "error: Only 2 of 3"),
         ({"prefill": WHOLE_NODE, "decode": WHOLE_NODE}, "Room", "Set placement.zone to us-west-2a"),
         ({"hardware": {"profile": "p5"}}, "EFAs", "A new GPU node may offer none"),
         ({"decode": {"parallelism": {"data": 24}}}, "Room", "error: Only 1 of 2 engines fit"),

@@ -29,7 +29,7 @@ class Engine:
         )
         self.hardware, self.cache = hardware, PrefixCache(hardware.cache_tokens)
         self.jobs = 0  # that have been submitted, and have not yet given their room back
-        self.computed_tokens = self.moved_tokens = 0  # of prompts
+        self.computed_tokens = 0  # of prompts
         self._ledger = CacheLedger(hardware.cache_tokens, BLOCK_TOKENS, self.cache.has)
         self._events, self._meter, self._chance = events, LoadMeter(), random.Random(seed)
         self._waiting, self._computing, self._batch = list[Job](), list[Job](), Batch()

@@ -51,6 +51,5 @@ class Move:
     def _land(self) -> None:
         self.borrower.cache.grow(-self.tokens)
         self.borrower.cache.insert(self.job.traced.spans, self.found_tokens)
-        self.borrower.moved_tokens += self.tokens
         self.lender.give_up_copy(self.job)
         self.job.is_moving = False

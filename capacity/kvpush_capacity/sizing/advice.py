@@ -9,10 +9,11 @@ from kvpush_capacity.traces.load import Load
 from kvpush_common.kinds import INFERENCE, Manifest
 from kvpush_operator.api.autoscaling import MOST_REPLICAS
 from kvpush_operator.api.resource import Inference
+from kvpush_operator.api.spec import MOST_ROUTERS
 
 # A router's CPU time, from docs/results.md, and the share of its one core that it should use.
-REQUEST_SECONDS, EVENT_SECONDS, BUSY_SHARE, MOST_ROUTERS = 1e-3, 3.5e-5, 0.6, 64
-KEPT_BY_TOOLS = "kubectl.kubernetes.io/", "kopf.zalando.org/"
+REQUEST_SECONDS, EVENT_SECONDS, BUSY_SHARE = 1e-3, 3.5e-5, 0.6
+KEPT_BY_KUBECTL = "kubectl.kubernetes.io/"
 
 
 def resource_for(inference: Inference, layout: Layout, objectives: Objectives, load: Load, rate: float) -> Manifest:
@@ -37,12 +38,9 @@ def resource_for(inference: Inference, layout: Layout, objectives: Objectives, l
     routers = math.ceil(rate * (REQUEST_SECONDS + EVENT_SECONDS * load.answer_tokens) / BUSY_SHARE)
     if routers > inference.spec.router.replicas:
         spec["router"] = spec.get("router", {}) | {"replicas": min(routers, MOST_ROUTERS)}
-    spec["objectives"] = {
-        "timeToFirstTokenMilliseconds": round(1e3 * objectives.ttft_seconds),
-        "timePerOutputTokenMilliseconds": round(1e3 * objectives.tpot_seconds),
-    }
+    spec["objectives"] = objectives.as_spec
     metadata: Manifest = {"name": inference.name} | ({"namespace": inference.namespace} if inference.namespace else {})
     for field, marks in inference.marks.items():
-        if kept := {name: value for name, value in marks.items() if not name.startswith(KEPT_BY_TOOLS)}:
+        if kept := {name: value for name, value in marks.items() if not name.startswith(KEPT_BY_KUBECTL)}:
             metadata[field] = kept
     return {"apiVersion": INFERENCE.api_version, "kind": INFERENCE.name, "metadata": metadata, "spec": spec}

@@ -6,6 +6,7 @@ The constants are chosen to match runs of vLLM on H100s and H200s, from `silicon
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from kvpush_capacity import hardware
 from kvpush_capacity.hardware import BLOCK_TOKENS, H100, H200, Gpu, Hardware
@@ -40,7 +41,7 @@ class Flags:
     @staticmethod
     def of(args: Sequence[str]) -> "Flags":
         words = [word for each in args for word in (each.split("=", 1) if each.startswith("-") else [each])]
-        given = {flag.replace("_", "-"): value for flag, value in zip(words, words[1:], strict=False)}  # noqa: RUF007
+        given = {flag.replace("_", "-"): value for flag, value in pairwise(words)}
         return Flags(
             int(_number(given.get("--max-model-len"))) or None,
             _number(given.get("--gpu-memory-utilization")) or Flags.memory_share,

@@ -9,7 +9,7 @@ from kvpush_capacity.sizing.estimated import GPUS, Flags, estimate
 from kvpush_capacity.sizing.measured import Figure, measure, rescale
 from kvpush_capacity.sizing.model_shape import ModelShape
 from kvpush_connector.contract import Identity, Role
-from kvpush_operator.api.profiles import GPU_RESOURCE, ProfileName
+from kvpush_operator.api.profiles import GPU_RESOURCE
 from kvpush_operator.api.spec import Spec
 
 TENSOR_SIZES = 1, 2, 4, 8  # within a node
@@ -33,7 +33,7 @@ def kinds_for(
     role: Role, spec: Spec, shape: ModelShape | None, running: Mapping[Role, Sequence[Identity]]
 ) -> list[Kind]:
     """Only a plain tensor group can be estimated. Any other engine keeps its sizes, and must be running."""
-    own, gpu = spec.role(role), GPUS.get(_profile(spec, role))
+    own, gpu = spec.role(role), GPUS.get(spec.profile_name_of(role))
     is_plain = own.parallelism.pipeline == own.parallelism.data == 1
     tensors = {own.parallelism.tensor}
     if GPU_RESOURCE not in own.resources.limits and not own.resources.requests:  # which would be for the present size
@@ -66,6 +66,8 @@ def kinds_for(
 
 def can_pair(prefill: Kind, decode: Kind, shape: ModelShape | None) -> bool:
     """Sizes that are running are taken to pair. See `pair_rules` for the others."""
+    if max(prefill.tensor, decode.tensor) % min(prefill.tensor, decode.tensor):
+        return False
     if shape is None or prefill.tensor == decode.tensor:
         return True
     if shape.attention_layers < shape.layers:  # the rules for windows and states need more than the shape shows
@@ -73,12 +75,8 @@ def can_pair(prefill: Kind, decode: Kind, shape: ModelShape | None) -> bool:
     return decode.tensor <= max(prefill.tensor, shape.kv_heads or decode.tensor)
 
 
-def _profile(spec: Spec, role: Role) -> ProfileName:
-    return spec.role(role).hardware.profile or spec.hardware.profile
-
-
 def _size(spec: Spec, role: Role) -> object:
-    return _profile(spec, role), spec.role(role).parallelism
+    return spec.profile_name_of(role), spec.role(role).parallelism
 
 
 def _why_none(

@@ -208,7 +208,7 @@ spec:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
                               "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST", "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE",
-                              "KVPUSH_ADAPTERS_FOLDER"])'
+                              "KVPUSH_ADAPTERS_FOLDER", "KVPUSH_PREFLIGHT", "KVPUSH_INTERNAL_KEY_FILE"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -306,7 +306,8 @@ spec:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
                                             "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST",
-                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER"])'
+                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER", "KVPUSH_PREFLIGHT",
+                                            "KVPUSH_INTERNAL_KEY_FILE"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -604,7 +605,7 @@ spec:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
                               "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST", "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE",
-                              "KVPUSH_ADAPTERS_FOLDER"])'
+                              "KVPUSH_ADAPTERS_FOLDER", "KVPUSH_PREFLIGHT", "KVPUSH_INTERNAL_KEY_FILE"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -703,7 +704,8 @@ spec:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
                                             "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST",
-                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER"])'
+                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER", "KVPUSH_PREFLIGHT",
+                                            "KVPUSH_INTERNAL_KEY_FILE"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -1039,7 +1041,7 @@ spec:
                           - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "KVPUSH_ENGINE_NAME",
                               "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE", "KVPUSH_EFAS", "KVPUSH_CACHE",
                               "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST", "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE",
-                              "KVPUSH_ADAPTERS_FOLDER"])'
+                              "KVPUSH_ADAPTERS_FOLDER", "KVPUSH_PREFLIGHT", "KVPUSH_INTERNAL_KEY_FILE"])'
                             message: kvpush sets this variable
                           - rule: '!(self in ["VLLM_API_KEY"])'
                             message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'
@@ -1138,7 +1140,8 @@ spec:
                                         - rule: '!(self in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT",
                                             "KVPUSH_ENGINE_NAME", "KVPUSH_POD_UID", "KVPUSH_PAIRING_KEY", "KVPUSH_TOPOLOGY_FILE",
                                             "KVPUSH_EFAS", "KVPUSH_CACHE", "KVPUSH_MODEL_COMMIT", "KVPUSH_SHAPE", "KVPUSH_FIRST_POD_HOST",
-                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER"])'
+                                            "KVPUSH_PEERS", "KVPUSH_ADAPTERS_FILE", "KVPUSH_ADAPTERS_FOLDER", "KVPUSH_PREFLIGHT",
+                                            "KVPUSH_INTERNAL_KEY_FILE"])'
                                           message: kvpush sets this variable
                                         - rule: '!(self in ["VLLM_API_KEY"])'
                                           message: 'a key on the engines would lock the router out: use router.apiKeySecretRef'

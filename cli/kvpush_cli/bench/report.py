@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 from kvpush_capacity.bench.protocol import System
 from kvpush_capacity.bench.results import Comparison, Repeats, Spread
 from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.rate_search import GOOD_SHARE
 from kvpush_capacity.traces.load import Load
 from kvpush_common.text import plain_text
 from kvpush_connector.contract import Role
@@ -48,7 +49,7 @@ class Report:
         return (
             f"{self.inference.name} has {self.engines[Role.PREFILL]} prefill and {self.engines[Role.DECODE]} decode"
             f" engines, on {self.gpus} GPUs. The load is {plain_text(str(self.load))} A rate is good if, in a trial of"
-            f" {self.seconds} s, 90% of the requests get {self.objectives}."
+            f" {self.seconds} s, {GOOD_SHARE:.0%} of the requests get {self.objectives}."
         )
 
     def good_rates(self, system: System) -> list[float]:
@@ -86,10 +87,7 @@ def as_json(report: Report) -> dict[str, object]:
         "name": report.inference.name,
         "gpus": report.gpus,
         "load": str(report.load),
-        "objectives": {
-            "timeToFirstTokenMilliseconds": round(1e3 * report.objectives.ttft_seconds),
-            "timePerOutputTokenMilliseconds": round(1e3 * report.objectives.tpot_seconds),
-        },
+        "objectives": report.objectives.as_spec,
         "trialSeconds": report.seconds,
         "systems": {each.name.lower(): system(each) for each in report.repeats},
     }

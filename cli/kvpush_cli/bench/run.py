@@ -27,9 +27,9 @@ from kvpush_cli.bench.searches import Searches
 from kvpush_cli.bench.table import draw
 from kvpush_cli.bench.users import Users
 from kvpush_cli.bench.verdict import cautions, verdict
-from kvpush_cli.exits import fail
+from kvpush_cli.exits import CommandError, explain, fail
 from kvpush_cli.running import Running, read_running, session_to
-from kvpush_common import kinds, labels
+from kvpush_common import kinds
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
 from kvpush_common.router_contract import TENANT_NAME
 from kvpush_connector.contract import Connector, Role
@@ -62,8 +62,8 @@ def run_bench(options: Options, page: Path | None, prints_json: bool) -> None:
     bench, trouble = Bench(options), ""
     try:
         asyncio.run(bench.run(read_load(options.load)))
-    except (CapacityError, *TRANSIENT_ERRORS) as error:
-        trouble = str(error) or "the API server did not answer"
+    except (CapacityError, CommandError, *TRANSIENT_ERRORS) as error:
+        trouble = explain(error)
     except (KeyboardInterrupt, asyncio.CancelledError):
         trouble = "it was interrupted"
     if (report := bench.report) and report.repeats:
@@ -160,10 +160,8 @@ def _check_steady(running: Running) -> None:
 
 
 async def _no_users(stack: AsyncExitStack, kube: Kube, running: Running) -> Users:
-    port = labels.MONITORING_PORT if running.inference.spec.router.tls_secret_ref else labels.HTTP_PORT
-    routers = (
-        session_to(kube, running.namespace, it.name, port) for it in running.pods if it.is_router and it.is_ready
-    )
+    ready = (pod for pod in running.pods if pod.is_router and pod.is_ready)
+    routers = (session_to(kube, running.namespace, pod.name, pod.http_port) for pod in ready)
     users = Users([await stack.enter_async_context(each) for each in routers])
     await users.refuse_if_any()
     return users

@@ -10,7 +10,7 @@ import yaml
 
 from kvpush_cli.diagnose.collect import Collection, Collector
 from kvpush_cli.diagnose.redaction import Redactor
-from kvpush_cli.exits import fail, warn
+from kvpush_cli.exits import CommandError, NoSuchResource, explain, fail, warn
 from kvpush_common import kinds
 from kvpush_common.kube import TRANSIENT_ERRORS, connect
 
@@ -18,8 +18,8 @@ from kvpush_common.kube import TRANSIENT_ERRORS, connect
 def write_archive(name: str, namespace: str | None, output: Path | None) -> None:
     try:
         found = asyncio.run(_collect(name, namespace))
-    except TRANSIENT_ERRORS as error:
-        fail(str(error) or "the API server did not answer")
+    except (CommandError, *TRANSIENT_ERRORS) as error:
+        fail(explain(error))
     stem = f"kvpush-{name}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     files, output = redacted_files(found), output or Path(f"{stem}.tar.gz")
     try:
@@ -51,5 +51,5 @@ async def _collect(name: str, namespace: str | None) -> Collection:
     async with connect() as kube:
         namespace = namespace or kube.namespace
         if (resource := await kube.get(kinds.INFERENCE, namespace, name)) is None:
-            fail(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
+            raise NoSuchResource(name, namespace)
         return await Collector(kube, resource).collect()

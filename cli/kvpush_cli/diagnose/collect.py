@@ -6,28 +6,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 
-import aiohttp
-
 from kvpush_cli.diagnose.engine_logs import engine_log
 from kvpush_cli.diagnose.redaction import OWN_CONTAINERS, without_quoted_error
 from kvpush_cli.doctor.needs import Needs
 from kvpush_cli.doctor.report import examine, to_json
-from kvpush_cli.port_forward import forwarded
+from kvpush_cli.running import session_to
 from kvpush_common import kinds, labels
 from kvpush_common.kinds import Manifest
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube
 from kvpush_common.plan import CONFIG_MAP_KEY, config_map_name
 from kvpush_common.router_contract import REPORT_ROUTE
-from kvpush_connector.contract import IDENTITY_ROUTE
+from kvpush_connector.contract import IDENTITY_ROUTE, Role
 from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_operator.api.resource import InvalidResource, read_inference
 from kvpush_operator.api.rules import ENGINE_CONTAINER
 from kvpush_operator.engines import engines_of
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE, OPERATOR_LABELS
+from kvpush_operator.manifests.meta import name_prefix
 from kvpush_operator.views.pods import Pod
 
 AT_ONCE = 8
-PAGE_SECONDS = 10
 LOG_LINES = {"tailLines": "20000", "limitBytes": str(16 * 2**20)}
 CHILD_KINDS = (
     kinds.POD,
@@ -36,6 +34,7 @@ CHILD_KINDS = (
     kinds.SERVICE,
     kinds.DISRUPTION_BUDGET,
     kinds.NETWORK_POLICY,
+    kinds.INFERENCE_ROLE,
 )
 ENGINE_PAGES = {
     "identity.json": f"{IDENTITY_ROUTE}?{LOAD_QUERY}",
@@ -72,13 +71,11 @@ class Collector:
         }
         for pod in (pod for pod in pods if pod.spec.node_name):
             reads[f"node {pod.spec.node_name}"] = partial(self._node, pod.spec.node_name or "")
-            for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+            for each in pod.all_statuses:
                 for is_previous in (False, True)[: 1 + bool(each.restart_count)] if each.name in OWN_CONTAINERS else ():
                     file = f"pods/{pod.name}/{each.name}{'-previous' * is_previous}.log"
                     reads[file] = partial(self._log, file, pod, each.name, is_previous)
-        servers = [
-            (pod.name, pod, int(pod.url.rpartition(":")[2]), ROUTER_PAGES) for pod in pods if pod.is_router and pod.url
-        ]
+        servers = [(pod.name, pod, pod.http_port, ROUTER_PAGES) for pod in pods if pod.is_router and pod.url]
         by_name = {pod.name: pod for pod in pods}
         endpoints = (each for engine in engines_of(pods) for each in engine.endpoints if each.url)
         for name, pod, port, pages in (*servers, *((e.name, by_name[e.pod], e.port, ENGINE_PAGES) for e in endpoints)):
@@ -101,7 +98,8 @@ class Collector:
         """Takes those of pods that have gone too, which are known only by their names."""
         objects = (self._resource, *(each for found in self._children.values() for each in found))
         names = {each["metadata"]["name"] for each in objects}
-        stems = tuple(f"{self._name}-{role}-" for role in ("prefill", "decode", labels.ROUTER_ROLE))
+        roles = (*Role, labels.ROUTER_ROLE, labels.PREFLIGHT_ROLE)
+        stems = tuple(f"{name_prefix(self._name)}-{role}-" for role in roles)
         events, _ = await self._kube.list(kinds.EVENT, self._namespace)
         own = (
             each
@@ -115,9 +113,7 @@ class Collector:
             self._found.texts[CONFIG_MAP_KEY] = found.get("data", {}).get(CONFIG_MAP_KEY, "")
 
     async def _versions(self, pods: list[Pod]) -> None:
-        statuses = (
-            each for pod in pods for each in (*pod.status.init_container_statuses, *pod.status.container_statuses)
-        )
+        statuses = (each for pod in pods for each in pod.all_statuses)
         self._found.objects["versions.yaml"] = {
             "kvpush": version("kvpush"),
             "kubernetes": (await self._kube.version())["gitVersion"],
@@ -152,11 +148,7 @@ class Collector:
         self._found.texts[file] = engine_log(log) if container == ENGINE_CONTAINER else log
 
     async def _pages(self, name: str, pod: Pod, port: int, pages: dict[str, str]) -> None:
-        timeout = aiohttp.ClientTimeout(total=PAGE_SECONDS)
-        async with (
-            forwarded(self._kube, self._namespace, pod.name, port) as connector,
-            aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-        ):
+        async with session_to(self._kube, self._namespace, pod.name, port) as session:
             for file, path in pages.items():
-                async with session.get(f"http://pod{path}") as response:
+                async with session.get(path) as response:
                     self._found.texts[f"pods/{name}/{file}"] = await response.text(errors="replace")

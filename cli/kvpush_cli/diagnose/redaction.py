@@ -46,6 +46,8 @@ class Redactor:
         cleaned = {name: self.manifest(value, name) for name, value in part.items() if name != "managedFields"}
         if field in ("env", "httpHeaders") and "value" in part and not _is_harmless_variable(str(part.get("name"))):
             cleaned["value"] = self._hide(part["value"])
+        elif field == "revisions" and "spec" in part:  # the status holds each as JSON text
+            cleaned["spec"] = json.dumps(self.manifest(json.loads(part["spec"])))
         elif field == "annotations":
             cleaned |= {name: HIDDEN for name in part if not HARMLESS_ANNOTATION.fullmatch(name)}
         elif field == "terminated" and "message" in part:  # the end of a log
@@ -60,8 +62,6 @@ class Redactor:
         return SECRET_FORMS.sub(HIDDEN, text)
 
     def _string(self, value: str, field: str) -> str:
-        if field == "spec":  # of a revision in the status
-            return json.dumps(self.manifest(json.loads(value)))
         if field in ("message", "cause", "problem"):
             return without_quoted_error(value)
         return self._hide(value) if SECRET_NAME.search(field) and field not in HARMLESS_FIELDS else value

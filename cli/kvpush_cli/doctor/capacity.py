@@ -74,7 +74,7 @@ def _room(facts: Facts, needs: Needs, matching: Sequence[Manifest]) -> Finding:
     for pod in facts.all(kinds.POD):
         if pod["spec"]["nodeName"] in held and (pod["metadata"]["namespace"], label(pod, labels.INSTANCE)) != own:
             held[pod["spec"]["nodeName"]] += fit.requests(pod["spec"])
-    engines = [(pod, spec.role(role).shape.pods) for role, pod in needs.pods.items() for _ in range(spec.desired(role))]
+    engines = [(pod, spec.role(role).shape.pods) for role, pod in needs.pods.items() for _ in range(spec.fewest(role))]
     engines.sort(key=lambda engine: -fit.requests(engine[0])[GPU_RESOURCE])
     shares_a_zone = any(profile.efas for profile in needs.profiles) or any(count > 1 for _, count in engines)
     zones = defaultdict(list)

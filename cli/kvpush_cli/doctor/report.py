@@ -14,7 +14,7 @@ from kvpush_cli.doctor.facts import gather_facts
 from kvpush_cli.doctor.findings import Facts, Finding, Level, Unreadable
 from kvpush_cli.doctor.needs import Needs
 from kvpush_cli.documents import read_inferences
-from kvpush_cli.exits import fail
+from kvpush_cli.exits import explain, fail
 from kvpush_common.kube import TRANSIENT_ERRORS, Kube, connect
 from kvpush_operator.api.profiles import ProfileName
 from kvpush_operator.api.resource import Inference, read_inference
@@ -27,7 +27,7 @@ def run_doctor(filename: str | None, profile: ProfileName, namespace: str | None
     try:
         reports = asyncio.run(_examine(read_inferences([filename]) if filename else [_smallest(profile)], namespace))
     except TRANSIENT_ERRORS as error:
-        fail(str(error) or "the API server did not answer")
+        fail(explain(error))
     if as_json:
         print(to_json(reports))
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import yaml
 
 from kvpush_capacity.goodput import Objectives
+from kvpush_capacity.rate_search import GOOD_SHARE
 from kvpush_capacity.sizing.kinds import Kind
 from kvpush_capacity.sizing.measured import Figure
 from kvpush_capacity.sizing.prediction import Layout, Prediction
@@ -71,7 +72,7 @@ def as_yaml(advice: Advice) -> str:
     width, best = max(len(row[0]) for row in rows), advice.found[0]
     asked = (
         f"The load is {plain_text(str(advice.load))} Each layout is the smallest of its kind that serves"
-        f" {advice.rate:,.4g} requests a second and {HEADROOM - 1:.0%} more, with 90% of them getting"
+        f" {advice.rate:,.4g} requests a second and {HEADROOM - 1:.0%} more, with {GOOD_SHARE:.0%} of them getting"
         f" {advice.objectives}."
     )
     scaled = f" Those of the first are multiplied from {best.simulated}." * (best.simulated != best.layout)

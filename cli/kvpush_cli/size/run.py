@@ -21,7 +21,7 @@ from kvpush_capacity.sizing.search import Search, find_layouts
 from kvpush_capacity.traces.load import read_load
 from kvpush_capacity.trial import objectives_for
 from kvpush_cli.documents import read_inferences
-from kvpush_cli.exits import fail, warn
+from kvpush_cli.exits import CommandError, explain, fail, warn
 from kvpush_cli.running import read_running, session_to
 from kvpush_cli.size.model_files import is_local, read_model
 from kvpush_cli.size.report import Advice, as_json, as_yaml
@@ -31,6 +31,7 @@ from kvpush_connector.load_report import LOAD_QUERY
 from kvpush_operator.api.profiles import ProfileName
 from kvpush_operator.api.resource import Inference, InvalidResource, read_inference
 from kvpush_operator.engines import Endpoint
+from kvpush_operator.manifests.meta import MAX_PREFIX
 from kvpush_operator.revisions import is_outdated
 from kvpush_router.settings import Roles
 
@@ -56,8 +57,8 @@ def run_size(question: Question, prints_json: bool) -> None:
     try:
         with Console(stderr=True).status("Simulating layouts"):
             advice = _advise(question)
-    except (CapacityError, InvalidResource, *TRANSIENT_ERRORS) as error:
-        fail(str(error) or "the API server did not answer")
+    except (CapacityError, CommandError, InvalidResource, *TRANSIENT_ERRORS) as error:
+        fail(explain(error))
     print(json.dumps(as_json(advice), indent=2) if prints_json else as_yaml(advice))
 
 
@@ -102,7 +103,7 @@ def _new(question: Question) -> Inference:
         "engine": {"image": ENGINE_IMAGE},
         "hardware": {"profile": question.profile},
     }
-    metadata = {"name": name[:35].rstrip("-") or "model", "namespace": question.namespace}
+    metadata = {"name": name[:MAX_PREFIX].rstrip("-") or "model", "namespace": question.namespace}
     return read_inference({"metadata": metadata, "spec": spec})
 
 

@@ -12,7 +12,7 @@ import aiohttp
 from rich.console import Console
 from rich.text import Text
 
-from kvpush_cli.exits import fail
+from kvpush_cli.exits import CommandError, NoSuchResource, explain, fail
 from kvpush_cli.port_forward import forwarded
 from kvpush_cli.verify.choices import possible_pairs, sample_pairs, unpaired
 from kvpush_cli.verify.report import Report, draw, summarise
@@ -25,10 +25,6 @@ from kvpush_connector.contract import EndpointName, Role
 from kvpush_operator.engines import Endpoint, endpoints_of, engines_of
 from kvpush_operator.pairing.pool import Pair
 from kvpush_operator.views.pods import Pod
-
-
-class CannotVerify(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -53,8 +49,8 @@ def _run(verify: Callable[[AsyncExitStack], Awaitable[Report]], as_json: bool) -
 
     try:
         report = asyncio.run(run())
-    except (CannotVerify, EngineFailed, *TRANSIENT_ERRORS) as error:
-        fail(str(error) or "the API server did not answer")
+    except (CommandError, EngineFailed, *TRANSIENT_ERRORS) as error:
+        fail(explain(error))
     if as_json:
         print(json.dumps(summarise(report), indent=2))
     else:
@@ -69,13 +65,13 @@ async def _verify_resource(stack: AsyncExitStack, name: str, given_namespace: st
     kube = await stack.enter_async_context(connect())
     namespace = given_namespace or kube.namespace
     if await kube.get(kinds.INFERENCE, namespace, name) is None:
-        raise CannotVerify(f"there is no DisaggregatedInference {name!r} in namespace {namespace!r}")
+        raise NoSuchResource(name, namespace)
     listed, _ = await kube.list(kinds.POD, namespace, labelSelector=f"{labels.INSTANCE}={name}")
     pods = [Pod.parse(manifest) for manifest in listed]
     ready: dict[str, Endpoint] = {each.name: each for each in endpoints_of(pod for pod in pods if pod.is_ready)}
     pairs = possible_pairs(ready.values())
     if not pairs:
-        raise CannotVerify(f"{name} has no ready prefill and decode engines that can pair. See: kvpush status {name}")
+        raise CommandError(f"{name} has no ready prefill and decode engines that can pair. See: kvpush status {name}")
     plan = read_plan(await kube.get(kinds.CONFIG_MAP, namespace, config_map_name(name))) or Plan()
     engines: dict[str, Engine] = {}
 
@@ -105,13 +101,13 @@ async def _verify_engines(stack: AsyncExitStack, urls: Mapping[str, Role], limit
     for url, engine in engines.items():
         identity = engine.identity
         if identity.role is not urls[url]:
-            raise CannotVerify(f"{url} is a {identity.role} engine, and was given as --{urls[url]}")
+            raise CommandError(f"{url} is a {identity.role} engine, and was given as --{urls[url]}")
         key = f"{identity.connector}/{identity.pairing_key}"
         endpoints.append(Endpoint(EndpointName(url), identity.role, key, identity.topology))
     pairs = possible_pairs(endpoints)
     if alone := unpaired(urls, pairs):
         why = "no engine of the other role has the same connector, pairing key and zone"
-        raise CannotVerify(f"{', '.join(alone)} cannot be checked: {why}")
+        raise CommandError(f"{', '.join(alone)} cannot be checked: {why}")
 
     async def reach(url: str) -> Engine:
         return engines[url]

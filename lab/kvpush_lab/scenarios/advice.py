@@ -57,10 +57,7 @@ Counts = tuple[int, int]  # of prefill and decode engines
 
 
 def resource() -> Manifest:
-    objectives = {
-        "timeToFirstTokenMilliseconds": round(1e3 * OBJECTIVES.ttft_seconds),
-        "timePerOutputTokenMilliseconds": round(1e3 * OBJECTIVES.tpot_seconds),
-    }
+    objectives = OBJECTIVES.as_spec
     roles = {"prefill": {"replicas": FIRST_LAYOUT[0]}, "decode": {"replicas": FIRST_LAYOUT[1]}}
     return deploy.lab_resource(NAME, ProfiledModel(HARDWARE), objectives=objectives, **roles)
 

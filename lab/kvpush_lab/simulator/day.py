@@ -57,10 +57,7 @@ class Scaled:
 
 def autoscaled_spec(objectives: Objectives, most_engines: int) -> Spec:
     role = {"autoscaling": {"maxReplicas": most_engines}}
-    aims = {
-        "timeToFirstTokenMilliseconds": round(1e3 * objectives.ttft_seconds),
-        "timePerOutputTokenMilliseconds": round(1e3 * objectives.tpot_seconds),
-    }
+    aims = objectives.as_spec
     required = {"model": {"uri": "pvc://models/paced"}, "engine": {"image": "vllm"}}
     return Spec.model_validate(required | {"prefill": role, "decode": role, "objectives": aims})
 

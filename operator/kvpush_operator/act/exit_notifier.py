@@ -42,13 +42,13 @@ class ExitNotifier:
     def on_pod_event(self, key: Key, pod: Pod) -> None:
         """Looks for new exits. This cannot wait for a reconcile, because a deleted pod's last state is not cached."""
         for ended in pod.engine_exits() if pod.role in tuple(Role) else ():
-            self._add(key, pod, ended)
+            self._add(key, ended)
 
     def on_node_switched_off(self, key: Key, pod: Pod) -> None:
         """Takes the proof that its node is off as the report that the pod's kubelet cannot give."""
-        self._add(key, pod, ContainerEnded(pod.uid, END_OF_TIME))
+        self._add(key, ContainerEnded(pod.uid, END_OF_TIME))
 
-    def _add(self, key: Key, pod: Pod, ended: ContainerEnded) -> None:
+    def _add(self, key: Key, ended: ContainerEnded) -> None:
         if ended not in self._notices:
             self._notices[ended] = Notice(ended, key, time.monotonic() + GIVE_UP_SECONDS)
             self._woken.set()

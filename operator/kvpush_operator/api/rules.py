@@ -211,15 +211,18 @@ def _is_one_of_cel(item: str, flags: str) -> str:
 
 
 def shared_flags_in(args: Sequence[str]) -> list[str]:
-    """Returns the flags among a role's args that its peers must share."""
-    return flags_in(args, " ".join(reserved.SHARED_FLAGS.values()))
+    """Returns the flags among a role's args that its peers must share.
+
+    The pairing key is made from these, and must not change. So a flag such as `-O3` counts as a value here.
+    """
+    return flags_in(args, " ".join(reserved.SHARED_FLAGS.values()), reserved.FLAG_NAME)
 
 
-def flags_in(args: Sequence[str], flags: str) -> list[str]:
+def flags_in(args: Sequence[str], flags: str, any_flag: str = f"{reserved.FLAG_NAME}|^-[A-Z]") -> list[str]:
     """Returns those of the flags that are among the args, each with the values that follow it."""
     found, is_wanted = [], False
     for item in args:
-        if re.search(reserved.FLAG_NAME, item):
+        if re.search(any_flag, item):
             is_wanted = _is_one_of(item, flags)
         found += [item] * is_wanted
     return found

@@ -28,6 +28,7 @@ from kvpush_operator.api.profiles import GPU_RESOURCE, NODE_GPUS, PROFILES, Back
 from kvpush_operator.api.rollout import Rollout
 
 # None of these admits "$(", which Kubernetes would expand, or a leading "-", which vLLM would read as a flag.
+MOST_ROUTERS = 64
 _PATH = r"(/[A-Za-z0-9_][-A-Za-z0-9_.+=@]*)*/?"
 _HUB_NAME = r"[A-Za-z0-9_][-A-Za-z0-9_.]*"
 MODEL_URI = rf"^(hf://{_HUB_NAME}(/{_HUB_NAME})?|s3://[a-z0-9][-a-z0-9.]+{_PATH}|pvc://{DNS_NAME}{_PATH})$"
@@ -263,7 +264,7 @@ class Cors(Part):
 
 
 class Router(Part):
-    replicas: Annotated[Int, Field(ge=0, le=64)] = 2
+    replicas: Annotated[Int, Field(ge=0, le=MOST_ROUTERS)] = 2
     """How many router pods."""
     service: RouterService = RouterService()
     """The Service in front of the routers. It has the resource's name."""
@@ -354,6 +355,11 @@ class Spec(Part):
         replicas = self.role(role).replicas
         return 0 if self.suspend else 1 if replicas is None else replicas
 
+    def fewest(self, role: Role) -> int:
+        """The engines that the role has at least while it serves. That is its count, unless it is autoscaled."""
+        scaling = self.role(role).autoscaling
+        return max(1, scaling.min_replicas) if scaling and not self.suspend else self.desired(role)
+
     @property
     def has_one_role(self) -> bool:
         """Whether it is unsplit on purpose."""
@@ -364,7 +370,10 @@ class Spec(Part):
         return PROFILES[self.hardware.profile]
 
     def profile_of(self, role: Role) -> Profile:
-        return PROFILES[self.role(role).hardware.profile or self.hardware.profile]
+        return PROFILES[self.profile_name_of(role)]
+
+    def profile_name_of(self, role: Role) -> ProfileName:
+        return self.role(role).hardware.profile or self.hardware.profile
 
     @property
     def backend(self) -> Backend:

@@ -8,5 +8,5 @@ Start at `autoscaler`. Every few seconds it is given what the routers and engine
 4. `counts` turns the needs into counts that do not flap, and that keep within the limits and the budget.
 
 No latency is measured and fed back. So a count never creeps up after an objective that it cannot reach, and nothing
-waits for an engine that has yet to start. `sleep` stops an idle model, and `moved_work` sums up the routers' choices.
+waits for an engine that has yet to start. `sleep` stops an idle model, and `measured` sums up the last minute.
 """

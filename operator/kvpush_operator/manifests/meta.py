@@ -11,10 +11,13 @@ MAX_PREFIX = 35
 
 
 def child_name(inference: Inference, *parts: str) -> str:
-    prefix = inference.name
-    if len(prefix) > MAX_PREFIX:
-        prefix = f"{prefix[: MAX_PREFIX - 6]}{hashlib.sha256(prefix.encode()).hexdigest()[:6]}"
-    return "-".join([prefix, *parts])
+    return "-".join([name_prefix(inference.name), *parts])
+
+
+def name_prefix(name: str) -> str:
+    """How the names of that resource's children begin."""
+    digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+    return name if len(name) <= MAX_PREFIX else name[: MAX_PREFIX - len(digest)] + digest
 
 
 def selector(inference: Inference, role: str) -> dict[str, str]:

@@ -164,6 +164,6 @@ def _short_wait_for_waking(spec: Spec) -> Iterator[Fault]:
 
 def _outage_on_every_edit(spec: Spec) -> Iterator[Fault]:
     surge, _ = resolve_limits(1, spec.rollout.max_surge, spec.rollout.max_unavailable)
-    if spec.router.fallback_policy == "Fail" and not surge and any(spec.desired(role) == 1 for role in Role):
+    if spec.router.fallback_policy == "Fail" and not surge and any(spec.fewest(role) == 1 for role in Role):
         why = "with Fail and a role of one engine, each rollout is an outage. Set rollout.maxSurge, or add an engine"
         yield ("spec", "router", "fallbackPolicy"), why

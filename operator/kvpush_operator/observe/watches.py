@@ -104,8 +104,7 @@ async def watch(
 
     for kind in watched:
         kopf.on.event(kind.api_version, kind.plural, id=kind.plural, param=kind, registry=registry)(on_event)
-        if selector := selectors(kind).get("labelSelector"):
-            settings.watching.label_selectors[kind.api_version, kind.plural] = selector
+        settings.watching.label_selectors[kind.api_version, kind.plural] = selectors(kind)["labelSelector"]
 
     @kopf.on.cleanup(registry=registry)
     async def limit_the_wait(**_: Any) -> None:

@@ -14,13 +14,13 @@ from kvpush_common.plan import (
     PlannedPair,
     in_milliseconds,
 )
+from kvpush_common.text import MOST_NAMED, first_few
 from kvpush_connector.pair_rules import PEER_SLOTS, WORN_PEER_SLOTS
 from kvpush_operator.api.spec import PairingPolicy
 from kvpush_operator.engines import Endpoint
 from kvpush_operator.pairing.pool import Pair
 
 FABRIC_FAULTS = ("BandwidthLow", "PeerSlotsLow")
-MOST_NAMED = 3
 TO_RECOVER = 1.5  # times the bandwidth floor, so that noise around the floor causes no Events
 TO_SHOW_BANDWIDTH = 3  # times its fixed cost, that a push must spend on its bytes
 
@@ -89,7 +89,7 @@ def explain(old: Plan, new: Plan) -> str:
 def _describe(pair: Pair, before: PlannedPair, after: PlannedPair, plan: Plan) -> str:
     figures = [f"weight {before.weight:.2f} to {after.weight:.2f}"]
     if after.state not in BROKEN_STATES and after.seconds_per_token:
-        seconds = (after.fixed_seconds or 0) + after.seconds_per_token * plan.typical_tokens
+        seconds = after.seconds(plan.typical_tokens)
         usual = (plan.seconds_per_token or 0) * plan.typical_tokens
         tokens = f"{plan.typical_tokens:.0f} tokens"
         figures.insert(0, f"{in_milliseconds(seconds)} for {tokens}, usually {in_milliseconds(usual)}")
@@ -126,6 +126,4 @@ def _bandwidth(bytes_per_second: float) -> str:
 
 
 def _some(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    more = f" and {len(ordered) - MOST_NAMED} more" if len(ordered) > MOST_NAMED else ""
-    return ", ".join(ordered[:MOST_NAMED]) + more
+    return first_few(sorted(names))

@@ -58,7 +58,7 @@ class Publisher:
         """Whether the published figures lack a pair that is now measured, or are far from the fresh ones."""
         waited, drifts = now - self._published_at, [0.0]
         for pair, fresh in pairs.items():
-            old, new = _seconds(self.pairs[pair], history.typical_tokens), _seconds(fresh, history.typical_tokens)
+            old, new = self.pairs[pair].seconds(history.typical_tokens), fresh.seconds(history.typical_tokens)
             if new and not old and waited >= FIRST_FIGURES_SECONDS:
                 return True
             drifts += [abs(math.log(new / old))] if new and old else []
@@ -71,7 +71,3 @@ def _decisions(pairs: Mapping[Pair, PlannedPair]) -> dict[Pair, tuple[float, Pai
 
 def _unhealthy(pairs: Mapping[Pair, PlannedPair]) -> set[tuple[Pair, PairState]]:
     return {(pair, planned.state) for pair, planned in pairs.items() if planned.state is not PairState.OK}
-
-
-def _seconds(pair: PlannedPair, tokens: float) -> float:
-    return (pair.fixed_seconds or 0) + (pair.seconds_per_token or 0) * tokens

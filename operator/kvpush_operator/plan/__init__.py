@@ -1,7 +1,7 @@
 """Decides what to do about a resource, and what to say about it. It does no I/O. The pairing plan is in `pairing`.
 
 Start at `planner`, whose `plan` turns `inputs` into `actions`.
-- `pod_removal` alone removes a pod directly, on the word of `reachability`, `gang_scheduling` or `repairs`.
+- `pod_removal` alone removes a serving pod directly, on the word of `reachability`, `gang_scheduling` or `repairs`.
 - `pod_upkeep` patches pods.
 - `children` writes what the spec asks for, and its `_next_sets` begins a rollout. `rollout` gives each further step,
   `preemption` may hold a failing revision at zero, and `budgets` says what a drain must leave. Those stop pods only by

@@ -1,7 +1,7 @@
 """Tells each engine's pods which adapters to have, and sums up what the engines say of them."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import mode
 
 from kvpush_common import kinds, labels
 from kvpush_common.text import plain_text
@@ -84,4 +84,4 @@ def _status(spec: Spec, observed: Observed, adapter: Adapter) -> AdapterStatus:
 
 
 def _most_common(values: list[str | None]) -> str | None:
-    return Counter(values).most_common(1)[0][0] if values else None
+    return mode(values) if values else None

@@ -1,4 +1,4 @@
-"""Every pod that the operator itself removes is removed here, for one of three causes.
+"""Every engine's or router's pod that the operator itself removes is removed here, for one of three causes.
 
 1. It is **lost** with its node. See `reachability`.
 2. Its engine has only some of its nodes, and **gives them up** to another. See `gang_scheduling`.

@@ -1,7 +1,8 @@
 """Explains why a pod is not running, and what to do about it, from what Kubernetes reports.
 
 It follows a pod's life and stops at the first stage that is stuck: the pod is refused, it cannot be scheduled, a
-container cannot start, or a container keeps exiting. A single crash may heal by itself, so it is left to `restarts`.
+container cannot start, or a container keeps exiting. A single crash may heal by itself, so it is left to
+`restart_history`.
 
 A problem does more than fill the status: one that lasts can change a disruption budget. See `budgets`.
 """
@@ -153,7 +154,7 @@ def _unscheduled(pod: Pod) -> Problem | None:
 
 
 def _unstarted(pod: Pod, observed: Observed) -> Problem | None:
-    containers = [*pod.status.init_container_statuses, *pod.status.container_statuses]
+    containers = pod.all_statuses
     for container in containers:
         if not container.ready and (problem := _cannot_start(container) or _crashed(container, pod)):
             return problem

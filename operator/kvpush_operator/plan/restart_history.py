@@ -44,7 +44,7 @@ def describe(restart: Restart) -> str:
 def ongoing_crash(observed: Observed) -> Problem | None:
     """Finds a pod that has crashed, and has not been ready since. A second crash is one of `problems`."""
     for pod in sorted(observed.pods, key=lambda pod: pod.name):
-        containers = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+        containers = pod.all_statuses
         is_down = any(not each.ready and not each.started for each in containers)
         if is_down and (crashes := crashes_in([pod])):
             logs = f"kubectl logs -n {pod.metadata.namespace} {pod.name} --previous"

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -84,11 +85,8 @@ async def serving(port: int, metrics: Collector, stalled: Callable[[], str | Non
         problem = stalled()
         return web.json_response({"problem": problem}, status=503 if problem else 200)
 
-    async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
     app = web.Application()
-    app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+    app.add_routes([web.get("/health", health), web.get("/metrics", make_aiohttp_handler(registry))])
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     try:

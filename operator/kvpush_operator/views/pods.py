@@ -152,13 +152,17 @@ class Pod(Object, frozen=True):
     @property
     def is_loading(self) -> bool:
         """Whether a container runs and is not ready yet. Whatever ended its last run may have been cured."""
-        containers = (*self.status.init_container_statuses, *self.status.container_statuses)
-        return any(each.state.running and not each.ready for each in containers)
+        return any(each.state.running and not each.ready for each in self.all_statuses)
+
+    @property
+    def all_statuses(self) -> tuple[ContainerStatus, ...]:
+        """Those of its init containers, and then of its others."""
+        return (*self.status.init_container_statuses, *self.status.container_statuses)
 
     @property
     def has_started(self) -> bool:
         """Whether its vLLM has passed the startup probe. It may have stopped being ready since."""
-        return any(each.name == ENGINE_CONTAINER and each.started for each in self.status.container_statuses)
+        return bool((own := self.engine_container) and own.started)
 
     @property
     def engine_container(self) -> ContainerStatus | None:
@@ -186,16 +190,20 @@ class Pod(Object, frozen=True):
     @property
     def loading_since(self) -> str | None:
         """When its vLLM began, if that is starting for the first time."""
-        own = (each for each in self.status.container_statuses if each.name == ENGINE_CONTAINER)
-        first = (each.state.running for each in own if not (each.started or each.restart_count or self.is_terminating))
-        return next((running.started_at for running in first if running), None)
+        if (own := self.engine_container) is None or own.started or own.restart_count or self.is_terminating:
+            return None
+        return own.state.running.started_at if own.state.running else None
 
     @property
-    def url(self) -> str | None:
+    def http_port(self) -> int:
         """Where it speaks plain HTTP."""
         ports = (port.name for each in self.spec.containers if each.name == ROUTER_CONTAINER for port in each.ports)
         has_tls = self.is_router and labels.HTTPS_PORT_NAME in ports
-        return self.url_at(labels.MONITORING_PORT if has_tls else labels.HTTP_PORT)
+        return labels.MONITORING_PORT if has_tls else labels.HTTP_PORT
+
+    @property
+    def url(self) -> str | None:
+        return self.url_at(self.http_port)
 
     def url_at(self, port: int) -> str | None:
         return None if self.status.pod_ip is None else http_url(self.status.pod_ip, port)

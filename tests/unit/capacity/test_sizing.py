@@ -83,6 +83,7 @@ def test_decode_has_no_more_ranks_than_prefill_and_the_kv_heads():
     shape = shape_of("Qwen3-235B-A22B-Instruct-2507-FP8")
     pairs = [can_pair(replace(KIND, tensor=p), replace(KIND, tensor=d), shape) for p, d in ((2, 4), (4, 8), (8, 8))]
     assert pairs == [True, False, True]
+    assert not can_pair(replace(KIND, tensor=4), replace(KIND, tensor=3), shape)  # since one must divide the other
 
 
 def test_running_engines_give_their_own_step_times_and_correct_the_other_sizes():

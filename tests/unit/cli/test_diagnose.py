@@ -70,3 +70,10 @@ def test_the_command_of_a_container_that_is_not_ours_is_left_out():
     assert "bob" not in str(
         redacted_files(Collection({"resource.yaml": resource(engine={"podTemplate": {"spec": pod}})}))
     )
+
+
+def test_a_revisions_spec_is_cleaned_too_and_a_label_of_that_name_is_only_text():
+    revision = {"spec": json.dumps({"engine": {"args": ["--hf-token=hunter2hunter2", "--seed=7"]}})}
+    manifest = {"metadata": {"labels": {"spec": "large"}}, "status": {"revisions": [revision]}}
+    text = redacted_files(Collection({"resource.yaml": manifest}))["resource.yaml"]
+    assert "hunter2" not in text and "--seed=7" in text and "spec: large" in text

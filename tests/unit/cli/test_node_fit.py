@@ -2,7 +2,7 @@ import pytest
 
 from kvpush_cli.doctor import node_fit
 from kvpush_cli.doctor.needs import Needs
-from kvpush_common.node_rules import tolerates
+from kvpush_common.node_rules import selects, tolerates
 from kvpush_operator.api.resource import read_inference
 from tests.support.resources import resource
 
@@ -30,3 +30,8 @@ def test_a_toleration_may_compare_numbers(operator, tolerated):
     pod = {"tolerations": [{"key": "sla", "operator": operator, "value": "5"}]}
     taints = [{"key": "sla", "value": value, "effect": "NoSchedule"} for value in ("1", "5", "9", "high")]
     assert [taint["value"] for taint in taints if tolerates(pod, taint)] == tolerated
+
+
+@pytest.mark.parametrize(("labels", "is_selected"), [({"gpu": ""}, True), ({}, False), ({"gpu": "yes"}, False)])
+def test_a_selector_with_an_empty_value_needs_that_label(labels, is_selected):
+    assert selects({"nodeSelector": {"gpu": ""}}, {"metadata": {"labels": labels}}) == is_selected

@@ -95,6 +95,8 @@ def engine(**fields):
 
 
 TEMPLATE = "spec.engine.podTemplate.spec"
+FOUR_OR_MORE = {"autoscaling": {"minReplicas": 4, "maxReplicas": 8}}
+OBJECTIVES = {"objectives": {"timeToFirstTokenMilliseconds": 2000, "timePerOutputTokenMilliseconds": 40}}
 CLAIM = pod(
     resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}],
     containers=[{"name": "vllm", "resources": {"claims": [{"name": "gpu"}]}}],
@@ -132,6 +134,8 @@ NO_GPU = {"resources": {"limits": {"nvidia.com/gpu": 0}}}
             "warning: spec.decode.resources.limits.nvidia.com/gpu: 3 of 4",
         ),
         ({"engine": CLAIM}, f"warning: {TEMPLATE}.containers[0].resources.claims"),
+        ({"router": {"fallbackPolicy": "Fail"}}, "warning: spec.router.fallbackPolicy"),
+        ({"router": {"fallbackPolicy": "Fail"}, "prefill": FOUR_OR_MORE, "decode": FOUR_OR_MORE, **OBJECTIVES}, ""),
         ({"engine": CLAIM, "prefill": NO_GPU, "decode": NO_GPU}, ""),
         ({"engine": engine(securityContext={"privileged": True})}, ""),
         ({"engine": {"args": [["--seed"]]}}, "error: spec.engine.args[0]: must be a string\n"),

@@ -1,5 +1,7 @@
 import pytest
 
+from kvpush_connector.contract import PREFLIGHT_VARIABLE
+from kvpush_connector.internal_key import KEY_FILE_VARIABLE
 from kvpush_operator.api import reserved
 from kvpush_operator.api.resource import InvalidResource, read_inference
 from tests.support.resources import children, engine_pod, resource
@@ -27,6 +29,7 @@ def test_every_variable_that_tells_an_engine_who_it_is_is_reserved():
         variable["name"]
         for variable in engine_pod(prefill={"parallelism": {"tensor": 16}})["spec"]["containers"][0]["env"]
     }
+    ours |= {PREFLIGHT_VARIABLE, KEY_FILE_VARIABLE}  # which only some pods have
     assert {name for name in ours if name.startswith(("KVPUSH", "VLLM"))} == set(
         reserved.OWNED_VARIABLES["kvpush sets this variable"].split()
     )

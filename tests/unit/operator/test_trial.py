@@ -119,7 +119,10 @@ async def test_a_user_can_overrule_a_check(check):
     assert not any(mark(cluster, labels.UNVERIFIED_PREFIX, each) for each in cluster.observed.engines)
 
 
-@pytest.mark.parametrize(("flags", "is_checked"), [(["--max-logprobs", "0"], False), (["--max-logprobs=10"], True)])
+@pytest.mark.parametrize(
+    ("flags", "is_checked"),
+    [(["--max-logprobs", "0"], False), (["--max-logprobs=0", "-O3"], False), (["--max-logprobs=10"], True)],
+)
 async def test_engines_that_hide_their_log_probabilities_are_not_refused_for_that(flags, is_checked):
     cluster = await serving()
     cluster.edit(spec(FAULTS[Check.HANDOFF], *flags))
