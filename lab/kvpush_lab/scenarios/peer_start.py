@@ -8,11 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import aiohttp
 
+from kvpush_capacity.bench.clients import cpu_seconds
 from kvpush_common.labels import HTTP_PORT
 from kvpush_connector.contract import FILES_PORT, Role
 from kvpush_connector.files.listing import FILE_ROUTE, WEIGHTS_ROUTE
@@ -56,7 +58,12 @@ class Story:
         self._expected = self._chat(self._pod(Role.DECODE)).answer.text
 
     def tell(self) -> None:
-        self.figures["peers_tpot_while_copying"] = self._slowdown_of_a_peer()
+        with step("Time a peer's streams while its weights are copied, and then while another pod's are"):
+            timed, other = self._pod(Role.DECODE), self._pod(Role.PREFILL)
+            slowdown, cost, gigabytes_per_second = self._copy_beside_streams(timed, timed)
+            self.figures |= {"peers_tpot_while_copying": slowdown, "senders_cpu_seconds_per_gb": cost}
+            self.figures["copied_gb_per_second"] = gigabytes_per_second
+            self.figures["bystanders_tpot_while_copying"] = self._copy_beside_streams(other, timed)[0]
         with step("Start an engine from its peers"):
             self._start_one("")
         with step("Start one while the peer that it copies from is killed"):
@@ -101,14 +108,17 @@ class Story:
             self.figures["percent_at_the_kill"] = round(100 * (_sent_bytes(sender) - before[sender]) / self._size)
             sender.signal(signal.SIGKILL)
 
-    def _slowdown_of_a_peer(self) -> float:
-        """Times one engine's streams, in turn with and without the lab reading its weights as fast as it can."""
-        peer, is_copying = self._pod(Role.DECODE), threading.Event()
-        files = f"http://{peer.address}:{FILES_PORT}"
+    def _copy_beside_streams(self, sender: Pod, timed: Pod) -> tuple[float, float, float]:
+        """Times one engine's streams, in turn with and without the lab reading a pod's weights as fast as it can.
+
+        Returns the ratio of their TPOT, the file server's CPU seconds for a gigabyte, and the gigabytes a second.
+        """
+        files, is_copying = f"http://{sender.address}:{FILES_PORT}", threading.Event()
+        deploy.pod_urls(self._kubectl, NAME, Role.PREFILL)  # for the key
         client.request_json(f"{files}{WEIGHTS_ROUTE}?repository={REAL_MODEL}&commit={COMMIT}")
 
         def copy() -> None:
-            # A real copier is on another node, and takes none of the peer's CPU.
+            # A real copier is on another node. This one shares the engines' cores, so it gives way where it can.
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), LOWEST_PRIORITY)
             buffer = bytearray(2**20)
             while is_copying.is_set():
@@ -116,16 +126,18 @@ class Story:
                     while is_copying.is_set() and response.readinto(buffer):
                         pass
 
-        ratios = []
-        with step("Time a peer's streams while its weights are copied"):
-            for _ in range(5):
-                quiet = median(self._chat(peer).gaps)
-                is_copying.set()
-                (thread := threading.Thread(target=copy)).start()
-                ratios.append(median(self._chat(peer).gaps) / quiet)
-                is_copying.clear()
-                thread.join()
-        return round(median(ratios), 2)
+        servers = [pid for pid in sender.processes() if b"files.server" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        ratios, seconds, sent, used = [], 0.0, _sent_bytes(sender), sum(map(cpu_seconds, servers))
+        for _ in range(5):
+            quiet, began = median(self._chat(timed).gaps), time.monotonic()
+            is_copying.set()
+            (thread := threading.Thread(target=copy)).start()
+            ratios.append(median(self._chat(timed).gaps) / quiet)
+            is_copying.clear()
+            thread.join()
+            seconds += time.monotonic() - began
+        gigabytes, used = (_sent_bytes(sender) - sent) / 1e9, sum(map(cpu_seconds, servers)) - used
+        return round(median(ratios), 2), round(used / gigabytes, 2), round(gigabytes / seconds, 1)
 
     def _chat(self, pod: Pod) -> Exchange:
         async def ask() -> Exchange:
