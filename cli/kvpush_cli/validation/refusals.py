@@ -10,6 +10,7 @@ from kvpush_common.kinds import Manifest
 from kvpush_connector.contract import Role
 from kvpush_operator.api.resource import Inference
 from kvpush_operator.manifests.built_pods import BuiltPod, Fault, Path, build_pods, templates_of
+from kvpush_operator.manifests.pods import PROBES
 
 TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 
@@ -63,7 +64,7 @@ def _pod(pod: BuiltPod) -> Iterator[Fault]:
     for n, port in enumerate(ports):
         if port.get("name") == labels.HTTP_PORT_NAME and port.get("protocol", "TCP") != "TCP":
             yield ("spec", "containers", 0, "ports", n, "protocol"), "must be TCP, since requests come to this port"
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+    for probe in PROBES:
         for action in ("httpGet", "tcpSocket"):
             name = pod.container[probe].get(action, {}).get("port")
             if isinstance(name, str) and all(port.get("name") != name for port in ports):

@@ -185,7 +185,8 @@ class Peers:
         return None
 
     def _get(self, address: str, target: str, seconds: float, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
-        pool = self._pools.setdefault(address, urllib3.HTTPConnectionPool(address, self._port, maxsize=COPIERS))
+        if (pool := self._pools.get(address)) is None:  # only one thread makes the first call to a peer
+            pool = self._pools[address] = urllib3.HTTPConnectionPool(address, self._port, maxsize=COPIERS)
         headers = headers | (key.headers_for(address) if (key := engines_key()) else {})
         timeout = urllib3.Timeout(connect=CONNECT_SECONDS, read=seconds)
         return pool.request("GET", target, headers=headers, timeout=timeout, retries=False, preload_content=False)

@@ -17,10 +17,9 @@ from kvpush_operator.api.spec import Spec
 from kvpush_operator.manifests.built_pods import BuiltPod, Fault, build_pods
 from kvpush_operator.manifests.groups import GROUP_PORT_NAME
 from kvpush_operator.manifests.idle_settings import find_idle_settings
-from kvpush_operator.manifests.pods import PRE_STOP_SECONDS
+from kvpush_operator.manifests.pods import PRE_STOP_SECONDS, PROBES
 
 LOST_NODE_TAINT = {"key": "node.kubernetes.io/unreachable", "effect": "NoSchedule"}
-PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 PROBE_PATHS = ("/health", "/ready", "/ping", "/metrics", "/v1/models", "/version", ALIVE_ROUTE)
 SCHEME_ANNOTATION = "service.beta.kubernetes.io/aws-load-balancer-scheme"
 

@@ -5,6 +5,7 @@ from kvpush_common.kinds import Manifest
 from kvpush_operator.api.spec import SecretKeyRef
 
 # How long a stopping pod goes on taking requests, while the news of it reaches those who send them.
+PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 PRE_STOP_SECONDS = 3
 PRE_STOP = {"preStop": {"sleep": {"seconds": PRE_STOP_SECONDS}}}
 HTTP_CONTAINER_PORT = {"name": labels.HTTP_PORT_NAME, "containerPort": labels.HTTP_PORT}

@@ -13,7 +13,7 @@ from kvpush_operator.views.workloads import Pins
 
 LONGEST_SECONDS = 3600  # with the pull of its image
 RESOURCES = {"requests": {"cpu": "500m", "memory": "2Gi"}, "limits": {"memory": "8Gi"}}
-ONLY_FOR_SERVING = ("ports", "startupProbe", "readinessProbe", "livenessProbe", "lifecycle")
+ONLY_FOR_SERVING = ("ports", *pods.PROBES, "lifecycle")
 
 
 def preflight_label(number: int, role: Role) -> str:
