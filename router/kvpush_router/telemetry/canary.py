@@ -32,13 +32,18 @@ class CanaryMeter:
                 self._failed.add(session)
             return
         cached = record.cache_use.reused + record.cache_use.moved if record.cache_use else 0
-        _add(sample.ttft, tokens.prompt - cached, first_token_seconds)
+        # A first token waits for the new tokens, and each of those takes longer in a longer context.
+        _add(sample.ttft, 100 * _size(tokens.prompt) + _size(tokens.prompt - cached), first_token_seconds)
         if tokens.answer >= FEWEST_TOKENS:
             seconds = timeline.ended_at - timeline.began_at - first_token_seconds
-            _add(sample.tpot, tokens.prompt, seconds / (tokens.answer - 1))
+            _add(sample.tpot, _size(tokens.prompt), seconds / (tokens.answer - 1))
 
 
-def _add(by_size: dict[int, Moments], tokens: int, seconds: float) -> None:
+def _size(tokens: int) -> int:
     """Each class of size is twice the last."""
+    return max(tokens, 64).bit_length()
+
+
+def _add(by_size: dict[int, Moments], size: int, seconds: float) -> None:
     logarithm = math.log(max(seconds, 1e-6))
-    by_size.setdefault(max(tokens, 64).bit_length(), Moments()).add(Moments(1, logarithm, logarithm**2))
+    by_size.setdefault(size, Moments()).add(Moments(1, logarithm, logarithm**2))

@@ -6,7 +6,7 @@ import pytest
 
 from kvpush_operator.plan.canary import judge_canary
 from kvpush_router.telemetry.canary import CanaryMeter
-from kvpush_router.telemetry.record import Origin, Record, Side, Tokens
+from kvpush_router.telemetry.record import CacheUse, Origin, Record, Side, Tokens
 from kvpush_router.telemetry.timeline import Timeline
 
 SIZES = (100, 1000, 10_000, 100_000)
@@ -53,3 +53,20 @@ def decide(seed, slowdown=1.0, error_rates=(0.01, 0.01), new_sizes=SIZES, one_ba
 )
 def test_it_tells_a_worse_revision_from_noise_and_from_other_traffic(how, expected):
     assert {decide(seed, **how) for seed in range(10)} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("new_contexts", "slowdown", "reason"), [(SIZES[1:3], 2, "Slower"), (SIZES[-1:], 1, "")], ids=str
+)
+def test_a_turn_is_compared_with_turns_that_have_as_much_cached(new_contexts, slowdown, reason):
+    """A short turn's first token takes several times as long after 100,000 tokens as after a few."""
+    chance, meter = random.Random(0), CanaryMeter()
+    meter.follow("2-10")
+    for is_new in (False,) * 3000 + (True,) * 300:
+        context = chance.choice(new_contexts if is_new else SIZES[1:])
+        ttft = (slowdown if is_new else 1) * (0.02 + context * 8e-7) * chance.lognormvariate(0, 0.3)
+        record = Record("", "", Timeline(0, ended_at=ttft + 2), None, tokens=Tokens(context + 100, 100))
+        record.cache_use = CacheUse(reused=context, moved=0, recomputed=0)
+        meter.count(record, Side("2-10", is_new), ttft)
+    verdict = judge_canary([meter.report.new], [meter.report.old], True)
+    assert (verdict.has_passed, verdict.reason) == (not reason, reason)
