@@ -1,6 +1,7 @@
 """Adds, replaces and removes a LoRA adapter under load, and holds each answer against one engine that has both."""
 
 import asyncio
+import json
 import math
 import random
 import signal
@@ -19,11 +20,12 @@ from kvpush_lab.progress import step
 from kvpush_lab.scenarios.apis import Api
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import Exchange, background_load, stream
-from kvpush_lab.scenarios.stage import count_failures, deployed
+from kvpush_lab.scenarios.stage import count_failures, deployed, with_tenants
 from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import process_stack
 
 NAME, TUNED = "adapters", "tuned"
+TENANTS = ("search", "support")
 OLD, NEW = "adapter", "adapter-retrained"
 BAD = {"misshapen": "adapter-of-another-model", "absent": "no-such-folder"}
 PROMPTS = 12  # few, so that new weights meet every prompt that the old ones have left in the caches
@@ -46,7 +48,8 @@ class Story:
 
     def next_request(self) -> Exchange:
         prompt, fields = self._chance.choice(self._prompts), {"model": self._chance.choice(self._models)}
-        return Exchange(prompt, self._chance.choice((8, 40)), Api.CHAT, fields=fields | {"ignore_eos": True})
+        tokens = self._chance.choice((8, 40))
+        return Exchange(prompt, tokens, Api.CHAT, fields=fields | {"ignore_eos": True}, headers=self._key())
 
     def tell(self, ended: list[Exchange]) -> None:
         def serve_a_while() -> None:
@@ -70,7 +73,7 @@ class Story:
             serve_a_while()
             self._set({})
             wait_until(lambda: not self._listed(), "it to be unlisted", 30)
-            gone = Exchange(self._prompts[0], 1, Api.CHAT, fields={"model": TUNED})
+            gone = Exchange(self._prompts[0], 1, Api.CHAT, fields={"model": TUNED}, headers=self._key())
             self.figures["status_once_removed"] = asyncio.run(_ask_all(self._url, [gone]))[0].status
         stopped = len(before - deploy.engine_containers(self._kubectl, NAME))
         self.figures["engines_restarted"] = stopped - self.figures["engines_killed"]
@@ -97,7 +100,11 @@ class Story:
         return {each["name"]: each for each in self._kubectl.get("di", NAME)["status"].get("adapters", ())}
 
     def _listed(self) -> set[str]:
-        return {each["id"] for each in client.request_json(f"{self._url}/v1/models")["data"]} - {self._models[0]}
+        with client.request(f"{self._url}/v1/models", headers=self._key()) as response:
+            return {each["id"] for each in json.load(response)["data"]} - {self._models[0]}
+
+    def _key(self) -> dict[str, str]:
+        return {"X-Api-Key": self._chance.choice(TENANTS)}
 
     def _check_list(self, *expected: str) -> None:
         self.figures["wrongly_listed"] += len(self._listed() ^ set(expected))
@@ -134,7 +141,7 @@ def _judge(exchanges: list[Exchange], replaced_at: float) -> Counter[str]:
 def adapters(kubectl: Kubectl) -> Verdict:
     # Fixed roles, since a tiny model gains nothing from a split, and the handoffs are what could go wrong.
     resource = deploy.always_split(deploy.lab_resource(NAME, Model.DENSE, ["--enable-lora"], decode={"replicas": 2}))
-    with deployed(kubectl, resource) as url:
+    with deployed(kubectl, with_tenants(kubectl, resource, TENANTS)) as url:
         story = Story(kubectl, url)
         with background_load(url, story.next_request, clients=4) as exchanges:
             story.tell(exchanges)

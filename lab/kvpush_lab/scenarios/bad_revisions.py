@@ -1,4 +1,4 @@
-"""Applies bad revisions and good ones to a 2P2D deployment that has no spare GPU, under checked load.
+"""Applies bad revisions and good ones to a 2P2D deployment that has no spare GPU, under two tenants' checked load.
 
 It only applies each, and then runs `kvpush rollout status`. Whatever else happens is the operator's doing.
 """
@@ -21,12 +21,12 @@ from kvpush_lab.fetch.models import PACED_CONFIG
 from kvpush_lab.processes import run, wait_until
 from kvpush_lab.progress import console, step
 from kvpush_lab.scenarios.apis import Api
-from kvpush_lab.scenarios.chaos_load import WORDS
+from kvpush_lab.scenarios.chaos_load import WORDS, ChaosLoad
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import Exchange, background_load
 from kvpush_lab.scenarios.reference import count_wrong_answers
 from kvpush_lab.scenarios.rollout import HALF_A_NODE
-from kvpush_lab.scenarios.stage import count_failures, deployed
+from kvpush_lab.scenarios.stage import count_failures, deployed, with_tenants
 from kvpush_lab.scenarios.verdict import Verdict
 from kvpush_lab.stack import KVPUSH
 from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
@@ -34,6 +34,7 @@ from kvpush_operator.manifests.installation import DEFAULT_NAMESPACE
 NAME, MODEL = "revisions", Model.PACED_LONG
 LONGEST_SECONDS = 600
 CANARY = {"percent": 50, "seconds": 20}
+TENANTS = ("chat", "agents")
 PROMISES = (
     *("engines_stopped_by_preflight_faults", "wrong_answers", "failed_requests", "manual_steps"),
     *("good_revisions_refused", "spec_writes", "bad_revisions_accepted", "wrong_causes"),
@@ -155,6 +156,7 @@ class Story:
 def bad_revisions(kubectl: Kubectl) -> Verdict:
     two, zone = HALF_A_NODE | {"replicas": 2}, {"zone": "us-west-2a"}
     good = deploy.lab_resource(NAME, MODEL, prefill=two, decode=two, placement=zone, rollout={"canary": CANARY})
+    good = with_tenants(kubectl, good, TENANTS)
     with deployed(kubectl, good) as url, background_load(url, _requests(), clients=6) as exchanges:
         story = Story(kubectl, good)
         story.tell()
@@ -171,10 +173,12 @@ def bad_revisions(kubectl: Kubectl) -> Verdict:
 
 
 def _requests() -> Callable[[], Exchange]:
-    chance = random.Random(1)
+    """One tenant's prompts are all new, and the other's are the turns of sessions."""
+    chance, sessions = random.Random(1), ChaosLoad()
 
     def chat() -> Exchange:
-        prompt = " ".join(chance.choices(WORDS, k=chance.choice((100, 700, 1500))))
-        return Exchange(prompt, chance.choice((16, 32, 64)), Api.CHAT)
+        tenant, prompt = chance.choice(TENANTS), " ".join(chance.choices(WORDS, k=chance.choice((100, 700, 1500))))
+        fields = {"messages": sessions.next_turn()} if tenant == "agents" else {}
+        return Exchange(prompt, chance.choice((16, 32, 64)), Api.CHAT, fields=fields, headers={"X-Api-Key": tenant})
 
     return chat

@@ -43,7 +43,7 @@ class ChaosLoad:
         if chance.random() < MALFORMED_SHARE:
             exchange = Exchange(prompt, tokens, Api.CHAT, is_streamed, chance.choice(FLAWS))
         elif chance.random() < SESSION_SHARE:
-            exchange = Exchange("", tokens, Api.CHAT, is_streamed, fields={"messages": self._next_turn()})
+            exchange = Exchange("", tokens, Api.CHAT, is_streamed, fields={"messages": self.next_turn()})
         else:
             exchange = Exchange(prompt, tokens, chance.choice(list(Api)), is_streamed)
             self.splittable += [exchange] if new_words >= SPLITTABLE_WORDS else []
@@ -55,7 +55,7 @@ class ChaosLoad:
         prompt = self._chance.choice(self._prefixes) + self._words(self._chance.choice((SPLITTABLE_WORDS, 1100, 2000)))
         return Exchange(prompt, self._chance.choice((4, 16, 32, LONG_ANSWER_TOKENS)), Api.CHAT)
 
-    def _next_turn(self) -> list[Json]:
+    def next_turn(self) -> list[Json]:
         """The answers in a session's history are made up, so that a turn need not wait for the one before it."""
         messages = self._chance.choice(self._sessions)
         if len(messages) > 2 * TURNS:

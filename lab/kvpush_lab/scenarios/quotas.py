@@ -5,7 +5,6 @@ is on. A router is killed in the third minute, and its successor must learn what
 """
 
 import asyncio
-import base64
 import itertools
 import random
 import signal
@@ -23,7 +22,7 @@ from kvpush_lab.scenarios.apis import Api
 from kvpush_lab.scenarios.chaos_load import WORDS
 from kvpush_lab.scenarios.faults import Pod
 from kvpush_lab.scenarios.load import End, Exchange, stream
-from kvpush_lab.scenarios.stage import count_failures, deployed
+from kvpush_lab.scenarios.stage import count_failures, deployed, with_tenants
 from kvpush_lab.scenarios.verdict import Verdict
 
 NAME, MINUTES, KILL_SECONDS = "quotas", 4, 150
@@ -39,12 +38,11 @@ INVARIANTS = {
 
 
 def quotas(kubectl: Kubectl) -> Verdict:
-    keys = {name: base64.b64encode(name.encode()).decode() for name in RATES}
-    kubectl.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": NAME}, "data": keys})
     tenants = [{"name": name, "tokensPerMinute": TOKENS_PER_MINUTE} for name in (ONE, BOTH, MODEST)]
     tenants.append({"name": PARALLEL, "maxConcurrentRequests": CONCURRENT_REQUESTS})
-    router, role = {"tenantKeysSecretRef": {"name": NAME}, "tenants": tenants}, {"autoscaling": {"maxReplicas": 2}}
-    with deployed(kubectl, deploy.lab_resource(NAME, MODEL, ENGINE_FLAGS, router=router, prefill=role, decode=role)):
+    role = {"autoscaling": {"maxReplicas": 2}}
+    resource = deploy.lab_resource(NAME, MODEL, ENGINE_FLAGS, router={"tenants": tenants}, prefill=role, decode=role)
+    with deployed(kubectl, with_tenants(kubectl, resource, RATES)):
         routers = deploy.pod_urls(kubectl, NAME, labels.ROUTER_ROLE)
         with step(f"Flood for {MINUTES} minutes, and kill a router"):
             began = time.monotonic()

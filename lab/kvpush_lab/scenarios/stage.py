@@ -32,6 +32,14 @@ def lab_cluster(release: str | None = None, has_small_nodes: bool = False) -> It
         yield kubectl
 
 
+def with_tenants(kubectl: Kubectl, resource: Manifest, tenants: Iterable[str]) -> Manifest:
+    """Makes the Secret of those tenants' keys, and names it in the resource. Each one's key is its name."""
+    name, keys = resource["metadata"]["name"], {tenant: tenant for tenant in tenants}
+    kubectl.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": keys})
+    resource["spec"].setdefault("router", {})["tenantKeysSecretRef"] = {"name": name}
+    return resource
+
+
 @contextmanager
 def deployed(kubectl: Kubectl, resource: Manifest) -> Iterator[str]:
     """Applies a resource, and yields its Service's URL once it serves."""
