@@ -27,6 +27,8 @@ def error_json(status: int, message: str) -> bytes:
 
 def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
     headers = HEADERS.get(status, {}) | (headers or {})
+    if headers.get("X-Should-Retry") == "false":  # clients that do not know that header go by this one
+        headers.pop("Retry-After", None)
     return web.Response(
         status=status, body=error_json(status, message), content_type="application/json", headers=headers
     )

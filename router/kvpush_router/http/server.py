@@ -27,6 +27,7 @@ from kvpush_router.http.limits.loop_budget import LoopBudget
 from kvpush_router.http.limits.parser import Parser
 from kvpush_router.http.limits.upload import receive_body
 from kvpush_router.http.reply import ClientGone, Reply
+from kvpush_router.http.trailing_slash import redirect_without_slash
 from kvpush_router.request.attempt import Context
 from kvpush_router.request.generation import Generation
 from kvpush_router.request.model_lists import ModelLists
@@ -185,10 +186,8 @@ class Server:
         path = http.rel_url.raw_path
         if allowed := [route.method for route in ROUTES if route.matches(path)]:
             return error_response(405, f"This route takes {allowed[0]}.", {"Allow": allowed[0]})
-        if any(route.matches(path.rstrip("/")) for route in ROUTES):
-            location = http.rel_url.with_path(http.path.rstrip("/")).with_query(http.query)  # quoted anew
-            to_root = "/".join([".."] * (path.count("/") - 1))  # so that a prefix which a gateway strips is kept
-            return web.Response(status=307, headers={"Location": f"{to_root}{location}"})
+        if (redirect := redirect_without_slash(http)) is not None:
+            return redirect
         return error_response(404, f"The router does not serve this route. {WITHHELD.get(path, '')}".strip())
 
     async def _add_cors_headers(self, http: web.Request, response: web.StreamResponse) -> None:

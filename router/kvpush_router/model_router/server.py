@@ -23,6 +23,7 @@ from kvpush_router.http.limits.loop_budget import LoopBudget
 from kvpush_router.http.limits.parser import Parser
 from kvpush_router.http.limits.upload import LARGE_BYTES, receive_body
 from kvpush_router.http.listening import listen, server_of
+from kvpush_router.http.trailing_slash import redirect_without_slash
 from kvpush_router.model_router.forwarding import UNREACHABLE, Body, Forwarder, open_session
 from kvpush_router.model_router.keys import KeyChecks
 from kvpush_router.settings import MAX_BODY_BYTES, Settings
@@ -122,6 +123,9 @@ class ModelRouter:
     async def _unlisted(self, http: web.Request) -> web.StreamResponse:
         if http.method == "OPTIONS":  # a browser's preflight, which names no model
             return await self._forwarder.pass_on(await self._forwarder.ask(self._urls, http), http)
+        if (redirect := redirect_without_slash(http)) is not None:
+            redirect.headers.update(await self._keys.cors_headers(http))
+            return redirect
         raise BadRequest("The model router does not serve this route.", 404)
 
 

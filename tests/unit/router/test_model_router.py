@@ -77,6 +77,11 @@ async def test_a_client_is_shown_the_models_that_take_its_key_and_no_engine_is_w
     assert all(rig.router.scheduler.demand.last_ended_at == {} for rig in front.rigs.values())
 
 
+async def test_a_trailing_slash_gives_the_same_answer(front):
+    assert await front.call("/v1/models/", "oss") == await front.call("/v1/models", "oss")
+    assert (await front.call("/v1/chat/completions/", json={"model": "oss"}))[0] == 200
+
+
 async def test_a_stored_response_is_found_with_no_model_and_a_model_that_is_down_harms_no_other(front):
     front.rigs["org/qwen"].decode[0].alone = status(404)
     assert (await front.call("/v1/responses/resp_0a"))[0] == 200 and front.oss.seen

@@ -116,6 +116,7 @@ async def test_the_excess_is_no_demand_and_no_shed_request(routers):
     assert (served.status, refused.status) == (200, 429) and int(served.headers["x-ratelimit-remaining-tokens"]) < 60
     too_long = await rig.ask(headers=KEY, prompt="word " * 999)
     assert (too_long.status, too_long.headers["X-Should-Retry"]) == (429, "false")
+    assert "Retry-After" not in too_long.headers
     demand = rig.router.scheduler.demand.report(time.monotonic())
     assert (demand.placed_requests, demand.unplaced_requests, demand.shed_requests) == (1, 0, 0)
     assert (rig.metric("results_total", result="over_quota"), rig.metric("results_total", result="shed")) == (2, 0)
