@@ -1,7 +1,6 @@
 """Says how far a change has got: the rollout's state, each starting pod's stage, and the `Progressing` condition."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from kvpush_connector.contract import Role, Stage, Start
 from kvpush_operator.api.rollout import Check, RolloutState, RolloutStatus
@@ -9,6 +8,7 @@ from kvpush_operator.api.status import AdapterStatus, RoleStatus, StartingPod
 from kvpush_operator.plan.findings import UNKNOWN
 from kvpush_operator.plan.observed import Observed
 from kvpush_operator.plan.problems import Problem
+from kvpush_operator.plan.standing import Standing
 from kvpush_operator.plan.trial import Trial
 from kvpush_operator.revisions import is_outdated
 from kvpush_operator.views.pods import Pod
@@ -21,13 +21,6 @@ WAITS = {
     Check.ANSWERS: "waits for its first engine, whose answers are held against the old revision's",
     Check.HANDOFF: "waits for its first pair, whose split answers must match its unsplit ones",
 }
-
-
-@dataclass(frozen=True)
-class Progress:
-    holds: bool
-    reason: str
-    message: str
 
 
 def rollout_status(trial: Trial) -> RolloutStatus:
@@ -71,27 +64,27 @@ def failed_check(trial: Trial) -> Problem | None:
     return Problem(failure.reason, f"{message} To overrule the check, {overrule}.")
 
 
-def progress(trial: Trial, roles: Mapping[Role, RoleStatus], adapters: Sequence[AdapterStatus]) -> Progress:
+def progress(trial: Trial, roles: Mapping[Role, RoleStatus], adapters: Sequence[AdapterStatus]) -> Standing:
     spec, observed, rollout = trial.spec, trial.observed, rollout_status(trial)
     is_short = any(len(trial.serving(trial.running, [role])) < spec.desired(role) for role in Role)
     if trial.is_held_back:
         is_going_back = trial.fallback is not None and bool(is_short or _old_engines(trial))
-        return Progress(is_going_back, "GoingBack" if is_going_back else "HeldBack", rollout.message)
+        return Standing(is_going_back, "GoingBack" if is_going_back else "HeldBack", rollout.message)
     if rollout.state is RolloutState.PAUSED:
-        return Progress(True, "Paused", rollout.message)
+        return Standing(True, "Paused", rollout.message)
     if _old_engines(trial) or (trial.pending and trial.fallback):
-        return Progress(True, "RollingOut", rollout.message)
+        return Standing(True, "RollingOut", rollout.message)
     if is_short:
-        return Progress(True, "StartingEngines", counts_of(roles))
+        return Standing(True, "StartingEngines", counts_of(roles))
     if trial.pending:
-        return Progress(True, "Verifying", rollout.message)
+        return Standing(True, "Verifying", rollout.message)
     if stopping := sum(each.engines for each in observed.engine_sets) - sum(map(spec.desired, Role)):
-        return Progress(True, "DrainingEngines", f"Engines left to stop: {stopping}.")
+        return Standing(True, "DrainingEngines", f"Engines left to stop: {stopping}.")
     if not (observed.router and observed.router.is_rolled_out(spec.router.replicas)):
-        return Progress(True, "UpdatingRouters", "The router's Deployment is rolling out.")
+        return Standing(True, "UpdatingRouters", "The router's Deployment is rolling out.")
     if names := [each.name for each in adapters if not each.problem and each.loaded < len(observed.serving_engines)]:
-        return Progress(True, "LoadingAdapters", f"Some engines have yet to load: {', '.join(names)}.")
-    return Progress(False, "UpToDate", "Everything runs as the spec asks.")
+        return Standing(True, "LoadingAdapters", f"Some engines have yet to load: {', '.join(names)}.")
+    return Standing(False, "UpToDate", "Everything runs as the spec asks.")
 
 
 def counts_of(roles: Mapping[Role, RoleStatus]) -> str:

@@ -28,7 +28,6 @@ from kvpush_operator.plan.problems import Problem, preflight_problems, unreachab
 from kvpush_operator.plan.progress import ROLLING, counts_of, failed_check, progress, rollout_status, starting_pods
 from kvpush_operator.plan.readiness import (
     STOPPED_ON_PURPOSE,
-    Readiness,
     look_at_pods,
     readiness,
     refusal_of_all_routers,
@@ -37,6 +36,7 @@ from kvpush_operator.plan.readiness import (
 from kvpush_operator.plan.repairs import CAUSES
 from kvpush_operator.plan.restart_history import CRASHED, NODE_LOST, describe, ongoing_crash, recent, record_restarts
 from kvpush_operator.plan.slow_engines import explains_slow_pairs, slow_engines
+from kvpush_operator.plan.standing import Standing
 from kvpush_operator.plan.trial import Trial
 from kvpush_operator.revisions import is_outdated, pairing_key, revision
 
@@ -112,7 +112,7 @@ def build_status(
     ready = readiness(inference, observed, counts_of(roles), has_served, pairing_fault, trial.unverified)
     has_served = (ready.holds or has_served) and ready.reason not in STOPPED_ON_PURPOSE
     change = progress(trial, roles, adapters)
-    progressing = context.condition("Progressing", change.holds, change.reason, change.message)
+    progressing = context.condition("Progressing", *change)
     is_pairing_hopeless = (conflict and not mixed_weights) or (failed and failed.reason == WRONG_ANSWERS)
     needs_an_edit = problem or (pairing_fault if is_pairing_hopeless else None)
     # A rollout's last step has no old engine left, and a new one that has yet to serve.
@@ -146,7 +146,7 @@ def build_status(
     return Status(
         observed_generation=context.generation,
         conditions=[
-            context.condition("Ready", ready.holds, ready.reason, ready.message),
+            context.condition("Ready", *ready),
             progressing,
             context.condition("Degraded", bool(problem), degraded.reason, degraded.message),
             _transfer_healthy(context, observed, pairing_fault if conflict and not ready.holds else None),
@@ -203,7 +203,7 @@ def changes_to_announce(before: Status, after: Status, now: str) -> Iterator[Pos
 
 
 def _service_problem(
-    inference: Inference, observed: Observed, ready: Readiness, has_served: bool, is_changing: bool
+    inference: Inference, observed: Observed, ready: Standing, has_served: bool, is_changing: bool
 ) -> Problem | None:
     """Reports an outage, or service that is worse than the spec asks for, where no pod shows the cause."""
     nodes = ", ".join(sorted(observed.reachability.unreachable_nodes))
