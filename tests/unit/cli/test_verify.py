@@ -12,7 +12,7 @@ from kvpush_cli.main import app
 from kvpush_cli.verify.choices import sample_pairs
 from kvpush_common.verify import checker
 from kvpush_common.verify.comparison import Answer, distance, is_wrong, limit_for, noise_of
-from kvpush_common.verify.lengths import choose_lengths
+from kvpush_common.verify.lengths import choose_lengths, few_lengths
 from kvpush_common.verify.speed import speed_between
 from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_lab.processes import free_port
@@ -42,9 +42,15 @@ def test_an_outlier_among_the_unsplit_runs_neither_raises_the_limit_nor_is_a_fau
 def test_lengths_surround_each_edge_and_those_that_do_not_fit_are_named(window):
     lengths, skipped = choose_lengths(Layout(16, 8192, 131_072, "bfloat16", window), longest=4000)
     assert {15, 16, 17, window - 1, window, window + 1} <= set(lengths)
+    assert (max(lengths) <= 4000, skipped) == (True, [8191, 8192, 8193, 8224])
+
+
+@pytest.mark.parametrize("window", [128, 1000])
+@pytest.mark.parametrize("choose", [choose_lengths, few_lengths])
+def test_past_a_window_even_the_short_check_has_both_sides_of_each_edge(choose, window):
+    lengths, _ = choose(Layout(16, 8192, 131_072, "bfloat16", window), longest=4000)
     past_the_window = {length % 16 for length in lengths if length > window + 16}
     assert {15, 0, 1, (window - 1) % 16, window % 16, (window + 1) % 16} <= past_the_window
-    assert (max(lengths) <= 4000, skipped) == (True, [8191, 8192, 8193, 8224])
 
 
 def test_a_sample_keeps_to_pairs_in_use_and_repeats_no_engine_before_it_must():
