@@ -29,12 +29,12 @@ TENANTS = ("search", "support")
 OLD, NEW = "adapter", "adapter-retrained"
 BAD = {"misshapen": "adapter-of-another-model", "absent": "no-such-folder"}
 PROMPTS = 12  # few, so that new weights meet every prompt that the old ones have left in the caches
+POLL_SECONDS = 1  # by when every router has polled the engines
 INVARIANTS = {
     **dict.fromkeys(("wrong_answers", "failed_requests", "stale_answers", "engines_restarted"), ("==", 0)),
     **dict.fromkeys(("old_answers", "new_answers", "base_answers", "split_answers"), (">=", 20)),
     **dict.fromkeys(("bad_adapters_reported", "engines_killed"), ("==", 2)),
-    "status_once_removed": ("==", 404),
-    "wrongly_listed": ("==", 0),
+    **dict.fromkeys(("not_404_once_removed", "wrongly_listed"), ("==", 0)),
 }
 
 
@@ -65,7 +65,7 @@ class Story:
             self._check_list(TUNED)
         with step("Replace it, as an engine of each role is killed"):
             self.figures["seconds_to_replace"] = self._set({TUNED: NEW, **BAD}, kills=True)
-            self.replaced_at = time.monotonic() + 1  # by when the routers have polled
+            self.replaced_at = time.monotonic() + POLL_SECONDS
             wait_until(lambda: self._adapters()[TUNED]["loaded"] == 3, "the killed engines to catch up", 300)
             serve_a_while()
         with step("Remove it"):
@@ -73,8 +73,13 @@ class Story:
             serve_a_while()
             self._set({})
             wait_until(lambda: not self._listed(), "it to be unlisted", 30)
-            gone = Exchange(self._prompts[0], 1, Api.CHAT, fields={"model": TUNED}, headers=self._key())
-            self.figures["status_once_removed"] = asyncio.run(_ask_all(self._url, [gone]))[0].status
+            # The list is the engines' own. A router that has yet to poll them still asks for the retired version.
+            polled_at = time.monotonic() + POLL_SECONDS
+            wait_until(lambda: ended[-1].began > polled_at, "the routers to poll", 30)
+            fields = {"model": TUNED}
+            gone = [Exchange(each, 1, Api.CHAT, fields=fields, headers=self._key()) for each in self._prompts]
+            statuses = [each.status for each in asyncio.run(_ask_all(self._url, gone))]
+            self.figures["not_404_once_removed"] = sum(each != 404 for each in statuses)
         stopped = len(before - deploy.engine_containers(self._kubectl, NAME))
         self.figures["engines_restarted"] = stopped - self.figures["engines_killed"]
 
