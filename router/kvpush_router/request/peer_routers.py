@@ -17,13 +17,14 @@ from kvpush_common.logs import describe_error
 from kvpush_common.urls import credentials_for
 from kvpush_connector.internal_key import InternalKey
 from kvpush_router.clock import ResponsiveClock, wait_at_most
+from kvpush_router.errors import Unservable
 from kvpush_router.scheduling.quota import OPEN_SECONDS, Hearsay, QuotaLedger, Usage
 from kvpush_router.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 USAGE_ROUTE, SENDER_PARAMETER = "/kvpush/usage", "from"  # POST a Message, and get one
-PERIOD_SECONDS, ANSWER_SECONDS = 1, 0.5
+PERIOD_SECONDS, ANSWER_SECONDS, LISTING_SECONDS = 1, 0.5, 10
 CALLS_PER_SECOND, LONGEST_PAUSE_SECONDS = 100, 0.1  # however many requests ask for an exchange
 
 
@@ -57,6 +58,7 @@ class PeerRouters:
         self.own_id, self.are_new = secrets.token_hex(8), False  # the second holds until all have been asked once
         self._peers, self._versions = dict[str, _Peer](), itertools.count()
         self._wanted, self._woken, self._next_round = set[str](), asyncio.Event(), asyncio.Event()
+        self._listed = asyncio.Event()
 
     def set_peers(self, are_ready: Mapping[str, bool]) -> None:
         """Takes them by URL. This router may be among them."""
@@ -66,6 +68,14 @@ class PeerRouters:
         self._peers = {url: self._peers.get(url) or _Peer(is_ready) for url, is_ready in are_ready.items()}
         for url, peer in self._peers.items():
             peer.is_ready = are_ready[url]
+        self._listed.set()
+
+    async def wait_until_listed(self) -> None:
+        """A router that has just started would otherwise take itself to be alone, and admit a whole quota again."""
+        if not self._listed.is_set():
+            await wait_at_most(LISTING_SECONDS, self._listed)
+        if not self._listed.is_set():
+            raise Unservable("This router has yet to find the other routers, which a quota needs. Try again shortly.")
 
     async def exchange(self, tenant: str) -> None:
         """Returns after a round that began after this call. Callers share one."""

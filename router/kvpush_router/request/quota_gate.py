@@ -27,6 +27,7 @@ class QuotaGate:
             return None
         if facts.is_background:
             raise BadRequest("A tenant with a quota cannot have background responses, since they cannot be counted.")
+        await self._peers.wait_until_listed()
         claim, tries = self._claim_for(facts), 0
         while not await self._try(claim):
             tries += 1

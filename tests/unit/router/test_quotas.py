@@ -73,11 +73,11 @@ def test_a_lost_routers_tokens_still_count_and_its_requests_do_not():
 
 @pytest.fixture
 async def routers(tmp_path):
-    """Starts two, which list each other and themselves."""
+    """Starts two. Those that are `listing` know each other and themselves."""
     for tenant in "ab":
         (tmp_path / tenant).write_text(tenant)
 
-    async def start(quota, **settings):
+    async def start(quota, listing=2, **settings):
         settings |= {
             "tenant_keys_folder": tmp_path,
             "tenant_quotas": {"a": quota},
@@ -86,11 +86,16 @@ async def routers(tmp_path):
         rigs = [await Rig(stack).start(prefill=0, **settings) for _ in range(2)]
         for each in rigs:
             each.decode[0].usage = {"prompt_tokens": 80, "completion_tokens": 20}
-            each.router.peers.set_peers({f"http://127.0.0.1:{it.router.settings.port}": True for it in rigs})
+        for each in rigs[:listing]:
+            each.router.peers.set_peers(as_peers(rigs))
         return rigs
 
     async with AsyncExitStack() as stack:
         yield start
+
+
+def as_peers(rigs):
+    return {f"http://127.0.0.1:{each.router.settings.port}": True for each in rigs}
 
 
 async def ask(rig, headers=KEY, **body):
@@ -161,6 +166,29 @@ async def test_a_router_that_is_down_has_no_share_and_one_that_is_cut_off_keeps_
         rig.router.peers.set_peers({other.decode[0].url: True})
         other.decode[0].answers_polls = False
     assert sum([(await ask(rig)).status == 200 for _ in range(12)]) == served
+
+
+async def test_a_router_that_has_just_started_admits_nothing_until_it_knows_the_others(routers):
+    old, new = rigs = await routers(Quota(None, 1), listing=1)
+    old.router.peers.set_peers({})  # so that it tells the new one nothing
+    old.decode[0].alone = hang
+    holding = asyncio.create_task(ask(old))
+    await old.until(lambda: old.decode[0].seen)
+    asking = asyncio.create_task(ask(new))
+    await new.until(lambda: asking.done() or new.metric("active_requests"))
+    new.router.peers.set_peers(as_peers(rigs))
+    assert (await asking).status == 429
+    holding.cancel()
+
+
+async def test_a_router_that_cannot_list_the_others_says_so_and_still_serves_tenants_with_no_quota(
+    routers, monkeypatch
+):
+    monkeypatch.setattr(peer_routers, "LISTING_SECONDS", 0)
+    rig, _ = await routers(Quota(1000), listing=0)
+    refused = await ask(rig)
+    assert (refused.status, b"other routers" in refused.content_bytes) == (503, True)
+    assert (await ask(rig, {"X-Api-Key": "b"})).status == 200
 
 
 async def test_a_router_that_stops_tells_its_last_counts(routers):
