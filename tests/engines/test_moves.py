@@ -12,6 +12,7 @@ import pytest
 from kvpush_connector.contract import Role
 from kvpush_lab import client
 from kvpush_lab.engines import ADAPTER, Model
+from kvpush_lab.fetch.engine import chosen_vllm
 from kvpush_lab.legs import leg_bodies, moved_from, open_request
 from kvpush_lab.processes import wait_until
 from tests.support.asking import computed_tokens, identity, kv_use, moved_tokens, quarantined
@@ -33,7 +34,7 @@ def fleet(request):
         stack.wait_for_engines()
         engines, more = [prefill, first, second], {"model": ADAPTER} if model is Model.LORA else {}
         named = {"prefill": prefill, "first": first, "second": second, "engines": engines}
-        yield SimpleNamespace(stack=stack, more=more, moves=model is not Model.MAMBA, **named)
+        yield SimpleNamespace(stack=stack, model=model, more=more, moves=model is not Model.MAMBA, **named)
 
 
 @pytest.fixture(autouse=True)
@@ -52,11 +53,16 @@ def move(fleet, lender, borrower, prompt, **more):
     return computed
 
 
+def cached_of(fleet, length):
+    """Of a prompt that long. vLLM 0.34 keeps a window only as of the last token but one, so may lack the last block."""
+    return (length - (fleet.model is Model.WINDOW and chosen_vllm() == "0.34.0")) // BLOCK * BLOCK
+
+
 def test_a_prefix_moves_from_any_engine_to_any_other_unless_it_has_a_state(fleet):
     assert [identity(each)["moves_prefixes"] for each in fleet.engines] == [fleet.moves] * 3
     for (lender, borrower), length in itertools.product(itertools.permutations(fleet.engines, 2), (17, 64, 333)):
         ask(lender.url, start := tiny_prompt(length), 1, **fleet.more)
-        expected = length % BLOCK + 40 if fleet.moves else length + 40
+        expected = length + 40 - cached_of(fleet, length) * fleet.moves
         assert move(fleet, lender, borrower, start + tiny_prompt(40)) == expected, (lender.name, borrower.name, length)
 
 
@@ -68,7 +74,8 @@ def test_only_what_matches_and_is_missing_moves(fleet):
     ask(fleet.second.url, [*start, 100], 1, **fleet.more)
     before = moved_tokens(fleet.second.url)
     computed = move(fleet, fleet.first, fleet.second, start + middle + [100])
-    assert (computed, moved_tokens(fleet.second.url) - before) == (1, 10 * BLOCK) or not fleet.moves
+    moved, cached = moved_tokens(fleet.second.url) - before, cached_of(fleet, 20 * BLOCK)
+    assert (computed, moved) == (20 * BLOCK + 1 - cached, cached - 10 * BLOCK) or not fleet.moves
 
 
 def test_moves_and_handoffs_go_both_ways_at_once_while_the_lenders_still_compute(fleet):
