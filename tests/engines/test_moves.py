@@ -54,8 +54,10 @@ def move(fleet, lender, borrower, prompt, **more):
 
 
 def cached_of(fleet, length):
-    """Of a prompt that long. vLLM 0.34 keeps a window only as of the last token but one, so may lack the last block."""
-    return (length - (fleet.model is Model.WINDOW and chosen_vllm() == "0.34.0")) // BLOCK * BLOCK
+    """Returns how many of a prompt's tokens its engine has cached."""
+    if fleet.model is Model.WINDOW and chosen_vllm() == "0.34.0":
+        length -= 1  # that vLLM keeps no window for a block that ends with the prompt's last token
+    return length // BLOCK * BLOCK
 
 
 def test_a_prefix_moves_from_any_engine_to_any_other_unless_it_has_a_state(fleet):
