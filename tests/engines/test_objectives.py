@@ -36,9 +36,17 @@ def fleet(stack):
     roles = Role.PREFILL, Role.DECODE, Role.DECODE
     prefill, decode, stand_in = (stack.start_engine(role, MODEL, flags=ENGINE_FLAGS) for role in roles)
     stack.wait_for_engines()
-    urls = [stack.start_router(*Objectives().router_flags, engines=[prefill, decode]).url for _ in range(2)]
     expected = [each.answer.text for each in replay(BURST, [prefill.url, decode.url])]
-    return SimpleNamespace(prefill=prefill, decode=decode, stand_in=stand_in, urls=urls, expected=expected)
+    return SimpleNamespace(prefill=prefill, decode=decode, stand_in=stand_in, expected=expected)
+
+
+@pytest.fixture
+def urls(stack, fleet):
+    """The URLs of two new routers that know one decode engine.
+
+    A router that has seen other tests fill decode with prompts expects more of them, and keeps its streams away.
+    """
+    return [stack.start_router(*Objectives().router_flags, engines=[fleet.prefill, fleet.decode]).url for _ in range(2)]
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +89,8 @@ def test_engines_report_what_they_have_done_and_only_when_asked(fleet):
     assert after["step_seconds"] and after["seconds_per_token"]
 
 
-def test_decode_takes_whole_requests_while_prefill_is_swamped(fleet):
-    exchanges = replay(BURST, fleet.urls)
+def test_decode_takes_whole_requests_while_prefill_is_swamped(fleet, urls):
+    exchanges = replay(BURST, urls)
     assert {"split", "local; reason=prefill_busy"} <= {each.served for each in exchanges}
     assert [each.answer.text for each in exchanges] == fleet.expected
     wait_until(lambda: work(fleet.prefill) == work(fleet.decode) == [0, 0, 0], "the reports to be empty", 5)
@@ -133,9 +141,9 @@ def test_no_request_or_block_is_lost_when_a_stand_in_dies_in_the_middle_of_a_pus
     wait_until(lambda: not kv_use(fleet.decode.url), "its successor to end the quarantine", ENGINE_START_SECONDS)
 
 
-def test_no_request_is_lost_when_the_engine_that_helps_out_dies(fleet):
+def test_no_request_is_lost_when_the_engine_that_helps_out_dies(fleet, urls):
     with ThreadPoolExecutor(1) as pool:
-        replaying = pool.submit(replay, BURST, fleet.urls)
+        replaying = pool.submit(replay, BURST, urls)
         wait_until(lambda: load(fleet.decode)["prompt_tokens"], "decode to be given a prompt", 10, interval=0.02)
         fleet.decode.daemon.kill()
     assert [(each.end, each.answer.text) for each in replaying.result()] == [
