@@ -41,6 +41,7 @@ class _Peer:
     is_self: bool = False
     is_down: bool = False  # nothing listens there, so it serves nobody
     is_being_called: bool = False
+    has_answered: bool = False
     failing_since: float | None = None
     is_cut_off: bool = False
 
@@ -134,6 +135,7 @@ class PeerRouters:
                 if not (is_self := response.status == HTTPStatus.NO_CONTENT):
                     self._hear(await response.read())
             peer.is_self, peer.is_down, peer.failing_since, peer.is_cut_off = is_self, False, None, False
+            peer.has_answered = True
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             self._note_failure(url, peer, error)
         finally:
@@ -153,10 +155,11 @@ class PeerRouters:
         return message
 
     def _note_failure(self, url: str, peer: _Peer, error: Exception) -> None:
+        """A peer's last counts stand in for it for a while. One that has never answered has left none."""
         peer.is_down = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
         now, was_cut_off = time.monotonic(), peer.is_cut_off
         peer.failing_since = peer.failing_since or now
-        peer.is_cut_off = not peer.is_down and now - peer.failing_since > OPEN_SECONDS
+        peer.is_cut_off = not peer.is_down and (not peer.has_answered or now - peer.failing_since > OPEN_SECONDS)
         if peer.is_cut_off and peer.is_ready and not was_cut_off:
             fields = {"router": url, "error": describe_error(error)}
             log.warning("a router does not answer, so it is taken to use its share of each quota", extra=fields)

@@ -154,10 +154,9 @@ async def test_one_request_at_a_time_is_never_refused_whichever_router_it_takes(
 
 
 @pytest.mark.parametrize(("is_down", "served"), [(True, 10), (False, 5)])
-async def test_a_router_that_is_down_has_no_share_and_one_that_is_cut_off_keeps_its_own(
-    routers, monkeypatch, is_down, served
+async def test_a_router_that_is_down_has_no_share_and_one_that_has_never_answered_keeps_its_own(
+    routers, is_down, served
 ):
-    monkeypatch.setattr(peer_routers, "OPEN_SECONDS", -1)
     rig, other = await routers(Quota(1040))
     if is_down:
         await other.stop_router()
@@ -165,6 +164,19 @@ async def test_a_router_that_is_down_has_no_share_and_one_that_is_cut_off_keeps_
         other.router.peers.set_peers({})
         rig.router.peers.set_peers({other.decode[0].url: True})
         other.decode[0].answers_polls = False
+    assert sum([(await ask(rig)).status == 200 for _ in range(12)]) == served
+
+
+@pytest.mark.parametrize(("patience_seconds", "served"), [(60, 10), (-1, 5)], ids=["for a moment", "for long"])
+async def test_a_router_that_stops_answering_keeps_its_share_only_if_that_lasts(
+    routers, monkeypatch, patience_seconds, served
+):
+    monkeypatch.setattr(peer_routers, "OPEN_SECONDS", patience_seconds)
+    rig, other = await routers(Quota(1040))
+    await rig.router.peers.exchange("a")
+    other.router.peers.set_peers({})
+    monkeypatch.setattr(other.router.peers, "answer", lambda body: b"no message")
+    await rig.router.peers.exchange("a")
     assert sum([(await ask(rig)).status == 200 for _ in range(12)]) == served
 
 
