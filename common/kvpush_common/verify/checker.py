@@ -48,10 +48,13 @@ class Reference:
     own_noise: float  # between two runs on the decode engine
 
 
+References = dict[tuple[int, int], Reference]  # by length and try
+
+
 class Checker:
     def __init__(self, longest_prompt: int, is_short: bool = False) -> None:
         self._longest, self._choose_lengths = longest_prompt, few_lengths if is_short else choose_lengths
-        self._references: dict[object, dict[tuple[int, int], Reference]] = {}  # by kind of pair, then length and try
+        self._references: dict[object, References] = {}  # by kind of pair
 
     async def check(self, prefill: Engine, decode: Engine) -> PairResult:
         result = PairResult(prefill.client.name, decode.client.name)
@@ -90,6 +93,8 @@ class Checker:
         for length in lengths:
             await compare(length)
             result.lengths.append(length)
+        if comparison.limit_for(noise(), layout.dtype) > comparison.limit_for(0, layout.dtype):
+            await _repeat_the_noisiest(references, prefill, decode)
         for length in lengths:
             if distances[length][0] > comparison.limit_for(noise(), layout.dtype):
                 for _ in range(TRIES - 1):
@@ -139,6 +144,17 @@ async def _make_reference(prefill: Engine, decode: Engine, length: int) -> Refer
     cold_on_decode = await decode.answer(prompt, salt)
     cached = await decode.answer(prompt, salt)
     return Reference(prompt, cold, comparison.distance(cold, cached), comparison.distance(cold_on_decode, cached))
+
+
+async def _repeat_the_noisiest(references: References, prefill: Engine, decode: Engine) -> None:
+    """Adds prompts of the noisiest length, until there are enough to tell an outlier from noise.
+
+    Among a few, one outlier would count as engines that differ, or raise the limit above a wrong answer.
+    """
+    length, _ = max(references, key=lambda key: references[key].noise)
+    while len(references) < comparison.RUNS_FOR_AN_OUTLIER:
+        tries = sum(each == length for each, _ in references)
+        references[length, tries] = await _make_reference(prefill, decode, length)
 
 
 async def _totals(prefill: Engine, decode: Engine) -> Totals:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 LIKELIEST = 5  # tokens at each place of an answer
 NOISE_FACTOR = 4
+RUNS_FOR_AN_OUTLIER = 10  # of so many unsplit runs, the noisiest is left out
 # These are differences of log probabilities.
 FLOAT32_FLOOR, HALF_PRECISION_FLOOR = 0.002, 0.25  # two runs can agree exactly, and a third still round otherwise
 HIGHEST_LIMIT = 2.0
@@ -43,7 +44,7 @@ def _gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
 def noise_of(distances: Iterable[float]) -> float:
     """Estimates the noise from the distances between two unsplit runs. The largest tenth are left out as outliers."""
     ordered = sorted(distances, reverse=True)
-    return ordered[len(ordered) // 10]
+    return ordered[len(ordered) // RUNS_FOR_AN_OUTLIER]
 
 
 def limit_for(noise: float, dtype: str) -> float:

@@ -23,7 +23,7 @@ from kvpush_operator.plan.problems import seconds_left
 from kvpush_operator.plan.review import engines_to_compare
 from kvpush_operator.plan.trial import Trial
 
-LONGEST_PROMPT = 10_000
+LONGEST_PROMPT = 34_000  # enough to pass a chunk or a window of 32,768 tokens, in a model that has one
 REQUEST_SECONDS = 60
 TRIES, RETRY_SECONDS = 3, 10  # on engines that stay up and give no answer. A lost one is noticed sooner than that
 WARMING_SECONDS = 60  # for which a canary's speed cannot fail it, or half its time if that is less

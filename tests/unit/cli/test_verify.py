@@ -16,6 +16,7 @@ from kvpush_common.verify.lengths import choose_lengths, few_lengths
 from kvpush_common.verify.speed import speed_between
 from kvpush_connector.contract import Connector, Identity, Layout, Role
 from kvpush_lab.processes import free_port
+from kvpush_operator.runtime.check_round import LONGEST_PROMPT
 
 
 def answer(*places):
@@ -51,6 +52,12 @@ def test_past_a_window_even_the_short_check_has_both_sides_of_each_edge(choose, 
     lengths, _ = choose(Layout(16, 8192, 131_072, "bfloat16", window), longest=4000)
     past_the_window = {length % 16 for length in lengths if length > window + 16}
     assert {15, 0, 1, (window - 1) % 16, window % 16, (window + 1) % 16} <= past_the_window
+
+
+@pytest.mark.parametrize("chunk", [2048, 8192, 16_384, 32_768])
+def test_a_rollouts_check_has_a_prompt_of_two_chunks_at_each_usual_size(chunk):
+    lengths, _ = few_lengths(Layout(128, chunk, 131_072, "bfloat16"), LONGEST_PROMPT)
+    assert max(lengths) > chunk
 
 
 def test_a_sample_keeps_to_pairs_in_use_and_repeats_no_engine_before_it_must():
@@ -103,19 +110,21 @@ async def engines():
     async with AsyncExitStack() as stack:
         pushes = []
 
-        async def start(role, off_by=0.0, tokens=4, counts_pushes=True, **identity):
+        async def start(role, off_by=lambda body: 0, tokens=4, counts_pushes=True, ranks=1, **identity):
             async def complete(request):
-                params = (await request.json()).get("kv_transfer_params", {})
+                body = await request.json()
+                params = body.get("kv_transfer_params", {})
                 if params.get("do_remote_decode"):
                     return web.json_response({"kv_transfer_params": params})
                 pushes.extend([params] if params and counts_pushes else [])
-                logprobs = {"tokens": ["a"] * tokens, "top_logprobs": [{"a": -0.1 - off_by, "b": -3 - off_by}] * tokens}
+                off = off_by(body)
+                logprobs = {"tokens": ["a"] * tokens, "top_logprobs": [{"a": -0.1 - off, "b": -3 - off}] * tokens}
                 return web.json_response({"choices": [{"logprobs": logprobs}]})
 
             async def read(request):
                 pages = {
                     "/kvpush/identity": msgspec.json.encode(
-                        Identity(role, role, Connector.KV_PUSH, "127.0.0.1", 1, 1, **identity)
+                        Identity(role, role, Connector.KV_PUSH, "127.0.0.1", 1, ranks, **identity)
                     ),
                     "/v1/models": b'{"data": [{"max_model_len": 64}]}',
                     "/kvpush/metrics": b'kvpush_push_seconds_count{peer_engine_id="decode",kind="small"} %d\n'
@@ -134,16 +143,31 @@ async def engines():
     ("faults", "status", "words"),
     [
         ({}, 0, "Passed"),
-        ({"off_by": 0.8}, 1, "own unsplit answers differ by 0.8"),
+        ({"off_by": lambda body: 0.8}, 1, "own unsplit answers differ by 0.8"),
+        ({"off_by": lambda body: 0.8 * (len(body["prompt"]) > 50)}, 1, "own unsplit answers differ by 0.8"),
         ({"tokens": 1}, 1, "gave 1 of the 4 tokens"),
         ({"counts_pushes": False}, 1, "counted only 0 pushes"),
         ({"problem": "it needs a restart"}, 1, "it needs a restart"),
     ],
-    ids=["sound", "other weights", "cut short", "not pushed", "starved"],
+    ids=["sound", "other weights", "off in long prompts", "cut short", "not pushed", "starved"],
 )
 async def test_a_decode_engine_passes_only_if_it_is_sound(engines, monkeypatch, faults, status, words):
     monkeypatch.setattr(checker, "COUNTERS_SECONDS", 0)
     flags = [await engines(Role.PREFILL), await engines(Role.DECODE, **faults)]
+    result = await asyncio.to_thread(CliRunner().invoke, app, ["verify", *flags])
+    assert (result.exit_code, words in result.stdout) == (status, True)
+
+
+@pytest.mark.parametrize(("split_off_by", "status", "words"), [(0, 0, "Passed"), (0.8, 1, "Split answers are wrong")])
+@pytest.mark.parametrize("ranks", [1, 2])
+async def test_with_few_lengths_an_unsplit_outlier_is_no_fault_and_hides_none(
+    engines, ranks, split_off_by, status, words
+):
+    outliers = iter([0.4])
+    flags = [
+        await engines(Role.PREFILL, lambda body: next(outliers, 0)),
+        await engines(Role.DECODE, lambda body: split_off_by * ("kv_transfer_params" in body), ranks=ranks),
+    ]
     result = await asyncio.to_thread(CliRunner().invoke, app, ["verify", *flags])
     assert (result.exit_code, words in result.stdout) == (status, True)
 
