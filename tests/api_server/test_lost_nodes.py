@@ -6,18 +6,22 @@ from contextlib import contextmanager
 import msgspec
 import pytest
 
+from kvpush_common import kinds
 from kvpush_common.router_contract import REPORT_ROUTE, Contact, RouterReport
 from kvpush_connector.contract import METRICS_ROUTE
 from kvpush_lab.client import Scrape
 from kvpush_lab.cluster import layout
 from kvpush_lab.pretend_pods import pod_address, pretend_pods
+from kvpush_operator.observe.nodes import FRESH_SECONDS
 from kvpush_operator.views.nodes import KARPENTER_FINALIZER, OUT_OF_SERVICE_TAINT
 from kvpush_operator.views.pods import Pod
 from tests.support.cluster_state import ENGINES, engine_uids, events, message, reason, settle
 from tests.support.pretend_nodes import PretendKubelet, add_nodes
 from tests.support.resources import pretend_resource
 
-SPEC = {"placement": {"zone": "us-west-2a"}, "recovery": {"lostNodeSeconds": 2}}
+# The operator keeps a node's state for seconds. With a shorter wait, one test's lost node could cost the next its pod.
+LOST_SECONDS = FRESH_SECONDS[kinds.NODE] + 1
+SPEC = {"placement": {"zone": "us-west-2a"}, "recovery": {"lostNodeSeconds": LOST_SECONDS}}
 UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
@@ -82,7 +86,7 @@ def test_a_partition_is_left_alone_until_the_engine_falls_silent_and_the_taint_i
     with unreachable(kubectl, prefill.spec.node_name) as kubelet:
         eventually(lambda: reason(kubectl, "Degraded") == "NodeUnreachable")
         rounds = server.requests[REPORT_ROUTE]
-        eventually(lambda: server.requests[REPORT_ROUTE] >= rounds + 6)  # which takes longer than lostNodeSeconds
+        eventually(lambda: server.requests[REPORT_ROUTE] >= rounds + 2 * (LOST_SECONDS + 1))  # two in each second
         assert (reason(kubectl, "Ready"), engine_uids(kubectl)) == ("Serving", {decode.uid, prefill.uid})
         assert kubectl.get("service", "qwen-prefill")["spec"]["publishNotReadyAddresses"]
         assert kubectl.get("pdb", "qwen-engines")["spec"]["unhealthyPodEvictionPolicy"] == "IfHealthyBudget"
