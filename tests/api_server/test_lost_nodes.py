@@ -86,7 +86,7 @@ def test_a_partition_is_left_alone_until_the_engine_falls_silent_and_the_taint_i
     with unreachable(kubectl, prefill.spec.node_name) as kubelet:
         eventually(lambda: reason(kubectl, "Degraded") == "NodeUnreachable")
         rounds = server.requests[REPORT_ROUTE]
-        eventually(lambda: server.requests[REPORT_ROUTE] >= rounds + 2 * (LOST_SECONDS + 1))  # two in each second
+        eventually(lambda: server.requests[REPORT_ROUTE] >= rounds + 8)  # which takes longer than lostNodeSeconds
         assert (reason(kubectl, "Ready"), engine_uids(kubectl)) == ("Serving", {decode.uid, prefill.uid})
         assert kubectl.get("service", "qwen-prefill")["spec"]["publishNotReadyAddresses"]
         assert kubectl.get("pdb", "qwen-engines")["spec"]["unhealthyPodEvictionPolicy"] == "IfHealthyBudget"
