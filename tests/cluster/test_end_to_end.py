@@ -115,6 +115,7 @@ def test_verify_passes_by_way_of_the_api_server(kubectl):
     assert (pair["prefill"], pair["decode"]) == tuple(only_engine(kubectl, role)[0] for role in ("prefill", "decode"))
 
 
+@pytest.mark.qualify
 def test_bench_keeps_off_users_and_when_told_to_go_on_sends_from_a_pod_and_cleans_up_after_ctrl_c(kubectl, tmp_path):
     (trace := tmp_path / "short.jsonl").write_text('{"timestamp": 0, "input_length": 40, "output_length": 2}')
     command = [KVPUSH, "bench", "smol", f"--load={trace}", "--seconds=5", "--tpot-objective-ms=9000"]

@@ -15,8 +15,10 @@ from tests.support.asking import complete, computed_tokens, fresh_prompt, kv_use
 from tests.support.doors import shakes_hands
 from tests.support.tiers import tier
 
+pytestmark = pytest.mark.qualify
 
-@pytest.fixture(scope="module", params=["NixlPush", pytest.param("NixlPull", marks=pytest.mark.qualify)])
+
+@pytest.fixture(scope="module", params=["NixlPush", "NixlPull"])
 def served(request):
     with tier():
         fetch_engine()
@@ -45,7 +47,6 @@ def test_a_split_answer_equals_an_unsplit_one(served, stream):
     assert computed_tokens(decode) - before <= 1
 
 
-@pytest.mark.qualify
 def test_verify_checks_them_too(served):
     engines = (f"--{role}={served[role][0]['url']}" for role in ("prefill", "decode"))
     (pair,) = json.loads(run(KVPUSH, "verify", *engines, "--output=json"))["pairs"]

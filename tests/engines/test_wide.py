@@ -22,6 +22,8 @@ from tests.support.logprobs import Answer, are_equal, ask, ask_unsplit, tiny_pro
 from tests.support.stacks import frozen, stack_for
 from tests.support.tiers import tier
 
+pytestmark = pytest.mark.qualify
+
 # A model, prefill's shape and decode's.
 QUALIFIED = {
     "window-pipeline": (Model.WINDOW, Shape(pipeline=2), Shape()),
@@ -136,7 +138,6 @@ class TestDataParallel:
         assert exit_statuses(it.prefill) == [0]
 
 
-@pytest.mark.qualify
 class TestAcrossPods:
     layout = Model.DENSE, Shape(pipeline=2, pods=2), Shape(tensor=2, pods=2)
 
@@ -155,14 +156,12 @@ class TestAcrossPods:
         assert not resumes(it.url)
 
 
-@pytest.mark.qualify
 @pytest.mark.parametrize("layout", QUALIFIED)
 def test_other_layouts(request, layout):
     with deployment(request, *QUALIFIED[layout]) as it:
         check_answers(it)
 
 
-@pytest.mark.qualify
 def test_a_stage_with_no_layer_of_some_cache_group(request):
     """The first stage has one layer, which has a sliding window."""
     with deployment(request, Model.WINDOW, Shape(pipeline=2), Shape(), VLLM_PP_LAYER_PARTITION="1,3") as it:
@@ -170,7 +169,6 @@ def test_a_stage_with_no_layer_of_some_cache_group(request):
         assert early_tokens(it.prefill.urls[0])
 
 
-@pytest.mark.qualify
 def test_a_compile_in_another_pod_of_the_engine_is_no_hang(request):
     with deployment(request, Model.PACED_LONG, Shape(), Shape(tensor=2, pods=2)) as it:
         prompt = fresh_prompt(300)
