@@ -93,7 +93,7 @@ class Checker:
         for length in lengths:
             await compare(length)
             result.lengths.append(length)
-        if comparison.limit_for(noise(), layout.dtype) > comparison.limit_for(0, layout.dtype):
+        if comparison.limit_for(noise(), layout.dtype) > comparison.limit_for(0, layout.dtype):  # noise has raised it
             await _repeat_the_noisiest(references, prefill, decode)
         for length in lengths:
             if distances[length][0] > comparison.limit_for(noise(), layout.dtype):
